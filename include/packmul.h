@@ -1,0 +1,514 @@
+/* packmul: quantized weights times activations.
+ *
+ *     y[n][m] = x[n][k] * W[m][k]^T        m output features, n tokens, k input features
+ *
+ * Open a context, pack each weight once, put x and y in buffers, record products, submit, wait.
+ *
+ * Errors    A function that can fail returns a pm_status and, if `error` is not NULL, writes a
+ *           message that names the cause. A failed call changes nothing, unless it says otherwise,
+ *           and sets the handle it was to return to NULL. The library never aborts or prints.
+ * Structs   A struct that starts with `struct_size` may grow in later releases. Start it from
+ *           PM_INIT(type), also where the library fills it. Zero is every field's default. The
+ *           other structs never change.
+ * Lifetime  Handles may be released in any order: each keeps alive what it needs. Releasing NULL
+ *           does nothing. The library keeps no pointer that it was given, unless it says so.
+ * Threads   There is no global state. A context, a file and a weight may be used by many threads at
+ *           once, a recording by one at a time. Do not write to a buffer or a weight while another
+ *           thread or a submitted recording uses the same bytes or matrix, nor read bytes that one
+ *           writes.
+ */
+#ifndef PACKMUL_H
+#define PACKMUL_H
+
+#include <stdbool.h>
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+#if defined(__GNUC__)
+#define PM_API __attribute__((visibility("default")))
+#else
+#define PM_API
+#endif
+
+#define PM_VERSION_MAJOR 0
+#define PM_VERSION_MINOR 1
+#define PM_VERSION_PATCH 0
+
+/* pm_product product = PM_INIT(pm_product); */
+/* clang-format off */
+#ifdef __cplusplus
+#define PM_INIT(type) [] { type value{}; value.struct_size = sizeof(type); return value; }()
+#else
+#define PM_INIT(type) {.struct_size = sizeof(type)}
+#endif
+/* clang-format on */
+
+/* The version of the library in use, such as "0.1.0". */
+PM_API const char *pm_version(void);
+
+/* ---- Errors and messages -------------------------------------------------------------------- */
+
+typedef enum pm_status {
+    PM_OK = 0,
+    PM_ERROR_ARGUMENT = 1,    /* a wrong shape, size, name or combination */
+    PM_ERROR_NOT_FOUND = 2,   /* no such file, tensor, format or route */
+    PM_ERROR_IO = 3,          /* the system refused to read or write */
+    PM_ERROR_BAD_FILE = 4,    /* damaged, incomplete, or not a model */
+    PM_ERROR_UNSUPPORTED = 5, /* valid, but beyond this release, device or route */
+    PM_ERROR_NO_DEVICE = 6,   /* no such device, or no driver for it */
+    PM_ERROR_HOST_MEMORY = 7,
+    PM_ERROR_DEVICE_MEMORY = 8,
+    PM_ERROR_DEVICE_LOST = 9, /* release the context and open a new one */
+    PM_ERROR_DRIVER = 10,     /* any other failure of the driver */
+    PM_ERROR_CANCELLED = 11   /* a progress callback asked to stop */
+} pm_status;
+
+typedef struct pm_error {
+    pm_status status;
+    char message[1020];
+} pm_error;
+
+/* A few words for a status, such as "out of device memory". */
+PM_API const char *pm_status_name(pm_status status);
+
+typedef enum pm_log_level {
+    PM_LOG_ERROR = 0,
+    PM_LOG_WARNING = 1, /* works, but worse than it could: a fast kernel is off, say */
+    PM_LOG_INFO = 2,
+    PM_LOG_DEBUG = 3
+} pm_log_level;
+
+/* Receives one line with no newline, on any thread. It must not call the library. */
+typedef void (*pm_log_fn)(void *user, pm_log_level level, const char *message);
+
+/* Told how far a long call has come, on the calling thread. Returning false cancels the call. */
+typedef bool (*pm_progress_fn)(void *user, uint64_t done, uint64_t total);
+
+/* ---- Devices and contexts ------------------------------------------------------------------- */
+
+typedef struct pm_context pm_context; /* an open device */
+typedef struct pm_device_list pm_device_list;
+
+typedef enum pm_device_kind {
+    PM_DEVICE_CPU = 0,
+    PM_DEVICE_DISCRETE_GPU = 1,
+    PM_DEVICE_INTEGRATED_GPU = 2,
+    PM_DEVICE_SOFTWARE_GPU = 3 /* a GPU driver that runs on the CPU, such as lavapipe */
+} pm_device_kind;
+
+/* Its strings live as long as the list or the context that they came from, and are never NULL. */
+typedef struct pm_device_info {
+    size_t struct_size;
+    const char *id;       /* what pm_context_options.device takes: "cpu", "vulkan:0" */
+    const char *backend;  /* "cpu", "vulkan" */
+    const char *name;     /* "NVIDIA H100 80GB HBM3" */
+    const char *driver;   /* name and version */
+    const char *features; /* those in use, with commas between: see pm_context_options.disable */
+    const char *note;     /* why it is unusable or a feature is off; empty if all is well */
+    uint64_t memory_bytes;
+    pm_device_kind kind;
+    uint32_t subgroup_size; /* 0 on the CPU */
+    bool usable;
+} pm_device_info;
+
+/* Calls task(argument, i) once for each i < count, in any order and on any threads, and returns
+ * when all have finished. Tasks never wait for each other. */
+typedef void (*pm_parallel_for_fn)(void *user, size_t count,
+                                   void (*task)(void *argument, size_t index), void *argument);
+
+typedef struct pm_vulkan_device pm_vulkan_device;
+
+typedef struct pm_context_options {
+    size_t struct_size;
+    /* "auto", "cpu", "vulkan", "vulkan:N" or "metal". NULL: $PACKMUL_DEVICE, or else "auto".
+     * "auto" takes the best real GPU, or else the CPU. "vulkan" takes a software driver if there is
+     * nothing else. */
+    const char *device;
+    /* Features to leave unused, with commas between, on top of those in $PACKMUL_DISABLE.
+     * Vulkan has "matrix", "integer_dot" and "subgroup". */
+    const char *disable;
+    /* Limits to lower, as in "allocation=134217728,workgroups=65535", on top of those in
+     * $PACKMUL_LIMITS: "allocation" and "shared" in bytes, "workgroups" along one axis, "threads"
+     * in one workgroup, and "submit", the estimated microseconds of one submission. */
+    const char *limits;
+    pm_log_fn log; /* kept, with log_user; NULL drops all messages */
+    void *log_user;
+    pm_parallel_for_fn parallel_for; /* kept, with its user; NULL: the library's own threads */
+    void *parallel_for_user;
+    const pm_vulkan_device *vulkan; /* an engine's own device, in place of `device` */
+    uint64_t threads;               /* for packing and CPU products; 0: the usable cores */
+} pm_context_options;
+
+/* Lists the devices without opening them. The CPU is always there; a missing driver is logged as
+ * information and is no error. `options` may be NULL. */
+PM_API pm_status pm_device_list_create(const pm_context_options *options, pm_device_list **list,
+                                       pm_error *error);
+PM_API size_t pm_device_list_count(const pm_device_list *list);
+PM_API pm_status pm_device_list_get(const pm_device_list *list, size_t index, pm_device_info *info,
+                                    pm_error *error);
+PM_API void pm_device_list_release(pm_device_list *list);
+
+/* `options` may be NULL. */
+PM_API pm_status pm_context_open(const pm_context_options *options, pm_context **context,
+                                 pm_error *error);
+PM_API pm_status pm_context_device(const pm_context *context, pm_device_info *info,
+                                   pm_error *error);
+PM_API void pm_context_release(pm_context *context);
+
+/* ---- Buffers -------------------------------------------------------------------------------- */
+
+typedef struct pm_buffer pm_buffer; /* bytes on the device */
+
+typedef enum pm_dtype { PM_F32 = 0, PM_F16 = 1, PM_BF16 = 2 } pm_dtype;
+
+/* Its contents start undefined. It may be larger than the device's largest allocation. */
+PM_API pm_status pm_buffer_create(pm_context *context, uint64_t size, pm_buffer **buffer,
+                                  pm_error *error);
+/* A buffer over the caller's memory, which must outlive it and every recording or weight that uses
+ * it. Only the CPU can do this. */
+PM_API pm_status pm_buffer_wrap(pm_context *context, void *memory, uint64_t size,
+                                pm_buffer **buffer, pm_error *error);
+PM_API uint64_t pm_buffer_size(const pm_buffer *buffer);
+/* Both have finished when they return. Neither waits for submitted recordings. */
+PM_API pm_status pm_buffer_write(pm_buffer *buffer, uint64_t offset, const void *data, size_t size,
+                                 pm_error *error);
+PM_API pm_status pm_buffer_read(const pm_buffer *buffer, uint64_t offset, void *data, size_t size,
+                                pm_error *error);
+PM_API void pm_buffer_release(pm_buffer *buffer);
+
+/* Converts `count` elements on the host, rounding to the nearest even. */
+PM_API pm_status pm_convert(pm_dtype from, const void *source, pm_dtype to, void *target,
+                            size_t count, pm_error *error);
+
+/* ---- Formats -------------------------------------------------------------------------------- */
+
+/* A format is named by a string such as "q4_K", in any case. docs/formats.md lists them. */
+
+/* Names in turn, and NULL past the last. A family with parameters is listed by examples. */
+PM_API const char *pm_format_name(size_t index);
+
+typedef struct pm_format_info {
+    size_t struct_size;
+    char name[48];       /* the usual spelling */
+    uint64_t k_multiple; /* k must be a multiple of this */
+    uint32_t bits;       /* of one packed code or dense element */
+    uint32_t group;      /* weights that share a scale; 0: a whole row, or no scale */
+    int32_t ggml_type;   /* its number in GGUF files, or -1 */
+} pm_format_info;
+
+PM_API pm_status pm_format_describe(const char *format, pm_format_info *info, pm_error *error);
+
+/* `count` matrices of m rows and k columns: one, or a stack of experts or of a batch. Rows are
+ * numbered through the whole stack, from 0 to count * m - 1. */
+typedef struct pm_weight_desc {
+    size_t struct_size;
+    const char *format;
+    uint64_t m, k;
+    uint64_t count;      /* 0 means 1 */
+    double global_scale; /* for formats that have one for the whole tensor; 0: none */
+} pm_weight_desc;
+
+/* Some rows of a weight in host memory, exactly as the format's own library stores a tensor of that
+ * many rows. A GGUF type has `data` alone. No alignment is needed. Sizes are in bytes and must be
+ * exact, which catches a wrong shape. */
+typedef struct pm_source {
+    size_t struct_size;
+    const void *data, *scales, *offsets;
+    size_t data_size, scales_size, offsets_size;
+} pm_source;
+
+/* The same, for the library to write to. */
+typedef struct pm_target {
+    size_t struct_size;
+    void *data, *scales, *offsets;
+    size_t data_size, scales_size, offsets_size;
+} pm_target;
+
+/* Sets the three sizes for all of desc's rows. The pointers stay as they are. */
+PM_API pm_status pm_source_sizes(const pm_weight_desc *desc, pm_target *sizes, pm_error *error);
+
+/* The exact values of some of source's rows, as f32 [row_count][k]. It needs no device. */
+PM_API pm_status pm_dequantize(const pm_weight_desc *desc, const pm_source *source,
+                               uint64_t first_row, uint64_t row_count, float *values,
+                               pm_error *error);
+
+/* Rounds f32 [count * m][k] to the nearest values of the format. Not every format can. */
+PM_API pm_status pm_quantize(const pm_weight_desc *desc, const float *values,
+                             const pm_target *target, pm_error *error);
+
+/* Valid random weights for tests and benchmarks, with a mean near 0 and a root mean square near
+ * `rms`. The same seed gives the same bytes within a release. */
+PM_API pm_status pm_randomize(const pm_weight_desc *desc, uint64_t seed, double rms,
+                              const pm_target *target, pm_error *error);
+
+/* ---- Model files ---------------------------------------------------------------------------- */
+
+typedef struct pm_file pm_file; /* a memory-mapped model */
+
+#define PM_MAX_RANK 8
+
+/* Its pointers live as long as the file. */
+typedef struct pm_tensor_info {
+    size_t struct_size;
+    const char *name;    /* as in the file: escape it before you show it */
+    const char *format;  /* for a type that we do not know, a description such as "type 77" */
+    const char *problem; /* why it cannot be a weight; NULL if it can */
+    uint64_t shape[PM_MAX_RANK]; /* outermost first, as in NumPy; k is last */
+    uint64_t rank;
+    uint64_t m, k, count; /* the shape as a weight */
+    uint64_t file_bytes;  /* with its scales and offsets; 0 if the type is unknown */
+} pm_tensor_info;
+
+/* Opens a model. This reads only its header. The file must not shrink while it is open. */
+PM_API pm_status pm_file_open(const char *path, pm_file **file, pm_error *error);
+/* A description, such as "GGUF version 3". */
+PM_API const char *pm_file_kind(const pm_file *file);
+PM_API size_t pm_file_tensor_count(const pm_file *file);
+PM_API pm_status pm_file_tensor(const pm_file *file, size_t index, pm_tensor_info *info,
+                                pm_error *error);
+/* For an unknown name, the message suggests the closest ones. */
+PM_API pm_status pm_file_find(const pm_file *file, const char *name, size_t *index,
+                              pm_error *error);
+/* Describes a tensor and points `source` into the mapping. */
+PM_API pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc,
+                                pm_source *source, pm_error *error);
+PM_API void pm_file_release(pm_file *file);
+
+/* ---- Weights -------------------------------------------------------------------------------- */
+
+typedef struct pm_weight pm_weight; /* packed, on the device */
+
+#define PM_WEIGHT_ALIGNMENT 128
+
+typedef struct pm_weight_options {
+    size_t struct_size;
+    /* Keeps the weight in this buffer, in pm_weight_size() bytes from storage_offset, which is a
+     * multiple of PM_WEIGHT_ALIGNMENT. NULL: in memory of its own. */
+    pm_buffer *storage;
+    uint64_t storage_offset;
+    pm_progress_fn progress; /* in rows */
+    void *progress_user;
+} pm_weight_options;
+
+/* The bytes that such a weight would take on the device. It allocates nothing. */
+PM_API pm_status pm_weight_size(const pm_context *context, const pm_weight_desc *desc,
+                                uint64_t *bytes, pm_error *error);
+
+/* Packs `source`, which is not needed afterwards. If it is NULL, the weight is all zeros until
+ * pm_weight_write() fills it. `options` may be NULL. A failure may leave `storage` half written. */
+PM_API pm_status pm_weight_create(pm_context *context, const pm_weight_desc *desc,
+                                  const pm_source *source, const pm_weight_options *options,
+                                  pm_weight **weight, pm_error *error);
+/* The same from a file's tensor. It hands the file's pages back to the system as it goes. */
+PM_API pm_status pm_weight_load(pm_context *context, const pm_file *file, const char *tensor,
+                                const pm_weight_options *options, pm_weight **weight,
+                                pm_error *error);
+/* desc->format lives as long as the weight. */
+PM_API pm_status pm_weight_describe(const pm_weight *weight, pm_weight_desc *desc, pm_error *error);
+
+/* Replaces any rows, in any order; recordings see the new values. `source` holds just these rows.
+ * A failure of the device may leave them half written. */
+PM_API pm_status pm_weight_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
+                                 const pm_source *source, pm_error *error);
+/* Gives rows back in their source format, with the same values. */
+PM_API pm_status pm_weight_export(const pm_weight *weight, uint64_t first_row, uint64_t row_count,
+                                  const pm_target *target, pm_error *error);
+/* The exact values of consecutive rows, as f32 [row_count][k] in host memory. */
+PM_API pm_status pm_weight_unpack(const pm_weight *weight, uint64_t first_row, uint64_t row_count,
+                                  float *values, pm_error *error);
+/* The same for the listed rows. pm_record_gather() does this on the device. */
+PM_API pm_status pm_weight_gather(const pm_weight *weight, const uint64_t *rows, size_t row_count,
+                                  float *values, pm_error *error);
+PM_API void pm_weight_release(pm_weight *weight);
+
+/* ---- Products ------------------------------------------------------------------------------- */
+
+/* What a product may round. Sums are always f32 or exact. Errors are relative L2 errors against
+ * float64 on random data, before y is rounded to its own type. */
+typedef enum pm_precision {
+    PM_PRECISION_DEFAULT = 0, /* PM_PRECISION_INT8 */
+    PM_PRECISION_F32 = 1,     /* f32 throughout: under 1e-5 */
+    PM_PRECISION_F16 = 2,     /* f16 operands: under 1e-3 */
+    PM_PRECISION_INT8 = 3     /* also activations rounded to 8 bits per block: under 1e-2 */
+} pm_precision;
+
+/* Rows of floats in a buffer. Element c of row r in batch (b0, b1) is the element
+ * b1 * batch_stride[1] + b0 * batch_stride[0] + r * row_stride + c from `offset`. */
+typedef struct pm_view {
+    pm_buffer *buffer;
+    uint64_t offset;          /* bytes, a multiple of the element's size */
+    uint64_t row_stride;      /* elements; 0: the row's length */
+    uint64_t batch_stride[2]; /* elements; 0: every batch reads the same rows */
+    pm_dtype type;
+} pm_view;
+
+/* Rows of int32_t in a buffer. */
+typedef struct pm_indices {
+    pm_buffer *buffer;
+    uint64_t offset;     /* bytes, a multiple of 4 */
+    uint64_t row_stride; /* elements; 0: the row's length */
+} pm_indices;
+
+/* Rounding of x that is part of a model's definition, as in ExecuTorch's int8-activation linears:
+ * x becomes scale * (clamp(round(x / scale) + zero_point, -128, 127) - zero_point). */
+typedef enum pm_input_rounding {
+    PM_INPUT_AS_IS = 0,
+    PM_INPUT_INT8_PER_TOKEN = 1, /* scale and zero point come from each token's range */
+    PM_INPUT_INT8_STATIC = 2     /* they are input_scale and input_zero_point */
+} pm_input_rounding;
+
+/* y = x * W^T + bias, then times silu(x * gate^T + gate_bias) or plus residual. A view whose buffer
+ * is NULL is absent. y must not overlap itself or an input, except that it may be the very same
+ * view as `residual`. Sizes and strides are below 2^31 and 2^32. n may be 0, and nothing is done.
+ */
+typedef struct pm_product {
+    size_t struct_size;
+    const pm_weight *weight;
+    pm_view x; /* [n][k] */
+    pm_view y; /* [n][m] */
+    uint64_t n;
+    pm_view bias;     /* [m]; row_stride leads to the next matrix's, and here 0 means one for all */
+    pm_view residual; /* like y */
+
+    /* Batches, inner axis first; 0 means 1. Along each axis there are weight_batch[i] matrices, a
+     * divisor of batch[i], and each serves batch[i] / weight_batch[i] consecutive batches, as in
+     * grouped-query attention. For a packed weight their product is its count; {0, 0} means
+     * {count, 1}. */
+    uint64_t batch[2];
+    uint64_t weight_batch[2];
+
+    /* In place of `weight`: plain floats [unpacked_m][unpacked_k] that may change between
+     * submissions, such as a KV cache. Its batch strides lead from matrix to matrix. */
+    pm_view unpacked;
+    uint64_t unpacked_m, unpacked_k;
+
+    /* Mixture of experts: int32_t [n][batch[0]], read on the device. Batch b0 of a token is one of
+     * its slots and uses the matrix that its id names, so x.batch_stride[0] is 0 for a shared
+     * input. Ids may repeat. For -1, or any id that names no matrix, the product and the bias count
+     * as 0. batch[1] and weight_batch stay 0. */
+    pm_indices experts;
+
+    const pm_weight *gate; /* of the same m, k and count as `weight`; excludes `residual` */
+    pm_view gate_bias;
+
+    pm_precision precision;
+    pm_input_rounding input_rounding;
+    float input_scale;
+    int32_t input_zero_point;
+
+    const char *route; /* forces a route by name; NULL lets the planner choose */
+} pm_product;
+
+/* y[i] = row ids[i] of the weight, exactly if y is f32. An id that names no row gives zeros. */
+typedef struct pm_gather {
+    size_t struct_size;
+    const pm_weight *weight;
+    pm_indices ids; /* [n] */
+    pm_view y;      /* [n][k] */
+    uint64_t n;
+} pm_gather;
+
+/* A list of operations that can be submitted any number of times. They take effect in the order in
+ * which they were recorded, on whatever the buffers hold when they run. */
+typedef struct pm_recording pm_recording;
+
+PM_API pm_status pm_recording_create(pm_context *context, pm_recording **recording,
+                                     pm_error *error);
+PM_API pm_status pm_record_product(pm_recording *recording, const pm_product *product,
+                                   pm_error *error);
+/* Products of which none writes what another reads or writes, such as Q, K and V. They may run side
+ * by side, and those with the same x prepare it once. */
+PM_API pm_status pm_record_products(pm_recording *recording, const pm_product *const *products,
+                                    size_t count, pm_error *error);
+PM_API pm_status pm_record_gather(pm_recording *recording, const pm_gather *gather,
+                                  pm_error *error);
+/* Compiles kernels and allocates scratch memory now, which the first submission would otherwise do.
+ * Recording more afterwards is allowed. */
+PM_API pm_status pm_recording_prepare(pm_recording *recording, pm_error *error);
+/* Starts the work, which a GPU does in the background. Recordings of one context run in the order
+ * of their submission. Submitting, changing or releasing a running recording waits for it first. */
+PM_API pm_status pm_recording_submit(pm_recording *recording, pm_error *error);
+/* `seconds`, unless NULL, receives how long the last submission took on the device. */
+PM_API pm_status pm_recording_wait(pm_recording *recording, double *seconds, pm_error *error);
+/* Empties the recording, and lets go of its weights and buffers. */
+PM_API pm_status pm_recording_reset(pm_recording *recording, pm_error *error);
+PM_API void pm_recording_release(pm_recording *recording);
+
+/* Records, submits and waits for one product. */
+PM_API pm_status pm_multiply(pm_context *context, const pm_product *product, pm_error *error);
+
+/* ---- Routes --------------------------------------------------------------------------------- */
+
+/* A route is one way to compute a product on a device. Route names are tuning data, outside the
+ * API: they come and go between releases, so list them and do not write them into programs. */
+
+/* Its strings live as long as the context, and `declined` is static. */
+typedef struct pm_route_info {
+    size_t struct_size;
+    const char *name;
+    const char *family;   /* routes that differ only in their tiles */
+    const char *declined; /* why it cannot compute the product; NULL if it can */
+    double estimated_seconds;
+    uint64_t scratch_bytes;
+    pm_precision precision; /* the strictest that it meets */
+} pm_route_info;
+
+PM_API size_t pm_route_count(const pm_context *context);
+/* Describes a route and, unless `product` is NULL, how it would do on it. */
+PM_API pm_status pm_route_describe(const pm_context *context, size_t index,
+                                   const pm_product *product, pm_route_info *info, pm_error *error);
+/* The index of the route that recording this product would use. */
+PM_API pm_status pm_route_choose(const pm_context *context, const pm_product *product,
+                                 size_t *index, pm_error *error);
+
+/* ---- Sharing a Vulkan device with an engine ------------------------------------------------- */
+
+/* Handles are given as void * and uint64_t, so that this header needs no Vulkan header.
+ *
+ * The device is of Vulkan 1.2 or later, with bufferDeviceAddress and storageBuffer16BitAccess on.
+ * `features` says what else is on:
+ *     "integer_dot"  shaderIntegerDotProduct
+ *     "matrix"       cooperativeMatrix, shaderFloat16, shaderInt8, vulkanMemoryModel,
+ *                    subgroupSizeControl and computeFullSubgroups
+ *     "subgroup"     needs nothing switched on */
+struct pm_vulkan_device {
+    size_t struct_size;
+    void (*get_instance_proc_addr)(void); /* PFN_vkGetInstanceProcAddr */
+    void *instance;                       /* VkInstance */
+    void *physical_device;                /* VkPhysicalDevice */
+    void *device; /* VkDevice; it must outlive every handle of the context */
+    void *queue;  /* VkQueue, able to compute */
+    uint32_t queue_family;
+    uint32_t api_version; /* that the instance was created for */
+    const char *features; /* with commas between; NULL: none */
+    /* Called around each use of the queue, for an engine that submits from other threads. */
+    void (*lock_queue)(void *user);
+    void (*unlock_queue)(void *user);
+    void *queue_user;
+};
+
+/* The context's device, for an engine that lets packmul create it. The locks are always set. */
+PM_API pm_status pm_vulkan_get_device(const pm_context *context, pm_vulkan_device *device,
+                                      pm_error *error);
+/* A buffer over part of an engine's VkBuffer, which must outlive every use and allow storage,
+ * device addresses and both transfers. `offset` is a multiple of 16. */
+PM_API pm_status pm_vulkan_wrap_buffer(pm_context *context, uint64_t vk_buffer, uint64_t offset,
+                                       uint64_t size, pm_buffer **buffer, pm_error *error);
+/* The VkBuffer behind a buffer, where in it the buffer starts, and that place's device address.
+ * Each may be NULL. It fails for a buffer that is larger than one allocation. */
+PM_API pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buffer,
+                                      uint64_t *offset, uint64_t *address, pm_error *error);
+/* Writes the recording into an engine's VkCommandBuffer, with barriers before and after against
+ * compute shaders and transfers. It changes the bound compute pipeline and the push constants. The
+ * recording must stay alive and unchanged until the command buffer is reset or freed. */
+PM_API pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_error *error);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

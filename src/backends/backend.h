@@ -1,0 +1,182 @@
+/* What the core asks of a back end. The core checks every argument and cuts each product into jobs
+ * that lie in single allocations, so a back end sees only valid, simple work. All functions may be
+ * called from many threads, each program by one at a time. */
+#ifndef PM_BACKENDS_BACKEND_H
+#define PM_BACKENDS_BACKEND_H
+
+#include "core/error.h"
+#include "core/tile.h"
+#include "plan/route.h"
+
+typedef struct pm_backend pm_backend;
+typedef struct pm_program pm_program; /* jobs, made ready to run */
+
+/* The features that `disable` can name, as bits. */
+typedef enum pm_feature {
+    PM_FEATURE_MATRIX = 1 << 0,
+    PM_FEATURE_INTEGER_DOT = 1 << 1,
+    PM_FEATURE_SUBGROUP = 1 << 2
+} pm_feature;
+
+/* Reads a list with commas between, or NULL, and adds its bits to `features`. */
+pm_status pm_features_parse(const char *list, uint64_t *features, pm_error *error);
+void pm_features_print(uint64_t features, char *list, size_t size);
+
+typedef struct pm_limits {
+    uint64_t allocation, shared, workgroups, threads, submit_microseconds;
+} pm_limits;
+
+/* The context's options and the environment, parsed. It outlives the devices opened with it. */
+typedef struct pm_settings {
+    pm_logger log;
+    uint64_t disabled; /* pm_feature bits */
+    pm_limits limits;  /* UINT64_MAX where none was given */
+    size_t threads;    /* at least 1 */
+    pm_parallel_for_fn parallel_for;
+    void *parallel_for_user;
+} pm_settings;
+
+/* Through the caller's parallel-for, or else on the library's threads. */
+void pm_parallel_for(const pm_settings *settings, size_t count,
+                     void (*task)(void *argument, size_t index), void *argument);
+
+typedef struct pm_description {
+    char id[32], name[256], driver[256], features[256], note[512];
+    const char *backend;
+    uint64_t memory_bytes;
+    pm_device_kind kind;
+    uint32_t subgroup_size;
+    bool usable;
+} pm_description;
+
+/* The head of a back end's own device struct. */
+struct pm_device {
+    const pm_backend *backend;
+    const pm_settings *settings;
+    pm_description description;
+    pm_limits limits; /* the lower of the device's and the settings' */
+    pm_rates rates;
+    const pm_route *routes; /* one of PM_PRECISION_F32 applies to every product, with no scratch */
+    size_t route_count;
+};
+
+/* The head of a back end's own struct for one allocation. */
+typedef struct pm_memory {
+    uint64_t size;
+    void *host; /* where the core may read and write it directly, or NULL */
+} pm_memory;
+
+/* Rows in one allocation. It is absent if `memory` is NULL. Strides are in elements and literal. */
+typedef struct pm_operand {
+    pm_memory *memory;
+    uint64_t offset; /* bytes */
+    uint64_t row_stride, batch_stride;
+    pm_dtype type; /* unused for ids, which are int32_t */
+} pm_operand;
+
+/* A product's W: `count` matrices of the job's m rows. A packed matrix is a row of bands, each of
+ * PM_TILE_ROWS whole rows in the back end's own order. */
+typedef struct pm_matrices {
+    pm_memory *memory;
+    uint64_t offset;       /* bytes; if packed, a multiple of 64 */
+    uint64_t matrix_bytes; /* from one matrix to the next */
+    uint64_t row_bytes;    /* from one row to the next, if not packed */
+    uint64_t count;
+    pm_scheme scheme; /* dense, if not packed */
+    bool packed;
+} pm_matrices;
+
+typedef enum pm_job_kind {
+    /* For each batch b and token t, with the matrix e = ids ? ids[t][b] : b / repeat:
+     *     v = x[b][t] * W[e]^T + bias[e]        or 0 if e names no matrix
+     *     y[b][t] = v, v + extra[b][t] or v * silu(extra[b][t])
+     * ids[t][b] lies at t * ids.row_stride + b, and bias[e] at e * bias.row_stride. */
+    PM_JOB_PRODUCT,
+    /* For each t < n, with id = ids[t], e = id / gather.rows and r = id % gather.rows:
+     *     y[t] = row r - gather.first_row of W[e]      if the job's m rows hold it
+     *     y[t] = 0                                     if id names no row of the whole weight
+     * Other rows of y belong to the jobs for the weight's other parts, and stay untouched. */
+    PM_JOB_GATHER,
+    /* y[b][t] = x[b][t], both of k elements, rounded as `rounding` says. y is f32. */
+    PM_JOB_ROUND,
+    /* Copies n rows of k elements, of the same type in x and y, for each batch. */
+    PM_JOB_COPY
+} pm_job_kind;
+
+typedef enum pm_epilogue { PM_EPILOGUE_NONE, PM_EPILOGUE_ADD, PM_EPILOGUE_SILU_GATE } pm_epilogue;
+
+/* Sizes are at least 1 and below 2^31, n * batch too, and strides are below 2^32 elements. */
+struct pm_job {
+    pm_job_kind kind;
+    /* Whether it must wait for all earlier jobs. Those up to the next that waits are independent.
+     */
+    bool waits;
+    uint64_t m, n, k, batch;
+    pm_matrices w;
+    pm_operand x, y, bias, extra, ids;
+    uint64_t repeat;
+    pm_epilogue epilogue;
+    /* Counts the calls that recorded the jobs. Within one call, equal operands x hold equal values,
+     * so a back end may prepare them once. */
+    uint64_t call;
+    const pm_route *route;
+    double estimated_seconds;
+    struct {
+        uint64_t first_row, rows;
+    } gather;
+    struct {
+        pm_input_rounding kind;
+        float scale;
+        int32_t zero_point;
+    } rounding;
+};
+
+/* A band is PM_TILE_ROWS rows by all k columns. Zero bytes are a valid band of zero strips. */
+typedef struct pm_layout {
+    uint64_t (*band_bytes)(const pm_scheme *scheme, uint64_t k); /* a multiple of 64 */
+    /* Called on a band of zero bytes for column = 0, 256, ... in order. The band is ordinary host
+     * memory, aligned to 16 bytes. */
+    void (*pack)(const pm_scheme *scheme, uint64_t k, uint64_t column, const pm_tile *tile,
+                 void *band);
+    /* Gives back what was packed, in every field that the scheme uses. */
+    void (*unpack)(const pm_scheme *scheme, uint64_t k, uint64_t column, const void *band,
+                   pm_tile *tile);
+} pm_layout;
+
+struct pm_backend {
+    const char *name;
+    const pm_layout *layout;
+
+    /* Returns a malloc'd array. With no driver or no device it fails, saying what to install. */
+    pm_status (*list)(const pm_settings *settings, pm_description **devices, size_t *count,
+                      pm_error *error);
+    /* Opens device `index` of that list or, unless it is NULL, the engine's (already read). */
+    pm_status (*open)(const pm_settings *settings, size_t index, const pm_vulkan_device *engine,
+                      pm_device **device, pm_error *error);
+    void (*close)(pm_device *device);
+
+    /* From 1 to limits.allocation bytes, aligned to PM_WEIGHT_ALIGNMENT. */
+    pm_status (*allocate)(pm_device *device, uint64_t size, pm_memory **memory, pm_error *error);
+    /* NULL for a back end that cannot use host memory in place. */
+    pm_status (*wrap)(pm_device *device, void *host, uint64_t size, pm_memory **memory,
+                      pm_error *error);
+    void (*free)(pm_device *device, pm_memory *memory);
+    /* Any offset and size. NULL `data` writes zeros. Both have finished when they return. */
+    pm_status (*write)(pm_device *device, pm_memory *memory, uint64_t offset, const void *data,
+                       uint64_t size, pm_error *error);
+    pm_status (*read)(pm_device *device, const pm_memory *memory, uint64_t offset, void *data,
+                      uint64_t size, pm_error *error);
+
+    /* The jobs, at least one, and their memory stay unchanged and alive as long as the program. */
+    pm_status (*compile)(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
+                         pm_error *error);
+    /* Each submit is followed by one wait before the next submit or the discard. */
+    pm_status (*submit)(pm_device *device, pm_program *program, pm_error *error);
+    pm_status (*wait)(pm_device *device, pm_program *program, double *seconds, pm_error *error);
+    void (*discard)(pm_device *device, pm_program *program);
+};
+
+extern const pm_backend pm_cpu_backend;
+extern const pm_backend pm_vulkan_backend;
+
+#endif

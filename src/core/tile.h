@@ -1,0 +1,94 @@
+/* The canonical tile: the one meaning of all formats, and all that a back end knows of them.
+ *
+ *     w = factor * (S * T(code) + O)
+ *
+ * S and O belong to a group of consecutive weights in a row. */
+#ifndef PM_CORE_TILE_H
+#define PM_CORE_TILE_H
+
+#include "packmul.h"
+
+enum {
+    PM_TILE_ROWS = 16,     /* a matrix fragment's height, and one AVX-512 register of sums */
+    PM_TILE_COLUMNS = 256, /* the span of a two-level format's outer scale */
+    PM_SMALLEST_GROUP = 16,
+    PM_STRIP_GROUPS = PM_TILE_COLUMNS / PM_SMALLEST_GROUP
+};
+
+/* What T is. */
+typedef enum pm_code_kind {
+    PM_CODE_INTEGER, /* code - zero, of 1 to 6 or 8 bits; codes are unsigned */
+    PM_CODE_TABLE,   /* table[code], of 1 to 4 bits */
+    PM_CODE_E4M3,    /* pm_e4m3_to_f32(code) */
+    PM_CODE_F16,     /* the three dense kinds have no scale */
+    PM_CODE_BF16,
+    PM_CODE_F32
+} pm_code_kind;
+
+/* What a strip's scales[] and offsets[] hold the bits of. */
+typedef enum pm_scale_kind {
+    PM_SCALE_NONE,
+    PM_SCALE_F16,
+    PM_SCALE_BF16,
+    PM_SCALE_F32,
+    PM_SCALE_E8M0, /* pm_e8m0_to_f32(); never with offsets */
+    PM_SCALE_E4M3, /* pm_e4m3_to_f32(); never with offsets */
+    /* Two levels: S = outer_scale * scale and O = -(outer_offset * offset). */
+    PM_SCALE_INT8,  /* signed; never with offsets */
+    PM_SCALE_UINT8, /* always with offsets */
+    PM_SCALE_UINT4  /* always with offsets */
+} pm_scale_kind;
+
+typedef struct pm_scheme {
+    pm_code_kind code;
+    pm_scale_kind scale;
+    uint32_t bits;
+    uint32_t group; /* a power of two from 16 to 256, or 0: the whole row, or no scale */
+    uint32_t zero;  /* 0 or a power of two, at most 2^(bits - 1) */
+    bool has_offset;
+    int8_t table[16];
+    float factor;
+} pm_scheme;
+
+/* Up to 256 columns of one row, from a multiple of 256. Everything past the row's end is zero bits,
+ * which decode to finite values. A whole-row scale is repeated in scales[0] of every strip. */
+typedef struct pm_strip {
+    union {
+        uint8_t codes[PM_TILE_COLUMNS];
+        uint16_t halves[PM_TILE_COLUMNS]; /* PM_CODE_F16 and PM_CODE_BF16 */
+        uint32_t words[PM_TILE_COLUMNS];  /* PM_CODE_F32 */
+    };
+    uint32_t scales[PM_STRIP_GROUPS], offsets[PM_STRIP_GROUPS]; /* bits, zero-extended */
+    uint16_t outer_scale, outer_offset;                         /* f16 bits */
+} pm_strip;
+
+/* Rows past the matrix's end are zero bits too. */
+typedef struct pm_tile {
+    pm_strip rows[PM_TILE_ROWS];
+} pm_tile;
+
+static inline bool pm_scheme_is_dense(const pm_scheme *scheme) {
+    return scheme->code >= PM_CODE_F16;
+}
+
+static inline bool pm_scheme_has_two_levels(const pm_scheme *scheme) {
+    return scheme->scale >= PM_SCALE_INT8;
+}
+
+/* The columns of a strip that one entry of scales[] covers. */
+static inline uint32_t pm_scheme_strip_group(const pm_scheme *scheme) {
+    return scheme->group ? scheme->group : PM_TILE_COLUMNS;
+}
+
+pm_scheme pm_dense_scheme(pm_dtype type);
+
+/* S and O of one group, without the factor. Both are exact in f32. */
+float pm_strip_scale(const pm_scheme *scheme, const pm_strip *strip, uint32_t group);
+float pm_strip_offset(const pm_scheme *scheme, const pm_strip *strip, uint32_t group);
+
+/* The first `columns` weights. This defines their exact values: in f32, (S * factor) * T, rounded,
+ * plus O * factor if the scheme has offsets, with no fused multiply-add. */
+void pm_strip_values(const pm_scheme *scheme, const pm_strip *strip, uint32_t columns,
+                     float *values);
+
+#endif

@@ -1,0 +1,47 @@
+/* Routes are data: one list for each open device drives dispatch, tests and benchmarks. */
+#ifndef PM_PLAN_ROUTE_H
+#define PM_PLAN_ROUTE_H
+
+#include "packmul.h"
+
+typedef struct pm_device pm_device;
+typedef struct pm_job pm_job;
+typedef struct pm_route pm_route;
+
+/* What a route would do for one product. A lane operation is one instruction of one thread. */
+typedef struct pm_work {
+    double memory_bytes; /* that come from or go to main memory */
+    double cache_bytes;  /* that all workgroups load together, from memory or the shared cache */
+    double lane_ops;     /* outside the matrix units */
+    double matrix_flops; /* with padding */
+    double workgroups;   /* or tasks, on a CPU */
+    double resident;     /* workgroups that one core holds at a time */
+    double round_trips;  /* loads that one workgroup waits for, one after another */
+    double passes;       /* dispatches, each with its barrier */
+    double side_bytes;   /* moved by the passes that prepare x and reduce partial sums */
+    uint64_t scratch_bytes;
+} pm_work;
+
+/* How fast a whole device does each kind of work. Rates are per second. */
+typedef struct pm_rates {
+    double cores;
+    double memory_bytes, cache_bytes, lane_ops, matrix_flops;
+    double round_trip_seconds, pass_seconds;
+} pm_rates;
+
+struct pm_route {
+    char name[48];
+    const char *family;
+    pm_precision precision; /* the strictest that it meets */
+    /* Returns why the route cannot compute the product, as a static string; or else NULL, and fills
+     * `work`. It looks at shapes, strides, offsets and types, and a job's memory may be a stand-in
+     * for scratch that is not allocated yet. */
+    const char *(*assess)(const pm_device *device, const pm_route *route, const pm_job *job,
+                          pm_work *work);
+    const void *parameters; /* the back end's own */
+};
+
+/* The cost model. */
+double pm_estimate_seconds(const pm_rates *rates, const pm_work *work);
+
+#endif
