@@ -1,0 +1,63 @@
+# Each tests/DIR/test_NAME.c (cmocka) and tests/DIR/test_NAME.py (pytest) becomes a CTest test
+# named DIR/test_NAME.c or DIR/test_NAME.py, with the label DIR.
+
+find_program(PACKMUL_PYTHON python3 HINTS ${PACKMUL_TOOLS}/venv/bin REQUIRED
+             DOC "Python with the packages of tests/requirements.txt")
+
+function(pm_add_test name)
+  get_filename_component(label ${name} DIRECTORY)
+  add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/run-test ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 900
+    ENVIRONMENT "PACKMUL=${PROJECT_BINARY_DIR}/packmul;PACKMUL_BUILD_DIR=${PROJECT_BINARY_DIR}")
+endfunction()
+
+add_library(test_base INTERFACE)
+target_include_directories(test_base INTERFACE ${PROJECT_SOURCE_DIR}/src .)
+target_compile_definitions(test_base INTERFACE PM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
+target_link_libraries(test_base INTERFACE packmul_static cmocka::cmocka)
+if(PACKMUL_VULKAN_INCLUDE)
+  target_include_directories(test_base SYSTEM INTERFACE ${PACKMUL_VULKAN_INCLUDE})
+endif()
+
+# Sets `result` to the test files with this extension, less those of a back end that is left out.
+function(pm_find_tests extension result)
+  file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS */test_*.${extension})
+  if(NOT PACKMUL_VULKAN)
+    list(FILTER files EXCLUDE REGEX "^vulkan/")
+  endif()
+  set(${result} ${files} PARENT_SCOPE)
+endfunction()
+
+# Sets `result` to a target with the helpers in `folder`, or to nothing if it has none.
+function(pm_test_helpers folder result)
+  file(GLOB sources CONFIGURE_DEPENDS ${folder}/*.c)
+  list(FILTER sources EXCLUDE REGEX "/test_[^/]*$")
+  set(target helpers_${folder})
+  if(NOT sources)
+    set(target "")
+  elseif(NOT TARGET ${target})
+    add_library(${target} OBJECT ${sources})
+    target_link_libraries(${target} PRIVATE test_base)
+  endif()
+  set(${result} ${target} PARENT_SCOPE)
+endfunction()
+
+pm_test_helpers(support shared_helpers)
+
+pm_find_tests(c programs)
+foreach(source IN LISTS programs)
+  get_filename_component(folder ${source} DIRECTORY)
+  get_filename_component(name ${source} NAME_WE)
+  pm_test_helpers(${folder} helpers)
+  add_executable(${folder}_${name} ${source})
+  set_target_properties(${folder}_${name} PROPERTIES OUTPUT_NAME ${name}
+                                                     RUNTIME_OUTPUT_DIRECTORY ${folder})
+  target_link_libraries(${folder}_${name} PRIVATE ${helpers} ${shared_helpers} test_base)
+  pm_add_test(${source} $<TARGET_FILE:${folder}_${name}>)
+endforeach()
+
+pm_find_tests(py scripts)
+foreach(script IN LISTS scripts)
+  pm_add_test(${script} ${PACKMUL_PYTHON} -m pytest -rs --color=no -p no:cacheprovider
+              ${CMAKE_CURRENT_SOURCE_DIR}/${script})
+endforeach()
