@@ -1,0 +1,7 @@
+/* Each command gets its own name as argv[0], and returns an exit status of report.h. */
+#ifndef CLI_COMMANDS_H
+#define CLI_COMMANDS_H
+
+int devices_command(int argc, char **argv);
+
+#endif

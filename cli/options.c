@@ -1,0 +1,163 @@
+#include "options.h"
+
+#include "help.h"
+#include "report.h"
+#include "shared.h"
+#include "text.h"
+
+#include <errno.h>
+#include <inttypes.h>
+#include <math.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { MOST_OPTIONS = 64 };
+
+typedef struct parser {
+    const char *command;
+    option_spec options[MOST_OPTIONS];
+    bool seen[MOST_OPTIONS];
+    size_t count;
+    char **next, **end;
+} parser;
+
+static bool is_positional(const option_spec *option) { return option->name[0] != '-'; }
+
+static int store_count(const char *command, const option_spec *option, const char *value) {
+    errno = 0;
+    uint64_t count = strtoull(value, NULL, 10), most = option->most ? option->most : UINT64_MAX;
+    if (value[strspn(value, "0123456789")] || errno || count < option->least || count > most)
+        return FAIL_USAGE(command,
+                          "%s takes a whole number from %" PRIu64 " to %" PRIu64 ", not '%s'",
+                          option->name, option->least, most, value);
+    *option->count = count;
+    return STATUS_OK;
+}
+
+static int store_number(const char *command, const option_spec *option, const char *value) {
+    char *end;
+    double number = strtod(value, &end);
+    if (*end || !isfinite(number) || number <= 0)
+        return FAIL_USAGE(command, "%s takes a number above 0, not '%s'", option->name, value);
+    *option->number = number;
+    return STATUS_OK;
+}
+
+static int store_choice(const char *command, const option_spec *option, const char *value) {
+    for (int i = 0; option->choices[i]; i++) {
+        if (strcasecmp(option->choices[i], value) != 0) continue;
+        *option->choice = i;
+        return STATUS_OK;
+    }
+    char choices[256];
+    help_join_choices(option->choices, choices, sizeof choices);
+    return FAIL_USAGE(command, "%s takes %s, not '%s'", option->name, choices, value);
+}
+
+static int store(parser *state, size_t index, const char *value) {
+    const option_spec *option = &state->options[index];
+    state->seen[index] = true;
+    if (option->given) *option->given = true;
+    if (option->flag) {
+        if (value) return FAIL_USAGE(state->command, "%s takes no value", option->name);
+        *option->flag = true;
+        return STATUS_OK;
+    }
+    if (value && option->text) {
+        *option->text = value;
+        return STATUS_OK;
+    }
+    if (!value || !*value) return FAIL_USAGE(state->command, "%s needs a value", option->name);
+    if (option->count) return store_count(state->command, option, value);
+    if (option->number) return store_number(state->command, option, value);
+    return store_choice(state->command, option, value);
+}
+
+/* The index of the option that `word` names, or the count. *value is what is attached to the name,
+ * as in "--tensor=NAME" and "-m4096", or NULL. */
+static size_t find_option(const parser *state, const char *word, const char **value) {
+    for (size_t i = 0; i < state->count; i++) {
+        const option_spec *option = &state->options[i];
+        size_t length = strlen(option->name);
+        if (is_positional(option) || strncmp(word, option->name, length) != 0) continue;
+        const char *rest = word + length;
+        bool attached_number = length == 2 && *rest >= '0' && *rest <= '9';
+        if (*rest && *rest != '=' && !attached_number) continue;
+        *value = *rest ? rest + (*rest == '=') : NULL;
+        return i;
+    }
+    return state->count;
+}
+
+static int refuse_option(const parser *state, const char *word) {
+    char name[128];
+    snprintf(name, sizeof name, "%.*s", (int)strcspn(word, "="), word);
+    suggestion search = {.typed = name};
+    suggestion_offer(&search, "--help");
+    for (size_t i = 0; i < state->count; i++)
+        if (!is_positional(&state->options[i])) suggestion_offer(&search, state->options[i].name);
+    if (!search.nearest) return FAIL_USAGE(state->command, "unknown option '%s'", name);
+    return FAIL_USAGE(state->command, "unknown option '%s'; did you mean '%s'?", name,
+                      search.nearest);
+}
+
+static int take_option(parser *state, const char *word) {
+    const char *value = NULL, *unused;
+    size_t index = find_option(state, word, &value);
+    if (index == state->count) return refuse_option(state, word);
+    /* In "--output --json" the value was forgotten; it is no wish for a file of that name. */
+    if (!value && !state->options[index].flag && state->next < state->end &&
+        find_option(state, *state->next, &unused) == state->count)
+        value = *state->next++;
+    return store(state, index, value);
+}
+
+static int take_positional(parser *state, const char *word) {
+    for (size_t i = 0; i < state->count; i++)
+        if (is_positional(&state->options[i]) && !state->seen[i]) return store(state, i, word);
+    return FAIL_USAGE(state->command, "unexpected argument '%s'", word);
+}
+
+static int take_all(parser *state) {
+    bool options_ended = false;
+    while (state->next < state->end) {
+        const char *word = *state->next++;
+        if (options_ended || word[0] != '-' || !word[1])
+            TRY(take_positional(state, word));
+        else if (strcmp(word, "--") == 0)
+            options_ended = true;
+        else
+            TRY(take_option(state, word));
+    }
+    for (size_t i = 0; i < state->count; i++) {
+        if (state->options[i].required && !state->seen[i])
+            return FAIL_USAGE(state->command, "%s is required", state->options[i].name);
+    }
+    return STATUS_OK;
+}
+
+static bool asks_for_help(int argc, char **argv) {
+    for (int i = 1; i < argc && strcmp(argv[i], "--") != 0; i++)
+        if (strcmp(argv[i], "--help") == 0 || strcmp(argv[i], "-h") == 0) return true;
+    return false;
+}
+
+bool options_parse(const command_spec *command, int argc, char **argv, int *status) {
+    parser state = {.command = command->name, .next = argv + 1, .end = argv + argc};
+    if (command->option_count > MOST_OPTIONS - SHARED_OPTION_COUNT) {
+        *status = FAIL("the option table of '%s' is too long", command->name);
+        return false;
+    }
+    for (; state.count < command->option_count; state.count++)
+        state.options[state.count] = command->options[state.count];
+    state.count +=
+        shared_option_specs(command->shared, command->shared_mask, state.options + state.count);
+    if (asks_for_help(argc, argv)) {
+        help_print(command, state.options, state.count);
+        *status = STATUS_OK;
+        return false;
+    }
+    *status = take_all(&state);
+    return *status == STATUS_OK;
+}
