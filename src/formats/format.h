@@ -33,6 +33,11 @@ pm_status pm_source_read(const pm_shape *shape, uint64_t rows, const pm_source *
 pm_status pm_target_read(const pm_shape *shape, uint64_t rows, const pm_target *theirs,
                          pm_target *target, pm_error *error);
 
+static inline pm_source pm_target_as_source(const pm_target *target) {
+    return (pm_source){sizeof(pm_source), target->data,        target->scales,      target->offsets,
+                       target->data_size, target->scales_size, target->offsets_size};
+}
+
 /* Where a strip lies in arrays of `rows` rows. `column` is a multiple of PM_TILE_COLUMNS. */
 typedef struct pm_place {
     uint64_t rows, row, column;

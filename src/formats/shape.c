@@ -1,0 +1,123 @@
+/* Checking a caller's description of a weight, and of its arrays. */
+#include "core/error.h"
+#include "formats/importer.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+
+static pm_status check_extent(const char *name, uint64_t extent, pm_error *error) {
+    if (extent >= 1 && extent <= INT32_MAX) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT, "the weight's %s is %" PRIu64 ": it must be 1 to %d",
+                   name, extent, INT32_MAX);
+}
+
+static pm_status check_extents(const pm_shape *shape, pm_error *error) {
+    PM_TRY(check_extent("m", shape->m, error));
+    PM_TRY(check_extent("k", shape->k, error));
+    PM_TRY(check_extent("count", shape->count, error));
+    if (shape->k % shape->format.k_multiple)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "k is %" PRIu64 ", but %s needs a multiple of %" PRIu32, shape->k,
+                       shape->format.name, shape->format.k_multiple);
+    /* Whole tiles at 8 bytes a weight are more than any source or packed form takes. */
+    uint64_t rows = shape->count * pm_round_up(shape->m, PM_TILE_ROWS);
+    if (rows > SIZE_MAX / 8 / pm_round_up(shape->k, PM_TILE_COLUMNS))
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "%" PRIu64 " matrices of %" PRIu64 " x %" PRIu64
+                       " weights are too large to address",
+                       shape->count, shape->m, shape->k);
+    return PM_OK;
+}
+
+static pm_status apply_global_scale(pm_shape *shape, pm_error *error) {
+    if (shape->global_scale == 0) return PM_OK;
+    float unit = shape->format.importer->global_scale_unit;
+    if (unit == 0)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "global_scale is %g, but %s has none: leave it at 0", shape->global_scale,
+                       shape->format.name);
+    if (!(shape->global_scale >= 1e-30 && shape->global_scale <= 1e30))
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "global_scale is %g: it must be from 1e-30 to 1e30, or 0 for none",
+                       shape->global_scale);
+    shape->format.scheme.factor *= (float)shape->global_scale / unit;
+    return PM_OK;
+}
+
+pm_status pm_shape_read(const pm_weight_desc *desc, pm_shape *shape, pm_error *error) {
+    pm_weight_desc ours;
+    PM_TRY(PM_READ_STRUCT(pm_weight_desc, &ours, desc, error));
+    pm_shape read = {.m = ours.m,
+                     .k = ours.k,
+                     .count = ours.count ? ours.count : 1,
+                     .global_scale = ours.global_scale};
+    PM_TRY(pm_format_parse(ours.format, &read.format, error));
+    PM_TRY(check_extents(&read, error));
+    PM_TRY(apply_global_scale(&read, error));
+    *shape = read;
+    return PM_OK;
+}
+
+/* One of a caller's three arrays, and the sizes that it may have. */
+typedef struct array_check {
+    const char *name;
+    const void *pointer;
+    size_t size, tight, padded;
+} array_check;
+
+static pm_status check_array(const pm_shape *shape, uint64_t rows, const char *type,
+                             array_check array, pm_error *error) {
+    if (array.size != array.tight && array.size != array.padded) {
+        char or_padded[48] = "";
+        if (array.padded != array.tight)
+            snprintf(or_padded, sizeof or_padded, ", or %zu with padding", array.padded);
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "%s.%s_size is %zu bytes, but %" PRIu64 " rows of %" PRIu64
+                       " %s weights need %zu%s",
+                       type, array.name, array.size, rows, shape->k, shape->format.name,
+                       array.tight, or_padded);
+    }
+    if (array.size && !array.pointer)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "%s.%s is NULL, but %s needs %zu bytes there",
+                       type, array.name, shape->format.name, array.size);
+    return PM_OK;
+}
+
+static pm_status check_arrays(const pm_shape *shape, uint64_t rows, const char *type,
+                              const pm_source *arrays, pm_error *error) {
+    const pm_layout *layout = shape->format.importer->layout;
+    pm_sizes tight = layout->measure(shape, rows);
+    pm_sizes padded = layout->measure_padded ? layout->measure_padded(shape, rows) : tight;
+    const array_check checks[] = {
+        {"data", arrays->data, arrays->data_size, tight.data, padded.data},
+        {"scales", arrays->scales, arrays->scales_size, tight.scales, padded.scales},
+        {"offsets", arrays->offsets, arrays->offsets_size, tight.offsets, padded.offsets}};
+    for (size_t i = 0; i < PM_COUNT(checks); i++)
+        PM_TRY(check_array(shape, rows, type, checks[i], error));
+    return PM_OK;
+}
+
+pm_status pm_source_read(const pm_shape *shape, uint64_t rows, const pm_source *theirs,
+                         pm_source *source, pm_error *error) {
+    PM_TRY(PM_READ_STRUCT(pm_source, source, theirs, error));
+    return check_arrays(shape, rows, "pm_source", source, error);
+}
+
+pm_status pm_target_read(const pm_shape *shape, uint64_t rows, const pm_target *theirs,
+                         pm_target *target, pm_error *error) {
+    PM_TRY(PM_READ_STRUCT(pm_target, target, theirs, error));
+    pm_source arrays = pm_target_as_source(target);
+    return check_arrays(shape, rows, "pm_target", &arrays, error);
+}
+
+pm_status pm_source_sizes(const pm_weight_desc *desc, pm_target *sizes, pm_error *error) {
+    pm_shape shape;
+    pm_target ours;
+    PM_TRY(pm_shape_read(desc, &shape, error));
+    PM_TRY(PM_READ_STRUCT(pm_target, &ours, sizes, error));
+    pm_sizes tight = shape.format.importer->layout->measure(&shape, shape.count * shape.m);
+    ours.data_size = tight.data;
+    ours.scales_size = tight.scales;
+    ours.offsets_size = tight.offsets;
+    return PM_WRITE_STRUCT(pm_target, sizes, &ours, error);
+}

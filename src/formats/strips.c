@@ -1,0 +1,48 @@
+/* Strips in and out of any format, and their values. */
+#include "core/error.h"
+#include "formats/importer.h"
+
+#include <inttypes.h>
+
+void pm_import_strip(const pm_shape *shape, const pm_source *source, pm_place place,
+                     pm_strip *strip) {
+    if (!pm_scheme_is_dense(&shape->format.scheme)) {
+        /* In pieces that compilers turn into vector stores, not a slow string instruction. */
+        for (size_t at = 0; at < sizeof strip->codes; at += 64) memset(strip->codes + at, 0, 64);
+        memset(strip->scales, 0, sizeof strip->scales);
+        memset(strip->offsets, 0, sizeof strip->offsets);
+    }
+    strip->outer_scale = strip->outer_offset = 0;
+    shape->format.importer->layout->read(shape, source, place, strip);
+}
+
+void pm_export_strip(const pm_shape *shape, const pm_strip *strip, pm_place place,
+                     const pm_target *target) {
+    shape->format.importer->layout->write(shape, strip, place, target);
+}
+
+pm_status pm_dequantize(const pm_weight_desc *desc, const pm_source *source, uint64_t first_row,
+                        uint64_t row_count, float *values, pm_error *error) {
+    pm_shape shape;
+    pm_source arrays;
+    PM_TRY(pm_shape_read(desc, &shape, error));
+    pm_place place = {.rows = shape.count * shape.m};
+    PM_TRY(pm_source_read(&shape, place.rows, source, &arrays, error));
+    if (first_row > place.rows || row_count > place.rows - first_row)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "%" PRIu64 " rows from row %" PRIu64 " go past the weight's %" PRIu64
+                       " rows",
+                       row_count, first_row, place.rows);
+    if (row_count && !values)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "the array for the values is NULL");
+    for (place.row = first_row; place.row < first_row + row_count; place.row++) {
+        for (place.column = 0; place.column < shape.k; place.column += PM_TILE_COLUMNS) {
+            pm_strip strip;
+            uint32_t columns = pm_strip_columns(&shape, place);
+            pm_import_strip(&shape, &arrays, place, &strip);
+            pm_strip_values(&shape.format.scheme, &strip, columns, values);
+            values += columns;
+        }
+    }
+    return PM_OK;
+}
