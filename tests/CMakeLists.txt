@@ -1,14 +1,17 @@
 # Each tests/DIR/test_NAME.c (cmocka) and tests/DIR/test_NAME.py (pytest) becomes a CTest test
 # named DIR/test_NAME.c or DIR/test_NAME.py, with the label DIR.
 
-find_program(PACKMUL_PYTHON python3 HINTS ${PACKMUL_TOOLS}/venv/bin REQUIRED
-             DOC "Python with the packages of tests/requirements.txt")
+set(environment ${PROJECT_BINARY_DIR}/test-env.sh)
+list(JOIN sanitizer_link_flags " " test_link_flags)
+if(PACKMUL_VULKAN AND PACKMUL_GLSLC)
+  set(require_vulkan "export PACKMUL_TEST_REQUIRE_VULKAN=1")
+endif()
+configure_file(${PROJECT_SOURCE_DIR}/cmake/test-env.sh.in ${environment} @ONLY)
 
 function(pm_add_test name)
   get_filename_component(label ${name} DIRECTORY)
-  add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/run-test ${ARGN})
-  set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 900
-    ENVIRONMENT "PACKMUL=${PROJECT_BINARY_DIR}/packmul;PACKMUL_BUILD_DIR=${PROJECT_BINARY_DIR}")
+  add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/run-test ${environment} ${ARGN})
+  set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 900)
 endfunction()
 
 add_library(test_base INTERFACE)
@@ -58,6 +61,6 @@ endforeach()
 
 pm_find_tests(py scripts)
 foreach(script IN LISTS scripts)
-  pm_add_test(${script} ${PACKMUL_PYTHON} -m pytest -rs --color=no -p no:cacheprovider
+  pm_add_test(${script} python3 -m pytest -rs --color=no -p no:cacheprovider
               ${CMAKE_CURRENT_SOURCE_DIR}/${script})
 endforeach()

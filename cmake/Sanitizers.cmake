@@ -1,0 +1,8 @@
+# Builds everything with ASan and UBSan, each stopping the program at its first finding.
+set(sanitizers -fsanitize=address,undefined,float-cast-overflow)
+add_compile_options(${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-pointer -O1)
+add_link_options(${sanitizers})
+
+# Recent kernels may load a position-independent program where an older ASan keeps its heap.
+add_link_options($<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-no-pie>)
+set(sanitizer_link_flags ${sanitizers} -no-pie)
