@@ -1,0 +1,50 @@
+# Front end to scripts/setup and CMake. docs/building.md has the details.
+
+JOBS ?= $(shell nproc 2>/dev/null || echo 2)
+PREFIX ?= /usr/local
+PACKMUL_TOOLS ?= $(CURDIR)/.tools
+export JOBS CMAKE_ARGS PACKMUL_TOOLS
+export CMAKE_GENERATOR ?= Ninja
+
+# $(call build,FOLDER,OPTIONS[,TARGETS])
+build = cmake -S . -B $(1) --log-level=WARNING -DPACKMUL_TOOLS="$(PACKMUL_TOOLS)" \
+        $(2) $(CMAKE_ARGS) && \
+        cmake --build $(1) -j $(JOBS) $(if $(3),--target $(3))
+strict = -DPACKMUL_WERROR=ON -DPACKMUL_TESTS=ON
+
+.PHONY: all demo test lint format install clean help
+.NOTPARALLEL:
+
+all: ## build build/packmul, build/libpackmul.so and build/libpackmul.a
+	@scripts/setup build
+	@$(call build,build,,packmul packmul_static packmul_command)
+
+demo: ## build, list the devices, and time the built-in cases on the best one
+	@scripts/setup demo
+	@$(MAKE) --no-print-directory all
+	build/packmul devices
+	build/packmul bench
+
+test: ## lint, then run the tests under ASan and UBSan (CTEST_ARGS='-L core' picks some)
+	@scripts/setup test
+	@$(MAKE) --no-print-directory lint
+	@$(call build,build/sanitize,$(strict) -DPACKMUL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug)
+	@ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
+
+lint: ## build a release with warnings as errors, and run the formatters' checks and the linters
+	@scripts/setup lint
+	@$(call build,build/strict,$(strict))
+	@scripts/lint check build/strict
+
+format: ## rewrite C and Python in the project's style
+	@scripts/setup lint
+	@scripts/lint format
+
+install: all ## install into PREFIX (default /usr/local)
+	cmake --install build --prefix "$(PREFIX)"
+
+clean: ## remove build/; the installed tools in .tools/ stay
+	rm -rf build
+
+help: ## show this list
+	@sed -n 's/^\([a-z]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-8s %s\n", $$1, $$2}'

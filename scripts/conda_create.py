@@ -1,0 +1,33 @@
+"""Install conda-forge packages into a folder, on a machine that has no conda client.
+
+usage: conda_create.py PREFIX CACHE SPEC...
+"""
+
+import asyncio
+import sys
+from pathlib import Path
+
+from rattler import Gateway, VirtualPackage, VirtualPackageOverrides, install, solve
+
+
+async def create(prefix: Path, cache: Path, specs: list[str]) -> None:
+    records = await solve(
+        ["conda-forge"],
+        specs,
+        gateway=Gateway(cache_dir=cache / "repodata"),
+        virtual_packages=VirtualPackage.detect(VirtualPackageOverrides.from_env()),
+    )
+    await install(records, prefix, cache_dir=cache / "packages", show_progress=sys.stderr.isatty())
+
+
+def main(arguments: list[str]) -> None:
+    if len(arguments) < 3:
+        sys.exit(__doc__)
+    try:
+        asyncio.run(create(Path(arguments[0]), Path(arguments[1]), arguments[2:]))
+    except Exception as error:  # rattler's errors share no narrower base class.
+        sys.exit(f"{type(error).__name__}: {error}")
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])
