@@ -70,6 +70,7 @@ static void write_plane(pm_plane plane, size_t weights, const uint8_t *codes, ui
 
 static void read_scales(const pm_scheme *scheme, const pm_block *form, const uint8_t *block,
                         size_t index, pm_strip *strip) {
+    if (form->scale_at == PM_SCATTERED) return;
     if (scheme->scale == PM_SCALE_F16) {
         strip->scales[index] = (uint32_t)pm_load(block + form->scale_at, 2);
         if (scheme->has_offset)
@@ -83,7 +84,7 @@ static void read_scales(const pm_scheme *scheme, const pm_block *form, const uin
 static void write_scales(const pm_scheme *scheme, const pm_block *form, const pm_strip *strip,
                          size_t index, uint8_t *block) {
     bool outer = pm_scheme_has_two_levels(scheme);
-    if (!outer && scheme->scale != PM_SCALE_F16) return;
+    if (form->scale_at == PM_SCATTERED || (!outer && scheme->scale != PM_SCALE_F16)) return;
     pm_store(block + form->scale_at, 2, outer ? strip->outer_scale : strip->scales[index]);
     if (scheme->has_offset)
         pm_store(block + form->offset_at, 2, outer ? strip->outer_offset : strip->offsets[index]);

@@ -14,6 +14,8 @@ typedef struct pm_plane {
     uint8_t shift; /* where the field goes in the code */
 } pm_plane;
 
+enum { PM_SCATTERED = 0xffff }; /* a scale_at that leaves the scale to read and write */
+
 struct pm_block {
     uint32_t bytes;
     pm_plane planes[2];

@@ -72,11 +72,6 @@ static void write_tq1_0(const pm_strip *strip, size_t index, uint8_t *block) {
     { .scale = PM_SCALE_F16, .bits = (bits_), .group = (group_), .zero = (zero_), .factor = 1 }
 #define AFFINE(bits_)                                                                              \
     { .scale = PM_SCALE_F16, .bits = (bits_), .group = 32, .has_offset = true, .factor = 1 }
-#define TABLE(scale_, bits_, group_, factor_, ...)                                                 \
-    {                                                                                              \
-        .code = PM_CODE_TABLE, .scale = (scale_), .bits = (bits_), .group = (group_),              \
-        .table = __VA_ARGS__, .factor = (factor_)                                                  \
-    }
 #define ROUNDED_BLOCKS(rounder_, ...)                                                              \
     (&(const pm_importer){.layout = &pm_block_layout,                                              \
                           .block = &(const pm_block){__VA_ARGS__},                                 \
@@ -89,7 +84,7 @@ static const pm_importer q8_0 = {
     .avoids_lowest_code = true};
 
 const pm_format pm_ggml_formats[] = {
-    {"q1_0", TABLE(PM_SCALE_F16, 1, 128, 1, {-1, 1}), 128, 41,
+    {"q1_0", PM_TABLE_SCHEME(PM_SCALE_F16, 1, 128, 1, {-1, 1}), 128, 41,
      PM_BLOCKS(.bytes = 18, .planes = {{2, 1, 1, 0}})},
     {"q2_0", INTEGERS(2, 64, 1), 64, 42, PM_BLOCKS(.bytes = 18, .planes = {{2, 2, 1, 0}})},
     {"q4_0", INTEGERS(4, 32, 8), 32, 2,
@@ -102,11 +97,11 @@ const pm_format pm_ggml_formats[] = {
      ROUNDED_BLOCKS(pm_ggml_range_rounder, .bytes = 24, .planes = {{8, 4, 16, 0}, {4, 1, 1, 4}},
                     .offset_at = 2)},
     {"q8_0", INTEGERS(8, 32, 128), 32, 8, &q8_0},
-    {"iq4_nl", TABLE(PM_SCALE_F16, 4, 32, 1, PM_IQ4_TABLE), 32, 20,
+    {"iq4_nl", PM_TABLE_SCHEME(PM_SCALE_F16, 4, 32, 1, PM_IQ4_TABLE), 32, 20,
      PM_BLOCKS(.bytes = 18, .planes = {{2, 4, 16, 0}})},
-    {"mxfp4", TABLE(PM_SCALE_E8M0, 4, 32, 1, PM_FP4_TABLE), 32, 39,
+    {"mxfp4", PM_MXFP4_SCHEME, 32, 39,
      PM_BLOCKS(.bytes = 17, .planes = {{1, 4, 16, 0}}, .read = read_mxfp4, .write = write_mxfp4)},
-    {"nvfp4", TABLE(PM_SCALE_E4M3, 4, 16, 0.5f, PM_FP4_TABLE), 64, 40,
+    {"nvfp4", PM_NVFP4_SCHEME, 64, 40,
      PM_BLOCKS(.bytes = 36, .planes = {{4, 4, 8, 0}}, .read = read_nvfp4, .write = write_nvfp4)},
     {"tq1_0", INTEGERS(2, 256, 1), 256, 34,
      PM_BLOCKS(.bytes = 54, .scale_at = 52, .read = read_tq1_0, .write = write_tq1_0)},

@@ -32,16 +32,23 @@ struct pm_importer {
 };
 
 /* Each list ends with an empty name. */
-extern const pm_format pm_dense_formats[], pm_ggml_formats[], pm_ggml_k_formats[];
+extern const pm_format pm_dense_formats[], pm_ggml_formats[], pm_ggml_k_formats[],
+    pm_ggml_grid_formats[], pm_mlx_formats[];
 
 /* The columns of the row that the strip holds. */
 static inline uint32_t pm_strip_columns(const pm_shape *shape, pm_place place) {
     return (uint32_t)pm_min(shape->k - place.column, PM_TILE_COLUMNS);
 }
 
-/* The columns that share a scale in the source. The scheme may repeat it over smaller groups. */
+/* As pm_format_info.group. Outside blocks, the scheme may repeat a scale over smaller groups. */
+static inline uint32_t pm_format_group(const pm_format *format) {
+    return format->importer->block || !format->scheme.group ? format->scheme.group
+                                                            : format->k_multiple;
+}
+
+/* The columns that share a scale in the source. */
 static inline uint64_t pm_source_group(const pm_shape *shape) {
-    return shape->format.scheme.group ? shape->format.k_multiple : shape->k;
+    return shape->format.scheme.group ? pm_format_group(&shape->format) : shape->k;
 }
 
 /* For the dense kinds. */
@@ -61,8 +68,16 @@ static inline float pm_round_scale(pm_scale_kind kind, float scale) {
     return kind == PM_SCALE_F16 ? pm_f16_to_f32(half) : pm_bf16_to_f32(half);
 }
 
+#define PM_TABLE_SCHEME(scale_, bits_, group_, factor_, ...)                                       \
+    {                                                                                              \
+        .code = PM_CODE_TABLE, .scale = (scale_), .bits = (bits_), .group = (group_),              \
+        .table = __VA_ARGS__, .factor = (factor_)                                                  \
+    }
+
 /* Twice the values of E2M1, the 4-bit float. */
 #define PM_FP4_TABLE                                                                               \
     { 0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12 }
+#define PM_MXFP4_SCHEME PM_TABLE_SCHEME(PM_SCALE_E8M0, 4, 32, 1, PM_FP4_TABLE)
+#define PM_NVFP4_SCHEME PM_TABLE_SCHEME(PM_SCALE_E4M3, 4, 16, 0.5f, PM_FP4_TABLE)
 
 #endif

@@ -1,10 +1,12 @@
 /* Finding a format by its name or its GGUF number. */
 #include "core/error.h"
-#include "formats/importer.h"
+#include "formats/family.h"
 
 #include <stdio.h>
 
-static const pm_format *const tables[] = {pm_dense_formats, pm_ggml_formats, pm_ggml_k_formats};
+static const pm_format *const tables[] = {pm_dense_formats, pm_ggml_formats, pm_ggml_k_formats,
+                                          pm_ggml_grid_formats, pm_mlx_formats};
+static const pm_family *const families[] = {&pm_mlx_affine_family, &pm_executorch_family};
 
 /* The formats without parameters in turn, and NULL past the last. */
 static const pm_format *fixed_format(size_t index) {
@@ -17,8 +19,16 @@ static const pm_format *fixed_format(size_t index) {
 }
 
 const char *pm_format_name(size_t index) {
-    const pm_format *format = fixed_format(index);
-    return format ? format->name : NULL;
+    const pm_format *fixed;
+    for (size_t i = 0; (fixed = fixed_format(i)); i++) {
+        if (index-- == 0) return fixed->name;
+    }
+    for (size_t f = 0; f < PM_COUNT(families); f++) {
+        for (const char *const *example = families[f]->examples; *example; example++) {
+            if (index-- == 0) return *example;
+        }
+    }
+    return NULL;
 }
 
 /* Not tolower(), which follows the locale: in Turkish, "IQ" would not be "iq". */
@@ -29,15 +39,37 @@ static bool same_name(const char *a, const char *b) {
     return *a == *b;
 }
 
+static void append_name(char *list, size_t size, const char *name) {
+    size_t used = strlen(list);
+    snprintf(list + used, size - used, "%s%s", used ? ", " : "", name);
+}
+
 static pm_status unknown_name(const char *name, pm_error *error) {
-    char known[600] = "";
-    const pm_format *format;
-    for (size_t i = 0; (format = fixed_format(i)); i++) {
-        size_t used = strlen(known);
-        snprintf(known + used, sizeof known - used, "%s%s", i ? ", " : "", format->name);
-    }
+    char known[800] = "";
+    const pm_format *fixed;
+    for (size_t i = 0; (fixed = fixed_format(i)); i++)
+        append_name(known, sizeof known, fixed->name);
+    for (size_t f = 0; f < PM_COUNT(families); f++)
+        append_name(known, sizeof known, families[f]->pattern);
     return PM_FAIL(error, PM_ERROR_NOT_FOUND, "there is no format \"%.60s\"; the formats are %s",
                    name, known);
+}
+
+static pm_status parse_in_family(const char *name, pm_format *format, pm_error *error) {
+    pm_format parsed = {.ggml_type = -1};
+    /* No valid name fills the array, so one that is cut short here stays invalid. */
+    for (size_t i = 0; name[i] && i + 1 < sizeof parsed.name; i++) parsed.name[i] = lower(name[i]);
+    for (size_t f = 0; f < PM_COUNT(families); f++) {
+        const char *rest = parsed.name;
+        if (!pm_take_word(&rest, families[f]->prefix)) continue;
+        if (!families[f]->parse(rest, &parsed))
+            return PM_FAIL(error, PM_ERROR_NOT_FOUND,
+                           "there is no format \"%.60s\"; such formats are named %s, where %s",
+                           name, families[f]->pattern, families[f]->parameters);
+        *format = parsed;
+        return PM_OK;
+    }
+    return unknown_name(name, error);
 }
 
 pm_status pm_format_parse(const char *name, pm_format *format, pm_error *error) {
@@ -48,7 +80,7 @@ pm_status pm_format_parse(const char *name, pm_format *format, pm_error *error) 
         *format = *fixed;
         return PM_OK;
     }
-    return unknown_name(name, error);
+    return parse_in_family(name, format, error);
 }
 
 bool pm_format_from_ggml(uint32_t ggml_type, pm_format *format) {
@@ -69,7 +101,7 @@ pm_status pm_format_describe(const char *format, pm_format_info *info, pm_error 
     memcpy(ours.name, found.name, sizeof ours.name);
     ours.k_multiple = found.k_multiple;
     ours.bits = found.scheme.bits;
-    ours.group = found.scheme.group;
+    ours.group = pm_format_group(&found);
     ours.ggml_type = found.ggml_type;
     return PM_WRITE_STRUCT(pm_format_info, info, &ours, error);
 }

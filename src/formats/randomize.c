@@ -126,10 +126,9 @@ static generator make_generator(const pm_shape *shape, uint64_t state, double sc
 /* The root mean square of the weights whose typical scale is 1. */
 static double measure_unit_rms(const pm_shape *shape) {
     pm_shape sample = *shape;
-    sample.k = sample.format.k_multiple = PM_TILE_COLUMNS;
-    if (shape->format.importer->block) sample.format.k_multiple = shape->format.k_multiple;
+    sample.k = pm_round_up(PM_TILE_COLUMNS, shape->format.k_multiple);
     sample.format.scheme.factor = 1;
-    /* Room for 8-bit codes with all their scales in one array. The three arrays may overlap. */
+    /* Room for the one strip that is read, of 8-bit codes with their scales. */
     uint8_t bytes[2 * PM_TILE_COLUMNS];
     pm_sizes sizes = sample.format.importer->layout->measure(&sample, 1);
     pm_source noise = {sizeof noise, bytes, bytes, bytes, sizes.data, sizes.scales, sizes.offsets};

@@ -1,0 +1,23 @@
+#include "formats/family.h"
+
+bool pm_take_word(const char **text, const char *word) {
+    size_t length = strlen(word);
+    if (strncmp(*text, word, length) != 0) return false;
+    *text += length;
+    return true;
+}
+
+/* No leading zeros, so that a format has one name, and few enough digits not to overflow. */
+uint32_t pm_take_number(const char **text) {
+    size_t digits = strspn(*text, "0123456789");
+    if (digits > 9 || **text == '0') return 0;
+    uint32_t number = 0;
+    for (size_t i = 0; i < digits; i++) number = 10 * number + (uint32_t)(*(*text)++ - '0');
+    return number;
+}
+
+pm_scale_kind pm_take_scale_type(const char **text) {
+    if (pm_take_word(text, "_f16")) return PM_SCALE_F16;
+    if (pm_take_word(text, "_bf16")) return PM_SCALE_BF16;
+    return pm_take_word(text, "_f32") ? PM_SCALE_F32 : PM_SCALE_NONE;
+}
