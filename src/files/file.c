@@ -1,0 +1,94 @@
+/* The public view of an open model. */
+#include "files/file.h"
+
+#include "files/model.h"
+#include "files/shown.h"
+#include "files/suggest.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+const char *pm_file_kind(const pm_file *file) { return file ? file->kind : ""; }
+
+size_t pm_file_tensor_count(const pm_file *file) { return file ? file->tensor_count : 0; }
+
+static pm_status check_index(const pm_file *file, size_t index, pm_error *error) {
+    if (!file) return PM_FAIL(error, PM_ERROR_ARGUMENT, "the file is NULL");
+    if (index < file->tensor_count) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT, "there is no tensor %zu: the model has %zu, from 0",
+                   index, file->tensor_count);
+}
+
+pm_status pm_file_tensor(const pm_file *file, size_t index, pm_tensor_info *info, pm_error *error) {
+    PM_TRY(check_index(file, index, error));
+    const pm_tensor *tensor = &file->tensors[index];
+    pm_weight_desc desc = pm_tensor_desc(tensor);
+    pm_tensor_info ours = {
+        .name = tensor->name,
+        .format = tensor->format,
+        .problem = tensor->problem,
+        .rank = tensor->rank,
+        .m = desc.m,
+        .k = desc.k,
+        .count = desc.count,
+        .file_bytes = (uint64_t)tensor->data.size + tensor->scales.size + tensor->offsets.size,
+    };
+    memcpy(ours.shape, tensor->shape, sizeof ours.shape);
+    return PM_WRITE_STRUCT(pm_tensor_info, info, &ours, error);
+}
+
+pm_status pm_file_find(const pm_file *file, const char *name, size_t *index, pm_error *error) {
+    if (!file || !name || !index)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "the file, the tensor's name or the index is NULL");
+    const pm_tensor *tensor = pm_model_lookup(file, name);
+    if (tensor) {
+        *index = (size_t)(tensor - file->tensors);
+        return PM_OK;
+    }
+    if (!error || file->tensor_count == 0)
+        return PM_FAIL(error, PM_ERROR_NOT_FOUND, "no tensor is named '%s': the model has none",
+                       pm_show(name).text);
+    char closest[736];
+    pm_suggest_names(file, name, closest, sizeof closest);
+    return PM_FAIL(error, PM_ERROR_NOT_FOUND, "no tensor is named '%s'; the closest: %s",
+                   pm_show(name).text, closest);
+}
+
+pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc, pm_source *source,
+                         pm_error *error) {
+    PM_TRY(check_index(file, index, error));
+    const pm_tensor *tensor = &file->tensors[index];
+    if (tensor->problem)
+        return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "tensor '%s' cannot be a weight: %s",
+                       pm_show(tensor->name).text, tensor->problem);
+    pm_weight_desc our_desc = pm_tensor_desc(tensor);
+    pm_source our_source = {
+        .data = tensor->data.start,
+        .scales = tensor->scales.start,
+        .offsets = tensor->offsets.start,
+        .data_size = tensor->data.size,
+        .scales_size = tensor->scales.size,
+        .offsets_size = tensor->offsets.size,
+    };
+    PM_TRY(PM_WRITE_STRUCT(pm_weight_desc, desc, &our_desc, error));
+    return PM_WRITE_STRUCT(pm_source, source, &our_source, error);
+}
+
+void pm_file_drop_pages(const pm_file *file, const void *start, size_t size) {
+    for (size_t i = 0; i < file->mapping_count; i++)
+        pm_mapping_drop_pages(&file->mappings[i], start, size);
+}
+
+void pm_file_release(pm_file *file) {
+    if (!file) return;
+    for (size_t i = 0; i < file->tensor_count; i++) {
+        free(file->tensors[i].name);
+        free(file->tensors[i].problem);
+    }
+    for (size_t i = 0; i < file->mapping_count; i++) pm_mapping_close(&file->mappings[i]);
+    free(file->by_name);
+    free(file->tensors);
+    free(file->mappings);
+    free(file);
+}

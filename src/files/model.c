@@ -1,0 +1,140 @@
+#include "files/model.h"
+
+#include "files/shown.h"
+#include "formats/format.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+/* `items` with room for one more, or NULL. Counts have limits, so the size cannot overflow. */
+static void *with_room(void *items, size_t count, size_t *capacity, size_t item_size) {
+    if (count < *capacity) return items;
+    size_t larger = count ? count * 2 : 8;
+    items = realloc(items, larger * item_size);
+    if (items) *capacity = larger;
+    return items;
+}
+
+pm_status pm_model_map(pm_file *file, const char *path, pm_mapping *mapping, pm_error *error) {
+    if (file->mapping_count == PM_MOST_SHARDS)
+        return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "'%s' is past the limit of %d files in a model",
+                       pm_show(path).text, PM_MOST_SHARDS);
+    pm_mapping *mappings =
+        with_room(file->mappings, file->mapping_count, &file->mapping_capacity, sizeof *mappings);
+    if (!mappings) return PM_FAIL_MEMORY(error);
+    file->mappings = mappings;
+    PM_TRY(pm_mapping_open(path, mapping, error));
+    mappings[file->mapping_count++] = (pm_mapping){.bytes = mapping->bytes, .size = mapping->size};
+    return PM_OK;
+}
+
+pm_status pm_model_add(pm_file *file, const char *path, const char *name, size_t length,
+                       pm_tensor **tensor, pm_error *error) {
+    if (file->tensor_count == PM_MOST_TENSORS)
+        return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
+                       "'%s' takes the model past the limit of %d tensors", pm_show(path).text,
+                       PM_MOST_TENSORS);
+    if (length > PM_LONGEST_TENSOR_NAME)
+        return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
+                       "'%s' has a tensor name of %zu bytes; the limit is %d", pm_show(path).text,
+                       length, PM_LONGEST_TENSOR_NAME);
+    pm_tensor *tensors =
+        with_room(file->tensors, file->tensor_count, &file->tensor_capacity, sizeof *tensors);
+    if (!tensors) return PM_FAIL_MEMORY(error);
+    file->tensors = tensors;
+    char *copy = strndup(name, length);
+    if (!copy) return PM_FAIL_MEMORY(error);
+    *tensor = &tensors[file->tensor_count++];
+    **tensor = (pm_tensor){.name = copy};
+    return PM_OK;
+}
+
+static void drop_folded(pm_file *file) {
+    size_t kept = 0;
+    for (size_t i = 0; i < file->tensor_count; i++) {
+        if (file->tensors[i].folded) {
+            free(file->tensors[i].name);
+            free(file->tensors[i].problem);
+        } else {
+            file->tensors[kept++] = file->tensors[i];
+        }
+    }
+    file->tensor_count = kept;
+}
+
+static int compare_tensors(const void *a, const void *b) {
+    return strcmp((*(pm_tensor *const *)a)->name, (*(pm_tensor *const *)b)->name);
+}
+
+static int compare_name(const void *name, const void *entry) {
+    return strcmp(name, (*(pm_tensor *const *)entry)->name);
+}
+
+pm_status pm_model_index(pm_file *file, const char *path, pm_error *error) {
+    drop_folded(file);
+    free(file->by_name);
+    file->by_name = calloc(file->tensor_count + 1, sizeof(pm_tensor *));
+    if (!file->by_name) return PM_FAIL_MEMORY(error);
+    for (size_t i = 0; i < file->tensor_count; i++) file->by_name[i] = &file->tensors[i];
+    qsort(file->by_name, file->tensor_count, sizeof(pm_tensor *), compare_tensors);
+    for (size_t i = 1; i < file->tensor_count; i++) {
+        if (compare_tensors(&file->by_name[i - 1], &file->by_name[i]) == 0)
+            return PM_FAIL(error, PM_ERROR_BAD_FILE, "'%s' has two tensors named '%s'",
+                           pm_show(path).text, pm_show(file->by_name[i]->name).text);
+    }
+    return PM_OK;
+}
+
+pm_tensor *pm_model_lookup(const pm_file *file, const char *name) {
+    pm_tensor **found =
+        bsearch(name, file->by_name, file->tensor_count, sizeof(pm_tensor *), compare_name);
+    return found ? *found : NULL;
+}
+
+static pm_status judge(pm_tensor *tensor, pm_error *error) {
+    if (tensor->problem) return PM_OK;
+    if (tensor->rank == 0) return pm_tensor_refuse(tensor, error, "it is a scalar");
+    if (tensor->data.size == 0) return pm_tensor_refuse(tensor, error, "it is empty");
+    pm_weight_desc desc = pm_tensor_desc(tensor);
+    pm_shape shape;
+    pm_error reason;
+    if (pm_shape_read(&desc, &shape, &reason) == PM_OK) return PM_OK;
+    return pm_tensor_refuse(tensor, error, "%s", reason.message);
+}
+
+pm_status pm_model_finish(pm_file *file, const char *path, pm_error *error) {
+    PM_TRY(pm_model_index(file, path, error));
+    for (size_t i = 0; i < file->tensor_count; i++) PM_TRY(judge(&file->tensors[i], error));
+    return PM_OK;
+}
+
+pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *format, ...) {
+    if (tensor->problem) return PM_OK;
+    char reason[400];
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(reason, sizeof reason, format, arguments);
+    va_end(arguments);
+    tensor->problem = strdup(reason);
+    return tensor->problem ? PM_OK : PM_FAIL_MEMORY(error);
+}
+
+bool pm_tensor_volume(const pm_tensor *tensor, uint32_t axes, uint64_t unit, uint64_t *volume) {
+    *volume = unit;
+    for (uint32_t axis = 0; axis < axes; axis++)
+        if (__builtin_mul_overflow(*volume, tensor->shape[axis], volume)) return false;
+    return true;
+}
+
+pm_weight_desc pm_tensor_desc(const pm_tensor *tensor) {
+    uint32_t rank = tensor->rank;
+    pm_weight_desc desc = PM_INIT(pm_weight_desc);
+    desc.format = tensor->format;
+    desc.k = rank > 0 ? tensor->shape[rank - 1] : 1;
+    desc.m = rank > 1 ? tensor->shape[rank - 2] : 1;
+    if (!pm_tensor_volume(tensor, rank > 2 ? rank - 2 : 0, 1, &desc.count)) desc.count = UINT64_MAX;
+    desc.global_scale = tensor->global_scale;
+    return desc;
+}

@@ -1,0 +1,63 @@
+/* An open model: its mappings, and one table of tensors that every reader adds to. */
+#ifndef PM_FILES_MODEL_H
+#define PM_FILES_MODEL_H
+
+#include "core/error.h"
+#include "files/mapping.h"
+
+/* docs/files.md states these. Each is far above what real models need. */
+enum {
+    PM_MOST_TENSORS = 1 << 20,
+    PM_MOST_SHARDS = 1 << 14,
+    PM_LONGEST_TENSOR_NAME = 1024,
+};
+
+typedef struct pm_bytes {
+    const unsigned char *start;
+    size_t size;
+} pm_bytes;
+
+typedef struct pm_tensor {
+    char *name;
+    char *problem; /* NULL if it can be a weight */
+    char format[48];
+    uint64_t shape[PM_MAX_RANK]; /* outermost first */
+    uint32_t rank;
+    bool folded; /* it is part of another tensor, such as its scales, and is not listed */
+    pm_bytes data, scales, offsets;
+    double global_scale;
+} pm_tensor;
+
+struct pm_file {
+    char kind[64];
+    pm_mapping *mappings;
+    size_t mapping_count, mapping_capacity;
+    pm_tensor *tensors;
+    size_t tensor_count, tensor_capacity;
+    pm_tensor **by_name; /* sorted; see pm_model_index() */
+};
+
+#define PM_FAIL_MEMORY(error)                                                                      \
+    PM_FAIL(error, PM_ERROR_HOST_MEMORY, "out of host memory while reading a model's header")
+
+/* Maps `path` for as long as the model lives. `mapping` is a copy that borrows `path`. */
+pm_status pm_model_map(pm_file *file, const char *path, pm_mapping *mapping, pm_error *error);
+
+/* Appends a tensor that has only a name. The pointer is good until the next one is added. */
+pm_status pm_model_add(pm_file *file, const char *path, const char *name, size_t length,
+                       pm_tensor **tensor, pm_error *error);
+/* Drops the folded tensors and sorts the names, which must differ. */
+pm_status pm_model_index(pm_file *file, const char *path, pm_error *error);
+/* NULL if there is none. It needs the index. */
+pm_tensor *pm_model_lookup(const pm_file *file, const char *name);
+/* The last step of opening: indexes the tensors, and notes which of them cannot be weights. */
+pm_status pm_model_finish(pm_file *file, const char *path, pm_error *error);
+
+/* Notes why a tensor cannot be a weight, unless there is a reason already. */
+pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *format, ...)
+    PM_PRINTF(3, 4);
+/* The product of the first `axes` sizes and `unit`. False if it overflows. */
+bool pm_tensor_volume(const pm_tensor *tensor, uint32_t axes, uint64_t unit, uint64_t *volume);
+pm_weight_desc pm_tensor_desc(const pm_tensor *tensor);
+
+#endif
