@@ -1,0 +1,193 @@
+/* The CPU as a device: host memory, and programs that run while they are submitted. */
+#include "backends/cpu/layout.h"
+#include "backends/reference/reference.h"
+#include "core/handle.h"
+#include "core/numbers.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <time.h>
+#include <unistd.h>
+
+typedef struct host_memory {
+    pm_memory head;
+    bool owned;
+} host_memory;
+
+typedef struct host_program {
+    const pm_job *jobs;
+    size_t count;
+    double seconds;
+} host_program;
+
+static const pm_route routes[] = {
+    {.name = "reference",
+     .family = "reference",
+     .precision = PM_PRECISION_F32,
+     .assess = pm_reference_assess},
+};
+
+static void read_model_name(char *name, size_t size) {
+    snprintf(name, size, "CPU");
+    FILE *file = fopen("/proc/cpuinfo", "re");
+    if (!file) return;
+    for (char line[256]; fgets(line, sizeof line, file);) {
+        const char *colon = strstr(line, ": ");
+        if (!colon || strncmp(line, "model name", strlen("model name")) != 0) continue;
+        snprintf(name, size, "%.*s", (int)strcspn(colon + 2, "\n"), colon + 2);
+        break;
+    }
+    fclose(file);
+}
+
+static void describe(const pm_settings *settings, pm_description *description) {
+    *description = (pm_description){
+        .id = "cpu", .backend = pm_cpu_backend.name, .kind = PM_DEVICE_CPU, .usable = true};
+    read_model_name(description->name, sizeof description->name);
+    snprintf(description->driver, sizeof description->driver, "packmul %s, %zu thread%s",
+             pm_version(), settings->threads, settings->threads == 1 ? "" : "s");
+    long pages = sysconf(_SC_PHYS_PAGES), page_size = sysconf(_SC_PAGESIZE);
+    if (pages > 0 && page_size > 0)
+        description->memory_bytes = (uint64_t)pages * (uint64_t)page_size;
+}
+
+static pm_status list_devices(const pm_settings *settings, pm_description **devices, size_t *count,
+                              pm_error *error) {
+    *devices = malloc(sizeof **devices);
+    if (!*devices) return PM_NO_MEMORY(error, "the list of devices");
+    describe(settings, *devices);
+    *count = 1;
+    return PM_OK;
+}
+
+/* Round figures for an ordinary core. Memory stops getting faster after a few of them. */
+static pm_rates guess_rates(size_t threads) {
+    double cores = (double)threads;
+    return (pm_rates){.cores = cores,
+                      .memory_bytes = 1e10 * (double)pm_min(threads, 4),
+                      .cache_bytes = 3e10 * cores,
+                      .lane_ops = 5e9 * cores,
+                      .pass_seconds = 2e-6};
+}
+
+static pm_status open_device(const pm_settings *settings, size_t index,
+                             const pm_vulkan_device *engine, pm_device **device, pm_error *error) {
+    (void)index, (void)engine;
+    pm_device *cpu = malloc(sizeof *cpu);
+    if (!cpu) return PM_NO_MEMORY(error, "a device");
+    *cpu = (pm_device){.backend = &pm_cpu_backend,
+                       .settings = settings,
+                       .limits = settings->limits,
+                       .rates = guess_rates(settings->threads),
+                       .routes = routes,
+                       .route_count = PM_COUNT(routes)};
+    describe(settings, &cpu->description);
+    /* The system may promise more than it has, and then ends the process when it is used. */
+    uint64_t installed = cpu->description.memory_bytes;
+    cpu->limits.allocation = pm_min(cpu->limits.allocation, installed ? installed : PTRDIFF_MAX);
+    *device = cpu;
+    return PM_OK;
+}
+
+static void close_device(pm_device *device) { free(device); }
+
+static pm_status wrap(pm_device *device, void *host, uint64_t size, pm_memory **memory,
+                      pm_error *error) {
+    (void)device;
+    host_memory *made = malloc(sizeof *made);
+    if (!made) return PM_NO_MEMORY(error, "a buffer");
+    *made = (host_memory){.head = {.size = size, .host = host}};
+    *memory = &made->head;
+    return PM_OK;
+}
+
+static pm_status allocate(pm_device *device, uint64_t size, pm_memory **memory, pm_error *error) {
+    void *host;
+    if (posix_memalign(&host, PM_WEIGHT_ALIGNMENT, size) != 0)
+        return PM_FAIL(error, PM_ERROR_DEVICE_MEMORY,
+                       "cannot allocate %" PRIu64 " bytes on the CPU", size);
+    pm_status status = wrap(device, host, size, memory, error);
+    if (status == PM_OK)
+        ((host_memory *)*memory)->owned = true;
+    else
+        free(host);
+    return status;
+}
+
+static void free_memory(pm_device *device, pm_memory *memory) {
+    (void)device;
+    if (((host_memory *)memory)->owned) free(memory->host);
+    free(memory);
+}
+
+static pm_status write_memory(pm_device *device, pm_memory *memory, uint64_t offset,
+                              const void *data, uint64_t size, pm_error *error) {
+    (void)device, (void)error;
+    if (data)
+        memmove((char *)memory->host + offset, data, size);
+    else
+        memset((char *)memory->host + offset, 0, size);
+    return PM_OK;
+}
+
+static pm_status read_memory(pm_device *device, const pm_memory *memory, uint64_t offset,
+                             void *data, uint64_t size, pm_error *error) {
+    (void)device, (void)error;
+    memmove(data, (const char *)memory->host + offset, size);
+    return PM_OK;
+}
+
+static pm_status compile(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
+                         pm_error *error) {
+    (void)device;
+    host_program *made = malloc(sizeof *made);
+    if (!made) return PM_NO_MEMORY(error, "a recording");
+    *made = (host_program){.jobs = jobs, .count = count};
+    *program = (pm_program *)made;
+    return PM_OK;
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+static pm_status submit(pm_device *device, pm_program *program, pm_error *error) {
+    (void)error;
+    host_program *work = (host_program *)program;
+    double start = now();
+    for (size_t i = 0; i < work->count; i++) pm_reference_run(device, &work->jobs[i]);
+    work->seconds = now() - start;
+    return PM_OK;
+}
+
+static pm_status wait_for(pm_device *device, pm_program *program, double *seconds,
+                          pm_error *error) {
+    (void)device, (void)error;
+    *seconds = ((host_program *)program)->seconds;
+    return PM_OK;
+}
+
+static void discard(pm_device *device, pm_program *program) {
+    (void)device;
+    free(program);
+}
+
+const pm_backend pm_cpu_backend = {
+    .name = "cpu",
+    .layout = &pm_cpu_layout,
+    .list = list_devices,
+    .open = open_device,
+    .close = close_device,
+    .allocate = allocate,
+    .wrap = wrap,
+    .free = free_memory,
+    .write = write_memory,
+    .read = read_memory,
+    .compile = compile,
+    .submit = submit,
+    .wait = wait_for,
+    .discard = discard,
+};

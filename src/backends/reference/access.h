@@ -1,0 +1,40 @@
+/* What the reference's jobs share: finding rows and bands in host memory. */
+#ifndef PM_BACKENDS_REFERENCE_ACCESS_H
+#define PM_BACKENDS_REFERENCE_ACCESS_H
+
+#include "backends/backend.h"
+#include "core/numbers.h"
+
+/* The argument of every task. */
+typedef struct pm_running {
+    const pm_job *job;
+    const pm_layout *layout;
+} pm_running;
+
+static inline void *pm_row_at(const pm_operand *operand, uint64_t batch, uint64_t row) {
+    uint64_t element = batch * operand->batch_stride + row * operand->row_stride;
+    return (char *)operand->memory->host + operand->offset + element * pm_dtype_size(operand->type);
+}
+
+static inline int32_t pm_id_at(const pm_operand *ids, uint64_t index) {
+    int32_t id;
+    memcpy(&id, (const char *)ids->memory->host + ids->offset + index * sizeof id, sizeof id);
+    return id;
+}
+
+static inline const char *pm_matrix_at(const pm_matrices *w, uint64_t matrix) {
+    return (const char *)w->memory->host + w->offset + matrix * w->matrix_bytes;
+}
+
+/* The tile that holds `row` and starts at `column`. */
+static inline void pm_load_tile(const pm_running *running, uint64_t matrix, uint64_t row,
+                                uint64_t column, pm_tile *tile) {
+    const pm_job *job = running->job;
+    uint64_t band_bytes = running->layout->band_bytes(&job->w.scheme, job->k);
+    const char *band = pm_matrix_at(&job->w, matrix) + row / PM_TILE_ROWS * band_bytes;
+    running->layout->unpack(&job->w.scheme, job->k, column, band, tile);
+}
+
+void pm_reference_product(const pm_settings *settings, pm_running *running);
+
+#endif

@@ -1,0 +1,86 @@
+/* The reference's jobs that work row by row, and the choice among all kinds. */
+#include "backends/reference/access.h"
+#include "backends/reference/reference.h"
+#include "core/convert.h"
+
+#include <math.h>
+
+static void gather_row(void *argument, size_t token) {
+    const pm_running *running = argument;
+    const pm_job *job = running->job;
+    char *y = pm_row_at(&job->y, 0, token);
+    size_t element = pm_dtype_size(job->y.type);
+    int32_t id = pm_id_at(&job->ids, token);
+    if (id < 0 || (uint64_t)id >= job->w.count * job->gather.rows) {
+        memset(y, 0, job->k * element);
+        return;
+    }
+    uint64_t matrix = (uint64_t)id / job->gather.rows, row = (uint64_t)id % job->gather.rows;
+    if (row < job->gather.first_row || row - job->gather.first_row >= job->m) return;
+    row -= job->gather.first_row;
+    for (uint64_t column = 0; column < job->k; column += PM_TILE_COLUMNS) {
+        pm_tile tile;
+        float values[PM_TILE_COLUMNS];
+        uint32_t columns = (uint32_t)pm_min(PM_TILE_COLUMNS, job->k - column);
+        pm_load_tile(running, matrix, row, column, &tile);
+        pm_strip_values(&job->w.scheme, &tile.rows[row % PM_TILE_ROWS], columns, values);
+        pm_convert_floats(PM_F32, values, job->y.type, y + column * element, columns);
+    }
+}
+
+typedef struct grid {
+    float scale, zero_point;
+} grid;
+
+static float clamp_to_int8(float value) { return value < -128 ? -128 : value > 127 ? 127 : value; }
+
+/* ExecuTorch's choice: 255 steps over the token's range, widened to hold 0. */
+static grid choose_grid(pm_dtype type, const void *x, uint64_t k) {
+    const float degenerate_scale = 0.1f, smallest_scale = 6.1e-5f;
+    float low = 0, high = 0;
+    for (size_t i = 0; i < k; i++) {
+        float value = pm_load_float(type, x, i);
+        low = value < low ? value : low;
+        high = value > high ? value : high;
+    }
+    float scale = (high - low) / 255;
+    if (scale == 0 || isinf(1 / scale)) scale = degenerate_scale;
+    if (scale < smallest_scale) {
+        low *= smallest_scale / scale;
+        scale = smallest_scale;
+    }
+    return (grid){scale, rintf(clamp_to_int8(-128 - low / scale))};
+}
+
+static void round_row(void *argument, size_t index) {
+    const pm_job *job = ((const pm_running *)argument)->job;
+    const void *x = pm_row_at(&job->x, index / job->n, index % job->n);
+    void *y = pm_row_at(&job->y, index / job->n, index % job->n);
+    grid steps = job->rounding.kind == PM_INPUT_INT8_STATIC
+                     ? (grid){job->rounding.scale, (float)job->rounding.zero_point}
+                     : choose_grid(job->x.type, x, job->k);
+    float inverse = 1 / steps.scale;
+    for (size_t i = 0; i < job->k; i++) {
+        float code =
+            clamp_to_int8(rintf(pm_load_float(job->x.type, x, i) * inverse) + steps.zero_point);
+        pm_store_float(PM_F32, y, i, steps.scale * (code - steps.zero_point));
+    }
+}
+
+static void copy_row(void *argument, size_t index) {
+    const pm_job *job = ((const pm_running *)argument)->job;
+    memcpy(pm_row_at(&job->y, index / job->n, index % job->n),
+           pm_row_at(&job->x, index / job->n, index % job->n), job->k * pm_dtype_size(job->x.type));
+}
+
+void pm_reference_run(const pm_device *device, const pm_job *job) {
+    pm_running running = {job, device->backend->layout};
+    const pm_settings *settings = device->settings;
+    size_t rows = job->n * job->batch;
+    switch (job->kind) {
+    case PM_JOB_PRODUCT: pm_reference_product(settings, &running); break;
+    case PM_JOB_GATHER: pm_parallel_for(settings, job->n, gather_row, &running); break;
+    case PM_JOB_ROUND: pm_parallel_for(settings, rows, round_row, &running); break;
+    case PM_JOB_COPY: pm_parallel_for(settings, rows, copy_row, &running); break;
+    }
+}

@@ -1,0 +1,93 @@
+#include "core/context.h"
+
+#include "core/devices.h"
+#include "core/settings.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+static void destroy_context(void *object) {
+    pm_context *context = object;
+    context->device->backend->close(context->device);
+    free(context);
+}
+
+pm_status pm_context_open(const pm_context_options *options, pm_context **context,
+                          pm_error *error) {
+    PM_REQUIRE(context, error);
+    *context = NULL;
+    pm_context *opened = calloc(1, sizeof *opened);
+    if (!opened) return PM_NO_MEMORY(error, "a context");
+    pm_context_options ours;
+    pm_status status = pm_settings_read(options, &ours, &opened->settings, error);
+    if (status == PM_OK) status = pm_device_open(&ours, &opened->settings, &opened->device, error);
+    if (status != PM_OK) {
+        free(opened);
+        return status;
+    }
+    pm_handle_init(&opened->handle, destroy_context);
+    atomic_init(&opened->lost, false);
+    const pm_description *description = &opened->device->description;
+    pm_log(&opened->settings.log, PM_LOG_INFO, "opened %s (%s), with %zu host threads",
+           description->id, description->name, opened->settings.threads);
+    *context = opened;
+    return PM_OK;
+}
+
+pm_status pm_context_device(const pm_context *context, pm_device_info *info, pm_error *error) {
+    PM_REQUIRE(context, error);
+    return pm_device_report(&context->device->description, info, error);
+}
+
+void pm_context_release(pm_context *context) { pm_release(context); }
+
+pm_status pm_context_check(const pm_context *context, pm_error *error) {
+    if (!atomic_load(&context->lost)) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_DEVICE_LOST,
+                   "%s was lost earlier: release the context and open a new one",
+                   context->device->description.id);
+}
+
+pm_status pm_context_note(pm_context *context, pm_status status) {
+    if (status == PM_ERROR_DEVICE_LOST) atomic_store(&context->lost, true);
+    return status;
+}
+
+pm_status pm_context_check_room(const pm_context *context, uint64_t size, pm_error *error) {
+    const pm_description *description = &context->device->description;
+    if (size <= context->device->limits.allocation || size <= description->memory_bytes)
+        return PM_OK;
+    return PM_FAIL(error, PM_ERROR_DEVICE_MEMORY,
+                   "%" PRIu64 " bytes are needed, and %s has %" PRIu64 " in all", size,
+                   description->id, description->memory_bytes);
+}
+
+pm_status pm_memory_allocate(pm_context *context, uint64_t size, pm_memory **memory,
+                             pm_error *error) {
+    PM_TRY(pm_context_check(context, error));
+    pm_device *device = context->device;
+    pm_memory *allocated;
+    PM_TRY(pm_context_note(context, device->backend->allocate(device, size, &allocated, error)));
+    *memory = allocated;
+    return PM_OK;
+}
+
+void pm_memory_free(pm_context *context, pm_memory *memory) {
+    if (memory) context->device->backend->free(context->device, memory);
+}
+
+pm_status pm_memory_write(pm_context *context, pm_memory *memory, uint64_t offset, const void *data,
+                          uint64_t size, pm_error *error) {
+    PM_TRY(pm_context_check(context, error));
+    pm_device *device = context->device;
+    return pm_context_note(context,
+                           device->backend->write(device, memory, offset, data, size, error));
+}
+
+pm_status pm_memory_read(pm_context *context, const pm_memory *memory, uint64_t offset, void *data,
+                         uint64_t size, pm_error *error) {
+    PM_TRY(pm_context_check(context, error));
+    pm_device *device = context->device;
+    return pm_context_note(context,
+                           device->backend->read(device, memory, offset, data, size, error));
+}

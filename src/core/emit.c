@@ -1,0 +1,128 @@
+/* The last stage of lowering: a job for each part of the weight, each with its route, and cut in
+ * halves while it would take too long or need too much scratch. */
+#include "core/lower.h"
+
+#include "core/numbers.h"
+
+#include <stdlib.h>
+
+/* A cut that saves less than this only adds the fixed cost of another job. */
+static const double WORTHWHILE = 0.75;
+
+pm_split pm_split_in_half(const pm_block *block, pm_cut cut) {
+    enum { WHOLE_TILES = 128 }; /* so that the first half ends with no partial tile */
+    uint64_t length = pm_block_length(block, cut), grain = pm_block_grain(block, cut);
+    if (cut != PM_CUT_BATCH && length >= (uint64_t)4 * WHOLE_TILES) grain = WHOLE_TILES;
+    return (pm_split){cut, length > grain ? pm_round_up(length / 2, grain) : 0};
+}
+
+static pm_status append(pm_lowering *lowering, pm_job job, pm_choice choice, pm_error *error) {
+    pm_summary *summary = &lowering->summary;
+    summary->job_count++;
+    summary->seconds += choice.seconds;
+    summary->scratch_bytes = pm_max(summary->scratch_bytes, choice.scratch_bytes);
+    if (choice.route && (!summary->costliest.route || choice.seconds > summary->costliest.seconds))
+        summary->costliest = choice;
+    if (lowering->dry) return PM_OK;
+
+    pm_job_list *list = lowering->list;
+    if (list->count == list->capacity) {
+        size_t capacity = pm_max(2 * list->capacity, 4);
+        pm_job *jobs =
+            capacity <= SIZE_MAX / sizeof job ? realloc(list->jobs, capacity * sizeof job) : NULL;
+        if (!jobs) return PM_NO_MEMORY(error, "a recording's jobs");
+        list->jobs = jobs;
+        list->capacity = capacity;
+    }
+    job.waits = lowering->waits;
+    job.call = list->call;
+    job.route = choice.route;
+    job.estimated_seconds = choice.seconds;
+    list->jobs[list->count++] = job;
+    lowering->waits = false;
+    return PM_OK;
+}
+
+/* Merged axes may be longer, and their strides wider, than a job's may be. */
+static pm_split split_by_size(const pm_block *block) {
+    bool wide_batches = false;
+    for (pm_role role = 0; role < PM_ROLES; role++) {
+        const pm_region *region = &block->regions[role];
+        wide_batches |=
+            region->batch_stride >= PM_STRIDE_LIMIT && pm_block_region(block, role).batches > 1;
+    }
+    bool too_many = block->n * block->batch >= PM_SIZE_LIMIT;
+    if (block->batch > 1 && (too_many || wide_batches))
+        return pm_split_in_half(block, PM_CUT_BATCH);
+    return too_many ? pm_split_in_half(block, PM_CUT_TOKENS) : (pm_split){0};
+}
+
+/* The first axis along which halving brings down what is over its limit. */
+static pm_split split_by_cost(const pm_lowering *lowering, const pm_block *block, pm_choice whole) {
+    bool too_large = whole.scratch_bytes > pm_lowering_cap(lowering);
+    bool too_slow = whole.seconds * 1e6 > (double)lowering->device->limits.submit_microseconds;
+    pm_request same_route = lowering->request;
+    same_route.forced = whole.route;
+    for (pm_cut cut = PM_CUT_BATCH; cut <= PM_CUT_ROWS && (too_large || too_slow); cut++) {
+        pm_split split = pm_split_in_half(block, cut);
+        if (!split.length) continue;
+        pm_block rest = *block, head = pm_block_take(&rest, cut, split.length);
+        pm_job job = pm_block_job(&head);
+        pm_choice half = pm_choose_route(lowering->device, &job, same_route);
+        if (half.declined) continue;
+        if (too_large && half.scratch_bytes < whole.scratch_bytes) return split;
+        if (too_slow && half.seconds <= WORTHWHILE * whole.seconds) return split;
+    }
+    return (pm_split){0};
+}
+
+static pm_status decline(pm_lowering *lowering, pm_choice choice, pm_error *error) {
+    lowering->summary = (pm_summary){.costliest = choice};
+    return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "%s%s cannot compute this product: %s",
+                   choice.route ? "route " : "",
+                   choice.route ? choice.route->name : lowering->device->description.id,
+                   choice.declined);
+}
+
+/* Appends the block as one job, or says where to cut it. */
+static pm_status try_job(pm_lowering *lowering, const pm_block *block, pm_split *split,
+                         pm_error *error) {
+    const pm_device *device = lowering->device;
+    pm_job job = pm_block_job(block);
+    if (block->kind != PM_JOB_PRODUCT) {
+        double moved = 2.0 * sizeof(float) * (double)(job.n * job.batch) * (double)job.k;
+        pm_choice plain = {.seconds =
+                               device->rates.pass_seconds + moved / device->rates.memory_bytes};
+        return append(lowering, job, plain, error);
+    }
+    pm_request request = lowering->request;
+    pm_choice choice = pm_choose_route(device, &job, request);
+    if (!choice.declined) *split = split_by_cost(lowering, block, choice);
+    if (split->length) return PM_OK;
+    request.scratch_bytes = pm_lowering_cap(lowering);
+    if (choice.scratch_bytes > request.scratch_bytes)
+        choice = pm_choose_route(device, &job, request);
+    return choice.declined ? decline(lowering, choice, error)
+                           : append(lowering, job, choice, error);
+}
+
+static pm_status lower_in_one_part(pm_lowering *lowering, pm_block block, pm_error *error) {
+    for (;;) {
+        pm_split split = split_by_size(&block);
+        if (!split.length) PM_TRY(try_job(lowering, &block, &split, error));
+        if (!split.length) return PM_OK;
+        PM_TRY(lower_in_one_part(lowering, pm_block_take(&block, split.cut, split.length), error));
+    }
+}
+
+pm_status pm_lower_jobs(pm_lowering *lowering, pm_block block, pm_error *error) {
+    while (block.weight) {
+        uint64_t rows = block.weight->part_rows - block.first_row % block.weight->part_rows;
+        if (rows >= block.m) break;
+        pm_region y = block.regions[PM_ROLE_Y];
+        PM_TRY(lower_in_one_part(lowering, pm_block_take(&block, PM_CUT_ROWS, rows), error));
+        /* The parts of a gather each fill some whole rows of the same y. */
+        if (block.kind == PM_JOB_GATHER) block.regions[PM_ROLE_Y] = y;
+    }
+    return lower_in_one_part(lowering, block, error);
+}

@@ -1,0 +1,76 @@
+/* Lowering: from checked products and gathers to jobs that a back end can take. */
+#ifndef PM_CORE_LOWER_H
+#define PM_CORE_LOWER_H
+
+#include "core/block.h"
+#include "plan/choose.h"
+
+/* Those below PM_ROLES hold an operand of that role that straddles two allocations. */
+enum { PM_TEMPORARY_ROUNDED = PM_ROLES, PM_TEMPORARY_GATE, PM_TEMPORARIES };
+
+/* Memory that the jobs of all calls share. Jobs point at the stand-in, whose size is the largest
+ * need so far, until the recording is prepared. */
+typedef struct pm_temporary {
+    pm_memory stand_in;
+    pm_memory *piece;
+    pm_buffer buffer;
+} pm_temporary;
+
+typedef struct pm_job_list {
+    pm_job *jobs;
+    size_t count, capacity;
+    uint64_t call;
+    pm_temporary temporaries[PM_TEMPORARIES];
+} pm_job_list;
+
+/* What became of one product. */
+typedef struct pm_summary {
+    pm_choice costliest; /* of its jobs; or the route that declined one */
+    size_t job_count;
+    double seconds;
+    uint64_t scratch_bytes;
+} pm_summary;
+
+/* The state of one call that records. */
+typedef struct pm_lowering {
+    const pm_device *device;
+    pm_job_list *list;
+    bool dry;   /* whether jobs are only counted */
+    bool waits; /* whether the next job must */
+    pm_request request;
+    pm_summary summary;
+    pm_block rounded; /* the rounding whose result PM_TEMPORARY_ROUNDED holds, if its n is not 0 */
+} pm_lowering;
+
+/* The list must not move afterwards. */
+void pm_job_list_init(pm_job_list *list);
+
+pm_lowering pm_lowering_start(const pm_device *device, pm_job_list *list, bool dry);
+/* Both append to the list, also some jobs if they fail. */
+pm_status pm_lower_product(pm_lowering *lowering, const pm_checked *checked, pm_error *error);
+pm_status pm_lower_gather(pm_lowering *lowering, const pm_gather *gather, pm_error *error);
+
+/* ---- Between the stages ---- */
+
+/* A stage's test of a block: where to cut it first, or a length of 0 to leave it whole. */
+typedef struct pm_split {
+    pm_cut cut;
+    uint64_t length;
+} pm_split;
+
+/* The size of the largest temporary or scratch area. */
+uint64_t pm_lowering_cap(const pm_lowering *lowering);
+/* Room for dense rows in a temporary. The next job waits, as earlier ones may still use it. */
+pm_region pm_lowering_claim(pm_lowering *lowering, size_t temporary, pm_region_size size,
+                            pm_dtype type);
+
+/* The second stage: cuts and copies until every region lies in one allocation. */
+pm_status pm_lower_regions(pm_lowering *lowering, pm_block block, pm_error *error);
+/* The last stage: cuts by the weight's parts and by the device's limits, and appends jobs. */
+pm_status pm_lower_jobs(pm_lowering *lowering, pm_block block, pm_error *error);
+
+/* Near the middle of an axis; a length of 0 if it cannot be cut. */
+pm_split pm_split_in_half(const pm_block *block, pm_cut cut);
+pm_status pm_row_too_long(const pm_lowering *lowering, uint64_t bytes, pm_error *error);
+
+#endif

@@ -1,0 +1,141 @@
+/* Adding to a recording: all of a call, or nothing. */
+#include "core/recording.h"
+
+#include "core/numbers.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+
+enum { HANDLES_OF_A_PRODUCT = 9 };
+
+/* What a failed call must put back. */
+typedef struct mark {
+    size_t job_count;
+    uint64_t needs[PM_TEMPORARIES];
+} mark;
+
+static pm_status reserve_handles(pm_recording *recording, size_t more, pm_error *error) {
+    if (recording->held_capacity - recording->held_count >= more) return PM_OK;
+    size_t capacity = 2 * recording->held_capacity + more;
+    void **held = (void **)realloc((void *)recording->held, capacity * sizeof *held);
+    if (!held) return PM_NO_MEMORY(error, "a recording");
+    recording->held = held;
+    recording->held_capacity = capacity;
+    return PM_OK;
+}
+
+static pm_status begin(pm_recording *recording, size_t operations, mark *before, pm_error *error) {
+    PM_TRY(pm_recording_settle(recording, error));
+    PM_TRY(pm_context_check(recording->context, error));
+    before->job_count = recording->list.count;
+    for (size_t i = 0; i < PM_TEMPORARIES; i++)
+        before->needs[i] = recording->list.temporaries[i].stand_in.size;
+    return reserve_handles(recording, operations * HANDLES_OF_A_PRODUCT, error);
+}
+
+static pm_status end(pm_recording *recording, const mark *before, pm_status status) {
+    if (status == PM_OK) {
+        if (recording->list.count > before->job_count) pm_recording_discard_program(recording);
+        return PM_OK;
+    }
+    recording->list.count = before->job_count;
+    for (size_t i = 0; i < PM_TEMPORARIES; i++)
+        recording->list.temporaries[i].stand_in.size = before->needs[i];
+    return status;
+}
+
+static void hold(pm_recording *recording, const void *const handles[HANDLES_OF_A_PRODUCT]) {
+    for (size_t i = 0; i < HANDLES_OF_A_PRODUCT; i++) {
+        if (handles[i]) recording->held[recording->held_count++] = pm_retain(handles[i]);
+    }
+}
+
+static void hold_product(pm_recording *recording, const pm_product *product) {
+    const void *handles[HANDLES_OF_A_PRODUCT] = {
+        product->weight,          product->gate,           product->x.buffer,
+        product->y.buffer,        product->bias.buffer,    product->gate_bias.buffer,
+        product->residual.buffer, product->experts.buffer, product->unpacked.buffer};
+    hold(recording, handles);
+}
+
+static void log_route(const pm_context *context, const pm_checked *checked,
+                      const pm_summary *summary) {
+    const pm_product *product = &checked->product;
+    if (!summary->costliest.route) return;
+    pm_log(&context->settings.log, PM_LOG_DEBUG,
+           "%s m=%" PRIu64 " n=%" PRIu64 " k=%" PRIu64 " batch=%" PRIu64 "x%" PRIu64
+           ": route %s, %zu job%s, estimated %.1f us",
+           product->weight ? product->weight->shape.format.name : "unpacked", checked->m,
+           product->n, checked->k, product->batch[0], product->batch[1],
+           summary->costliest.route->name, summary->job_count, summary->job_count == 1 ? "" : "s",
+           summary->seconds * 1e6);
+}
+
+/* Says which of several products failed. */
+static pm_status blame(size_t index, size_t count, pm_status status, pm_error *error) {
+    if (status != PM_OK && error && count > 1)
+        pm_set_error(error, status, "products[%zu]: %s", index, error->message);
+    return status;
+}
+
+static pm_status check_one(const pm_context *context, const pm_product *product,
+                           pm_checked *checked, pm_error *error) {
+    PM_TRY(pm_product_check(context, product, checked, error));
+    const char *name = checked->product.route;
+    return name ? pm_find_route(context->device, name, &checked->route, error) : PM_OK;
+}
+
+static pm_status lower_all(pm_recording *recording, const pm_checked *checked, size_t count,
+                           pm_error *error) {
+    pm_lowering lowering = pm_lowering_start(recording->context->device, &recording->list, false);
+    for (size_t i = 0; i < count; i++) {
+        PM_TRY(blame(i, count, pm_lower_product(&lowering, &checked[i], error), error));
+        log_route(recording->context, &checked[i], &lowering.summary);
+    }
+    return PM_OK;
+}
+
+static pm_status record_all(pm_recording *recording, const pm_product *const *products,
+                            pm_checked *checked, size_t count, pm_error *error) {
+    for (size_t i = 0; i < count; i++)
+        PM_TRY(
+            blame(i, count, check_one(recording->context, products[i], &checked[i], error), error));
+    PM_TRY(pm_products_check_independent(checked, count, error));
+    mark before;
+    PM_TRY(begin(recording, count, &before, error));
+    PM_TRY(end(recording, &before, lower_all(recording, checked, count, error)));
+    for (size_t i = 0; i < count; i++) hold_product(recording, &checked[i].product);
+    return PM_OK;
+}
+
+pm_status pm_record_product(pm_recording *recording, const pm_product *product, pm_error *error) {
+    PM_REQUIRE(recording, error);
+    pm_checked checked;
+    return record_all(recording, &product, &checked, 1, error);
+}
+
+pm_status pm_record_products(pm_recording *recording, const pm_product *const *products,
+                             size_t count, pm_error *error) {
+    PM_REQUIRE(recording, error);
+    if (count == 0) return PM_OK;
+    PM_REQUIRE(products, error);
+    PM_TRY(pm_size_check("count", count, 0, error));
+    pm_checked *checked = calloc(count, sizeof *checked);
+    if (!checked) return PM_NO_MEMORY(error, "the list of products");
+    pm_status status = record_all(recording, products, checked, count, error);
+    free(checked);
+    return status;
+}
+
+pm_status pm_record_gather(pm_recording *recording, const pm_gather *gather, pm_error *error) {
+    PM_REQUIRE(recording, error);
+    pm_gather ours;
+    PM_TRY(pm_gather_check(recording->context, gather, &ours, error));
+    mark before;
+    PM_TRY(begin(recording, 1, &before, error));
+    pm_lowering lowering = pm_lowering_start(recording->context->device, &recording->list, false);
+    PM_TRY(end(recording, &before, pm_lower_gather(&lowering, &ours, error)));
+    const void *handles[HANDLES_OF_A_PRODUCT] = {ours.weight, ours.ids.buffer, ours.y.buffer};
+    hold(recording, handles);
+    return PM_OK;
+}

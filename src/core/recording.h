@@ -1,0 +1,25 @@
+/* A recording: jobs, the handles that they need, and the program made from them. */
+#ifndef PM_CORE_RECORDING_H
+#define PM_CORE_RECORDING_H
+
+#include "core/lower.h"
+
+struct pm_recording {
+    pm_context *context;
+    pm_job_list list;
+    void **held; /* weights and buffers */
+    size_t held_count, held_capacity;
+    pm_memory *temporaries[PM_TEMPORARIES];
+    uint64_t temporary_bytes[PM_TEMPORARIES];
+    pm_job *placed;      /* the program's copy of the jobs, with real temporaries */
+    pm_program *program; /* NULL until it is prepared, and if there are no jobs */
+    bool running;
+    double seconds;
+};
+
+/* Waits for the last submission, if that has not been done. */
+pm_status pm_recording_settle(pm_recording *recording, pm_error *error);
+/* For a recording that is not running. */
+void pm_recording_discard_program(pm_recording *recording);
+
+#endif

@@ -1,0 +1,70 @@
+/* The public view of routes. Answers come from lowering the product without keeping its jobs, so
+ * they are always those of recording it. */
+#include "core/lower.h"
+
+size_t pm_route_count(const pm_context *context) {
+    return context ? context->device->route_count : 0;
+}
+
+static pm_status rehearse(const pm_context *context, const pm_checked *checked, pm_summary *summary,
+                          pm_error *error) {
+    pm_job_list list;
+    pm_job_list_init(&list);
+    pm_lowering lowering = pm_lowering_start(context->device, &list, true);
+    pm_status status = pm_lower_product(&lowering, checked, error);
+    *summary = lowering.summary;
+    return status;
+}
+
+static pm_status assess(const pm_context *context, const pm_route *route, const pm_product *product,
+                        pm_route_info *info, pm_error *error) {
+    pm_checked checked;
+    PM_TRY(pm_product_check(context, product, &checked, error));
+    checked.route = route;
+    pm_summary summary;
+    pm_error reason;
+    pm_status status = rehearse(context, &checked, &summary, &reason);
+    if (status != PM_OK && !summary.costliest.declined)
+        return PM_FAIL(error, status, "%s", reason.message);
+    info->declined = summary.costliest.declined;
+    info->estimated_seconds = summary.seconds;
+    info->scratch_bytes = summary.scratch_bytes;
+    return PM_OK;
+}
+
+pm_status pm_route_describe(const pm_context *context, size_t index, const pm_product *product,
+                            pm_route_info *info, pm_error *error) {
+    PM_REQUIRE(context, error);
+    const pm_device *device = context->device;
+    if (index >= device->route_count)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "index is %zu; %s has %zu routes", index,
+                       device->description.id, device->route_count);
+    const pm_route *route = &device->routes[index];
+    pm_route_info ours = {
+        .name = route->name, .family = route->family, .precision = route->precision};
+    if (product) PM_TRY(assess(context, route, product, &ours, error));
+    return PM_WRITE_STRUCT(pm_route_info, info, &ours, error);
+}
+
+/* A product of no tokens uses no route, so any that meets every precision will do. */
+static const pm_route *strictest_route(const pm_device *device) {
+    const pm_route *route = device->routes;
+    while (route->precision != PM_PRECISION_F32) route++;
+    return route;
+}
+
+pm_status pm_route_choose(const pm_context *context, const pm_product *product, size_t *index,
+                          pm_error *error) {
+    PM_REQUIRE(context, error);
+    PM_REQUIRE(index, error);
+    const pm_device *device = context->device;
+    pm_checked checked;
+    PM_TRY(pm_product_check(context, product, &checked, error));
+    if (checked.product.route)
+        PM_TRY(pm_find_route(device, checked.product.route, &checked.route, error));
+    pm_summary summary;
+    PM_TRY(rehearse(context, &checked, &summary, error));
+    const pm_route *route = checked.route ? checked.route : summary.costliest.route;
+    *index = (size_t)((route ? route : strictest_route(device)) - device->routes);
+    return PM_OK;
+}

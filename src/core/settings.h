@@ -1,0 +1,17 @@
+/* A context's options and the environment, and the cores that the process may use. */
+#ifndef PM_CORE_SETTINGS_H
+#define PM_CORE_SETTINGS_H
+
+#include "backends/backend.h"
+
+/* `theirs` may be NULL. In `options`, the device is never NULL afterwards. */
+pm_status pm_settings_read(const pm_context_options *theirs, pm_context_options *options,
+                           pm_settings *settings, pm_error *error);
+
+/* At least 1. */
+size_t pm_usable_cores(void);
+/* The tightest CPU quota, in whole cores, of the control groups that the file `membership` lists
+ * and of their ancestors under the folder `root`. SIZE_MAX if there is none. */
+size_t pm_cgroup_cores(const char *membership, const char *root);
+
+#endif
