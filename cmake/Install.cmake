@@ -23,7 +23,7 @@ install(FILES cmake/packmul-config.cmake ${PROJECT_BINARY_DIR}/packmul-config-ve
 file(RELATIVE_PATH include_from_pkgconfig ${CMAKE_INSTALL_FULL_LIBDIR}/pkgconfig
      ${CMAKE_INSTALL_FULL_INCLUDEDIR})
 list(TRANSFORM system_libraries REPLACE "^Threads::Threads$" pthread)
-list(TRANSFORM system_libraries PREPEND -l)
+list(TRANSFORM system_libraries PREPEND -l REGEX "^[^/]")
 list(JOIN system_libraries " " private_libraries)
 configure_file(cmake/packmul.pc.in packmul.pc @ONLY)
 install(FILES ${PROJECT_BINARY_DIR}/packmul.pc DESTINATION ${CMAKE_INSTALL_LIBDIR}/pkgconfig)
