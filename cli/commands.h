@@ -3,5 +3,7 @@
 #define CLI_COMMANDS_H
 
 int devices_command(int argc, char **argv);
+int inspect_command(int argc, char **argv);
+int run_command(int argc, char **argv);
 
 #endif

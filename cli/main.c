@@ -9,6 +9,8 @@ static const struct {
     int (*run)(int argc, char **argv);
 } COMMANDS[] = {
     {"devices", "List the CPU and the GPUs", devices_command},
+    {"inspect", "List a model's tensors and their sizes", inspect_command},
+    {"run", "Multiply activations by one tensor of a model", run_command},
 };
 
 static void print_help(FILE *stream) {

@@ -18,6 +18,9 @@ enum {
     SHARED_ALL = (1 << SHARED_OPTION_COUNT) - 1
 };
 
+#define MODEL_HELP                                                                                 \
+    "A GGUF file or any shard of one, a safetensors file or index, or a folder such as MLX's."
+
 /* Start it as {0}. It must outlive the context, whose log callback reads it. */
 struct shared_options {
     const char *device, *disable, *limits;
