@@ -42,6 +42,7 @@ if(PACKMUL_SANITIZE)
 endif()
 
 find_package(Threads REQUIRED)
+find_package(JsonC REQUIRED)
 find_package(OpenMP COMPONENTS C)
 
 file(GLOB_RECURSE library_sources CONFIGURE_DEPENDS src/*.c)
@@ -52,7 +53,8 @@ add_library(packmul_objects OBJECT ${library_sources})
 set_target_properties(packmul_objects PROPERTIES POSITION_INDEPENDENT_CODE ON
                                                  C_VISIBILITY_PRESET hidden)
 target_include_directories(packmul_objects PUBLIC include PRIVATE src)
-target_link_libraries(packmul_objects PUBLIC Threads::Threads m ${CMAKE_DL_LIBS})
+target_include_directories(packmul_objects SYSTEM PRIVATE ${JSONC_INCLUDE_DIR})
+target_link_libraries(packmul_objects PUBLIC ${JSONC_LIBRARY} Threads::Threads m ${CMAKE_DL_LIBS})
 if(OpenMP_C_FOUND)
   # Not the imported target, which a user of the installed static library would have to find.
   separate_arguments(openmp_flags NATIVE_COMMAND ${OpenMP_C_FLAGS})
