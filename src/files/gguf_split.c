@@ -29,11 +29,8 @@ static pm_status find_shard_name(const char *opened, const pm_gguf_header *heade
 static pm_status read_shard(pm_file *file, const char *path, const pm_gguf_header *expected,
                             pm_gguf_header *header, pm_error *error) {
     pm_mapping mapping;
-    pm_status status = pm_model_map(file, path, &mapping, error);
-    if (status == PM_ERROR_NOT_FOUND && error)
-        return PM_FAIL(error, status, "shard %" PRIu64 " of %" PRIu64 " is missing: %s",
-                       expected->split_number + 1, expected->split_count, error->message);
-    PM_TRY(status);
+    PM_TRY(pm_as_shard(pm_model_map(file, path, &mapping, error), expected->split_number + 1,
+                       expected->split_count, error));
     PM_TRY(pm_gguf_read(file, &mapping, expected->alignment, header, error));
     if (header->split_number != expected->split_number ||
         header->split_count != expected->split_count)

@@ -3,6 +3,7 @@
 #include "files/shown.h"
 #include "formats/format.h"
 
+#include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -28,6 +29,12 @@ pm_status pm_model_map(pm_file *file, const char *path, pm_mapping *mapping, pm_
     PM_TRY(pm_mapping_open(path, mapping, error));
     mappings[file->mapping_count++] = (pm_mapping){.bytes = mapping->bytes, .size = mapping->size};
     return PM_OK;
+}
+
+pm_status pm_as_shard(pm_status status, uint64_t number, uint64_t count, pm_error *error) {
+    if (status != PM_ERROR_NOT_FOUND || !error) return status;
+    return PM_FAIL(error, status, "shard %" PRIu64 " of %" PRIu64 " is missing: %s", number, count,
+                   error->message);
 }
 
 pm_status pm_model_add(pm_file *file, const char *path, const char *name, size_t length,

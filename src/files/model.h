@@ -43,6 +43,9 @@ struct pm_file {
 /* Maps `path` for as long as the model lives. `mapping` is a copy that borrows `path`. */
 pm_status pm_model_map(pm_file *file, const char *path, pm_mapping *mapping, pm_error *error);
 
+/* Passes `status` on, and says which shard it is if that was not found. */
+pm_status pm_as_shard(pm_status status, uint64_t number, uint64_t count, pm_error *error);
+
 /* Appends a tensor that has only a name. The pointer is good until the next one is added. */
 pm_status pm_model_add(pm_file *file, const char *path, const char *name, size_t length,
                        pm_tensor **tensor, pm_error *error);

@@ -70,7 +70,7 @@ bool pm_shard_name_parse(const char *path, pm_shard_name *name) {
     for (const char *of = strstr(start, "-of-"); of; of = strstr(of + 1, "-of-")) {
         pm_shard_name here;
         if (of - start < DIGITS || !read_digits(of - DIGITS, &here.number) ||
-            !read_digits(of + 4, &here.count) || here.number < 1 || here.number > here.count)
+            !read_digits(of + 4, &here.count) || here.number > here.count)
             continue;
         here.number_at = (size_t)(of - DIGITS - path);
         *name = here;

@@ -22,8 +22,8 @@ bool pm_path_follow(pm_path *path);
 
 /* A name such as "model-00002-of-00003.gguf". */
 typedef struct pm_shard_name {
-    unsigned number, count; /* from 1 */
-    size_t number_at;       /* where in the path its five digits are */
+    unsigned number, count;
+    size_t number_at; /* where in the path its five digits are */
 } pm_shard_name;
 
 bool pm_shard_name_parse(const char *path, pm_shard_name *name);

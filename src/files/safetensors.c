@@ -1,0 +1,144 @@
+#include "files/safetensors.h"
+
+#include "core/numbers.h"
+#include "files/json_text.h"
+#include "files/shown.h"
+#include "files/sniff.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { LENGTH_SIZE = 8 };
+
+static const struct {
+    const char *theirs, *ours;
+    uint8_t size;
+    bool is_weight;
+} DTYPES[] = {
+    {"F32", "f32", 4, true},          {"F16", "f16", 2, true},
+    {"BF16", "bf16", 2, true},        {"F64", "f64", 8, false},
+    {"F8_E4M3", "f8_e4m3", 1, false}, {"F8_E5M2", "f8_e5m2", 1, false},
+    {"F8_E8M0", "f8_e8m0", 1, false}, {"BOOL", "bool", 1, false},
+    {"U8", "u8", 1, false},           {"I8", "i8", 1, false},
+    {"U16", "u16", 2, false},         {"I16", "i16", 2, false},
+    {"U32", "u32", 4, false},         {"I32", "i32", 4, false},
+    {"U64", "u64", 8, false},         {"I64", "i64", 8, false},
+};
+
+typedef struct reader {
+    const pm_mapping *mapping;
+    uint64_t data_start, needed_size;
+    pm_error *error;
+} reader;
+
+static pm_status refuse_entry(const reader *in, const pm_tensor *tensor, const char *cause) {
+    return PM_FAIL(in->error, PM_ERROR_BAD_FILE, "'%s' is damaged: tensor '%s' %s",
+                   pm_show(in->mapping->path).text, pm_show(tensor->name).text, cause);
+}
+
+static bool read_counts(json_object *array, uint64_t *counts, size_t length) {
+    if (!array || json_object_array_length(array) != length) return false;
+    for (size_t i = 0; i < length; i++)
+        if (!pm_json_count(json_object_array_get_idx(array, i), &counts[i])) return false;
+    return true;
+}
+
+static pm_status read_shape(const reader *in, json_object *entry, pm_tensor *tensor) {
+    json_object *shape = pm_json_member(entry, "shape", json_type_array);
+    size_t rank = shape ? json_object_array_length(shape) : 0;
+    if (rank > PM_MAX_RANK)
+        return PM_FAIL(in->error, PM_ERROR_BAD_FILE,
+                       "in '%s', the rank of tensor '%s' is %zu, and the limit is %d",
+                       pm_show(in->mapping->path).text, pm_show(tensor->name).text, rank,
+                       PM_MAX_RANK);
+    tensor->rank = (uint32_t)rank;
+    return read_counts(shape, tensor->shape, rank) ? PM_OK
+                                                   : refuse_entry(in, tensor, "has no valid shape");
+}
+
+static pm_status read_place(reader *in, json_object *entry, pm_tensor *tensor) {
+    uint64_t range[2];
+    if (!read_counts(pm_json_member(entry, "data_offsets", json_type_array), range, 2) ||
+        range[0] > range[1] || range[1] > SIZE_MAX / 4)
+        return refuse_entry(in, tensor, "has no valid data_offsets");
+    tensor->data.size = range[1] - range[0];
+    /* A short file is reported once its whole size is known. */
+    in->needed_size = pm_max(in->needed_size, in->data_start + range[1]);
+    if (in->needed_size <= in->mapping->size)
+        tensor->data.start = in->mapping->bytes + in->data_start + range[0];
+    return PM_OK;
+}
+
+static pm_status read_dtype(const reader *in, json_object *entry, pm_tensor *tensor) {
+    const char *dtype = json_object_get_string(pm_json_member(entry, "dtype", json_type_string));
+    if (!dtype) return refuse_entry(in, tensor, "has no dtype");
+    for (size_t i = 0; i < PM_COUNT(DTYPES); i++) {
+        if (strcmp(dtype, DTYPES[i].theirs) != 0) continue;
+        snprintf(tensor->format, sizeof tensor->format, "%s", DTYPES[i].ours);
+        uint64_t bytes;
+        if (!pm_tensor_volume(tensor, tensor->rank, DTYPES[i].size, &bytes) ||
+            bytes != tensor->data.size)
+            return refuse_entry(in, tensor,
+                                "has data_offsets that do not match its shape and dtype");
+        if (DTYPES[i].is_weight) return PM_OK;
+        return pm_tensor_refuse(tensor, in->error, "%s is not a format for weights",
+                                tensor->format);
+    }
+    pm_shown shown = pm_show(dtype);
+    snprintf(tensor->format, sizeof tensor->format, "type %.32s",
+             strlen(shown.text) <= 32 ? shown.text : "with a long name");
+    return pm_tensor_refuse(tensor, in->error, "packmul does not know safetensors %s",
+                            tensor->format);
+}
+
+static int compare_places(const void *a, const void *b) {
+    const pm_tensor *left = a, *right = b;
+    if (left->data.start == right->data.start) return strcmp(left->name, right->name);
+    return left->data.start < right->data.start ? -1 : 1;
+}
+
+static pm_status read_entries(reader *in, json_object *root, pm_file *file) {
+    size_t first = file->tensor_count;
+    json_object_iter member;
+    json_object_object_foreachC(root, member) {
+        if (strcmp(member.key, "__metadata__") == 0) continue;
+        pm_tensor *tensor;
+        PM_TRY(pm_model_add(file, in->mapping->path, member.key, strlen(member.key), &tensor,
+                            in->error));
+        PM_TRY(read_shape(in, member.val, tensor));
+        PM_TRY(read_place(in, member.val, tensor));
+        PM_TRY(read_dtype(in, member.val, tensor));
+    }
+    if (in->needed_size > in->mapping->size)
+        return PM_FAIL_INCOMPLETE(in->mapping, "tensor data", in->needed_size, in->error);
+    if (file->tensor_count > first)
+        qsort(file->tensors + first, file->tensor_count - first, sizeof(pm_tensor), compare_places);
+    return PM_OK;
+}
+
+pm_status pm_safetensors_read(pm_file *file, const pm_mapping *mapping, pm_error *error) {
+    if (pm_sniff(mapping) != PM_CONTENT_SAFETENSORS)
+        return PM_FAIL_CONTENT(mapping, "a safetensors file", error);
+    uint64_t length = 0;
+    for (size_t i = LENGTH_SIZE; i-- > 0;) length = length << 8 | mapping->bytes[i];
+    if (length > PM_LARGEST_JSON)
+        return PM_FAIL(error, PM_ERROR_BAD_FILE,
+                       "'%s' is damaged or too large: the size of its header is %" PRIu64
+                       ", and the limit is %d",
+                       pm_show(mapping->path).text, length, PM_LARGEST_JSON);
+    reader in = {.mapping = mapping, .data_start = LENGTH_SIZE + length, .error = error};
+    if (in.data_start > mapping->size)
+        return PM_FAIL_INCOMPLETE(mapping, "header", in.data_start, error);
+    json_object *root;
+    PM_TRY(pm_json_parse(mapping, (pm_bytes){mapping->bytes + LENGTH_SIZE, length}, &root, error));
+    pm_status status = read_entries(&in, root, file);
+    json_object_put(root);
+    return status;
+}
+
+pm_status pm_safetensors_add(pm_file *file, const char *path, pm_error *error) {
+    pm_mapping mapping;
+    PM_TRY(pm_model_map(file, path, &mapping, error));
+    return pm_safetensors_read(file, &mapping, error);
+}
