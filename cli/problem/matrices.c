@@ -1,0 +1,183 @@
+#include "matrices.h"
+
+#include "basics.h"
+#include "workers.h"
+
+#include <stdatomic.h>
+#include <stdlib.h>
+#include <string.h>
+#include <strings.h>
+
+enum { CHUNK_ROWS = 256 };
+
+/* Blocks whose weights are all `value`: the head, and then `fill` to the block's end. */
+static const struct {
+    const char *format;
+    double value;
+    size_t size, head_size;
+    unsigned char fill, head[16];
+} CONSTANT_BLOCKS[] = {
+    {"f16", 1, 2, 2, 0, {0x00, 0x3c}},
+    {"q4_0", 1, 18, 2, 0x99, {0x00, 0x3c}},
+    {"q4_K", 1, 144, 16, 0x11, {0x00, 0x3c, 0, 0, 1, 1, 1, 1, 0, 0, 0, 0, 1, 1, 1, 1}},
+    {"q8_0", 1, 34, 2, 0x01, {0x00, 0x3c}},
+    {"q8_0", 127, 34, 2, 0x7f, {0x00, 0x3c}},
+    {"q8_0", -128, 34, 2, 0x80, {0x00, 0x3c}},
+};
+
+static pm_status fill_constant(const problem *task, const pm_target *target, pm_error *error) {
+    for (size_t i = 0; i < COUNT_OF(CONSTANT_BLOCKS); i++) {
+        if (strcasecmp(CONSTANT_BLOCKS[i].format, task->format) != 0 ||
+            CONSTANT_BLOCKS[i].value != task->w_size)
+            continue;
+        memset(target->data, CONSTANT_BLOCKS[i].fill, target->data_size);
+        for (size_t at = 0; at < target->data_size; at += CONSTANT_BLOCKS[i].size)
+            memcpy((char *)target->data + at, CONSTANT_BLOCKS[i].head,
+                   CONSTANT_BLOCKS[i].head_size);
+        return PM_OK;
+    }
+    return REFUSE(error, PM_ERROR_UNSUPPORTED, "cannot make %s weights that are all %g",
+                  task->format, task->w_size);
+}
+
+typedef struct randomizer {
+    const problem *task;
+    const pm_weight_desc *desc;
+    const pm_target *target;
+    atomic_bool failed;
+    pm_error *error;
+} randomizer;
+
+static void randomize_chunk(void *argument, size_t chunk) {
+    randomizer *work = argument;
+    uint64_t rows = work->desc->m * work->desc->count, first = chunk * CHUNK_ROWS;
+    size_t row_bytes = work->target->data_size / rows;
+    pm_weight_desc desc = *work->desc;
+    desc.count = 1;
+    desc.m = smaller(CHUNK_ROWS, rows - first);
+    pm_target part = *work->target;
+    part.data = (char *)part.data + first * row_bytes;
+    part.data_size = desc.m * row_bytes;
+    pm_error error;
+    uint64_t seed = random_stream(work->task->seed, chunk);
+    if (pm_randomize(&desc, seed, work->task->w_size, &part, &error) != PM_OK &&
+        !atomic_exchange(&work->failed, true))
+        *work->error = error;
+}
+
+static pm_status fill_random(const problem *task, const pm_weight_desc *desc,
+                             const pm_target *target, size_t threads, pm_error *error) {
+    /* Separate scales need not be stored row by row, so such formats cannot be cut into chunks. */
+    if (target->scales_size) return pm_randomize(desc, task->seed, task->w_size, target, error);
+    randomizer work = {.task = task, .desc = desc, .target = target, .error = error};
+    workers_run(threads, divide_up(desc->m * desc->count, CHUNK_ROWS), randomize_chunk, &work);
+    return work.failed ? error->status : PM_OK;
+}
+
+/* Zero bytes are valid in every format. Stretches of whole words cut no float in two. They are from
+ * a fraction of a row to more than one long, and start anywhere in a block. */
+static void zero_stretches(void *bytes, size_t size, uint64_t rows, uint64_t stream) {
+    size_t words = size / 4, longest = 2 * divide_up(words, rows) + 1;
+    for (size_t at = 0; at < words;) {
+        size_t length = smaller(random_next(&stream) % longest, words - at);
+        memset((char *)bytes + at * 4, 0, length * 4);
+        at += length + 1 + random_next(&stream) % (2 * longest);
+    }
+}
+
+pm_status matrices_make(matrices *self, const problem *task, size_t threads, pm_error *error) {
+    *self = (matrices){.desc = PM_INIT(pm_weight_desc), .source = PM_INIT(pm_source)};
+    self->desc.format = task->format;
+    self->desc.m = task->m;
+    self->desc.k = task->k;
+    self->desc.count = problem_matrices(task);
+    self->desc.global_scale = task->global_scale;
+    pm_target target = PM_INIT(pm_target);
+    PASS_ON(pm_source_sizes(&self->desc, &target, error));
+    char *bytes = self->owned = malloc(target.data_size + target.scales_size + target.offsets_size);
+    if (!bytes) return OUT_OF_MEMORY(error);
+    self->source.data = target.data = bytes;
+    if (target.scales_size) self->source.scales = target.scales = bytes + target.data_size;
+    if (target.offsets_size)
+        self->source.offsets = target.offsets = bytes + target.data_size + target.scales_size;
+    self->source.data_size = target.data_size;
+    self->source.scales_size = target.scales_size;
+    self->source.offsets_size = target.offsets_size;
+
+    if (task->w_values == W_CONSTANT) return fill_constant(task, &target, error);
+    PASS_ON(fill_random(task, &self->desc, &target, threads, error));
+    if (task->w_values != W_ZERO_BLOCKS) return PM_OK;
+    uint64_t rows = task->m * self->desc.count;
+    if (!target.scales_size) zero_stretches(target.data, target.data_size, rows, task->seed);
+    zero_stretches(target.scales, target.scales_size, rows, task->seed);
+    zero_stretches(target.offsets, target.offsets_size, rows, task->seed);
+    return PM_OK;
+}
+
+pm_status matrices_of_tensor(matrices *self, const pm_file *file, size_t index, pm_error *error) {
+    *self = (matrices){.desc = PM_INIT(pm_weight_desc), .source = PM_INIT(pm_source)};
+    return pm_file_source(file, index, &self->desc, &self->source, error);
+}
+
+uint64_t matrices_bytes(const matrices *self) {
+    return self->source.data_size + self->source.scales_size + self->source.offsets_size;
+}
+
+void matrices_release(matrices *self) {
+    free(self->owned);
+    *self = (matrices){0};
+}
+
+static pm_status upload_unpacked(resident *self, pm_context *context, const problem *task,
+                                 const matrices *host, pm_error *error) {
+    layout shape = task->w;
+    shape.type = strcasecmp(task->format, "f32") == 0   ? PM_F32
+                 : strcasecmp(task->format, "f16") == 0 ? PM_F16
+                                                        : PM_BF16;
+    array rows = {.columns = task->k,
+                  .rows = task->m,
+                  .batch = {task->weight_batch[0], task->weight_batch[1]}};
+    size_t row_bytes = task->k * element_size(shape.type);
+    if (row_bytes * array_lines(&rows) != matrices_bytes(host))
+        return REFUSE(error, PM_ERROR_ARGUMENT, "an unpacked operand is f32, f16 or bf16, not %s",
+                      task->format);
+    PASS_ON(array_allocate(&rows, &shape, POISON_INPUT, error));
+    for (uint64_t line = 0; line < array_lines(&rows); line++)
+        memcpy(rows.bytes + array_place(&rows, line),
+               (const char *)host->source.data + line * row_bytes, row_bytes);
+    pm_status status = array_upload(&rows, context, error);
+    self->unpacked = rows.view;
+    free(rows.bytes);
+    return status;
+}
+
+static pm_status pack_fenced(resident *self, pm_context *context, const matrices *host,
+                             pm_error *error) {
+    uint64_t size;
+    PASS_ON(pm_weight_size(context, &host->desc, &size, error));
+    array fence = {.columns = divide_up(size, 4), .rows = 1, .batch = {1, 1}};
+    PASS_ON(array_allocate(&fence, &(layout){0}, POISON_INPUT, error));
+    pm_status status = array_upload(&fence, context, error);
+    pm_weight_options options = PM_INIT(pm_weight_options);
+    options.storage = fence.view.buffer;
+    options.storage_offset = fence.view.offset;
+    if (status == PM_OK)
+        status =
+            pm_weight_create(context, &host->desc, &host->source, &options, &self->packed, error);
+    array_release(&fence);
+    return status;
+}
+
+pm_status resident_make(resident *self, pm_context *context, const problem *task,
+                        const matrices *host, pm_error *error) {
+    *self = (resident){0};
+    if (task->unpacked) return upload_unpacked(self, context, task, host, error);
+    if (task->fenced) return pack_fenced(self, context, host, error);
+    return pm_weight_create(context, &host->desc, &host->source, NULL, &self->packed, error);
+}
+
+void resident_release(resident *self) {
+    pm_weight_release(self->packed);
+    pm_buffer_release(self->unpacked.buffer);
+    *self = (resident){0};
+}

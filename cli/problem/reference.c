@@ -1,0 +1,215 @@
+#include "reference.h"
+
+#include "activations.h"
+#include "basics.h"
+#include "workers.h"
+
+#include <float.h>
+#include <math.h>
+#include <stdatomic.h>
+#include <stdlib.h>
+
+enum { CHUNK_ROWS = 16, LANES = 8 };
+
+typedef struct solver {
+    reference *result;
+    const inputs *data;
+    const matrices *weights[2]; /* the second is the gate's, or NULL */
+    float *x;                   /* [lines][k], as the product is to see it */
+    double *x_norms;
+    /* The lines that use matrix e are lines[starts[e]] up to lines[starts[e + 1]]. */
+    uint64_t *lines, *starts;
+    atomic_bool failed;
+    pm_error *error;
+} solver;
+
+/* One row of W, and its bias. */
+typedef struct weight_row {
+    float *values;
+    double norm, bias;
+} weight_row;
+
+static double dot(const float *a, const float *b, uint64_t count) {
+    double sums[LANES] = {0}, sum = 0;
+    uint64_t i = 0;
+    for (; i + LANES <= count; i += LANES)
+        for (size_t lane = 0; lane < LANES; lane++) sums[lane] += (double)a[i + lane] * b[i + lane];
+    for (; i < count; i++) sum += (double)a[i] * b[i];
+    for (size_t lane = 0; lane < LANES; lane++) sum += sums[lane];
+    return sum;
+}
+
+static double element(const array *from, uint64_t line, uint64_t column) {
+    float value = 0;
+    pm_dtype type = from->view.type;
+    if (from->bytes)
+        pm_convert(type, from->bytes + array_place(from, line) + column * element_size(type),
+                   PM_F32, &value, 1, NULL);
+    return value;
+}
+
+static expectation multiply(const solver *work, const weight_row *row, uint64_t line) {
+    uint64_t k = work->data->task.k;
+    double sum = dot(row->values, work->x + line * k, k), root = sqrt((double)k);
+    return (expectation){.value = sum + row->bias,
+                         .size = fabs(sum),
+                         .predicted = row->norm * work->x_norms[line] / root,
+                         .slack = FLT_MIN * ((double)k + root * row->norm) +
+                                  FLT_EPSILON * fabs(row->bias)};
+}
+
+/* v * silu(g), with the uncertainties of both carried through it. */
+static expectation apply_gate(expectation v, expectation g) {
+    double sigmoid = 1 / (1 + exp(-g.value)), silu = g.value * sigmoid;
+    double slope = fabs(v.value * sigmoid * (1 + g.value * (1 - sigmoid)));
+    double second_order = 0.05 * v.predicted * g.predicted;
+    return (expectation){.value = v.value * silu,
+                         .size = fabs(v.value * silu),
+                         .predicted =
+                             fmax(hypot(v.predicted * silu, g.predicted * slope), second_order),
+                         .slack = v.slack * fabs(silu) + g.slack * slope + FLT_MIN};
+}
+
+static pm_status load_row(const solver *work, size_t which, uint64_t matrix, uint64_t index,
+                          weight_row *row, pm_error *error) {
+    const inputs *data = work->data;
+    const matrices *from = work->weights[which];
+    PASS_ON(pm_dequantize(&from->desc, &from->source, matrix * data->task.m + index, 1, row->values,
+                          error));
+    row->norm = sqrt(dot(row->values, row->values, data->task.k));
+    row->bias = element(which ? &data->gate_bias : &data->bias,
+                        data->task.bias == BIAS_PER_MATRIX ? matrix : 0, index);
+    return PM_OK;
+}
+
+static pm_status solve_row(const solver *work, uint64_t matrix, uint64_t index, weight_row rows[2],
+                           pm_error *error) {
+    bool loaded = false;
+    for (uint64_t i = work->starts[matrix]; i < work->starts[matrix + 1]; i++) {
+        uint64_t line = work->lines[i];
+        if ((line + index) % work->result->stride) continue;
+        for (size_t which = 0; !loaded && which < 2 && work->weights[which]; which++)
+            PASS_ON(load_row(work, which, matrix, index, &rows[which], error));
+        loaded = true;
+        expectation result = multiply(work, &rows[0], line);
+        if (work->weights[1]) result = apply_gate(result, multiply(work, &rows[1], line));
+        *reference_at(work->result, line, index) = result;
+    }
+    return PM_OK;
+}
+
+static void solve_chunk(void *argument, size_t chunk) {
+    solver *work = argument;
+    const problem *task = &work->data->task;
+    uint64_t chunks = divide_up(task->m, CHUNK_ROWS), first = chunk % chunks * CHUNK_ROWS;
+    pm_error error;
+    float *values = malloc(2 * task->k * sizeof *values);
+    pm_status status = values ? PM_OK : OUT_OF_MEMORY(&error);
+    for (uint64_t i = first; status == PM_OK && i < smaller(first + CHUNK_ROWS, task->m); i++) {
+        weight_row rows[2] = {{.values = values}, {.values = values + task->k}};
+        status = solve_row(work, chunk / chunks, i, rows, &error);
+    }
+    free(values);
+    if (status != PM_OK && !atomic_exchange(&work->failed, true)) *work->error = error;
+}
+
+static void load_tokens(solver *work) {
+    const inputs *data = work->data;
+    for (uint64_t line = 0; line < array_lines(&data->x); line++) {
+        float *values = work->x + line * data->task.k;
+        array_get(&data->x, data->x.bytes, line, values);
+        activations_round(&data->task, values);
+        work->x_norms[line] = sqrt(dot(values, values, data->task.k));
+    }
+}
+
+/* A counting sort. `starts` has two entries more than there are matrices. */
+static void sort_lines(solver *work) {
+    uint64_t lines = array_lines(&work->data->y);
+    for (uint64_t line = 0; line < lines; line++) {
+        int64_t matrix = inputs_matrix(work->data, line);
+        if (matrix >= 0) work->starts[matrix + 2]++;
+    }
+    for (uint64_t i = 0; i < problem_matrices(&work->data->task); i++)
+        work->starts[i + 2] += work->starts[i + 1];
+    for (uint64_t line = 0; line < lines; line++) {
+        int64_t matrix = inputs_matrix(work->data, line);
+        if (matrix >= 0) work->lines[work->starts[matrix + 1]++] = line;
+    }
+}
+
+static void add_residual(reference *self, const inputs *data) {
+    const array *residual = data->task.residual == RESIDUAL_IN_PLACE ? &data->y : &data->residual;
+    for (uint64_t line = 0; line < array_lines(residual); line++) {
+        for (uint64_t i = reference_first_column(self, line); i < data->task.m; i += self->stride) {
+            double addend = element(residual, line, i);
+            reference_at(self, line, i)->value += addend;
+            reference_at(self, line, i)->slack += FLT_EPSILON * fabs(addend);
+        }
+    }
+}
+
+static pm_status solve_product(solver *work, size_t threads) {
+    const problem *task = &work->data->task;
+    uint64_t lines = array_lines(&work->data->y), count = problem_matrices(task);
+    work->x = calloc(lines, task->k * sizeof *work->x);
+    work->x_norms = calloc(lines, sizeof *work->x_norms);
+    work->lines = calloc(lines, sizeof *work->lines);
+    work->starts = calloc(count + 2, sizeof *work->starts);
+    pm_status status = PM_OK;
+    if (work->x && work->x_norms && work->lines && work->starts) {
+        load_tokens(work);
+        sort_lines(work);
+        workers_run(threads, count * divide_up(task->m, CHUNK_ROWS), solve_chunk, work);
+        if (work->failed) status = work->error->status;
+        if (task->residual) add_residual(work->result, work->data);
+    } else {
+        status = OUT_OF_MEMORY(work->error);
+    }
+    free(work->x);
+    free(work->x_norms);
+    free(work->lines);
+    free(work->starts);
+    return status;
+}
+
+static pm_status solve_gather(reference *self, const inputs *data, const matrices *weight,
+                              pm_error *error) {
+    const problem *task = &data->task;
+    float *values = malloc(task->k * sizeof *values);
+    pm_status status = values ? PM_OK : OUT_OF_MEMORY(error);
+    for (uint64_t line = 0; status == PM_OK && line < task->n; line++) {
+        int32_t id = inputs_id(data, line);
+        if (id < 0 || (uint64_t)id >= task->m * problem_matrices(task)) continue;
+        status = pm_dequantize(&weight->desc, &weight->source, (uint64_t)id, 1, values, error);
+        for (uint64_t i = 0; status == PM_OK && i < task->k; i++)
+            *reference_at(self, line, i) =
+                (expectation){.value = values[i], .size = fabsf(values[i])};
+    }
+    free(values);
+    return status;
+}
+
+pm_status reference_make(reference *self, const inputs *data, const matrices *weight,
+                         const matrices *gate, uint64_t budget, size_t threads, pm_error *error) {
+    const problem *task = &data->task;
+    uint64_t lines = array_lines(&data->y), columns = data->y.columns;
+    double excess = (double)lines * (double)task->m * (double)task->k / (double)budget;
+    /* An odd stride meets every position in a tile. */
+    uint64_t stride = task->gather ? 1 : (uint64_t)fmin(ceil(excess), (double)columns) | 1;
+    self->stride = smaller(stride, columns);
+    self->per_line = divide_up(columns, self->stride);
+    self->elements = calloc(lines, self->per_line * sizeof *self->elements);
+    if (!self->elements) return OUT_OF_MEMORY(error);
+    if (task->gather) return solve_gather(self, data, weight, error);
+    solver work = {.result = self,
+                   .data = data,
+                   .weights = {weight, task->gated ? gate : NULL},
+                   .error = error};
+    return solve_product(&work, threads);
+}
+
+void reference_release(reference *self) {
+    free(self->elements);
+    *self = (reference){0};
+}
