@@ -11,6 +11,8 @@ static const struct {
     {"devices", "List the CPU and the GPUs", devices_command},
     {"inspect", "List a model's tensors and their sizes", inspect_command},
     {"run", "Multiply activations by one tensor of a model", run_command},
+    {"check", "Verify every route against float64", check_command},
+    {"bench", "Time products, alone or against ggml", bench_command},
 };
 
 static void print_help(FILE *stream) {

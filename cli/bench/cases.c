@@ -1,0 +1,220 @@
+#include "cases.h"
+
+#include "problem/basics.h"
+#include "problem/tensors.h"
+
+#include <errno.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+enum { USUAL_SLOTS = 8, LARGEST_BATCH = 128, MOST_COLUMNS = 64 };
+
+static const size_list USUAL_TOKENS = {{1, 16, 512}, 3};
+
+static bool is_dense(const pm_format_info *format) { return format->bits >= 16; }
+
+problem case_problem(const bench_case *self) {
+    problem task = {.format = self->format.name, .m = self->m, .n = self->n, .k = self->k};
+    task.unpacked = strcmp(self->class_name, "attention") == 0;
+    task.batch[0] = task.weight_batch[0] = self->batch;
+    if (self->experts) {
+        task.experts = self->experts;
+        task.batch[0] = self->used;
+        task.id_values = IDS_CONSECUTIVE;
+        task.x.shared[0] = true;
+        task.y.order = B0_ROW_B1;
+    }
+    return problem_completed(task);
+}
+
+static const char *class_of(const bench_case *self) {
+    if (self->experts) return "moe";
+    if (self->batch > 1 && is_dense(&self->format)) return "attention";
+    if (self->n == 1) return "decode";
+    return self->n <= LARGEST_BATCH ? "batch" : "prefill";
+}
+
+/* Fills in the format, and the class if there is none. */
+static pm_status complete(bench_case *self, const char *format, pm_error *error) {
+    self->format = (pm_format_info)PM_INIT(pm_format_info);
+    PASS_ON(pm_format_describe(format, &self->format, error));
+    self->batch = larger(self->batch, 1);
+    if (self->experts && !self->used) self->used = smaller(USUAL_SLOTS, self->experts);
+    if (!*self->class_name)
+        snprintf(self->class_name, sizeof self->class_name, "%s", class_of(self));
+    if (!self->m || !self->n || !self->k)
+        return REFUSE(error, PM_ERROR_ARGUMENT, "m, n and k must be at least 1");
+    if (self->used > self->experts)
+        return REFUSE(error, PM_ERROR_ARGUMENT, "more experts are used than there are");
+    if (self->experts && self->batch > 1)
+        return REFUSE(error, PM_ERROR_ARGUMENT, "a product has a batch or experts, not both");
+    if (self->n * larger(self->batch, self->used) > INT32_MAX)
+        return REFUSE(error, PM_ERROR_ARGUMENT, "tokens times batches must be below 2^31");
+    problem task = case_problem(self);
+    if (task.unpacked && (self->experts || !is_dense(&self->format)))
+        return REFUSE(error, PM_ERROR_ARGUMENT, "attention takes f32, f16 or bf16 and no experts");
+    pm_weight_desc desc = {.struct_size = sizeof desc,
+                           .format = format,
+                           .m = self->m,
+                           .k = self->k,
+                           .count = problem_matrices(&task)};
+    pm_target sizes = PM_INIT(pm_target);
+    return pm_source_sizes(&desc, &sizes, error);
+}
+
+static int append(case_list *list, const case_request *request, const bench_case *item) {
+    bool listed = !request->tokens.count;
+    for (size_t i = 0; i < request->tokens.count; i++)
+        listed = listed || request->tokens.sizes[i] == item->n;
+    if (!listed || !list_matches(request->classes, item->class_name) ||
+        !formats_hold(request->formats, item->format.name))
+        return STATUS_OK;
+    bench_case *grown = realloc(list->cases, (list->count + 1) * sizeof *grown);
+    if (!grown) return FAIL("out of memory");
+    list->cases = grown;
+    list->cases[list->count++] = *item;
+    return STATUS_OK;
+}
+
+static int append_each_n(case_list *list, const case_request *request, const char *format,
+                         const bench_case *shape, const size_list *tokens) {
+    for (size_t i = 0; i < tokens->count; i++) {
+        pm_error error;
+        bench_case item = *shape;
+        item.n = tokens->sizes[i];
+        item.floor = item.target = NAN;
+        TRY(checked(complete(&item, format, &error), &error));
+        TRY(append(list, request, &item));
+    }
+    return STATUS_OK;
+}
+
+static const size_list *tokens_of(const case_request *request) {
+    return request->tokens.count ? &request->tokens : &USUAL_TOKENS;
+}
+
+int cases_from_shape(case_list *list, const case_request *request) {
+    const bench_case shape = {.m = request->m,
+                              .k = request->k,
+                              .batch = request->batch,
+                              .experts = request->experts,
+                              .used = request->used};
+    const char *formats = request->formats;
+    for (list_item format; list_next(&formats, &format);)
+        TRY(append_each_n(list, request, format.text, &shape, tokens_of(request)));
+    return STATUS_OK;
+}
+
+int cases_from_model(case_list *list, const case_request *request, const pm_file *file) {
+    size_t *indices, count;
+    tensor_filter filter = {.names = request->tensors, .formats = request->formats};
+    TRY(tensors_choose(file, &filter, &indices, &count));
+    int status = STATUS_OK;
+    for (size_t i = 0; i < count && status == STATUS_OK; i++) {
+        pm_tensor_info info = PM_INIT(pm_tensor_info);
+        pm_file_tensor(file, indices[i], &info, NULL);
+        bench_case shape = {
+            .m = info.m, .k = info.k, .tensor = info.name, .tensor_index = indices[i]};
+        if (info.count > 1) {
+            shape.experts = info.count;
+            shape.used = smaller(request->used, info.count);
+        }
+        status = append_each_n(list, request, info.format, &shape, tokens_of(request));
+    }
+    free(indices);
+    return status;
+}
+
+int cases_built_in(case_list *list, const case_request *request, bool large) {
+    static const char *const formats[] = {"q4_K", "q6_K"};
+    static const size_list few_tokens = {{1, 16, 64}, 3};
+    const bench_case shape = {.m = large ? 4096 : 512, .k = large ? 14336 : 1024};
+    const size_list *tokens = large || request->tokens.count ? tokens_of(request) : &few_tokens;
+    for (size_t i = 0; i < COUNT_OF(formats); i++)
+        TRY(append_each_n(list, request, formats[i], &shape, tokens));
+    return STATUS_OK;
+}
+
+/* One line of a file of cases, cut at blanks. */
+typedef struct fields {
+    char line[2048];
+    const char *texts[MOST_COLUMNS];
+    size_t count;
+} fields;
+
+static void split(fields *self, const char *line) {
+    char *state;
+    snprintf(self->line, sizeof self->line, "%s", line);
+    self->count = 0;
+    for (char *text = strtok_r(self->line, " \t\r\n", &state); text && self->count < MOST_COLUMNS;
+         text = strtok_r(NULL, " \t\r\n", &state))
+        self->texts[self->count++] = text;
+}
+
+/* NULL if there is no such column, or it holds "-". */
+static const char *field(const fields *header, const fields *row, const char *name) {
+    for (size_t i = 0; i < header->count && i < row->count; i++)
+        if (strcmp(header->texts[i], name) == 0 && strcmp(row->texts[i], "-") != 0)
+            return row->texts[i];
+    return NULL;
+}
+
+static pm_status read_row(const fields *header, const fields *row, bench_case *item,
+                          pm_error *error) {
+    const char *size_names[] = {"m", "n", "k", "batch", "experts", "used"};
+    uint64_t *sizes[] = {&item->m, &item->n, &item->k, &item->batch, &item->experts, &item->used};
+    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
+        const char *text = field(header, row, size_names[i]);
+        if (text && !parse_size(text, sizes[i]))
+            return REFUSE(error, PM_ERROR_BAD_FILE, "%s is '%s', not a whole number below 2^31",
+                          size_names[i], text);
+    }
+    const char *time_names[] = {"floor", "target"};
+    double *times[] = {&item->floor, &item->target};
+    for (size_t i = 0; i < COUNT_OF(times); i++) {
+        const char *text = field(header, row, time_names[i]);
+        char *end = NULL;
+        *times[i] = text ? strtod(text, &end) : NAN;
+        if (text && (*end || !(*times[i] > 0)))
+            return REFUSE(error, PM_ERROR_BAD_FILE, "%s is '%s', not a number above 0",
+                          time_names[i], text);
+    }
+    const char *name = field(header, row, "class"), *format = field(header, row, "type");
+    if (!format) return REFUSE(error, PM_ERROR_BAD_FILE, "a case needs class, type, m, n and k");
+    snprintf(item->class_name, sizeof item->class_name, "%s", name ? name : "");
+    return complete(item, format, error);
+}
+
+static int read_cases(case_list *list, const case_request *request, const char *path, FILE *file) {
+    fields header, row;
+    char line[sizeof row.line];
+    split(&header, "class type m n k batch experts used");
+    for (size_t number = 1; fgets(line, sizeof line, file); number++) {
+        if (strlen(line) == sizeof line - 1)
+            return FAIL("%s:%zu: the line is too long", path, number);
+        const char *text = line + strspn(line, " \t");
+        bool comment = *text == '#';
+        split(&row, text + comment);
+        if (row.count > 1 && strcmp(row.texts[0], "class") == 0 &&
+            strcmp(row.texts[1], "type") == 0) {
+            split(&header, text + comment);
+        } else if (row.count && !comment) {
+            pm_error error;
+            bench_case item = {0};
+            if (read_row(&header, &row, &item, &error) != PM_OK)
+                return FAIL("%s:%zu: %s", path, number, error.message);
+            TRY(append(list, request, &item));
+        }
+    }
+    return ferror(file) ? FAIL("cannot read '%s': %s", path, strerror(errno)) : STATUS_OK;
+}
+
+int cases_from_file(case_list *list, const case_request *request, const char *path) {
+    FILE *file = fopen(path, "r");
+    if (!file) return FAIL("cannot open '%s': %s", path, strerror(errno));
+    int status = read_cases(list, request, path, file);
+    fclose(file);
+    return status;
+}

@@ -1,0 +1,251 @@
+#include "table.h"
+
+#include "problem/basics.h"
+#include "progress.h"
+#include "shared.h"
+#include "text.h"
+
+#include <inttypes.h>
+#include <math.h>
+#include <string.h>
+
+typedef struct row {
+    const bench_case *item;
+    const standings *result;
+    const entrant *ours;
+    double seconds;
+    double ratio; /* the peer's time over ours */
+    bool cut;
+} row;
+
+static bool is_cut(const table *self, const standings *result, const entrant *each) {
+    return each && verdict_passed(&each->outcome) &&
+           (each->products < METHOD_PRODUCTS || each->samples < METHOD_SAMPLES ||
+            result->copies < result->wanted_copies || self->settings->warmup < METHOD_WARMUP);
+}
+
+static void begin_json(table *self) {
+    const bench_settings *settings = self->settings;
+    const ggml_library *ggml = settings->ggml;
+    json_writer *json = &self->json;
+    json_begin_object(json, NULL);
+    json_put_text(json, "version", pm_version());
+    json_put_device(json, "device", &settings->device);
+    json_put_text(json, "precision", precision_name(settings->precision));
+    json_put_number(json, "budget_seconds", settings->seconds);
+    json_put_number(json, "warmup_seconds", settings->warmup);
+    if (ggml) {
+        json_begin_object(json, "peer");
+        json_put_text(json, "name", "ggml");
+        json_put_text(json, "version", ggml->api.version());
+        json_put_text(json, "library", ggml->path);
+        json_put_text(json, "device", ggml->api.backend_dev_name(ggml->device));
+        json_end_object(json);
+    } else {
+        json_put_null(json, "peer");
+    }
+    json_begin_array(json, "results");
+}
+
+static void begin_text(const table *self) {
+    const bench_settings *settings = self->settings;
+    const ggml_library *ggml = settings->ggml;
+    printf("%s: ", settings->device.id);
+    print_escaped(stdout, settings->device.name);
+    printf(", precision %s", precision_name(settings->precision));
+    if (ggml)
+        printf(", against ggml %s on %s", ggml->api.version(),
+               ggml->api.backend_dev_name(ggml->device));
+    printf("\n\n%-9s %-*s %6s %5s %6s %6s %10s  %7s %7s %7s  %-*s", "class", self->format_width,
+           "type", "m", "n", "k", "batch", "us", "GB/s", "TFLOPS", "error", self->route_width,
+           "route");
+    if (settings->routes) printf(" %10s", "estimate");
+    if (ggml) printf(" %10s  %7s %6s", "ggml us", "error", "ratio");
+    if (self->has_targets) printf(" %7s %7s", "target", "floor");
+    puts(settings->model ? "  tensor" : "");
+}
+
+void table_begin(table *self, const case_list *list) {
+    const pm_context *context = self->settings->context;
+    self->json.stream = stdout;
+    self->format_width = (int)strlen("type");
+    for (const bench_case *item = list->cases; item < list->cases + list->count; item++) {
+        self->has_targets = self->has_targets || item->target > 0 || item->floor > 0;
+        self->format_width = (int)larger((uint64_t)self->format_width, strlen(item->format.name));
+    }
+    for (size_t i = 0; i < pm_route_count(context); i++) {
+        pm_route_info route = PM_INIT(pm_route_info);
+        if (pm_route_describe(context, i, NULL, &route, NULL) == PM_OK)
+            self->route_width = (int)larger((uint64_t)self->route_width, strlen(route.name) + 2);
+    }
+    if (self->as_json)
+        begin_json(self);
+    else
+        begin_text(self);
+    fflush(stdout);
+}
+
+static void put_measurement(json_writer *json, const entrant *each) {
+    json_put_number(json, "microseconds", entrant_seconds(each) * 1e6);
+    json_put_number(json, "error", each->outcome.error);
+    json_put_text(json, "failure", verdict_passed(&each->outcome) ? NULL : each->outcome.fault);
+    json_put_count(json, "products", each->products);
+    json_put_count(json, "samples", each->samples);
+}
+
+static void put_row(json_writer *json, const row *line) {
+    const bench_case *item = line->item;
+    const pm_route_info *route = &line->ours->route;
+    json_begin_object(json, NULL);
+    json_put_text(json, "class", item->class_name);
+    json_put_text(json, "tensor", item->tensor);
+    json_put_text(json, "format", item->format.name);
+    json_put_count(json, "m", item->m);
+    json_put_count(json, "n", item->n);
+    json_put_count(json, "k", item->k);
+    json_put_count(json, "batch", item->batch);
+    json_put_count(json, "experts", item->experts);
+    json_put_count(json, "used", item->used);
+    json_put_text(json, "route", route->name);
+    json_put_text(json, "family", route->family);
+    json_put_text(json, "precision", route->name ? precision_name(route->precision) : NULL);
+    json_put_bool(json, "chosen", line->ours->chosen);
+    put_measurement(json, line->ours);
+    json_put_count(json, "copies", line->result->copies);
+    json_put_bool(json, "cut", line->cut);
+    json_put_number(json, "device_microseconds", entrant_device_seconds(line->ours) * 1e6);
+    json_put_number(json, "estimated_microseconds", route->estimated_seconds * 1e6);
+    json_put_number(json, "gigabytes_per_second", line->result->weight_bytes / line->seconds / 1e9);
+    json_put_number(json, "teraflops", line->result->operations / line->seconds / 1e12);
+    json_put_number(json, "target_microseconds", item->target);
+    json_put_number(json, "floor_microseconds", item->floor);
+    if (line->result->peer) {
+        json_begin_object(json, "peer");
+        put_measurement(json, line->result->peer);
+        json_put_number(json, "ratio", line->ratio);
+        json_end_object(json);
+    } else {
+        json_put_null(json, "peer");
+    }
+    json_end_object(json);
+}
+
+/* With at least three digits that count. */
+static void print_number(int width, double value) {
+    if (isnan(value))
+        printf(" %*s", width, "-");
+    else if (value < 1)
+        printf(" %*.*f", width, value < 0.01 ? 5 : 3, value);
+    else
+        printf(" %*.*f", width, value < 10 ? 2 : value < 1000 ? 1 : 0, value);
+}
+
+static void print_time(const table *self, const standings *result, const entrant *each) {
+    if (isnan(entrant_seconds(each)) && !each->is_peer)
+        printf(" %10s", "FAILED");
+    else
+        print_number(10, entrant_seconds(each) * 1e6);
+    putchar(is_cut(self, result, each) ? '~' : ' ');
+}
+
+static void print_error(const entrant *each) {
+    if (isnan(each->outcome.error))
+        printf(" %7s", "-");
+    else
+        printf(" %7.1e", each->outcome.error);
+}
+
+static void print_row(const table *self, const row *line) {
+    const bench_case *item = line->item;
+    const entrant *ours = line->ours, *peer = line->result->peer;
+    char batch[48], route[64];
+    snprintf(batch, sizeof batch, "%" PRIu64, item->batch);
+    if (item->experts)
+        snprintf(batch, sizeof batch, "%" PRIu64 "/%" PRIu64, item->used, item->experts);
+    snprintf(route, sizeof route, "%s%s", ours->route.name ? ours->route.name : "-",
+             self->settings->routes && ours->chosen ? " *" : "");
+    print_padded(stdout, item->class_name, 9);
+    printf(" %-*s %6" PRIu64 " %5" PRIu64 " %6" PRIu64 " %6s", self->format_width,
+           item->format.name, item->m, item->n, item->k, batch);
+    print_time(self, line->result, ours);
+    print_number(7, line->result->weight_bytes / line->seconds / 1e9);
+    print_number(7, line->result->operations / line->seconds / 1e12);
+    print_error(ours);
+    printf("  %-*s", self->route_width, route);
+    if (self->settings->routes) print_number(10, ours->route.estimated_seconds * 1e6);
+    if (peer) {
+        print_time(self, line->result, peer);
+        print_error(peer);
+        print_number(6, line->ratio);
+    } else if (self->settings->ggml) {
+        printf(" %10s  %7s %6s", "-", "-", "-");
+    }
+    if (self->has_targets) print_number(7, item->target);
+    if (self->has_targets) print_number(7, item->floor);
+    if (item->tensor) fputs("  ", stdout);
+    if (item->tensor) print_escaped(stdout, item->tensor);
+    putchar('\n');
+}
+
+static void report_case(pm_log_level level, const bench_case *item, const char *who,
+                        const char *what) {
+    report(level, "%s m=%" PRIu64 " n=%" PRIu64 " k=%" PRIu64 "%s%s: %s", item->format.name,
+           item->m, item->n, item->k, who ? ", " : "", who ? who : "", what);
+}
+
+void table_add(table *self, const bench_case *item, const standings *result) {
+    const entrant *peer = result->peer;
+    progress_clear();
+    if (!result->routes) report_case(PM_LOG_WARNING, item, NULL, "no matching route applies");
+    if (peer && !verdict_passed(&peer->outcome))
+        report_case(PM_LOG_WARNING, item, "the peer", peer->outcome.fault);
+    if (!self->as_json && self->rows && result->routes > 1) putchar('\n');
+    for (size_t i = 0; i < result->routes; i++) {
+        const entrant *ours = &result->entrants[i];
+        row line = {item, result, ours, entrant_seconds(ours), NAN, is_cut(self, result, ours)};
+        if (peer) line.ratio = entrant_seconds(peer) / line.seconds;
+        line.cut = line.cut || is_cut(self, result, peer);
+        self->any_cut = self->any_cut || line.cut;
+        self->rows++;
+        if (i == 0 && line.ratio > 0) {
+            self->ratios++;
+            self->ratio_logarithms += log(line.ratio);
+        }
+        if (self->as_json)
+            put_row(&self->json, &line);
+        else
+            print_row(self, &line);
+        fflush(stdout);
+        if (verdict_passed(&ours->outcome)) continue;
+        self->failures++;
+        report_case(PM_LOG_ERROR, item, ours->route.name, ours->outcome.fault);
+    }
+}
+
+void table_add_failure(table *self, const bench_case *item, const pm_error *error) {
+    entrant none = {.outcome = verdict_of_error(error), .route.estimated_seconds = NAN};
+    table_add(self, item, &(standings){.entrants = &none, .routes = 1});
+}
+
+void table_end(table *self) {
+    const bench_settings *settings = self->settings;
+    double mean = self->ratios ? exp(self->ratio_logarithms / (double)self->ratios) : NAN;
+    progress_clear();
+    if (self->as_json) {
+        json_end_array(&self->json);
+        json_put_number(&self->json, "mean_ratio", mean);
+        json_put_count(&self->json, "failures", self->failures);
+        json_end_object(&self->json);
+        return;
+    }
+    if (self->ratios || settings->routes || self->any_cut) putchar('\n');
+    if (self->ratios)
+        printf("Geometric mean of ggml's time over %s: %.2fx in %zu case%s.\n",
+               settings->routes ? "the fastest route's" : "ours", mean, self->ratios,
+               self->ratios == 1 ? "" : "s");
+    if (settings->routes) puts("* The planner's choice.");
+    if (self->any_cut)
+        printf("~ The method was cut: fewer products, copies or samples, or less warm-up, to fit "
+               "--seconds %g%s.\n",
+               settings->seconds, settings->routes ? " or as the route is far behind" : "");
+}

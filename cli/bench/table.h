@@ -1,0 +1,25 @@
+/* Prints the results as a table or as JSON, each row as soon as it is known. */
+#ifndef CLI_BENCH_TABLE_H
+#define CLI_BENCH_TABLE_H
+
+#include "contest.h"
+#include "json.h"
+
+/* Start it with the first two fields. */
+typedef struct table {
+    const bench_settings *settings;
+    bool as_json;
+    json_writer json;
+    bool has_targets, any_cut;
+    int format_width, route_width;
+    size_t rows, failures, ratios;
+    double ratio_logarithms;
+} table;
+
+void table_begin(table *self, const case_list *list);
+/* Both also report each fault on stderr. */
+void table_add(table *self, const bench_case *item, const standings *result);
+void table_add_failure(table *self, const bench_case *item, const pm_error *error);
+void table_end(table *self);
+
+#endif

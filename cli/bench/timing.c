@@ -1,0 +1,131 @@
+#include "timing.h"
+
+#include "problem/basics.h"
+#include "progress.h"
+
+#include <math.h>
+#include <string.h>
+
+/* A first run that is longer than this is all product and no start-up. */
+static const double LONG_RUN = 5;
+
+static bool is_running(const entrant *self) { return verdict_passed(&self->outcome); }
+
+/* Gives the seconds for one product. */
+static bool run(entrant *self, double *wall, double *device) {
+    if (!is_running(self)) return false;
+    pm_error error;
+    double start = seconds_now();
+    if (self->run(self, device, &error) != PM_OK) {
+        self->outcome = verdict_of_error(&error);
+        return false;
+    }
+    *wall = (seconds_now() - start) / (double)self->products;
+    *device /= (double)self->products;
+    return true;
+}
+
+static void take_sample(entrant *self) {
+    if (run(self, &self->wall[self->samples], &self->device[self->samples])) self->samples++;
+}
+
+static void run_untimed(entrant *self) {
+    double wall, device;
+    run(self, &wall, &device);
+}
+
+void timing_first_run(entrant *self) {
+    self->products = 1;
+    take_sample(self);
+    self->rough = self->wall[0];
+}
+
+/* The first run may have compiled, or faulted pages in, so it takes another to see the pace. */
+static void refine_rough(entrant *self, double seconds) {
+    if (self->rough > fmax(seconds, LONG_RUN)) return;
+    for (int round = 0; round < 2; round++) {
+        self->samples = 0;
+        take_sample(self);
+        double taken = self->device[0] > 0 ? self->device[0] : self->wall[0];
+        self->rough = fmin(self->rough, taken);
+        if (self->rough * METHOD_PRODUCTS > seconds) break;
+    }
+}
+
+static uint64_t how_many(double seconds, double each, uint64_t most) {
+    return (uint64_t)fmax(1, fmin(seconds / each, (double)most));
+}
+
+/* Our fastest entrant, or NULL. */
+static entrant *leader(entrant *all, size_t count, double (*pace)(const entrant *)) {
+    entrant *best = NULL;
+    for (entrant *each = all; each < all + count; each++)
+        if (is_running(each) && !each->is_peer && (!best || pace(each) < pace(best))) best = each;
+    return best;
+}
+
+static double rough_seconds(const entrant *self) { return self->rough; }
+
+void timing_plan(entrant *all, size_t count, double seconds) {
+    for (size_t i = 0; i < count; i++) refine_rough(&all[i], seconds);
+    const entrant *best = leader(all, count, rough_seconds);
+    for (entrant *each = all; each < all + count; each++) {
+        double sample_seconds = seconds / METHOD_SAMPLES;
+        /* Rough times are noisy, so only routes well past the ratio have their sample shortened. */
+        double far_behind = best ? 2 * HOPELESS_RATIO * best->rough : INFINITY;
+        each->hopeless = !each->is_peer && each->rough > far_behind;
+        if (each->hopeless) sample_seconds = fmin(sample_seconds, far_behind * METHOD_PRODUCTS);
+        each->products = how_many(sample_seconds, each->rough, METHOD_PRODUCTS);
+        each->wanted_samples =
+            each->products > 1 ? METHOD_SAMPLES : how_many(seconds, each->rough, METHOD_SAMPLES);
+        /* With time for one product only, the one that has just run is the sample. */
+        if (each->wanted_samples > 1) each->samples = 0;
+    }
+}
+
+static void warm_up(entrant *all, size_t count, double seconds) {
+    const entrant *best = leader(all, count, rough_seconds);
+    double end = seconds_now() + seconds;
+    /* A recording's first submission may cost more than the rest. */
+    for (entrant *each = all; each < all + count; each++)
+        if (each->products > 1 && !each->hopeless) run_untimed(each);
+    for (bool ran = true; ran && seconds_now() < end;) {
+        ran = false;
+        for (entrant *each = all; each < all + count; each++) {
+            if (!is_running(each) || each->rough > seconds || (each != best && !each->is_peer))
+                continue;
+            run_untimed(each);
+            ran = true;
+        }
+    }
+}
+
+void timing_measure(entrant *all, size_t count, double warmup) {
+    warm_up(all, count, warmup);
+    for (uint64_t round = 0; round < METHOD_SAMPLES; round++) {
+        for (entrant *each = all; each < all + count; each++)
+            if (each->samples == round && round < each->wanted_samples &&
+                (round == 0 || !each->hopeless))
+                take_sample(each);
+        const entrant *best = round == 0 ? leader(all, count, entrant_seconds) : NULL;
+        for (entrant *each = all; best && each < all + count; each++)
+            each->hopeless =
+                !each->is_peer && entrant_seconds(each) > HOPELESS_RATIO * entrant_seconds(best);
+    }
+}
+
+static double median(const entrant *self, const double *values) {
+    if (!is_running(self) || !self->samples) return NAN;
+    double sorted[METHOD_SAMPLES];
+    for (size_t i = 0; i < self->samples; i++) {
+        size_t place = i;
+        for (; place > 0 && sorted[place - 1] > values[i]; place--)
+            sorted[place] = sorted[place - 1];
+        sorted[place] = values[i];
+    }
+    return (sorted[(self->samples - 1) / 2] + sorted[self->samples / 2]) / 2;
+}
+
+double entrant_seconds(const entrant *self) { return median(self, self->wall); }
+
+double entrant_device_seconds(const entrant *self) { return median(self, self->device); }

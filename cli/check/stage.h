@@ -1,0 +1,38 @@
+/* A trial's data on the device, and one run of it by one route. */
+#ifndef CLI_CHECK_STAGE_H
+#define CLI_CHECK_STAGE_H
+
+#include "plan.h"
+#include "problem/verdict.h"
+
+enum { MOST_PARTS = 3 };
+
+/* One product or gather. */
+typedef struct part {
+    inputs data;
+    matrices host, gate_host;
+    resident weight, gate;
+    const struct part *weight_owner; /* itself, or the part whose weight it shares */
+    reference expected;              /* empty if its output does not matter */
+} part;
+
+/* Part 0 is the trial's own problem; the others are its company. */
+typedef struct stage {
+    const trial *item;
+    part parts[MOST_PARTS];
+    size_t count;
+    pm_buffer *some_y; /* for describing part 0 */
+} stage;
+
+/* `model` may be NULL. It leaves something to release even when it fails. */
+pm_status stage_make(stage *self, const trial *item, const pm_file *model, size_t threads,
+                     pm_error *error);
+void stage_release(stage *self);
+
+/* Lists the routes that apply and that the trial's patterns match. A gather has one, "gather".
+ * `routes` has room for all of the context's. */
+pm_status stage_routes(const stage *self, pm_route_info *routes, size_t *count, pm_error *error);
+/* Many threads may run routes on one stage. */
+verdict stage_run(const stage *self, const pm_route_info *route);
+
+#endif
