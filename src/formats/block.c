@@ -12,7 +12,7 @@ static pm_sizes measure(const pm_shape *shape, uint64_t rows) {
                           rows * (shape->k / format->k_multiple) * format->importer->block->bytes};
 }
 
-static span find_span(const pm_shape *shape, pm_place place) {
+static inline span find_span(const pm_shape *shape, pm_place place) {
     /* A block's weights are a power of two, and a division would show in the time of a strip. */
     int shift = __builtin_ctz(shape->format.k_multiple);
     size_t bytes = shape->format.importer->block->bytes;
@@ -22,33 +22,67 @@ static span find_span(const pm_shape *shape, pm_place place) {
                   .weights = shape->format.k_multiple};
 }
 
-static inline void read_runs(uint32_t bits, pm_plane plane, span blocks,
-                             const uint8_t *restrict bytes, uint8_t *restrict codes) {
-    uint64_t mask = PM_EACH_BYTE((1u << bits) - 1);
-    size_t run = plane.run, fields = 8 / bits;
-    for (size_t b = 0; b < blocks.count; b++, bytes += blocks.bytes) {
-        for (size_t at = 0; at < blocks.weights / fields; at += run, codes += run * fields) {
-            for (size_t i = 0; i < run; i += 8) {
-                uint64_t word = pm_load(bytes + at + i, 8);
-                for (size_t f = 0; f < fields; f++)
-                    pm_store_or(codes + f * run + i, 8, (word >> f * bits & mask) << plane.shift);
-            }
+/* Up to two words at once, which compilers turn into one vector. */
+static inline void read_words(uint32_t bits, size_t run, uint32_t shift,
+                              const uint8_t *restrict bytes, uint8_t *restrict codes) {
+    size_t size = run < 16 ? 8 : 16;
+    uint8_t packed[16];
+    memcpy(packed, bytes, size);
+    for (uint32_t f = 0; f < 8 / bits; f++, codes += run) {
+        for (size_t i = 0; i < size; i += 8) {
+            uint64_t fields = pm_load(packed + i, 8) >> f * bits & PM_EACH_BYTE((1u << bits) - 1);
+            pm_store(codes + i, 8, shift ? pm_load(codes + i, 8) | fields << shift : fields);
         }
     }
 }
 
+static inline void read_runs(pm_plane plane, span blocks, const uint8_t *restrict bytes,
+                             uint8_t *restrict codes) {
+    size_t fields = 8 / plane.bits;
+    for (size_t b = 0; b < blocks.count; b++, bytes += blocks.bytes) {
+        for (size_t at = 0; at < blocks.weights / fields; at += plane.run) {
+            for (size_t i = 0; i < plane.run; i += 16)
+                read_words(plane.bits, plane.run, plane.shift, bytes + at + i, codes + i);
+            codes += plane.run * fields;
+        }
+    }
+}
+
+static inline void read_streams(pm_plane plane, span blocks, const uint8_t *restrict bytes,
+                                uint8_t *restrict codes) {
+    for (size_t b = 0; b < blocks.count; b++, bytes += blocks.bytes, codes += blocks.weights) {
+        if (plane.shift == 0) {
+            pm_read_stream(bytes, plane.bits, (uint32_t)blocks.weights, codes);
+            continue;
+        }
+        for (size_t i = 0; i < blocks.weights / 8; i++)
+            pm_store_or(codes + 8 * i, 8, pm_spread_bits[bytes[i]] << plane.shift);
+    }
+}
+
+#define PLANE_KEY(bits, run, shift) ((bits) << 16 | (run) << 8 | (shift))
+#define READ_WITH_CONSTANTS(bits, run, shift)                                                      \
+    case PLANE_KEY(bits, run, shift):                                                              \
+        read_runs((pm_plane){0, bits, run, shift}, blocks, bytes, codes);                          \
+        break
+
 static void read_plane(pm_plane plane, span blocks, const uint8_t *first, uint8_t *codes) {
     const uint8_t *bytes = first + plane.at;
     if (plane.run == 1) {
-        for (size_t b = 0; b < blocks.count; b++)
-            pm_read_stream(bytes + b * blocks.bytes, plane.bits, plane.shift,
-                           (uint32_t)blocks.weights, codes + b * blocks.weights);
-    } else if (plane.bits == 4) {
-        read_runs(4, plane, blocks, bytes, codes);
-    } else if (plane.bits == 2) {
-        read_runs(2, plane, blocks, bytes, codes);
-    } else if (plane.bits == 1) {
-        read_runs(1, plane, blocks, bytes, codes);
+        read_streams(plane, blocks, bytes, codes);
+        return;
+    }
+    /* The cases are only for speed. */
+    switch (PLANE_KEY(plane.bits, plane.run, plane.shift)) {
+        READ_WITH_CONSTANTS(4, 8, 0);
+        READ_WITH_CONSTANTS(4, 16, 0);
+        READ_WITH_CONSTANTS(4, 32, 0);
+        READ_WITH_CONSTANTS(4, 64, 0);
+        READ_WITH_CONSTANTS(2, 32, 0);
+        READ_WITH_CONSTANTS(2, 32, 4);
+        READ_WITH_CONSTANTS(1, 32, 2);
+        READ_WITH_CONSTANTS(1, 32, 4);
+    default: read_runs(plane, blocks, bytes, codes);
     }
 }
 
@@ -68,16 +102,20 @@ static void write_plane(pm_plane plane, size_t weights, const uint8_t *codes, ui
     }
 }
 
-static void read_scales(const pm_scheme *scheme, const pm_block *form, const uint8_t *block,
-                        size_t index, pm_strip *strip) {
+static void read_halves(span blocks, const uint8_t *restrict bytes, uint32_t *restrict halves) {
+    for (size_t b = 0; b < blocks.count; b++)
+        halves[b] = (uint32_t)pm_load(bytes + b * blocks.bytes, 2);
+}
+
+static void read_scales(const pm_scheme *scheme, const pm_block *form, span blocks,
+                        const uint8_t *first, pm_strip *strip) {
     if (form->scale_at == PM_SCATTERED) return;
     if (scheme->scale == PM_SCALE_F16) {
-        strip->scales[index] = (uint32_t)pm_load(block + form->scale_at, 2);
-        if (scheme->has_offset)
-            strip->offsets[index] = (uint32_t)pm_load(block + form->offset_at, 2);
+        read_halves(blocks, first + form->scale_at, strip->scales);
+        if (scheme->has_offset) read_halves(blocks, first + form->offset_at, strip->offsets);
     } else if (pm_scheme_has_two_levels(scheme)) {
-        strip->outer_scale = (uint16_t)pm_load(block + form->scale_at, 2);
-        if (scheme->has_offset) strip->outer_offset = (uint16_t)pm_load(block + form->offset_at, 2);
+        strip->outer_scale = (uint16_t)pm_load(first + form->scale_at, 2);
+        if (scheme->has_offset) strip->outer_offset = (uint16_t)pm_load(first + form->offset_at, 2);
     }
 }
 
@@ -95,11 +133,11 @@ static void read_blocks(const pm_shape *shape, const pm_source *source, pm_place
     const pm_block *form = shape->format.importer->block;
     span blocks = find_span(shape, place);
     const uint8_t *block = (const uint8_t *)source->data + blocks.offset;
-    for (size_t p = 0; p < 2; p++) read_plane(form->planes[p], blocks, block, strip->codes);
-    for (size_t b = 0; b < blocks.count; b++, block += blocks.bytes) {
-        read_scales(&shape->format.scheme, form, block, b, strip);
-        if (form->read) form->read(block, b, strip);
-    }
+    for (size_t p = 0; p < 2 && form->planes[p].bits; p++)
+        read_plane(form->planes[p], blocks, block, strip->codes);
+    read_scales(&shape->format.scheme, form, blocks, block, strip);
+    if (!form->read) return;
+    for (size_t b = 0; b < blocks.count; b++) form->read(block + b * blocks.bytes, b, strip);
 }
 
 static void write_blocks(const pm_shape *shape, const pm_strip *strip, pm_place place,

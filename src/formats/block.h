@@ -10,19 +10,19 @@
 typedef struct pm_plane {
     uint8_t at;    /* its first byte */
     uint8_t bits;  /* 1, 2 or 4; 0: no plane */
-    uint8_t run;   /* 1 or a multiple of 8 */
-    uint8_t shift; /* where the field goes in the code */
+    uint8_t run;   /* 1, 8, 16, 32 or 64 */
+    uint8_t shift; /* where the field goes in the code; with a run of 1, only for 1 bit */
 } pm_plane;
 
 enum { PM_SCATTERED = 0xffff }; /* a scale_at that leaves the scale to read and write */
 
 struct pm_block {
     uint32_t bytes;
-    pm_plane planes[2];
+    pm_plane planes[2]; /* the low bits, and the high ones */
     /* Where the f16 scale and offset lie, if the scheme has f16 scales or two levels. */
     uint32_t scale_at, offset_at;
     /* Whatever else the block holds, or NULL. `index` counts the strip's blocks. Both come last,
-     * and find zero bits in all that the fields above do not describe. */
+     * and `write` finds zero bits in all that the fields above do not describe. */
     void (*read)(const uint8_t *block, size_t index, pm_strip *strip);
     void (*write)(const pm_strip *strip, size_t index, uint8_t *block);
 };

@@ -13,10 +13,8 @@ static pm_sizes measure(const pm_shape *shape, uint64_t rows) {
 
 static void read_floats(const pm_shape *shape, const pm_source *source, pm_place place,
                         pm_strip *strip) {
-    size_t size = pm_strip_columns(shape, place) * element_size(shape);
-    uint8_t *bytes = (uint8_t *)strip->words;
-    memcpy(bytes, (const uint8_t *)source->data + strip_offset(shape, place), size);
-    memset(bytes + size, 0, PM_TILE_COLUMNS * element_size(shape) - size);
+    memcpy(strip->words, (const uint8_t *)source->data + strip_offset(shape, place),
+           pm_strip_columns(shape, place) * element_size(shape));
 }
 
 static void write_floats(const pm_shape *shape, const pm_strip *strip, pm_place place,

@@ -34,7 +34,7 @@ typedef struct scale_walk {
     uint32_t step, groups;
 } scale_walk;
 
-static scale_walk start_walk(const pm_shape *shape, pm_place place, size_t scales_size) {
+static inline scale_walk start_walk(const pm_shape *shape, pm_place place, size_t scales_size) {
     uint32_t span = (uint32_t)pm_source_group(shape), column = (uint32_t)place.column;
     uint32_t step = pm_scheme_strip_group(&shape->format.scheme);
     bool padded = place.rows % PADDED_ROWS && scales_size != scale_bytes(shape, place.rows);
@@ -99,7 +99,7 @@ static void read_strip(const pm_shape *shape, const pm_source *source, pm_place 
     if (shape->format.scheme.bits == 8)
         pm_flip_signs(bytes, columns, strip->codes);
     else if (shape->format.scheme.group)
-        pm_read_stream(bytes, 4, 0, columns, strip->codes);
+        pm_read_stream(bytes, 4, columns, strip->codes);
     else
         read_high_first(bytes, columns, strip->codes);
     read_scales(shape, source, place, strip);

@@ -22,16 +22,9 @@ static void store_octet(pm_strip *strip, size_t octet, uint64_t codes) {
     pm_store(strip->codes + 8 * octet, 8, codes);
 }
 
-/* Byte i holds bit i of the index. Where seven signs are stored, the eighth makes their count even.
- */
-#define SIGNS(i)                                                                                   \
-    ((((i)*PM_EACH_BYTE(1) & 0x8040201008040201) + PM_EACH_BYTE(0x7f)) >> 7 & PM_EACH_BYTE(1))
-#define EVEN_SIGNS(i) SIGNS((i) | (0x6996 >> ((i) % 16 ^ (i) / 16) & 1) << 7)
-#define TIMES_4(f, i) f(i), f((i) + 1), f((i) + 2), f((i) + 3)
-#define TIMES_16(f, i) TIMES_4(f, i), TIMES_4(f, (i) + 4), TIMES_4(f, (i) + 8), TIMES_4(f, (i) + 12)
-#define TIMES_64(f, i)                                                                             \
-    TIMES_16(f, i), TIMES_16(f, (i) + 16), TIMES_16(f, (i) + 32), TIMES_16(f, (i) + 48)
-static const uint64_t even_signs[128] = {TIMES_64(EVEN_SIGNS, 0), TIMES_64(EVEN_SIGNS, 64)};
+/* Where seven signs are stored, the eighth makes the count of negative weights even. */
+#define EVEN_SIGNS(i) PM_SPREAD_BITS((i) | (0x6996 >> ((i) % 16 ^ (i) / 16) & 1) << 7)
+static const uint64_t even_signs[128] = {PM_TIMES_64(EVEN_SIGNS, 0), PM_TIMES_64(EVEN_SIGNS, 64)};
 
 static uint64_t seven_signs(uint64_t codes, uint32_t sign_bit) {
     return pm_gather_fields(codes >> sign_bit, 1) & 127;
@@ -118,14 +111,13 @@ static void write_iq2_xs(const pm_strip *strip, size_t index, uint8_t *block) {
     write_scale_nibbles(strip, 16, block + 66);
 }
 
-/* IQ2_S and IQ3_S have a sign for every weight, which is a plane like any other. */
 static void read_iq2_s(const uint8_t *block, size_t index, pm_strip *strip) {
     (void)index;
     for (size_t g = 0; g < 8; g++) {
         uint32_t high = block[66 + g];
         for (size_t i = 0, o = 4 * g; i < 4; i++, o++)
             store_octet(strip, o,
-                        load_octet(strip, o) |
+                        pm_spread_bits[block[34 + o]] << 2 |
                             pm_iq2_s_codebook[block[2 + o] | (high >> 2 * i & 3) << 8]);
     }
     read_scale_nibbles(block + 74, 16, strip);
@@ -138,6 +130,7 @@ static void write_iq2_s(const pm_strip *strip, size_t index, uint8_t *block) {
         block[2 + o] = (uint8_t)entry;
         block[66 + o / 4] |= (uint8_t)(entry >> 8 << 2 * (o % 4));
     }
+    pm_write_stream(strip->codes, 1, 2, PM_TILE_COLUMNS, block + 34);
     write_scale_nibbles(strip, 16, block + 74);
 }
 
@@ -167,7 +160,7 @@ static void read_iq3_s(const uint8_t *block, size_t index, pm_strip *strip) {
         for (size_t i = 0, o = 4 * g; i < 4; i++, o++, high >>= 2) {
             uint64_t first = pm_iq3_s_codebook[block[2 + 2 * o] | (high & 1) << 8];
             uint64_t second = pm_iq3_s_codebook[block[3 + 2 * o] | (high & 2) << 7];
-            store_octet(strip, o, load_octet(strip, o) | first | second << 32);
+            store_octet(strip, o, pm_spread_bits[block[74 + o]] << 3 | first | second << 32);
         }
     }
     read_scale_nibbles(block + 106, 8, strip);
@@ -180,13 +173,15 @@ static void write_iq3_s(const pm_strip *strip, size_t index, uint8_t *block) {
         block[2 + q] = (uint8_t)entry;
         block[66 + q / 8] |= (uint8_t)(entry >> 8 << q % 8);
     }
+    pm_write_stream(strip->codes, 1, 3, PM_TILE_COLUMNS, block + 74);
     write_scale_nibbles(strip, 8, block + 106);
 }
 
 /* IQ1's values are t + 1/8 or t - 1/8, for t from -1 to 1. IQ1_S chooses once per scale, and as
  * t - 1/8 is -(-t + 1/8), a negative scale over mirrored codes saves a bit. */
-static uint64_t mirror(uint64_t codes, bool negative) {
-    return negative ? PM_EACH_BYTE(2) - codes : codes;
+static uint64_t mirror(uint64_t codes, uint64_t negative) {
+    /* 2 - code in each byte if `negative` is 1, with no branch to mispredict. */
+    return (codes ^ -negative) + (-negative & (PM_EACH_BYTE(2) + 1));
 }
 
 static void read_iq1_s(const uint8_t *block, size_t index, pm_strip *strip) {
@@ -263,12 +258,11 @@ const pm_format pm_ggml_grid_formats[] = {
      PM_BLOCKS(.bytes = 66, .read = read_iq2_xxs, .write = write_iq2_xxs)},
     {"iq2_xs", IQ2(16), 256, 17,
      PM_BLOCKS(.bytes = 74, .read = read_iq2_xs, .write = write_iq2_xs)},
-    {"iq2_s", IQ2(16), 256, 22,
-     PM_BLOCKS(.bytes = 82, .planes = {{34, 1, 1, 2}}, .read = read_iq2_s, .write = write_iq2_s)},
+    {"iq2_s", IQ2(16), 256, 22, PM_BLOCKS(.bytes = 82, .read = read_iq2_s, .write = write_iq2_s)},
     {"iq3_xxs",
      GRID(4, 32, 0.25f, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62), 256,
      18, PM_BLOCKS(.bytes = 98, .read = read_iq3_xxs, .write = write_iq3_xxs)},
     {"iq3_s", GRID(4, 32, 1, 1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15), 256, 21,
-     PM_BLOCKS(.bytes = 110, .planes = {{74, 1, 1, 3}}, .read = read_iq3_s, .write = write_iq3_s)},
+     PM_BLOCKS(.bytes = 110, .read = read_iq3_s, .write = write_iq3_s)},
     {.name = ""},
 };

@@ -17,7 +17,7 @@ typedef struct pm_layout {
     pm_sizes (*measure)(const pm_shape *shape, uint64_t rows);
     /* The sizes with the padding that the format's serializer may add. NULL if there is none. */
     pm_sizes (*measure_padded)(const pm_shape *shape, uint64_t rows);
-    /* Unless the scheme is dense, the strip starts as zero bits. Any bytes are valid. */
+    /* Any bytes are valid. It need not write past the row's end. */
     void (*read)(const pm_shape *shape, const pm_source *source, pm_place place, pm_strip *strip);
     void (*write)(const pm_shape *shape, const pm_strip *strip, pm_place place,
                   const pm_target *target);

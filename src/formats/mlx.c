@@ -16,7 +16,7 @@ typedef struct span {
     uint32_t columns;
 } span;
 
-static span find_span(const pm_shape *shape, pm_place place) {
+static inline span find_span(const pm_shape *shape, pm_place place) {
     const pm_scheme *scheme = &shape->format.scheme;
     uint64_t first = place.row * shape->k + place.column;
     uint32_t columns = pm_strip_columns(shape, place);
@@ -25,7 +25,7 @@ static span find_span(const pm_shape *shape, pm_place place) {
                   pm_scale_size(scheme->scale), columns};
 }
 
-static void read_scales(span part, const void *array, uint32_t *scales) {
+static inline void read_scales(span part, const void *array, uint32_t *scales) {
     for (size_t g = 0; g < part.groups; g++)
         scales[g] = pm_load_scale(array, part.scale_size, part.first_group + g);
 }
@@ -39,7 +39,7 @@ static void read_strip(const pm_shape *shape, const pm_source *source, pm_place 
                        pm_strip *strip) {
     const pm_scheme *scheme = &shape->format.scheme;
     span part = find_span(shape, place);
-    pm_read_stream((const uint8_t *)source->data + part.first_byte, scheme->bits, 0, part.columns,
+    pm_read_stream((const uint8_t *)source->data + part.first_byte, scheme->bits, part.columns,
                    strip->codes);
     read_scales(part, source->scales, strip->scales);
     if (scheme->has_offset) read_scales(part, source->offsets, strip->offsets);

@@ -40,14 +40,17 @@ static void fill_bytes(uint64_t *state, uint8_t *bytes, size_t size) {
     *state = local;
 }
 
-/* A triangular distribution, whose variance is 1/6 before scaling. */
+/* A uniform distribution, whose variance is 1/3 before scaling. */
 static void fill_floats(uint64_t state, pm_dtype type, double rms, void *data, uint64_t count) {
-    float largest = type == PM_F16 ? 65504 : 0x1p127f;
-    float smallest = type == PM_F16 ? 0x1p-23f : FLT_MIN;
-    float scale = clamp((float)fmin(rms * sqrt(6), largest), smallest, largest);
-    for (uint64_t i = 0; i < count; i++) {
-        uint64_t word = next_word(&state);
-        pm_store_float(type, data, i, (fraction(word) - fraction(word >> 24)) * scale);
+    double smallest = type == PM_F16 ? 0x1p-23 : FLT_MIN,
+           largest = type == PM_F16 ? 65504 : 0x1p127;
+    float scale = (float)fmax(fmin(rms * sqrt(3), largest), smallest);
+    for (uint64_t first = 0; first < count; first += PM_TILE_COLUMNS) {
+        int32_t numbers[PM_TILE_COLUMNS];
+        fill_bytes(&state, (uint8_t *)numbers, sizeof numbers);
+        size_t some = pm_min(count - first, PM_TILE_COLUMNS);
+        for (size_t i = 0; i < some; i++)
+            pm_store_float(type, data, first + i, (float)numbers[i] * 0x1p-31f * scale);
     }
 }
 

@@ -83,7 +83,9 @@ static void encode_mlx(const pm_scheme *scheme, pm_fit fit, const float *values,
 
 static pm_fit fit_torch(const pm_scheme *scheme, const float *values, size_t count) {
     float scale = fabsf(find_extreme(values, count)) / (highest_code(scheme) / 2);
-    return (pm_fit){.scale = pm_round_scale(scheme->scale, fmaxf(scale, FLT_EPSILON))};
+    /* The floors of torchao's quantizer for groups, and of the observer for whole rows. */
+    float smallest = scheme->group ? FLT_MIN : FLT_EPSILON;
+    return (pm_fit){.scale = pm_round_scale(scheme->scale, fmaxf(scale, smallest))};
 }
 
 static void encode_ties_even(const pm_scheme *scheme, pm_fit fit, const float *values, size_t count,

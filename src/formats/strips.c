@@ -6,12 +6,7 @@
 
 void pm_import_strip(const pm_shape *shape, const pm_source *source, pm_place place,
                      pm_strip *strip) {
-    if (!pm_scheme_is_dense(&shape->format.scheme)) {
-        /* In pieces that compilers turn into vector stores, not a slow string instruction. */
-        for (size_t at = 0; at < sizeof strip->codes; at += 64) memset(strip->codes + at, 0, 64);
-        memset(strip->scales, 0, sizeof strip->scales);
-        memset(strip->offsets, 0, sizeof strip->offsets);
-    }
+    if (pm_strip_columns(shape, place) < PM_TILE_COLUMNS) memset(strip, 0, sizeof *strip);
     strip->outer_scale = strip->outer_offset = 0;
     shape->format.importer->layout->read(shape, source, place, strip);
 }
