@@ -44,15 +44,10 @@ static void append_name(char *list, size_t size, const char *name) {
     snprintf(list + used, size - used, "%s%s", used ? ", " : "", name);
 }
 
-static pm_status unknown_name(const char *name, pm_error *error) {
-    char known[800] = "";
+static void list_names(char *list, size_t size) {
     const pm_format *fixed;
-    for (size_t i = 0; (fixed = fixed_format(i)); i++)
-        append_name(known, sizeof known, fixed->name);
-    for (size_t f = 0; f < PM_COUNT(families); f++)
-        append_name(known, sizeof known, families[f]->pattern);
-    return PM_FAIL(error, PM_ERROR_NOT_FOUND, "there is no format \"%.60s\"; the formats are %s",
-                   name, known);
+    for (size_t i = 0; (fixed = fixed_format(i)); i++) append_name(list, size, fixed->name);
+    for (size_t f = 0; f < PM_COUNT(families); f++) append_name(list, size, families[f]->pattern);
 }
 
 static pm_status parse_in_family(const char *name, pm_format *format, pm_error *error) {
@@ -69,7 +64,10 @@ static pm_status parse_in_family(const char *name, pm_format *format, pm_error *
         *format = parsed;
         return PM_OK;
     }
-    return unknown_name(name, error);
+    char known[800] = "";
+    list_names(known, sizeof known);
+    return PM_FAIL(error, PM_ERROR_NOT_FOUND, "there is no format \"%.60s\"; the formats are %s",
+                   name, known);
 }
 
 pm_status pm_format_parse(const char *name, pm_format *format, pm_error *error) {
