@@ -6,8 +6,9 @@
 #include <math.h>
 #include <string.h>
 
-/* A first run that is longer than this is all product and no start-up. */
-static const double LONG_RUN = 5;
+/* In a first run of ours that is longer than this, start-up plays no part. The peer's includes
+ * compiling its kernels. */
+static const double LONG_RUN = 60;
 
 static bool is_running(const entrant *self) { return verdict_passed(&self->outcome); }
 
@@ -42,7 +43,7 @@ void timing_first_run(entrant *self) {
 
 /* The first run may have compiled, or faulted pages in, so it takes another to see the pace. */
 static void refine_rough(entrant *self, double seconds) {
-    if (self->rough > fmax(seconds, LONG_RUN)) return;
+    if (!self->is_peer && self->rough > fmax(seconds, LONG_RUN)) return;
     for (int round = 0; round < 2; round++) {
         self->samples = 0;
         take_sample(self);

@@ -103,6 +103,9 @@ static bool is_finite_line(judge *self, uint64_t line, const float *values) {
         if (isfinite(values[i])) continue;
         size_t place = array_place(self->y, line) + i * size;
         bool untouched = memcmp(self->output + place, self->y->bytes + place, size) == 0;
+        if ((line + i) % self->expected->stride == 0 &&
+            !isfinite(reference_at(self->expected, line, i)->value))
+            find_fault(self, "the weights of row %" PRIu64 " are not finite", i);
         find_fault(self, "%s, row %" PRIu64 " %s", name_line(self->y, line).text, i,
                    untouched          ? "was not written"
                    : isnan(values[i]) ? "is NaN"
