@@ -95,6 +95,10 @@ if(OpenMP_gomp_LIBRARY)
   endif()
 endif()
 
+# To Ninja, the name packmul means the command's file, not the shared library's target.
+add_custom_target(packmul_products)
+add_dependencies(packmul_products packmul packmul_static packmul_command)
+
 file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
 foreach(source IN LISTS example_sources)
   get_filename_component(name ${source} NAME_WE)

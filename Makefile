@@ -17,7 +17,7 @@ strict = -DPACKMUL_WERROR=ON -DPACKMUL_TESTS=ON
 
 all: ## build build/packmul, build/libpackmul.so and build/libpackmul.a
 	@scripts/setup build
-	@$(call build,build,,packmul packmul_static packmul_command)
+	@$(call build,build,,packmul_products)
 
 demo: ## build, list the devices, and time the built-in cases on the best one
 	@scripts/setup demo
