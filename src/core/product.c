@@ -211,10 +211,10 @@ pm_status pm_gather_check(const pm_context *context, const pm_gather *theirs, pm
     pm_footprint inputs[2], output;
     PM_TRY(pm_weight_check(context, "weight", gather->weight, &inputs[0], error));
     PM_TRY(pm_size_check("n", gather->n, 0, error));
-    if (gather->ids.row_stride != 0 && gather->ids.row_stride < gather->n)
+    if (gather->ids.row_stride > 1 && gather->ids.row_stride != gather->n)
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
-                       "ids.row_stride is %" PRIu64 ", but a gather's ids are one row of %" PRIu64
-                       "; leave it 0",
+                       "ids.row_stride is %" PRIu64 ", but a gather's %" PRIu64
+                       " ids follow each other; leave it 0",
                        gather->ids.row_stride, gather->n);
     gather->ids.row_stride = 1;
     pm_view ids = pm_view_of_ids(&gather->ids);
