@@ -55,12 +55,17 @@ static pm_fit fit_ggml_int8(const pm_scheme *scheme, const float *values, size_t
     return (pm_fit){.scale = fabsf(find_extreme(values, count)) / (float)(scheme->zero - 1)};
 }
 
-static void encode_ties_away(const pm_scheme *scheme, pm_fit fit, const float *values, size_t count,
-                             uint8_t *codes) {
+static inline void encode_symmetric(float (*nearest)(float), const pm_scheme *scheme, pm_fit fit,
+                                    const float *values, size_t count, uint8_t *codes) {
     float inverse = reciprocal(fit.scale), zero = (float)scheme->zero;
     float highest = highest_code(scheme);
     for (size_t i = 0; i < count; i++)
-        codes[i] = clamp_code(roundf(values[i] * inverse) + zero, highest);
+        codes[i] = clamp_code(nearest(values[i] * inverse) + zero, highest);
+}
+
+static void encode_ties_away(const pm_scheme *scheme, pm_fit fit, const float *values, size_t count,
+                             uint8_t *codes) {
+    encode_symmetric(roundf, scheme, fit, values, count, codes);
 }
 
 /* Code 0 is the end of the range that lies further from zero, and zero is a whole number of steps
@@ -90,10 +95,7 @@ static pm_fit fit_torch(const pm_scheme *scheme, const float *values, size_t cou
 
 static void encode_ties_even(const pm_scheme *scheme, pm_fit fit, const float *values, size_t count,
                              uint8_t *codes) {
-    float inverse = reciprocal(fit.scale), zero = (float)scheme->zero;
-    float highest = highest_code(scheme);
-    for (size_t i = 0; i < count; i++)
-        codes[i] = clamp_code(rintf(values[i] * inverse) + zero, highest);
+    encode_symmetric(rintf, scheme, fit, values, count, codes);
 }
 
 const pm_rounder pm_ggml_signed_rounder = {fit_ggml_signed, encode_ties_up};
