@@ -1,0 +1,127 @@
+/* An open Vulkan device, and what the back end's files ask of each other. */
+#ifndef PM_VULKAN_DEVICE_H
+#define PM_VULKAN_DEVICE_H
+
+#include "backends/vulkan/fragment_order.h"
+#include "backends/vulkan/kernels.h"
+#include "backends/vulkan/physical.h"
+
+#include <pthread.h>
+
+typedef struct pm_vk_memory {
+    pm_memory base;
+    VkBuffer buffer;
+    VkDeviceMemory allocation; /* none if the buffer is an engine's */
+    uint64_t offset;           /* in the buffer */
+    Address address;           /* of that place */
+} pm_vk_memory;
+
+/* Host-visible memory through which transfers go. Two take turns, so that the host fills one while
+ * the device empties the other. */
+typedef struct pm_vk_stage {
+    pm_vk_memory memory;
+    void *mapped;
+    VkCommandBuffer commands;
+    VkFence fence;
+    bool running;
+} pm_vk_stage;
+
+typedef struct pm_vk_pipeline pm_vk_pipeline;
+typedef struct pm_vk_tile pm_vk_tile;
+
+enum { PM_VK_PIPELINE_BUCKETS = 256 };
+
+typedef struct pm_vk_device {
+    pm_device base;
+    pm_vk_api vk;
+    pm_vk_physical physical;
+    pm_vk_fragment_order order; /* with PM_FEATURE_MATRIX */
+    pm_vulkan_device engine;    /* all zeros if the device is our own */
+    VkDevice handle;
+
+    pthread_mutex_t queue_lock;
+    VkQueue queue;
+
+    pthread_mutex_t transfer_lock;
+    VkCommandPool transfer_pool;
+    pm_vk_stage stages[2];
+
+    pthread_mutex_t pipeline_lock;
+    pthread_cond_t pipeline_compiled;
+    VkPipelineLayout pipeline_layout;
+    pm_vk_pipeline *pipelines[PM_VK_PIPELINE_BUCKETS];
+
+    pm_route *routes;
+    pm_vk_tile *tiles;
+} pm_vk_device;
+
+static inline bool pm_vk_has(const pm_vk_device *device, pm_feature feature) {
+    return device->physical.features & feature;
+}
+
+/* queue.c */
+void pm_vk_lock_queue(void *device);
+void pm_vk_unlock_queue(void *device);
+pm_status pm_vk_create_pool(pm_vk_device *device, VkCommandPool *pool, pm_error *error);
+pm_status pm_vk_create_commands(pm_vk_device *device, VkCommandPool pool, VkCommandBuffer *commands,
+                                pm_error *error);
+pm_status pm_vk_create_fence(pm_vk_device *device, VkFence *fence, pm_error *error);
+pm_status pm_vk_begin(pm_vk_device *device, VkCommandBuffer commands, pm_error *error);
+/* Each is a submission of its own, and the last signals `fence`. After a failure none still runs.
+ */
+pm_status pm_vk_submit(pm_vk_device *device, const VkCommandBuffer *commands, size_t count,
+                       VkFence fence, pm_error *error);
+pm_status pm_vk_wait(pm_vk_device *device, VkFence fence, pm_error *error);
+/* Orders what follows after all earlier shaders and transfers, and shows their writes to the host.
+ */
+void pm_vk_full_barrier(const pm_vk_device *device, VkCommandBuffer commands);
+/* The same between dispatches alone. */
+void pm_vk_compute_barrier(const pm_vk_device *device, VkCommandBuffer commands);
+
+/* memory.c */
+pm_status pm_vk_memory_create(pm_vk_device *device, uint64_t size, bool for_host,
+                              pm_vk_memory *memory, pm_error *error);
+void pm_vk_memory_destroy(pm_vk_device *device, pm_vk_memory *memory);
+pm_status pm_vk_allocate(pm_device *base, uint64_t size, pm_memory **memory, pm_error *error);
+void pm_vk_free(pm_device *base, pm_memory *memory);
+
+/* transfer.c */
+pm_status pm_vk_transfers_open(pm_vk_device *device, pm_error *error);
+void pm_vk_transfers_close(pm_vk_device *device);
+pm_status pm_vk_write(pm_device *base, pm_memory *memory, uint64_t offset, const void *data,
+                      uint64_t size, pm_error *error);
+pm_status pm_vk_read(pm_device *base, const pm_memory *memory, uint64_t offset, void *data,
+                     uint64_t size, pm_error *error);
+
+/* pipelines.c */
+pm_status pm_vk_pipelines_open(pm_vk_device *device, pm_error *error);
+void pm_vk_pipelines_close(pm_vk_device *device);
+/* Compiles on first use. `purpose` names the kernel in messages. */
+pm_status pm_vk_pipeline_for(pm_vk_device *device, const pm_vk_kernel *kernel, const char *purpose,
+                             VkPipeline *pipeline, pm_error *error);
+/* In as many pieces as the device's limit on workgroups needs. */
+void pm_vk_encode_dispatch(const pm_vk_device *device, VkCommandBuffer commands,
+                           VkPipeline pipeline, const pm_vk_arguments *arguments,
+                           const uint32_t grid[3]);
+
+/* probe.c. Finds device->order, or else turns PM_FEATURE_MATRIX off. */
+pm_status pm_vk_probe(pm_vk_device *device, pm_error *error);
+
+/* routes.c */
+pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error);
+
+/* rates.c */
+pm_rates pm_vk_rates(const pm_vk_physical *physical);
+
+/* program.c */
+pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **program,
+                        pm_error *error);
+pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *error);
+pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *seconds,
+                             pm_error *error);
+void pm_vk_program_discard(pm_device *base, pm_program *program);
+
+/* pack.c */
+extern const pm_layout pm_vk_layout;
+
+#endif

@@ -1,0 +1,30 @@
+/* Which elements of a cooperative-matrix fragment each lane holds. Vulkan leaves that to the
+ * driver, so probe.comp reads it, and this checks that the fragment kernel can work with it.
+ *
+ * A line is a row of the weights or a token. The kernel needs each lane to hold the same columns of
+ * all its lines, and both operands to divide the columns among their lanes in the same way. */
+#ifndef PM_VULKAN_FRAGMENT_ORDER_H
+#define PM_VULKAN_FRAGMENT_ORDER_H
+
+#include "backends/vulkan/kernels.h"
+#include "backends/vulkan/physical.h"
+
+/* With C = the fragment's lines / `lines`, lane l holds the lines (l / line_period) % C + i * C,
+ * and the set of columns numbered (l / column_period) % (depth / columns). */
+typedef struct pm_vk_operand_order {
+    uint32_t lines, line_period, column_period;
+    uint8_t places[MOST_ELEMENTS]; /* of each element: its i, times `columns`, plus its column */
+} pm_vk_operand_order;
+
+typedef struct pm_vk_fragment_order {
+    uint32_t columns; /* that a lane holds */
+    pm_vk_operand_order weights, tokens;
+} pm_vk_fragment_order;
+
+size_t pm_vk_probe_words(pm_vk_fragment_shape shape, uint32_t lanes);
+
+/* Reads what probe.comp wrote. Returns why the order is unusable, or NULL. */
+const char *pm_vk_fragment_order_read(pm_vk_fragment_shape shape, uint32_t lanes,
+                                      const uint32_t *probed, pm_vk_fragment_order *order);
+
+#endif

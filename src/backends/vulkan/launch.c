@@ -1,0 +1,309 @@
+#include "backends/vulkan/launch.h"
+
+#include "core/numbers.h"
+
+_Static_assert(TYPE_F32 == PM_F32 && TYPE_F16 == PM_F16 && TYPE_BF16 == PM_BF16 &&
+                   EPILOGUE_ADD == PM_EPILOGUE_ADD && EPILOGUE_SILU_GATE == PM_EPILOGUE_SILU_GATE &&
+                   ROUNDING_PER_TOKEN == PM_INPUT_INT8_PER_TOKEN,
+               "the kernels number these as the core does");
+
+/* Kernels find a place within a band by a 32-bit count of bytes. */
+#define LONGEST_K ((uint64_t)1 << 25)
+/* A tiled kernel's sum is one chain of roundings, whose error passes 1e-5 at about twice this. */
+#define LONGEST_CHAIN 65536
+
+static uint32_t helper_threads(const pm_vk_device *device, uint64_t wanted) {
+    return (uint32_t)pm_min(wanted, device->base.limits.threads);
+}
+
+static bool is_aligned(const pm_job *job, const pm_operand *operand, uint64_t bytes) {
+    uint64_t size = pm_dtype_size(operand->type);
+    uint64_t row = job->n > 1 ? operand->row_stride : 0;
+    uint64_t batch = job->batch > 1 ? operand->batch_stride : 0;
+    return (operand->offset | row * size | batch * size) % bytes == 0;
+}
+
+static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
+    const pm_matrices *w = &job->w;
+    pm_vk_kernel *kernel = &dispatch->kernel;
+    VALUE(CODE) = w->scheme.code;
+    VALUE(SCALE) = w->scheme.scale;
+    VALUE(BITS) = w->scheme.bits;
+    VALUE(GROUP) = w->scheme.group;
+    VALUE(ZERO) = w->scheme.code == PM_CODE_INTEGER ? w->scheme.zero : 0;
+    VALUE(HAS_OFFSET) = w->scheme.has_offset;
+    if (w->scheme.code == PM_CODE_TABLE)
+        memcpy(&VALUE(TABLE_0), w->scheme.table, sizeof w->scheme.table);
+    VALUE(TABLE_COPIES) = 1;
+    VALUE(W_PACKED) = w->packed;
+    uint64_t strides = (job->m > 1 ? w->row_bytes : 0) | (w->count > 1 ? w->matrix_bytes : 0);
+    VALUE(W_ALIGNED) = w->packed || ((w->offset | strides) % 16 == 0 && job->k % RUN_COLUMNS == 0);
+
+    uint64_t unit = w->packed ? GAINS_BYTES : w->scheme.bits / 8;
+    uint64_t stride = w->packed ? pm_vk_layout.band_bytes(&w->scheme, job->k) : w->row_bytes;
+    dispatch->arguments.w_stride = (uint32_t)(stride / unit);
+    dispatch->arguments.w_matrix_stride = (uint32_t)(w->matrix_bytes / unit);
+    dispatch->arguments.matrices = (uint32_t)w->count;
+    dispatch->arguments.factor = w->scheme.factor;
+}
+
+static void set_sizes(const pm_job *job, pm_vk_dispatch *dispatch) {
+    pm_vk_arguments *arguments = &dispatch->arguments;
+    arguments->m = (uint32_t)job->m;
+    arguments->n = (uint32_t)job->n;
+    arguments->k = (uint32_t)job->k;
+    arguments->batch = (uint32_t)job->batch;
+    arguments->repeat = (uint32_t)pm_max(job->repeat, 1);
+    arguments->matrices = (uint32_t)job->w.count;
+    arguments->ids_stride = (uint32_t)job->ids.row_stride;
+}
+
+static void set_input(const pm_job *job, const pm_operand *x, pm_vk_dispatch *dispatch) {
+    pm_vk_kernel *kernel = &dispatch->kernel;
+    VALUE(X_TYPE) = x->type;
+    VALUE(X_ALIGNED) = job->k % 8 == 0 && is_aligned(job, x, 16);
+    dispatch->arguments.x_stride = (uint32_t)x->row_stride;
+    dispatch->arguments.x_batch_stride = (uint32_t)x->batch_stride;
+}
+
+static void set_plain_output(const pm_job *job, const pm_operand *y, pm_vk_dispatch *dispatch) {
+    pm_vk_kernel *kernel = &dispatch->kernel;
+    VALUE(Y_TYPE) = y->type;
+    /* Only two kernels store fours. For the others, a constant would just make more pipelines. */
+    bool fours = kernel->shader == PM_VK_FRAGMENT || kernel->shader == PM_VK_TILED_F32 ||
+                 kernel->shader == PM_VK_TILED_I8;
+    VALUE(Y_ALIGNED) = fours && job->m % 4 == 0 && is_aligned(job, y, 4 * pm_dtype_size(y->type));
+    VALUE(BIAS_TYPE) = TYPE_ABSENT;
+    dispatch->arguments.y_stride = (uint32_t)y->row_stride;
+    dispatch->arguments.y_batch_stride = (uint32_t)y->batch_stride;
+}
+
+static void set_output(const pm_job *job, pm_vk_dispatch *dispatch) {
+    pm_vk_kernel *kernel = &dispatch->kernel;
+    set_plain_output(job, &job->y, dispatch);
+    if (job->bias.memory) VALUE(BIAS_TYPE) = job->bias.type;
+    VALUE(EPILOGUE) = job->epilogue;
+    if (job->epilogue != PM_EPILOGUE_NONE) VALUE(EXTRA_TYPE) = job->extra.type;
+    dispatch->arguments.bias_stride = (uint32_t)job->bias.row_stride;
+    dispatch->arguments.extra_stride = (uint32_t)job->extra.row_stride;
+    dispatch->arguments.extra_batch_stride = (uint32_t)job->extra.batch_stride;
+}
+
+static void set_grid(pm_vk_dispatch *dispatch, uint64_t x, uint64_t y, uint64_t z) {
+    dispatch->grid[0] = (uint32_t)x;
+    dispatch->grid[1] = (uint32_t)y;
+    dispatch->grid[2] = (uint32_t)z;
+}
+
+/* x becomes an unpacked W and the other way round. The kernel swaps each output's place back. */
+static const char *swap_operands(const pm_job *job, pm_job *swapped) {
+    const pm_matrices *w = &job->w;
+    if (!pm_scheme_is_dense(&w->scheme)) return "only dense weights can trade places with x";
+    if (job->ids.memory) return "experts cannot trade places with x";
+    if (w->count > 1 && job->repeat > 1) return "broadcast weights cannot trade places with x";
+    if (job->m > BAND_ROWS) return "it is for weights of one band";
+    uint64_t w_size = w->scheme.bits / 8, x_size = pm_dtype_size(job->x.type);
+    if (w->count > 1 && w->matrix_bytes / w_size > UINT32_MAX)
+        return "the matrices lie too far apart";
+    *swapped = *job;
+    swapped->m = job->n;
+    swapped->n = job->m;
+    swapped->repeat = 1;
+    swapped->w = (pm_matrices){.memory = job->x.memory,
+                               .offset = job->x.offset,
+                               .matrix_bytes = job->x.batch_stride * x_size,
+                               .row_bytes = job->x.row_stride * x_size,
+                               .count = job->batch,
+                               .scheme = pm_dense_scheme(job->x.type)};
+    swapped->x = (pm_operand){.memory = w->memory,
+                              .offset = w->offset,
+                              .row_stride = w->packed ? pm_round_up(job->k, RUN_COLUMNS)
+                                                      : w->row_bytes / w_size,
+                              .batch_stride = w->count > 1 ? w->matrix_bytes / w_size : 0,
+                              .type = w_size == 4                     ? PM_F32
+                                      : w->scheme.code == PM_CODE_F16 ? PM_F16
+                                                                      : PM_BF16};
+    if (w->count == 1) swapped->bias.row_stride = 0;
+    return NULL;
+}
+
+/* As many copies of a code table as fit, up to one for each of shared memory's 32 banks. Filling
+ * them is not worth it for a short k. */
+static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kernel *kernel) {
+    if (VALUE(CODE) != CODE_TABLE || device->base.description.kind == PM_DEVICE_SOFTWARE_GPU)
+        return;
+    uint64_t look_ups = VALUE(TILE_ROWS) * job->k / VALUE(K_GROUPS) / 2;
+    VALUE(TABLE_COPIES) = look_ups >= (uint64_t)TABLE_ENTRIES * 32 * 4 ? 32 : 1;
+    while (VALUE(TABLE_COPIES) > 1 && pm_vk_shared_bytes(kernel) > device->base.limits.shared)
+        VALUE(TABLE_COPIES) /= 2;
+}
+
+static void set_product_grid(const pm_job *job, pm_vk_dispatch *main) {
+    pm_vk_kernel *kernel = &main->kernel;
+    uint64_t row_tiles = pm_divide_up(job->m, VALUE(TILE_ROWS));
+    if (!job->ids.memory || VALUE(TILE_TOKENS) == 1) {
+        VALUE(EXPERTS) = job->ids.memory ? EXPERTS_BY_SLOT : EXPERTS_NONE;
+        set_grid(main, pm_divide_up(job->n, VALUE(TILE_TOKENS)), row_tiles,
+                 job->batch * VALUE(K_GROUPS));
+        return;
+    }
+    /* Each range of slots ends in a partial tile, so a range should bring an expert a few. */
+    enum { TILES_PER_RANGE = 3 };
+    uint64_t slots = job->n * job->batch;
+    uint64_t ranges = pm_max(pm_divide_up(slots, (uint64_t)SLOTS_PER_THREAD * VALUE(THREADS)),
+                             slots / job->w.count / VALUE(TILE_TOKENS) / TILES_PER_RANGE);
+    VALUE(EXPERTS) = EXPERTS_BY_MATRIX;
+    main->arguments.repeat = (uint32_t)pm_divide_up(slots, ranges);
+    set_grid(main, pm_divide_up(slots, main->arguments.repeat), row_tiles, job->w.count + 1);
+}
+
+static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk_launch *launch) {
+    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *before = &launch->phases[PM_VK_BEFORE];
+    pm_vk_kernel *kernel = &before->kernel;
+    kernel->shader = PM_VK_PREPARE;
+    VALUE(TILE_TOKENS) = main->kernel.constants[TILE_TOKENS];
+    uint64_t steps = prepared_steps((uint32_t)job->k), eights = steps * STEP_COLUMNS / 8;
+    /* Few tokens are a matter of latency, and many of bandwidth, which smaller workgroups keep up.
+     */
+    bool few = (double)(job->n * job->batch) <= device->base.rates.cores;
+    uint64_t threads = 32;
+    while (threads < (few ? 1024 : 512) && threads * (few ? 1 : 4) < eights) threads *= 2;
+    VALUE(THREADS) = helper_threads(device, threads);
+    VALUE(X_AHEAD) = eights <= threads ? 1 : eights <= 2 * threads ? 2 : 4;
+
+    uint64_t block_words = pm_round_up(steps * PREPARED_STEP_QUADS * 4 + VALUE(TILE_TOKENS), 32);
+    uint64_t batch_words = pm_divide_up(job->n, VALUE(TILE_TOKENS)) * block_words;
+    uint64_t batches = job->x.batch_stride ? job->batch : 1;
+    pm_operand prepared = {.row_stride = block_words,
+                           .batch_stride = batches > 1 ? batch_words : 0};
+    launch->prepared_bytes = 4 * batches * batch_words;
+    before->arguments.k = (uint32_t)job->k;
+    set_input(job, &job->x, before);
+    set_plain_output(job, &prepared, before);
+    set_grid(before, job->n, batches, 1);
+    set_input(job, &prepared, main);
+    main->kernel.constants[X_ALIGNED] = true;
+}
+
+static void add_reduction(const pm_vk_device *device, const pm_job *job, pm_vk_launch *launch) {
+    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *after = &launch->phases[PM_VK_AFTER];
+    pm_vk_kernel *kernel = &after->kernel;
+    kernel->shader = PM_VK_FINISH;
+    VALUE(THREADS) = helper_threads(device, 128);
+    VALUE(K_GROUPS) = main->kernel.constants[K_GROUPS];
+    pm_operand partials = {.row_stride = job->m, .batch_stride = job->n * job->m};
+    launch->partial_bytes = 4 * partials.batch_stride * job->batch * VALUE(K_GROUPS);
+    set_plain_output(job, &partials, main);
+    set_sizes(job, after);
+    set_input(job, &partials, after);
+    VALUE(X_ALIGNED) = false;
+    set_output(job, after);
+    set_grid(after, pm_divide_up(job->n * job->m, VALUE(THREADS)), job->batch, 1);
+}
+
+static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
+    const pm_vk_kernel *kernel = &tile->kernel;
+    const pm_vk_family *family = tile->family;
+    pm_code_kind code = job->w.scheme.code;
+    if (job->k > LONGEST_K) return "k is beyond 2^25";
+    if (family->precision == PM_PRECISION_INT8 && code != PM_CODE_INTEGER && code != PM_CODE_TABLE)
+        return "the weights are not integers";
+    if (family->structure == PM_VK_MATRIX && !job->w.packed && code != PM_CODE_F16)
+        return "unpacked weights may not fit f16's range";
+    if (family->structure == PM_VK_TILED && family->precision == PM_PRECISION_F32 &&
+        job->k / VALUE(K_GROUPS) > LONGEST_CHAIN)
+        return "its sums would be too long to stay precise";
+    if (job->ids.memory && family->prepares) return "experts gather their own tokens";
+    if (VALUE(K_GROUPS) == 1) return NULL;
+    if (job->ids.memory) return "experts cannot split k across workgroups";
+    if (job->m * job->n * job->batch > INT32_MAX / VALUE(K_GROUPS))
+        return "the output is too large to split k for";
+    return NULL;
+}
+
+static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *tile,
+                                const pm_job *job, pm_vk_launch *launch) {
+    pm_job swapped;
+    const char *declined = objection(tile, job);
+    if (!declined && tile->family->swaps) {
+        declined = swap_operands(job, &swapped);
+        job = &swapped;
+    }
+    if (declined) return declined;
+    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
+    main->kernel = tile->kernel;
+    set_sizes(job, main);
+    set_weights(job, main);
+    copy_table(device, job, &main->kernel);
+    if (pm_vk_shared_bytes(&main->kernel) > device->base.limits.shared)
+        return "it needs too much shared memory";
+    set_product_grid(job, main);
+    if (tile->family->prepares)
+        add_preparation(device, job, launch);
+    else
+        set_input(job, &job->x, main);
+    if (main->kernel.constants[K_GROUPS] > 1)
+        add_reduction(device, job, launch);
+    else
+        set_output(job, main);
+    return NULL;
+}
+
+static void plan_rows(const pm_vk_device *device, const pm_job *job, pm_vk_dispatch *main) {
+    pm_vk_kernel *kernel = &main->kernel;
+    set_sizes(job, main);
+    set_plain_output(job, &job->y, main);
+    if (job->kind == PM_JOB_GATHER) {
+        kernel->shader = PM_VK_GATHER;
+        VALUE(THREADS) = helper_threads(device, 64);
+        set_weights(job, main);
+        main->arguments.ids_stride = 1;
+        main->arguments.gather_first_row = (uint32_t)job->gather.first_row;
+        main->arguments.gather_rows = (uint32_t)job->gather.rows;
+        set_grid(main, job->n, pm_divide_up(job->k, (uint64_t)RUN_COLUMNS * VALUE(THREADS)), 1);
+        return;
+    }
+    kernel->shader = PM_VK_ROUND;
+    VALUE(THREADS) = helper_threads(device, 1024);
+    VALUE(ROUNDING) = job->kind == PM_JOB_ROUND ? job->rounding.kind : 0;
+    set_input(job, &job->x, main);
+    VALUE(X_ALIGNED) = false;
+    main->arguments.factor = job->rounding.scale;
+    main->arguments.rounding_zero_point = (uint32_t)job->rounding.zero_point;
+    set_grid(main, job->n, job->batch, 1);
+}
+
+const char *pm_vk_launch_plan(const pm_vk_device *device, const pm_vk_tile *tile, const pm_job *job,
+                              pm_vk_launch *launch) {
+    memset(launch, 0, sizeof *launch);
+    if (job->kind == PM_JOB_PRODUCT) return plan_product(device, tile, job, launch);
+    if (job->kind == PM_JOB_GATHER && job->k > LONGEST_K) return "k is beyond 2^25";
+    plan_rows(device, job, &launch->phases[PM_VK_MAIN]);
+    return NULL;
+}
+
+static Address address_of(const pm_memory *memory, uint64_t offset) {
+    return memory ? ((const pm_vk_memory *)memory)->address + offset : 0;
+}
+
+void pm_vk_launch_bind(const pm_job *job, Address prepared, Address partials,
+                       pm_vk_launch *launch) {
+    Address w = address_of(job->w.memory, job->w.offset),
+            x = address_of(job->x.memory, job->x.offset);
+    bool swapped = launch->phases[PM_VK_MAIN].kernel.constants[SWAPPED];
+    pm_vk_arguments *main = &launch->phases[PM_VK_MAIN].arguments, *last = main;
+    main->w = swapped ? x : w;
+    main->x = swapped ? w : x;
+    main->ids = address_of(job->ids.memory, job->ids.offset);
+    if (launch->prepared_bytes) {
+        launch->phases[PM_VK_BEFORE].arguments.x = x;
+        launch->phases[PM_VK_BEFORE].arguments.y = main->x = prepared;
+    }
+    if (launch->partial_bytes) {
+        last = &launch->phases[PM_VK_AFTER].arguments;
+        last->x = main->y = partials;
+    }
+    last->y = address_of(job->y.memory, job->y.offset);
+    last->bias = address_of(job->bias.memory, job->bias.offset);
+    last->extra = address_of(job->extra.memory, job->extra.offset);
+}

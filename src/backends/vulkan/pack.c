@@ -1,0 +1,276 @@
+/* Canonical tiles to the resident layout of shaders/layout.h, and back. */
+#include "backends/vulkan/device.h"
+
+#include "core/numbers.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+_Static_assert(BAND_ROWS == PM_TILE_ROWS && OUTER_COLUMNS == PM_TILE_COLUMNS &&
+                   RUN_COLUMNS == PM_SMALLEST_GROUP,
+               "a tile is one band by one outer scale");
+_Static_assert(CODE_TABLE == PM_CODE_TABLE && CODE_E4M3 == PM_CODE_E4M3 &&
+                   CODE_F16 == PM_CODE_F16 && CODE_BF16 == PM_CODE_BF16 && CODE_F32 == PM_CODE_F32,
+               "the kernels number code kinds as the core does");
+_Static_assert(SCALE_F16 == PM_SCALE_F16 && SCALE_BF16 == PM_SCALE_BF16 &&
+                   SCALE_F32 == PM_SCALE_F32 && SCALE_E8M0 == PM_SCALE_E8M0 &&
+                   SCALE_E4M3 == PM_SCALE_E4M3 && SCALE_INT8 == PM_SCALE_INT8 &&
+                   SCALE_UINT8 == PM_SCALE_UINT8 && SCALE_UINT4 == PM_SCALE_UINT4,
+               "the kernels number scale kinds as the core does");
+
+enum { SLOT_QUADS = 8, EACH_BYTE = 0x01010101 };
+
+/* Where the parts of a band start, and what one tile has in each. */
+typedef struct sections {
+    uint64_t groups_at, outer_at, gains_at, dense_row_bytes;
+    uint32_t record, outer_record;
+    uint64_t first_step, first_group;
+    uint32_t columns, steps, groups;
+} sections;
+
+static sections find_sections(const pm_scheme *scheme, uint64_t k, uint64_t column) {
+    sections at = {.columns = (uint32_t)pm_min(k - column, PM_TILE_COLUMNS)};
+    if (pm_scheme_is_dense(scheme)) {
+        at.dense_row_bytes = pm_round_up(k, RUN_COLUMNS) * scheme->bits / 8;
+        at.gains_at = BAND_ROWS * at.dense_row_bytes;
+        return at;
+    }
+    at.record = record_bytes(scheme->scale, scheme->has_offset);
+    at.outer_record = outer_record_bytes(scheme->scale, scheme->has_offset);
+    at.groups_at = pm_divide_up(k, STEP_COLUMNS) * step_bytes(scheme->bits);
+    at.outer_at =
+        at.groups_at + (uint64_t)group_count(scheme->group, (uint32_t)k) * BAND_PAIRS * at.record;
+    uint64_t end = at.outer_at + pm_divide_up(k, OUTER_COLUMNS) * BAND_PAIRS * at.outer_record;
+    at.gains_at = pm_round_up(end, GAINS_BYTES);
+    at.first_step = column / STEP_COLUMNS;
+    at.steps = divide_up(at.columns, STEP_COLUMNS);
+    at.first_group = scheme->group ? column / scheme->group : 0;
+    at.groups = group_count(scheme->group, at.columns);
+    return at;
+}
+
+static uint64_t band_bytes(const pm_scheme *scheme, uint64_t k) {
+    return find_sections(scheme, k, 0).gains_at + GAINS_BYTES;
+}
+
+/* ---- Codes ---------------------------------------------------------------------------------- */
+
+#define ALWAYS_INLINE static inline __attribute__((always_inline))
+
+/* Between the order 0 1 2 3 and a quad's 0 2 1 3, either way. */
+static uint32_t swap_middle_bytes(uint32_t word) {
+    return (word & 0xff0000ff) | (word >> 8 & 0xff00) | (word << 8 & 0xff0000);
+}
+
+/* The `width` bits of each code from bit `from`, as `width` words. */
+ALWAYS_INLINE void join_field(const uint32_t quads[SLOT_QUADS], uint32_t from, uint32_t width,
+                              uint32_t *words) {
+    uint32_t mask = ((1U << width) - 1) * EACH_BYTE;
+#pragma GCC unroll 8
+    for (uint32_t quad = 0; quad < SLOT_QUADS; quad++)
+        words[quad * width / 8] |= (quads[quad] >> from & mask) << quad * width % 8;
+}
+
+ALWAYS_INLINE void split_field(const uint32_t *words, uint32_t from, uint32_t width,
+                               uint32_t quads[SLOT_QUADS]) {
+    uint32_t mask = ((1U << width) - 1) * EACH_BYTE;
+#pragma GCC unroll 8
+    for (uint32_t quad = 0; quad < SLOT_QUADS; quad++)
+        quads[quad] |= (words[quad * width / 8] >> quad * width % 8 & mask) << from;
+}
+
+/* Moves a tile's codes to the band or from it. Inlined for each width and way, every shift and size
+ * is a constant, which makes it several times faster. */
+ALWAYS_INLINE void move_codes(uint32_t bits, bool to_band, uint32_t steps, pm_tile *tile,
+                              char *band) {
+    uint32_t low_bits = low_field_bits(bits), low_words = first_plane_words(bits);
+    size_t low_bytes = 4 * (size_t)low_words, high_bytes = 4 * (size_t)(bits - low_words);
+    for (size_t i = 0; i < (size_t)steps * STEP_SLOTS; i++) {
+        size_t step = i / STEP_SLOTS, slot = i % STEP_SLOTS;
+        size_t column = step * STEP_COLUMNS + slot % STEP_RUNS * RUN_COLUMNS;
+        uint8_t *rows[2] = {tile->rows[slot / STEP_RUNS].codes + column,
+                            tile->rows[slot / STEP_RUNS + BAND_PAIRS].codes + column};
+        char *low = band + step * step_bytes(bits) + slot * low_bytes;
+        char *high = band + step * step_bytes(bits) + STEP_SLOTS * low_bytes + slot * high_bytes;
+        uint32_t quads[SLOT_QUADS] = {0}, words[SLOT_QUADS + 1] = {0};
+        if (to_band) {
+#pragma GCC unroll 8
+            for (size_t quad = 0; quad < SLOT_QUADS; quad++)
+                memcpy(&quads[quad], rows[quad % 2] + quad / 2 * 4, 4);
+            join_field(quads, 0, low_bits, words);
+            if (bits > low_bits) join_field(quads, low_bits, bits - low_bits, words + low_bits);
+#pragma GCC unroll 8
+            for (uint32_t word = 0; word < bits; word++)
+                words[word] = swap_middle_bytes(words[word]);
+            memcpy(low, words, low_bytes);
+            memcpy(high, words + low_words, high_bytes);
+            continue;
+        }
+        memcpy(words, low, low_bytes);
+        memcpy(words + low_words, high, high_bytes);
+        for (uint32_t word = 0; word < bits; word++) words[word] = swap_middle_bytes(words[word]);
+        split_field(words, 0, low_bits, quads);
+        if (bits > low_bits) split_field(words + low_bits, low_bits, bits - low_bits, quads);
+        for (size_t quad = 0; quad < SLOT_QUADS; quad++)
+            memcpy(rows[quad % 2] + quad / 2 * 4, &quads[quad], 4);
+    }
+}
+
+/* ---- Scales --------------------------------------------------------------------------------- */
+
+/* A number of `size` bytes. The host is little-endian, as the device is. */
+ALWAYS_INLINE void move_number(bool to_band, uint32_t *number, char *place, size_t size) {
+    if (to_band) {
+        memcpy(place, number, size);
+        return;
+    }
+    *number = 0;
+    memcpy(number, place, size);
+}
+
+/* One row's share of a group's records. `which` is 0 or 1: its place in its pair. */
+ALWAYS_INLINE void move_record(const pm_scheme *scheme, bool to_band, uint32_t *scale,
+                               uint32_t *offset, char *records, size_t pair, size_t which) {
+    char *record = records + pair * record_bytes(scheme->scale, scheme->has_offset);
+    char *shared_byte = records + pair / 2 * 4 + pair % 2 + 2 * which;
+    switch (scheme->scale) {
+    case PM_SCALE_F16:
+    case PM_SCALE_BF16:
+        move_number(to_band, scale, record + 2 * which, 2);
+        if (scheme->has_offset) move_number(to_band, offset, record + 4 + 2 * which, 2);
+        break;
+    case PM_SCALE_F32:
+        move_number(to_band, scale, record + 4 * which, 4);
+        if (scheme->has_offset) move_number(to_band, offset, record + 8 + 4 * which, 4);
+        break;
+    case PM_SCALE_UINT8:
+        move_number(to_band, scale, record + 2 * which, 1);
+        move_number(to_band, offset, record + 2 * which + 1, 1);
+        break;
+    case PM_SCALE_UINT4:
+        if (to_band) *shared_byte = (char)(*scale | *offset << 4);
+        if (!to_band) *scale = *shared_byte & 15, *offset = (uint8_t)*shared_byte >> 4;
+        break;
+    default: move_number(to_band, scale, shared_byte, 1);
+    }
+}
+
+ALWAYS_INLINE void move_scales(const pm_scheme *scheme, bool to_band, const sections *at,
+                               uint64_t column, pm_tile *tile, char *band) {
+    const pm_scheme own = *scheme; /* a copy, which the stores to the band cannot alias */
+    size_t group_bytes = (size_t)BAND_PAIRS * at->record, groups = at->groups;
+    char *records = band + at->groups_at + at->first_group * group_bytes;
+    char *outer = band + at->outer_at + column / OUTER_COLUMNS * BAND_PAIRS * at->outer_record;
+    for (size_t row = 0; row < BAND_ROWS; row++) {
+        pm_strip *strip = &tile->rows[row];
+        size_t pair = row % BAND_PAIRS, which = row / BAND_PAIRS;
+        for (size_t group = 0; group < groups; group++)
+            move_record(&own, to_band, &strip->scales[group], &strip->offsets[group],
+                        records + group * group_bytes, pair, which);
+        uint16_t *halves[2] = {&strip->outer_scale, &strip->outer_offset};
+        for (size_t i = 0; i < at->outer_record / 4; i++) {
+            char *place = outer + pair * at->outer_record + 4 * i + 2 * which;
+            memcpy(to_band ? (void *)place : halves[i], to_band ? (void *)halves[i] : place, 2);
+        }
+    }
+}
+
+ALWAYS_INLINE void move_tile(const pm_scheme *scheme, bool to_band, const sections *at,
+                             uint64_t column, pm_tile *tile, char *band) {
+    if (pm_scheme_is_dense(scheme)) {
+        for (size_t row = 0; row < BAND_ROWS; row++) {
+            char *place = band + row * at->dense_row_bytes + column * scheme->bits / 8;
+            void *own = tile->rows[row].words;
+            memcpy(to_band ? place : own, to_band ? own : place, at->columns * scheme->bits / 8);
+        }
+        return;
+    }
+    char *codes = band + at->first_step * step_bytes(scheme->bits);
+    switch (scheme->bits) {
+    case 1: move_codes(1, to_band, at->steps, tile, codes); break;
+    case 2: move_codes(2, to_band, at->steps, tile, codes); break;
+    case 3: move_codes(3, to_band, at->steps, tile, codes); break;
+    case 4: move_codes(4, to_band, at->steps, tile, codes); break;
+    case 5: move_codes(5, to_band, at->steps, tile, codes); break;
+    case 6: move_codes(6, to_band, at->steps, tile, codes); break;
+    default: move_codes(8, to_band, at->steps, tile, codes);
+    }
+    move_scales(scheme, to_band, at, column, tile, band);
+}
+
+/* ---- Gains ---------------------------------------------------------------------------------- */
+
+static float largest_code_value(const pm_scheme *scheme) {
+    if (scheme->code == PM_CODE_E4M3) return pm_e4m3_to_f32(0x7f);
+    if (scheme->code == PM_CODE_INTEGER) return (float)(1U << scheme->bits);
+    int largest = 1;
+    for (size_t i = 0; i < PM_COUNT(scheme->table); i++)
+        largest = abs(scheme->table[i]) > largest ? abs(scheme->table[i]) : largest;
+    return (float)largest;
+}
+
+/* An infinity or a NaN spoils its row's results whatever the gain, so it does not count. */
+static float finite_size(float value) { return isfinite(value) ? fabsf(value) : 0; }
+
+static float largest_dense_weight(const pm_scheme *scheme, const pm_strip *strip,
+                                  uint32_t columns) {
+    int32_t largest = 0;
+    for (uint32_t i = 0; i < columns; i++) {
+        uint32_t bits = scheme->bits == 32 ? strip->words[i] : (uint32_t)strip->halves[i] << 16;
+        int32_t size = (int32_t)(bits & 0x7fffffff);
+        largest = size > largest && size < 0x7f800000 ? size : largest;
+    }
+    return pm_f32_from_bits((uint32_t)largest);
+}
+
+/* At least as large as every weight of the strip, and as every scale on the way to one. */
+static double weight_bound(const pm_scheme *scheme, const sections *at, const pm_strip *strip,
+                           double largest_code) {
+    if (pm_scheme_is_dense(scheme)) return largest_dense_weight(scheme, strip, at->columns);
+    if (pm_scheme_has_two_levels(scheme)) {
+        double offset = scheme->has_offset ? finite_size(pm_f16_to_f32(strip->outer_offset)) : 0;
+        double scale = finite_size(pm_f16_to_f32(strip->outer_scale));
+        return (scale * largest_code + offset) * (scheme->scale == PM_SCALE_UINT4 ? 15 : 255);
+    }
+    double bound = 0;
+    for (uint32_t group = 0; group < at->groups; group++) {
+        double size = finite_size(pm_strip_scale(scheme, strip, group)) * largest_code;
+        if (scheme->has_offset) size += finite_size(pm_strip_offset(scheme, strip, group));
+        bound = size > bound ? size : bound;
+    }
+    return bound;
+}
+
+/* Lowers each row's gain to what this tile allows. A gain of 0 stands for a row of zeros so far. */
+static void limit_gains(const pm_scheme *scheme, const sections *at, const pm_tile *tile,
+                        float *gains) {
+    if (scheme->code == PM_CODE_F16) return;
+    /* The fragment kernel multiplies f16 scales by the gain in f16, so it must be one itself. */
+    bool in_f16 = scheme->scale == PM_SCALE_F16 || pm_scheme_has_two_levels(scheme);
+    int lowest = in_f16 ? -24 : -126, highest = in_f16 ? 15 : 126;
+    double largest_code = pm_scheme_is_dense(scheme) ? 1 : largest_code_value(scheme);
+    for (size_t row = 0; row < BAND_ROWS; row++) {
+        double bound = weight_bound(scheme, at, &tile->rows[row], largest_code);
+        if (bound == 0 || (gains[row] != 0 && bound * gains[row] < 0x1p15)) continue;
+        int exponent = 14 - ilogb(bound);
+        gains[row] = ldexpf(1, exponent < lowest    ? lowest
+                               : exponent > highest ? highest
+                                                    : exponent);
+    }
+}
+
+static void pack(const pm_scheme *scheme, uint64_t k, uint64_t column, const pm_tile *tile,
+                 void *band) {
+    sections at = find_sections(scheme, k, column);
+    move_tile(scheme, true, &at, column, (pm_tile *)tile, band);
+    limit_gains(scheme, &at, tile, (float *)((char *)band + at.gains_at));
+}
+
+static void unpack(const pm_scheme *scheme, uint64_t k, uint64_t column, const void *band,
+                   pm_tile *tile) {
+    sections at = find_sections(scheme, k, column);
+    if (at.columns < PM_TILE_COLUMNS) memset(tile, 0, sizeof *tile);
+    move_tile(scheme, false, &at, column, tile, (char *)band);
+}
+
+const pm_layout pm_vk_layout = {.band_bytes = band_bytes, .pack = pack, .unpack = unpack};

@@ -1,0 +1,215 @@
+/* The embedded shaders, and their pipelines: compiled on first use, kept until the device closes.
+ */
+#include "backends/vulkan/device.h"
+
+#include "core/numbers.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* clang-format off */
+static const uint32_t vector_f32[] =
+#include "vector_f32.spv.inc"
+, vector_f32_subgroups[] =
+#include "vector_f32_subgroups.spv.inc"
+, vector_i8[] =
+#include "vector_i8.spv.inc"
+, vector_i8_subgroups[] =
+#include "vector_i8_subgroups.spv.inc"
+, tiled_f32[] =
+#include "tiled_f32.spv.inc"
+, tiled_i8[] =
+#include "tiled_i8.spv.inc"
+, fragment[] =
+#include "fragment.spv.inc"
+, prepare[] =
+#include "prepare.spv.inc"
+, finish[] =
+#include "finish.spv.inc"
+, gather[] =
+#include "gather.spv.inc"
+, round_input[] =
+#include "round.spv.inc"
+, probe[] =
+#include "probe.spv.inc"
+;
+/* clang-format on */
+
+#define CODE_OF(array) array, sizeof(array)
+
+static const struct shader {
+    const uint32_t *code;
+    size_t size;
+    bool needs_full_subgroups;
+} shaders[PM_VK_SHADER_COUNT] = {
+    [PM_VK_VECTOR_F32] = {CODE_OF(vector_f32), false},
+    [PM_VK_VECTOR_F32_SUBGROUPS] = {CODE_OF(vector_f32_subgroups), true},
+    [PM_VK_VECTOR_I8] = {CODE_OF(vector_i8), false},
+    [PM_VK_VECTOR_I8_SUBGROUPS] = {CODE_OF(vector_i8_subgroups), true},
+    [PM_VK_TILED_F32] = {CODE_OF(tiled_f32), false},
+    [PM_VK_TILED_I8] = {CODE_OF(tiled_i8), false},
+    [PM_VK_FRAGMENT] = {CODE_OF(fragment), true},
+    [PM_VK_PREPARE] = {CODE_OF(prepare), false},
+    [PM_VK_FINISH] = {CODE_OF(finish), false},
+    [PM_VK_GATHER] = {CODE_OF(gather), false},
+    [PM_VK_ROUND] = {CODE_OF(round_input), false},
+    [PM_VK_PROBE] = {CODE_OF(probe), true},
+};
+
+struct pm_vk_pipeline {
+    pm_vk_pipeline *next;
+    pm_vk_kernel kernel;
+    VkPipeline handle; /* none while it compiles, or after a failure */
+    bool compiling;
+};
+
+pm_status pm_vk_pipelines_open(pm_vk_device *device, pm_error *error) {
+    VkPushConstantRange range = {VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(pm_vk_arguments)};
+    VkPipelineLayoutCreateInfo info = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                       .pushConstantRangeCount = 1,
+                                       .pPushConstantRanges = &range};
+    VkPipelineLayout layout;
+    PM_VK_TRY(device->vk.CreatePipelineLayout(device->handle, &info, NULL, &layout),
+              "create a pipeline layout");
+    device->pipeline_layout = layout;
+    return PM_OK;
+}
+
+void pm_vk_pipelines_close(pm_vk_device *device) {
+    for (size_t i = 0; i < PM_VK_PIPELINE_BUCKETS; i++) {
+        for (pm_vk_pipeline *entry = device->pipelines[i], *next; entry; entry = next) {
+            next = entry->next;
+            device->vk.DestroyPipeline(device->handle, entry->handle, NULL);
+            free(entry);
+        }
+    }
+    device->vk.DestroyPipelineLayout(device->handle, device->pipeline_layout, NULL);
+}
+
+/* Registers, spills and the like, in the driver's own words. */
+static void log_statistics(const pm_vk_device *device, VkPipeline pipeline,
+                           const pm_vk_kernel *kernel, const char *purpose) {
+    VkPipelineExecutableStatisticKHR items[32];
+    uint32_t count = PM_COUNT(items);
+    for (uint32_t i = 0; i < count; i++)
+        items[i] = (VkPipelineExecutableStatisticKHR){
+            .sType = VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_STATISTIC_KHR};
+    VkPipelineExecutableInfoKHR info = {.sType = VK_STRUCTURE_TYPE_PIPELINE_EXECUTABLE_INFO_KHR,
+                                        .pipeline = pipeline};
+    if (device->vk.GetPipelineExecutableStatisticsKHR(device->handle, &info, &count, items) < 0)
+        return;
+    char line[1536] = "";
+    for (uint32_t i = 0; i < count; i++) {
+        if (items[i].format != VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_UINT64_KHR &&
+            items[i].format != VK_PIPELINE_EXECUTABLE_STATISTIC_FORMAT_INT64_KHR)
+            continue;
+        size_t used = strlen(line);
+        snprintf(line + used, sizeof line - used, "; %.60s=%" PRIu64, items[i].name,
+                 items[i].value.u64);
+    }
+    pm_log(&device->base.settings->log, PM_LOG_INFO, "statistics of %s, %u bits%s", purpose,
+           VALUE(BITS), line);
+}
+
+static VkResult compile(pm_vk_device *device, const pm_vk_kernel *kernel, VkPipeline *pipeline) {
+    const struct shader *shader = &shaders[kernel->shader];
+    VkShaderModuleCreateInfo module_info = {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
+                                            .codeSize = shader->size,
+                                            .pCode = shader->code};
+    VkShaderModule module;
+    VkResult result = device->vk.CreateShaderModule(device->handle, &module_info, NULL, &module);
+    if (result != VK_SUCCESS) return result;
+
+    VkSpecializationMapEntry entries[CONSTANT_COUNT];
+    for (uint32_t id = 0; id < CONSTANT_COUNT; id++)
+        entries[id] = (VkSpecializationMapEntry){id, id * sizeof(uint32_t), sizeof(uint32_t)};
+    VkSpecializationInfo constants = {CONSTANT_COUNT, entries, sizeof kernel->constants,
+                                      kernel->constants};
+    VkComputePipelineCreateInfo info = {
+        .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+        .flags =
+            device->physical.has_statistics ? VK_PIPELINE_CREATE_CAPTURE_STATISTICS_BIT_KHR : 0,
+        .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
+                  .stage = VK_SHADER_STAGE_COMPUTE_BIT,
+                  .module = module,
+                  .pName = "main",
+                  .pSpecializationInfo = &constants},
+        .layout = device->pipeline_layout};
+    /* Without the flag that lets it vary, a SPIR-V 1.5 shader gets the size that the device
+     * reports, which is the one that the probe ran at. */
+    if (shader->needs_full_subgroups)
+        info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+    result =
+        device->vk.CreateComputePipelines(device->handle, VK_NULL_HANDLE, 1, &info, NULL, pipeline);
+    device->vk.DestroyShaderModule(device->handle, module, NULL);
+    return result;
+}
+
+/* FNV-1a, a word at a time. */
+static size_t bucket_of(const pm_vk_kernel *kernel) {
+    uint32_t hash = 2166136261U ^ kernel->shader;
+    for (size_t i = 0; i < CONSTANT_COUNT; i++) hash = (hash ^ kernel->constants[i]) * 16777619U;
+    return (hash >> 16) % PM_VK_PIPELINE_BUCKETS;
+}
+
+static pm_vk_pipeline *find_or_add(pm_vk_device *device, const pm_vk_kernel *kernel) {
+    pm_vk_pipeline **bucket = &device->pipelines[bucket_of(kernel)];
+    for (pm_vk_pipeline *entry = *bucket; entry; entry = entry->next) {
+        if (memcmp(&entry->kernel, kernel, sizeof *kernel) == 0) return entry;
+    }
+    pm_vk_pipeline *added = malloc(sizeof *added);
+    if (!added) return NULL;
+    *added = (pm_vk_pipeline){.next = *bucket, .kernel = *kernel};
+    return *bucket = added;
+}
+
+pm_status pm_vk_pipeline_for(pm_vk_device *device, const pm_vk_kernel *kernel, const char *purpose,
+                             VkPipeline *pipeline, pm_error *error) {
+    pthread_mutex_lock(&device->pipeline_lock);
+    pm_vk_pipeline *entry = find_or_add(device, kernel);
+    while (entry && entry->compiling)
+        pthread_cond_wait(&device->pipeline_compiled, &device->pipeline_lock);
+    VkResult result = entry ? VK_SUCCESS : VK_ERROR_OUT_OF_HOST_MEMORY;
+    if (entry && !entry->handle) {
+        /* Compiling takes up to seconds, so other threads go on meanwhile. */
+        entry->compiling = true;
+        pthread_mutex_unlock(&device->pipeline_lock);
+        VkPipeline compiled = VK_NULL_HANDLE;
+        result = compile(device, kernel, &compiled);
+        if (result == VK_SUCCESS && device->physical.has_statistics)
+            log_statistics(device, compiled, kernel, purpose);
+        pthread_mutex_lock(&device->pipeline_lock);
+        if (result == VK_SUCCESS) entry->handle = compiled;
+        entry->compiling = false;
+        pthread_cond_broadcast(&device->pipeline_compiled);
+    }
+    if (entry) *pipeline = entry->handle;
+    pthread_mutex_unlock(&device->pipeline_lock);
+    if (result == VK_SUCCESS) return PM_OK;
+    char action[96];
+    snprintf(action, sizeof action, "compile the kernel for %s", purpose);
+    return pm_vk_status(result, action, error);
+}
+
+void pm_vk_encode_dispatch(const pm_vk_device *device, VkCommandBuffer commands,
+                           VkPipeline pipeline, const pm_vk_arguments *arguments,
+                           const uint32_t grid[3]) {
+    uint64_t limit = device->base.limits.workgroups;
+    pm_vk_arguments piece = *arguments;
+    device->vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
+    for (uint64_t z = 0; z < grid[2]; z += limit) {
+        for (uint64_t y = 0; y < grid[1]; y += limit) {
+            for (uint64_t x = 0; x < grid[0]; x += limit) {
+                piece.first_x = (uint32_t)x;
+                piece.first_y = (uint32_t)y;
+                piece.first_z = (uint32_t)z;
+                device->vk.CmdPushConstants(commands, device->pipeline_layout,
+                                            VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof piece, &piece);
+                device->vk.CmdDispatch(commands, (uint32_t)pm_min(grid[0] - x, limit),
+                                       (uint32_t)pm_min(grid[1] - y, limit),
+                                       (uint32_t)pm_min(grid[2] - z, limit));
+            }
+        }
+    }
+}

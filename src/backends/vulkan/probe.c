@@ -1,0 +1,54 @@
+/* Runs probe.comp when a device opens. */
+#include "backends/vulkan/device.h"
+
+#include <stdio.h>
+
+/* Nothing else runs yet, so it borrows a staging buffer with its commands and fence. */
+static pm_status run_probe(pm_vk_device *device, pm_vk_stage *stage, pm_error *error) {
+    pm_vk_fragment_shape shape = device->physical.fragment;
+    uint32_t lanes = device->physical.description.subgroup_size;
+    pm_vk_kernel kernel = {.shader = PM_VK_PROBE,
+                           .constants = {[THREADS] = lanes,
+                                         [FRAGMENT_ROWS] = shape.rows,
+                                         [FRAGMENT_TOKENS] = shape.tokens,
+                                         [FRAGMENT_DEPTH] = shape.depth}};
+    VkPipeline pipeline;
+    PM_TRY(pm_vk_pipeline_for(device, &kernel, "the probe", &pipeline, error));
+    PM_TRY(pm_vk_begin(device, stage->commands, error));
+    pm_vk_arguments arguments = {.y = stage->memory.address};
+    pm_vk_encode_dispatch(device, stage->commands, pipeline, &arguments, (uint32_t[]){1, 1, 1});
+    pm_vk_full_barrier(device, stage->commands);
+    PM_VK_TRY(device->vk.EndCommandBuffer(stage->commands), "record the probe");
+    PM_TRY(pm_vk_submit(device, &stage->commands, 1, stage->fence, error));
+    return pm_vk_wait(device, stage->fence, error);
+}
+
+static void log_order(const pm_vk_device *device, const char *name,
+                      const pm_vk_operand_order *order) {
+    char places[4 * MOST_ELEMENTS + 1] = "";
+    for (size_t e = 0; e < (size_t)order->lines * device->order.columns; e++)
+        snprintf(places + 3 * e, sizeof places - 3 * e, " %2u", order->places[e]);
+    pm_log(&device->base.settings->log, PM_LOG_DEBUG,
+           "a lane holds %u x %u of a fragment of %s, with periods %u and %u, in the order%s",
+           order->lines, device->order.columns, name, order->line_period, order->column_period,
+           places);
+}
+
+pm_status pm_vk_probe(pm_vk_device *device, pm_error *error) {
+    pm_vk_stage *stage = &device->stages[0];
+    pm_vk_physical *physical = &device->physical;
+    pm_status status = run_probe(device, stage, error);
+    if (status != PM_OK && status != PM_ERROR_DRIVER) return status;
+    const char *problem =
+        status == PM_ERROR_DRIVER
+            ? "matrix is off: the driver cannot compile a matrix product"
+            : pm_vk_fragment_order_read(physical->fragment, physical->description.subgroup_size,
+                                        stage->mapped, &device->order);
+    if (problem) {
+        pm_vk_physical_drop(physical, PM_FEATURE_MATRIX, problem);
+        return PM_OK;
+    }
+    log_order(device, "weights", &device->order.weights);
+    log_order(device, "tokens", &device->order.tokens);
+    return PM_OK;
+}

@@ -1,0 +1,236 @@
+/* Jobs as command buffers.
+ *
+ * Independent jobs form a wave, which runs in up to three phases with a barrier before each: all
+ * preparations, all products, all reductions. Scratch memory is used anew by each call's waves. */
+#include "backends/vulkan/launch.h"
+
+#include "backends/vulkan/interop.h"
+#include "core/numbers.h"
+
+#include <stdlib.h>
+#include <time.h>
+
+/* A cache line of any GPU. */
+enum { SCRATCH_ALIGNMENT = 256 };
+
+typedef struct step {
+    const pm_job *job;
+    pm_vk_launch launch;
+    VkPipeline pipelines[PM_VK_PHASES]; /* none for a phase that has nothing to do */
+    uint64_t prepared_at, partials_at;
+    bool starts_wave, starts_submission, prepares;
+} step;
+
+struct pm_program {
+    step *steps;
+    size_t step_count;
+    pm_vk_memory scratch;
+    VkCommandPool pool;
+    VkCommandBuffer *submissions;
+    size_t submission_count;
+    VkFence fence;
+    VkQueryPool timestamps; /* none if the queue has no clock */
+    double submitted_at;
+};
+
+static bool prepare_the_same(const step *a, const step *b) {
+    const pm_vk_dispatch *first = &a->launch.phases[PM_VK_BEFORE];
+    const pm_vk_dispatch *second = &b->launch.phases[PM_VK_BEFORE];
+    return a->job->x.memory == b->job->x.memory && a->job->x.offset == b->job->x.offset &&
+           memcmp(&first->kernel, &second->kernel, sizeof first->kernel) == 0 &&
+           memcmp(first->grid, second->grid, sizeof first->grid) == 0 &&
+           first->arguments.k == second->arguments.k &&
+           first->arguments.x_stride == second->arguments.x_stride &&
+           first->arguments.x_batch_stride == second->arguments.x_batch_stride;
+}
+
+/* An earlier step, from `first` on, that has prepared the same activations. */
+static const step *find_twin(const step *first, const step *own) {
+    enum {
+        REACH = 16
+    }; /* products of one x come together, and a call may have thousands of jobs */
+    for (const step *other = own; other > first && own - other < REACH; other--) {
+        if (other[-1].launch.prepared_bytes && prepare_the_same(&other[-1], own)) return &other[-1];
+    }
+    return NULL;
+}
+
+/* Sets each step's wave, submission and places in scratch memory, and returns that memory's size.
+ */
+static uint64_t arrange(const pm_vk_device *device, pm_program *program) {
+    uint64_t most = pm_min(device->base.limits.allocation, (uint64_t)1 << 30), used = 0, size = 0;
+    double seconds = 0, longest = (double)device->base.limits.submit_microseconds * 1e-6;
+    step *first = program->steps; /* whose scratch is still intact */
+    for (step *own = first; own < program->steps + program->step_count; own++) {
+        bool is_first = own == program->steps;
+        own->starts_submission = is_first || seconds + own->job->estimated_seconds > longest;
+        seconds = (own->starts_submission ? 0 : seconds) + own->job->estimated_seconds;
+        program->submission_count += own->starts_submission;
+
+        uint64_t prepared = pm_round_up(own->launch.prepared_bytes, SCRATCH_ALIGNMENT);
+        uint64_t needed = prepared + own->launch.partial_bytes;
+        bool afresh = is_first || own->job->call != first->job->call || used + needed > most ||
+                      (own->job->waits && !find_twin(first, own));
+        if (afresh) first = own, used = 0;
+        own->starts_wave = afresh || own->job->waits || own->starts_submission;
+
+        const step *twin = prepared ? find_twin(first, own) : NULL;
+        own->prepares = prepared && !twin;
+        own->prepared_at = twin ? twin->prepared_at : used;
+        own->partials_at = used + (own->prepares ? prepared : 0);
+        size = pm_max(size, own->partials_at + own->launch.partial_bytes);
+        used = pm_round_up(own->partials_at + own->launch.partial_bytes, SCRATCH_ALIGNMENT);
+    }
+    return size;
+}
+
+static pm_status bind_step(pm_vk_device *device, Address scratch, step *own, pm_error *error) {
+    pm_vk_launch_bind(own->job, scratch + own->prepared_at, scratch + own->partials_at,
+                      &own->launch);
+    bool runs[PM_VK_PHASES] = {own->prepares, true, own->launch.partial_bytes > 0};
+    const char *purposes[PM_VK_PHASES] = {
+        "preparing x", own->job->route ? own->job->route->name : "moving rows", "adding sums"};
+    for (pm_vk_phase phase = 0; phase < PM_VK_PHASES; phase++) {
+        if (runs[phase])
+            PM_TRY(pm_vk_pipeline_for(device, &own->launch.phases[phase].kernel, purposes[phase],
+                                      &own->pipelines[phase], error));
+    }
+    return PM_OK;
+}
+
+static void encode_steps(const pm_vk_device *device, VkCommandBuffer commands, const step *first,
+                         const step *end) {
+    bool is_ordered = true;
+    pm_vk_full_barrier(device, commands);
+    for (const step *wave = first, *next; wave < end; wave = next) {
+        for (next = wave + 1; next < end && !next->starts_wave;) next++;
+        for (pm_vk_phase phase = 0; phase < PM_VK_PHASES; phase++) {
+            bool has_begun = false;
+            for (const step *own = wave; own < next; own++) {
+                if (!own->pipelines[phase]) continue;
+                if (!has_begun && !is_ordered) pm_vk_compute_barrier(device, commands);
+                has_begun = true;
+                is_ordered = false;
+                const pm_vk_dispatch *dispatch = &own->launch.phases[phase];
+                pm_vk_encode_dispatch(device, commands, own->pipelines[phase], &dispatch->arguments,
+                                      dispatch->grid);
+            }
+        }
+    }
+    pm_vk_full_barrier(device, commands);
+}
+
+void pm_vk_encode(pm_device *base, const pm_program *program, void *command_buffer) {
+    encode_steps((pm_vk_device *)base, command_buffer, program->steps,
+                 program->steps + program->step_count);
+}
+
+static pm_status encode_submissions(pm_vk_device *device, pm_program *program, pm_error *error) {
+    const step *first = program->steps, *end = first + program->step_count;
+    for (size_t i = 0; i < program->submission_count; i++) {
+        const step *next = first + 1;
+        while (next < end && !next->starts_submission) next++;
+        PM_TRY(pm_vk_create_commands(device, program->pool, &program->submissions[i], error));
+        VkCommandBuffer commands = program->submissions[i];
+        PM_TRY(pm_vk_begin(device, commands, error));
+        if (program->timestamps && i == 0) {
+            device->vk.CmdResetQueryPool(commands, program->timestamps, 0, 2);
+            device->vk.CmdWriteTimestamp(commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
+                                         program->timestamps, 0);
+        }
+        encode_steps(device, commands, first, next);
+        if (program->timestamps && next == end)
+            device->vk.CmdWriteTimestamp(commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
+                                         program->timestamps, 1);
+        PM_VK_TRY(device->vk.EndCommandBuffer(commands), "record commands");
+        first = next;
+    }
+    return PM_OK;
+}
+
+static pm_status create_timestamps(pm_vk_device *device, pm_program *program, pm_error *error) {
+    if (!device->physical.timestamp_bits) return PM_OK;
+    VkQueryPoolCreateInfo info = {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
+                                  .queryType = VK_QUERY_TYPE_TIMESTAMP,
+                                  .queryCount = 2};
+    VkQueryPool pool;
+    PM_VK_TRY(device->vk.CreateQueryPool(device->handle, &info, NULL, &pool), "create timestamps");
+    program->timestamps = pool;
+    return PM_OK;
+}
+
+static pm_status build(pm_vk_device *device, const pm_job *jobs, pm_program *program,
+                       pm_error *error) {
+    for (size_t i = 0; i < program->step_count; i++) {
+        step *own = &program->steps[i];
+        own->job = &jobs[i];
+        const pm_vk_tile *tile = jobs[i].route ? jobs[i].route->parameters : NULL;
+        const char *declined = pm_vk_launch_plan(device, tile, own->job, &own->launch);
+        if (declined) return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "on Vulkan, %s", declined);
+    }
+    uint64_t scratch_bytes = arrange(device, program);
+    if (scratch_bytes)
+        PM_TRY(pm_vk_memory_create(device, scratch_bytes, false, &program->scratch, error));
+    for (size_t i = 0; i < program->step_count; i++)
+        PM_TRY(bind_step(device, program->scratch.address, &program->steps[i], error));
+    PM_TRY(pm_vk_create_pool(device, &program->pool, error));
+    PM_TRY(pm_vk_create_fence(device, &program->fence, error));
+    PM_TRY(create_timestamps(device, program, error));
+    return encode_submissions(device, program, error);
+}
+
+pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **compiled,
+                        pm_error *error) {
+    pm_program *program = calloc(1, sizeof *program);
+    if (!program) return pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "prepare a recording", error);
+    program->steps = calloc(count, sizeof *program->steps);
+    program->submissions = calloc(count, sizeof(VkCommandBuffer));
+    program->step_count = count;
+    pm_status status =
+        program->steps && program->submissions
+            ? build((pm_vk_device *)base, jobs, program, error)
+            : pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "prepare a recording", error);
+    if (status == PM_OK) *compiled = program;
+    if (status != PM_OK) pm_vk_program_discard(base, program);
+    return status;
+}
+
+static double host_seconds(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
+}
+
+pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *error) {
+    program->submitted_at = host_seconds();
+    return pm_vk_submit((pm_vk_device *)base, program->submissions, program->submission_count,
+                        program->fence, error);
+}
+
+pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *seconds,
+                             pm_error *error) {
+    pm_vk_device *device = (pm_vk_device *)base;
+    PM_TRY(pm_vk_wait(device, program->fence, error));
+    if (!seconds) return PM_OK;
+    *seconds = host_seconds() - program->submitted_at;
+    if (!program->timestamps) return PM_OK;
+    uint64_t ticks[2];
+    PM_VK_TRY(device->vk.GetQueryPoolResults(device->handle, program->timestamps, 0, 2,
+                                             sizeof ticks, ticks, sizeof *ticks,
+                                             VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+              "read the device's clock");
+    uint64_t mask = UINT64_MAX >> (64 - device->physical.timestamp_bits);
+    *seconds = (double)((ticks[1] - ticks[0]) & mask) * device->physical.timestamp_seconds;
+    return PM_OK;
+}
+
+void pm_vk_program_discard(pm_device *base, pm_program *program) {
+    pm_vk_device *device = (pm_vk_device *)base;
+    device->vk.DestroyQueryPool(device->handle, program->timestamps, NULL);
+    device->vk.DestroyFence(device->handle, program->fence, NULL);
+    device->vk.DestroyCommandPool(device->handle, program->pool, NULL);
+    pm_vk_memory_destroy(device, &program->scratch);
+    free(program->submissions);
+    free(program->steps);
+    free(program);
+}

@@ -1,0 +1,120 @@
+// The constants and arguments of every kernel, and access to memory by address.
+#extension GL_EXT_buffer_reference : require
+#extension GL_EXT_buffer_reference_uvec2 : require
+#extension GL_EXT_control_flow_attributes : require
+#extension GL_EXT_shader_16bit_storage : require
+#extension GL_KHR_memory_scope_semantics : require
+
+#include "interface.h"
+
+// Two words, since many phones have no 64-bit integers.
+#define Address uvec2
+
+#define DECLARE_CONSTANT(id, name) layout(constant_id = id) const uint name = 1;
+CONSTANTS(DECLARE_CONSTANT)
+layout(local_size_x_id = 0) in;
+layout(push_constant) uniform Arguments { ARGUMENT_FIELDS } arguments;
+
+layout(buffer_reference, buffer_reference_align = 16) readonly buffer Words4 { uvec4 at[]; };
+layout(buffer_reference, buffer_reference_align = 8) readonly buffer Words2 { uvec2 at[]; };
+layout(buffer_reference, buffer_reference_align = 4) readonly buffer Words { uint at[]; };
+layout(buffer_reference, buffer_reference_align = 2) readonly buffer Halves { uint16_t at[]; };
+layout(buffer_reference, buffer_reference_align = 16) writeonly buffer OutWords4 { uvec4 at[]; };
+layout(buffer_reference, buffer_reference_align = 8) writeonly buffer OutWords2 { uvec2 at[]; };
+layout(buffer_reference, buffer_reference_align = 4) writeonly buffer OutWords { uint at[]; };
+layout(buffer_reference, buffer_reference_align = 2) writeonly buffer OutHalves { uint16_t at[]; };
+
+#define UNROLL [[unroll]]
+
+// The plain atomics have device scope, which would need a feature of its own.
+#define shared_add(variable, value) atomicAdd(variable, uint(value), gl_ScopeWorkgroup, 0, 0)
+#define shared_max(variable, value) atomicMax(variable, value, gl_ScopeWorkgroup, 0, 0)
+
+Address advance(Address address, uint bytes) {
+    uint carry, low = uaddCarry(address.x, bytes, carry);
+    return Address(low, address.y + carry);
+}
+
+// By count * stride units of 2^shift bytes, which may pass 4 GiB. The shift is from 1 to 31.
+Address advance(Address address, uint count, uint stride, uint shift) {
+    uint high, low;
+    umulExtended(count, stride, high, low);
+    return advance(address, low << shift) + Address(0, high << shift | low >> (32 - shift));
+}
+
+uvec3 workgroup() {
+    return gl_WorkGroupID + uvec3(arguments.first_x, arguments.first_y, arguments.first_z);
+}
+
+uint type_shift(uint type) { return type == TYPE_F32 ? 2 : 1; }
+
+vec2 widen(uint type, uint halves) {
+    if (type == TYPE_F16) return unpackHalf2x16(halves);
+    return uintBitsToFloat(uvec2(halves << 16, halves & 0xffff0000u));
+}
+
+// To the nearest even, by hand: packHalf2x16 may round toward zero.
+uint narrow(uint type, float value) {
+    uint bits = floatBitsToUint(value), size = bits & 0x7fffffffu;
+    bool is_nan = size > 0x7f800000u;
+    if (type == TYPE_BF16) return is_nan ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
+    // The last place of 0.5 is worth 2^-24, the step of a subnormal f16.
+    uint subnormal = floatBitsToUint(abs(value) + 0.5) & 0x7ffu;
+    uint normal = min((size - (112u << 23) + 0xfffu + (size >> 13 & 1)) >> 13, 0x7c00u);
+    return (bits >> 16 & 0x8000u) | (is_nan ? 0x7e00u : size < (113u << 23) ? subnormal : normal);
+}
+
+float load_float(uint type, Address row, uint column) {
+    if (type == TYPE_F32) return uintBitsToFloat(Words(row).at[column]);
+    return widen(type, uint(Halves(row).at[column])).x;
+}
+
+void store_float(uint type, Address row, uint column, float value) {
+    if (type == TYPE_F32) OutWords(row).at[column] = floatBitsToUint(value);
+    else OutHalves(row).at[column] = uint16_t(narrow(type, value));
+}
+
+// Eight consecutive elements as they lie in memory. 16-bit ones fill `low` alone.
+struct Eight {
+    uvec4 low, high;
+};
+
+// Elements from 8 * index on. An aligned row must hold them; any other gives zeros past its k.
+Eight load_eight(uint type, bool aligned, Address row, uint index) {
+    Eight eight = Eight(uvec4(0), uvec4(0));
+    if (aligned && type == TYPE_F32) {
+        Words4 place = Words4(advance(row, 32 * index));
+        return Eight(place.at[0], place.at[1]);
+    }
+    if (aligned) return Eight(Words4(row).at[index], uvec4(0));
+    UNROLL for (uint i = 0; i < 8; i++) {
+        uint column = 8 * index + i, inside = min(column, arguments.k - 1);
+        uint bits = type == TYPE_F32 ? Words(row).at[inside] : uint(Halves(row).at[inside]);
+        if (column != inside) bits = 0;
+        if (type != TYPE_F32) eight.low[i / 2] |= bits << (i % 2 * 16);
+        else if (i < 4) eight.low[i % 4] = bits;
+        else eight.high[i % 4] = bits;
+    }
+    return eight;
+}
+
+// Its first or second four.
+vec4 four_of(uint type, Eight eight, uint which) {
+    if (type == TYPE_F32) return uintBitsToFloat(which == 0 ? eight.low : eight.high);
+    uvec2 halves = which == 0 ? eight.low.xy : eight.low.zw;
+    return vec4(widen(type, halves.x), widen(type, halves.y));
+}
+
+// The largest magnitude, as bits. Unlike max() on floats, this lets a NaN win.
+uint peak_of(vec4 values) {
+    uvec4 sizes = floatBitsToUint(values) & 0x7fffffffu;
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+}
+
+// The power of two that brings a peak to [2^14, 2^15), the top of f16's range, or as near as it can.
+float gain_for(uint peak) {
+    return uintBitsToFloat(uint(clamp(2 * 127 + 14 - int(peak >> 23), 1, 253)) << 23);
+}
+
+// Exact for a power of two, and finite for the 0 that stands for a row of zeros.
+float inverse_gain(float gain) { return uintBitsToFloat(0x7f000000u - floatBitsToUint(gain)); }

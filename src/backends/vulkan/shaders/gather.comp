@@ -1,0 +1,36 @@
+// PM_JOB_GATHER. The grid is rows of y by runs, and a thread takes one run.
+#version 460
+#extension GL_GOOGLE_include_directive : require
+
+#include "common.glsl"
+#include "weights.glsl"
+#include "output.glsl"
+
+void main() {
+    fill_code_table(false);
+    uint run = workgroup().y * THREADS + gl_LocalInvocationIndex;
+    uint id = Words(advance(arguments.ids, workgroup().x, arguments.ids_stride, 2)).at[0];
+    uint matrix = id / arguments.gather_rows, row = id % arguments.gather_rows - arguments.gather_first_row;
+    bool names_a_row = int(id) >= 0 && matrix < arguments.matrices;
+    if (run >= run_count() || (names_a_row && row >= arguments.m)) return;
+    if (!names_a_row) matrix = row = 0;
+
+    uint pair = row / BAND_ROWS * BAND_PAIRS + row % BAND_PAIRS;
+    bool is_second = row % BAND_ROWS >= BAND_PAIRS;
+    Slot slot = load_slot(find_pair(find_matrix(matrix), pair), run);
+    Scales scales = slot_scales(slot, pair % BAND_PAIRS);
+    precise float scale = (is_second ? scales.scale.y : scales.scale.x) * arguments.factor;
+    precise float offset = (is_second ? scales.offset.y : scales.offset.x) * arguments.factor;
+    Address y = find_y(Token(workgroup().x, 0));
+    UNROLL for (uint four = 0; four < 4; four++) {
+        mat2x4 both = code_values(slot, four);
+        // The steps of pm_strip_values(), none fused.
+        precise vec4 values = is_second ? both[1] : both[0];
+        if (!DENSE) values *= scale;
+        if (HAS_OFFSET != 0) values += offset;
+        UNROLL for (uint i = 0; i < 4; i++) {
+            uint column = run * RUN_COLUMNS + 4 * four + i;
+            if (column < arguments.k) store_float(Y_TYPE, y, column, names_a_row ? values[i] : 0);
+        }
+    }
+}

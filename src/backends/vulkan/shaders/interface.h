@@ -1,0 +1,113 @@
+/* What the host tells the kernels, in the subset of C and GLSL that both read. */
+#ifndef PM_VULKAN_INTERFACE_H
+#define PM_VULKAN_INTERFACE_H
+
+#include "layout.h"
+
+/* Specialization constants. A team is the threads that work on one tile together: a subgroup in the
+ * fragment kernel, the 32 slots of a step in the vector kernel, one thread in the tiled kernel. */
+/* clang-format off */
+#define CONSTANTS(X) \
+    X(0, THREADS) \
+    /* The weights' pm_scheme. */ \
+    X(1, CODE) X(2, SCALE) X(3, BITS) X(4, GROUP) X(5, ZERO) X(6, HAS_OFFSET) \
+    X(7, TABLE_0) X(8, TABLE_1) X(9, TABLE_2) X(10, TABLE_3) X(11, TABLE_COPIES) \
+    /* Operands. Aligned ones can be read in whole runs, and y written in fours, 16 bytes at a time. */ \
+    X(12, W_PACKED) X(13, W_ALIGNED) X(14, X_TYPE) X(15, X_ALIGNED) X(16, X_PREPARED) \
+    X(17, Y_TYPE) X(18, Y_ALIGNED) X(19, BIAS_TYPE) X(20, EXTRA_TYPE) X(21, EPILOGUE) \
+    X(22, EXPERTS) X(23, SWAPPED) \
+    /* The tile: what one lane holds, how many teams lie along each axis, and the whole. */ \
+    X(24, LANE_PAIRS) X(25, LANE_TOKENS) X(26, ROW_TEAMS) X(27, TOKEN_TEAMS) X(28, K_TEAMS) \
+    X(29, TILE_ROWS) X(30, TILE_TOKENS) \
+    X(31, K_GROUPS)  /* workgroups that split k, and write partial sums for finish.comp */ \
+    X(32, W_AHEAD)   /* slots that a lane loads before it needs them, for each of its pairs */ \
+    X(33, X_AHEAD)   /* likewise, token fragments */ \
+    /* The matrix unit, and its element order: see fragment_order.h. */ \
+    X(34, FRAGMENT_ROWS) X(35, FRAGMENT_TOKENS) X(36, FRAGMENT_DEPTH) X(37, LANE_COLUMNS) \
+    X(38, A_LINES) X(39, A_LINE_PERIOD) X(40, A_COLUMN_PERIOD) \
+    X(41, A_ORDER_0) X(42, A_ORDER_1) X(43, A_ORDER_2) X(44, A_ORDER_3) \
+    X(45, B_LINES) X(46, B_LINE_PERIOD) X(47, B_COLUMN_PERIOD) \
+    X(48, B_ORDER_0) X(49, B_ORDER_1) X(50, B_ORDER_2) X(51, B_ORDER_3) \
+    X(52, ROUNDING)  /* pm_input_rounding */
+#define CONSTANT_COUNT 53
+
+/* Push constants: exactly the 128 bytes that every device has. Strides are in elements; those of
+ * packed weights are in units of GAINS_BYTES, and w_stride then leads from band to band. */
+#define ARGUMENT_FIELDS \
+    Address w, x, y, bias, extra, ids; \
+    uint32_t m, n, k, batch; \
+    uint32_t w_stride, w_matrix_stride, matrices; \
+    uint32_t repeat; /* batches for each matrix; with EXPERTS_BY_MATRIX, slots for each workgroup */ \
+    uint32_t x_stride, x_batch_stride, y_stride, y_batch_stride; \
+    uint32_t extra_stride, extra_batch_stride, bias_stride, ids_stride; \
+    float factor; \
+    uint32_t first_x, first_y, first_z; /* of this piece of a grid that passes the device's limit */
+/* clang-format on */
+
+/* Kernels with no epilogue use its fields for their own arguments. */
+#define gather_first_row extra_stride
+#define gather_rows extra_batch_stride
+#define rounding_zero_point extra_stride
+
+/* pm_dtype */
+#define TYPE_F32 0U
+#define TYPE_F16 1U
+#define TYPE_BF16 2U
+#define TYPE_ABSENT 3U
+
+/* pm_epilogue */
+#define EPILOGUE_NONE 0U
+#define EPILOGUE_ADD 1U
+#define EPILOGUE_SILU_GATE 2U
+
+/* pm_input_rounding */
+#define ROUNDING_PER_TOKEN 1U
+
+#define EXPERTS_NONE 0U
+#define EXPERTS_BY_SLOT 1U   /* a workgroup takes one slot of one token */
+#define EXPERTS_BY_MATRIX 2U /* a workgroup takes one expert, and finds the slots that name it */
+#define SLOTS_PER_THREAD 32U /* with EXPERTS_BY_MATRIX: a thread notes its finds in one word */
+
+/* The most elements of a fragment that a lane may hold: a byte each in the four ORDER constants. */
+#define MOST_ELEMENTS 16U
+
+/* The elements of the probe's product: small, so that it is exact, and with no short period. */
+SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761U >> 27; }
+
+/* Sizes that the host needs too, to hold shared memory within the device's limit. They are in words
+ * unless they say otherwise, and the host defines VALUE to look a constant up. */
+#ifdef GL_core_profile
+#define VALUE(constant) (constant)
+#endif
+
+#define TABLE_ENTRIES (VALUE(CODE) == CODE_TABLE ? 1U << (2U * VALUE(BITS)) : 1U)
+#define TABLE_WORDS (TABLE_ENTRIES * VALUE(TABLE_COPIES))
+#define TOKEN_LIST_WORDS (VALUE(TILE_TOKENS) + 1U)
+
+/* The vector kernel stages one run of each token for each thread: four words of codes, two of
+ * scale. */
+#define VECTOR_STAGED_RUNS (VALUE(THREADS) * VALUE(TILE_TOKENS))
+#define VECTOR_PARTIAL_WORDS(parts, tokens) (VALUE(K_TEAMS) * (parts) * (tokens)*VALUE(TILE_ROWS))
+
+/* Columns that the tiled kernel stages at a time, as floats or as bytes. */
+#define TILED_FLOAT_COLUMNS 32U
+#define TILED_BYTE_COLUMNS 64U
+
+/* The fragment kernel passes its sums through shared memory, a token fragment at a time. Four words
+ * of padding spread the tokens over the banks. */
+#define FRAGMENT_SUMS_STRIDE (VALUE(TILE_ROWS) + 4U)
+#define FRAGMENT_SUMS_WORDS                                                                        \
+    (VALUE(K_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(FRAGMENT_TOKENS) * FRAGMENT_SUMS_STRIDE)
+
+/* Prepared activations are f16, in blocks of TILE_TOKENS tokens:
+ *     [step][half of a run][token][run of the step][8 columns], and then an f32 gain for each
+ * token. The lanes of a fragment thus read consecutive 16 bytes. Its k is padded with zeros to
+ * whole passes of any matrix unit. */
+#define PREPARED_COLUMNS 256U
+#define PREPARED_STEP_QUADS (VALUE(TILE_TOKENS) * 2U * STEP_RUNS)
+
+SHARED_FUNCTION uint32_t prepared_steps(uint32_t k) {
+    return divide_up(k, PREPARED_COLUMNS) * (PREPARED_COLUMNS / STEP_COLUMNS);
+}
+
+#endif

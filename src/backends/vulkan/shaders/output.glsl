@@ -1,0 +1,70 @@
+// A token's rows of x and y, and the epilogue on the way out.
+
+struct Token {
+    uint row, batch;
+};
+
+Address find_row(Address base, uint type, Token token, uint stride, uint batch_stride) {
+    Address batch = advance(base, token.batch, batch_stride, type_shift(type));
+    return advance(batch, token.row, stride, type_shift(type));
+}
+
+Address find_x(Token token) {
+    return find_row(arguments.x, X_TYPE, token, arguments.x_stride, arguments.x_batch_stride);
+}
+
+Address find_y(Token token) {
+    return find_row(arguments.y, Y_TYPE, token, arguments.y_stride, arguments.y_batch_stride);
+}
+
+// Zeros past k.
+Eight load_x(Address row, uint index) {
+    if (X_ALIGNED != 0 && index >= arguments.k / 8) return Eight(uvec4(0), uvec4(0));
+    return load_eight(X_TYPE, X_ALIGNED != 0, row, index);
+}
+
+float apply_epilogue(Token token, uint matrix, uint feature, float value) {
+    if (BIAS_TYPE != TYPE_ABSENT && matrix < arguments.matrices) {
+        Address bias = advance(arguments.bias, matrix, arguments.bias_stride, type_shift(BIAS_TYPE));
+        value += load_float(BIAS_TYPE, bias, feature);
+    }
+    if (EPILOGUE == EPILOGUE_NONE) return value;
+    Address row = find_row(arguments.extra, EXTRA_TYPE, token, arguments.extra_stride,
+                           arguments.extra_batch_stride);
+    float extra = load_float(EXTRA_TYPE, row, feature);
+    if (EPILOGUE == EPILOGUE_ADD) return value + extra;
+    // In this form exp() cannot overflow.
+    float decay = exp(-abs(extra));
+    return value * (extra * (extra >= 0 ? 1 : decay) / (1 + decay));
+}
+
+// Rows past m are dropped.
+void store_output(Token token, uint matrix, uint feature, float value) {
+    if (feature >= arguments.m) return;
+    if (SWAPPED != 0) {
+        uint true_feature = token.row;
+        token.row = feature;
+        feature = true_feature;
+    }
+    store_float(Y_TYPE, find_y(token), feature, apply_epilogue(token, matrix, feature, value));
+}
+
+// Four rows, from a multiple of four.
+void store_outputs(Token token, uint matrix, uint first, vec4 values) {
+    if (Y_ALIGNED == 0) {
+        [[dont_unroll]] for (uint i = 0; i < 4; i++) {
+            store_output(token, matrix, first + i, values.x);
+            values = values.yzwx;
+        }
+        return;
+    }
+    if (first >= arguments.m) return;
+    UNROLL for (uint i = 0; i < 4; i++) values[i] = apply_epilogue(token, matrix, first + i, values[i]);
+    if (Y_TYPE == TYPE_F32) {
+        OutWords4(find_y(token)).at[first / 4] = floatBitsToUint(values);
+        return;
+    }
+    uvec2 halves = uvec2(narrow(Y_TYPE, values.x), narrow(Y_TYPE, values.z));
+    halves |= uvec2(narrow(Y_TYPE, values.y), narrow(Y_TYPE, values.w)) << 16;
+    OutWords2(find_y(token)).at[first / 4] = halves;
+}

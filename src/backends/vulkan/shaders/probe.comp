@@ -1,0 +1,46 @@
+// Reads the driver's order of a fragment's elements, by loading matrices that hold their own indices.
+// It then changes the elements one by one, as the fragment kernel would, and multiplies.
+//
+// y receives [operand][lane][MOST_ELEMENTS] indices, the two lengths, and the product as [token][row].
+#version 460
+#extension GL_GOOGLE_include_directive : require
+#extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_KHR_cooperative_matrix : require
+#extension GL_KHR_shader_subgroup_basic : require
+
+#include "common.glsl"
+
+const uint INDICES = (FRAGMENT_ROWS > FRAGMENT_TOKENS ? FRAGMENT_ROWS : FRAGMENT_TOKENS) * FRAGMENT_DEPTH;
+const uint RESULTS = FRAGMENT_ROWS * FRAGMENT_TOKENS;
+shared float16_t indices[INDICES];
+shared vec4 results[RESULTS / 4];
+
+void main() {
+    uint lane = gl_SubgroupInvocationID;
+    OutWords y = OutWords(arguments.y);
+    for (uint i = lane; i < INDICES; i += THREADS) indices[i] = float16_t(i);
+    barrier();
+
+    // In both, an index is its row or token times the depth, plus its place along k.
+    coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_DEPTH, gl_MatrixUseA> a;
+    coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_DEPTH, FRAGMENT_TOKENS, gl_MatrixUseB> b;
+    coopMatLoad(a, indices, 0, FRAGMENT_DEPTH, gl_CooperativeMatrixLayoutRowMajor);
+    coopMatLoad(b, indices, 0, FRAGMENT_DEPTH, gl_CooperativeMatrixLayoutColumnMajor);
+    for (uint e = 0; e < min(a.length(), MOST_ELEMENTS); e++) {
+        y.at[lane * MOST_ELEMENTS + e] = uint(a[e]);
+        a[e] = float16_t(probe_value(uint(a[e])));
+    }
+    for (uint e = 0; e < min(b.length(), MOST_ELEMENTS); e++) {
+        y.at[(THREADS + lane) * MOST_ELEMENTS + e] = uint(b[e]);
+        b[e] = float16_t(probe_value(uint(b[e]) + INDICES));
+    }
+    uint lengths = 2 * THREADS * MOST_ELEMENTS;
+    if (lane < 2) y.at[lengths + lane] = lane == 0 ? a.length() : b.length();
+
+    coopmat<float, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_TOKENS, gl_MatrixUseAccumulator> sums =
+        coopmat<float, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_TOKENS, gl_MatrixUseAccumulator>(0);
+    sums = coopMatMulAdd(a, b, sums);
+    coopMatStore(sums, results, 0, FRAGMENT_ROWS / 4, gl_CooperativeMatrixLayoutColumnMajor);
+    barrier();
+    for (uint i = lane; i < RESULTS; i += THREADS) y.at[lengths + 2 + i] = uint(results[i / 4][i % 4]);
+}

@@ -1,0 +1,109 @@
+// A workgroup's share of a product, and the main() that calls a kernel's multiply_tile() for it.
+//
+// The grid is token tiles by row tiles by batches times K_GROUPS. With EXPERTS_BY_MATRIX it is ranges
+// of slots by row tiles by matrices, and one layer more for the slots that name no matrix.
+
+uint matrix_index, first_row;
+uint tile_token_count; // from 1 to TILE_TOKENS
+
+shared uint listed_slots[TOKEN_LIST_WORDS];
+#define found_count listed_slots[TILE_TOKENS]
+
+uint batch_index() { return workgroup().z / K_GROUPS; }
+
+// Tokens past the tile's last read that one again, and are never stored.
+Token tile_token(uint index) {
+    index = min(index, tile_token_count - 1);
+    if (EXPERTS == EXPERTS_BY_MATRIX) {
+        uint slot = listed_slots[index];
+        return Token(slot / arguments.batch, slot % arguments.batch);
+    }
+    uint first = workgroup().x * (EXPERTS == EXPERTS_BY_SLOT ? 1 : TILE_TOKENS);
+    return Token(first + index, batch_index());
+}
+
+// Where its results go: partial sums have a batch of their own for each part of k.
+Token output_token(uint index) {
+    Token token = tile_token(index);
+    if (K_GROUPS > 1) token.batch = workgroup().z;
+    return token;
+}
+
+// The workgroup's part of `count` pieces of k: from x up to y.
+uvec2 k_range(uint count) {
+    if (K_GROUPS == 1) return uvec2(0, count);
+    uint each = divide_up(count, K_GROUPS), first = workgroup().z % K_GROUPS * each;
+    return uvec2(first, min(first + each, count));
+}
+
+void multiply_tile();
+
+void compute_tile() {
+    if (EXPERTS == EXPERTS_NONE || matrix_index < arguments.matrices) {
+        multiply_tile();
+        return;
+    }
+    for (uint i = gl_LocalInvocationIndex; i < tile_token_count * TILE_ROWS; i += THREADS)
+        store_output(tile_token(i / TILE_ROWS), matrix_index, first_row + i % TILE_ROWS, 0);
+}
+
+uint expert_of(Token token) {
+    uint id = Words(advance(arguments.ids, token.row, arguments.ids_stride, 2)).at[token.batch];
+    return min(id, arguments.matrices);
+}
+
+// Bit i says whether slot first + i * THREADS names this workgroup's matrix.
+uint find_slots(uint first, uint end) {
+    const uint AT_ONCE = 8; // loads in flight
+    bool gapless = arguments.ids_stride == arguments.batch;
+    uint found = 0;
+    for (uint i = 0; first + i * THREADS < end; i += AT_ONCE) {
+        uint ids[AT_ONCE];
+        UNROLL for (uint j = 0; j < AT_ONCE; j++) {
+            uint slot = min(first + (i + j) * THREADS, end - 1), row = 0;
+            if (!gapless) row = slot / arguments.batch;
+            ids[j] = expert_of(Token(row, slot - row * arguments.batch));
+        }
+        UNROLL for (uint j = 0; j < AT_ONCE; j++) {
+            if (ids[j] == matrix_index && first + (i + j) * THREADS < end) found |= 1u << (i + j);
+        }
+    }
+    return found;
+}
+
+// The slots land in tiles in no fixed order, which is harmless: a token's result does not depend on
+// its neighbours.
+void compute_expert() {
+    uint range = workgroup().x * arguments.repeat, first = range + gl_LocalInvocationIndex;
+    if (gl_LocalInvocationIndex == 0) found_count = 0;
+    uint found = find_slots(first, min(range + arguments.repeat, arguments.n * arguments.batch));
+    barrier();
+    uint place = found == 0 ? 0 : shared_add(found_count, bitCount(found));
+    barrier();
+    uint total = found_count;
+    for (uint done = 0; done < total; done += TILE_TOKENS) {
+        for (; found != 0 && place < done + TILE_TOKENS; found &= found - 1)
+            listed_slots[place++ - done] = first + findLSB(found) * THREADS;
+        tile_token_count = min(total - done, TILE_TOKENS);
+        barrier();
+        compute_tile();
+        barrier();
+    }
+}
+
+void main() {
+    first_row = workgroup().y * TILE_ROWS;
+    if (EXPERTS == EXPERTS_BY_MATRIX) {
+        matrix_index = workgroup().z;
+        compute_expert();
+        return;
+    }
+    if (EXPERTS == EXPERTS_BY_SLOT) {
+        tile_token_count = 1;
+        matrix_index = expert_of(tile_token(0));
+    } else {
+        tile_token_count = min(arguments.n - workgroup().x * TILE_TOKENS, TILE_TOKENS);
+        matrix_index = arguments.matrices == 1 ? 0 : batch_index() / arguments.repeat;
+    }
+    compute_tile();
+}

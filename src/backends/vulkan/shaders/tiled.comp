@@ -1,0 +1,198 @@
+// The kernel for many tokens on a GPU with no matrix units. It uses no subgroup operation.
+//
+// The workgroup decodes a slice of k into shared memory, as floats or with INTEGER_DOT as bytes. Each
+// thread then keeps 2 * LANE_PAIRS rows by LANE_TOKENS tokens of sums. Its rows and its tokens come in
+// fours, a team's width apart, so that neighbours read consecutive 16 bytes.
+#version 460
+#extension GL_GOOGLE_include_directive : require
+
+#include "common.glsl"
+#include "weights.glsl"
+#include "output.glsl"
+#include "share.glsl"
+
+const uint ROW_FOURS = LANE_PAIRS / 2, TOKEN_FOURS = LANE_TOKENS / 4;
+const uint TILE_PAIRS = TILE_ROWS / 2;
+
+vec4 sums[ROW_FOURS * LANE_TOKENS];
+
+// Places in a tile's fours.
+uint row_four(uint i) { return gl_LocalInvocationIndex % ROW_TEAMS + i * ROW_TEAMS; }
+uint token_four(uint i) { return gl_LocalInvocationIndex / ROW_TEAMS + i * TOKEN_TEAMS; }
+
+#if INTEGER_DOT
+#include "bytes.glsl"
+
+// Activations are rounded in blocks of two runs, and most weights' groups span as many.
+const uint SLICE_RUNS = TILED_BYTE_COLUMNS / RUN_COLUMNS, BLOCKS = SLICE_RUNS / 2;
+const uint RUNS_PER_SCALE = GROUP == RUN_COLUMNS ? 1 : 2;
+const uint X_PIECES = TILE_TOKENS * BLOCKS, PIECE_EIGHTS = 4;
+
+shared ivec4 w_bytes[SLICE_RUNS * TILE_ROWS], x_bytes[SLICE_RUNS * TILE_TOKENS];
+shared vec4 w_scales[SLICE_RUNS * TILE_ROWS / 4], w_offsets[SLICE_RUNS * TILE_ROWS / 4];
+shared vec2 x_blocks[SLICE_RUNS * TILE_TOKENS]; // the peak, and the sum of what a scale covers
+
+// The rows of a four lie apart, so that neighbouring threads read neighbouring places.
+uint spread(uint index, uint count) { return index % 4 * (count / 4) + index / 4; }
+
+void stage_slot(Slot slot, uint pair, uint run) {
+    Scales scales = slot_scales(slot, pair % BAND_PAIRS);
+    uvec4 codes[2];
+    UNROLL for (uint four = 0; four < 4; four++) {
+        uvec2 both = code_bytes(slot, four);
+        codes[0][four] = both.x;
+        codes[1][four] = both.y;
+    }
+    UNROLL for (uint which = 0; which < 2; which++) {
+        uint row = row_of(pair, which), place = run * TILE_ROWS + row;
+        // Subtracts from each byte, with no borrow between them.
+        uvec4 centred = codes[which];
+        if (BITS < 8 && BYTE_ZERO != 0) centred = (centred + (128 - BYTE_ZERO) * 0x01010101u) ^ 0x80808080u;
+        w_bytes[run * TILE_ROWS + spread(row, TILE_ROWS)] = ivec4(centred);
+        w_scales[place / 4][place % 4] = scales.scale[which];
+        float offset = HAS_OFFSET != 0 ? scales.offset[which] : 0;
+        w_offsets[place / 4][place % 4] = offset - (BITS == 8 ? BYTE_ZERO * scales.scale[which] : 0);
+    }
+}
+
+void stage_piece(Eight eights[PIECE_EIGHTS], uint token, uint block) {
+    vec4 values[8];
+    uint peak_bits = 0;
+    UNROLL for (uint i = 0; i < 8; i++) {
+        values[i] = four_of(X_TYPE, eights[i / 2], i % 2);
+        peak_bits = max(peak_bits, peak_of(values[i]));
+    }
+    float peak = block_peak(peak_bits);
+    int sum = 0;
+    UNROLL for (uint run = 0; run < 2; run++) {
+        ivec4 bytes;
+        UNROLL for (uint i = 0; i < 4; i++) bytes[i] = round_to_bytes(values[4 * run + i], 1 / peak);
+        uint place = (2 * block + run) * TILE_TOKENS + token;
+        x_bytes[place] = bytes;
+        sum = sum_run(bytes) + (RUNS_PER_SCALE == 2 ? sum : 0);
+        x_blocks[place] = vec2(peak, float(sum) * peak);
+    }
+}
+
+void multiply_slice() {
+    const bool OFFSETS = HAS_OFFSET != 0 || (BITS == 8 && BYTE_ZERO != 0);
+    [[dont_unroll]] for (uint run = 0; run < SLICE_RUNS; run += RUNS_PER_SCALE) {
+        UNROLL for (uint r = 0; r < ROW_FOURS; r++) {
+            ivec4 codes[4 * RUNS_PER_SCALE];
+            UNROLL for (uint i = 0; i < 4 * RUNS_PER_SCALE; i++)
+                codes[i] = w_bytes[(run + i / 4) * TILE_ROWS + spread(4 * row_four(r) + i % 4, TILE_ROWS)];
+            vec4 scale = w_scales[run * TILE_ROWS / 4 + row_four(r)];
+            vec4 offset = w_offsets[run * TILE_ROWS / 4 + row_four(r)];
+            UNROLL for (uint t = 0; t < LANE_TOKENS; t++) {
+                uint place = run * TILE_TOKENS + 4 * token_four(t / 4) + t % 4;
+                ivec4 dots = ivec4(0);
+                UNROLL for (uint i = 0; i < 4 * RUNS_PER_SCALE; i++)
+                    dots[i % 4] = dot_run(codes[i], x_bytes[place + i / 4 * TILE_TOKENS], dots[i % 4]);
+                vec2 block = x_blocks[place + (RUNS_PER_SCALE - 1) * TILE_TOKENS];
+                sums[r * LANE_TOKENS + t] += vec4(dots) * scale * block.x;
+                if (OFFSETS) sums[r * LANE_TOKENS + t] += offset * block.y;
+            }
+        }
+    }
+}
+
+#define RESULT_FACTOR (arguments.factor / LARGEST_BYTE)
+#else
+const uint SLICE_RUNS = TILED_FLOAT_COLUMNS / RUN_COLUMNS;
+const uint X_PIECES = TILE_TOKENS * TILED_FLOAT_COLUMNS / 8, PIECE_EIGHTS = 1;
+
+shared vec4 w_values[TILED_FLOAT_COLUMNS * TILE_ROWS / 4];
+shared vec4 x_values[TILED_FLOAT_COLUMNS * TILE_TOKENS / 4];
+
+void stage_slot(Slot slot, uint pair, uint run) {
+    Scales scales = slot_scales(slot, pair % BAND_PAIRS);
+    UNROLL for (uint four = 0; four < 4; four++) {
+        mat2x4 values = weight_values(slot, scales, four);
+        UNROLL for (uint i = 0; i < 8; i++) {
+            uint place = (run * RUN_COLUMNS + 4 * four + i / 2) * TILE_ROWS + row_of(pair, i % 2);
+            w_values[place / 4][place % 4] = values[i % 2][i / 2];
+        }
+    }
+}
+
+void stage_piece(Eight eights[PIECE_EIGHTS], uint token, uint piece) {
+    UNROLL for (uint i = 0; i < 8; i++) {
+        uint place = (8 * piece + i) * TILE_TOKENS + token;
+        x_values[place / 4][place % 4] = four_of(X_TYPE, eights[0], i / 4)[i % 4];
+    }
+}
+
+void multiply_slice() {
+    [[dont_unroll]] for (uint first = 0; first < TILED_FLOAT_COLUMNS; first += 4) {
+        UNROLL for (uint c = 0; c < 4; c++) {
+            UNROLL for (uint t = 0; t < TOKEN_FOURS; t++) {
+                vec4 x = x_values[(first + c) * TILE_TOKENS / 4 + token_four(t)];
+                UNROLL for (uint i = 0; i < 4 * ROW_FOURS; i++) {
+                    vec4 w = w_values[(first + c) * TILE_ROWS / 4 + row_four(i / 4)];
+                    sums[i / 4 * LANE_TOKENS + 4 * t + i % 4] += w * x[i % 4];
+                }
+            }
+        }
+    }
+}
+
+#define RESULT_FACTOR arguments.factor
+#endif
+
+// What each thread stages. It loads the next slice's while the workgroup multiplies this one.
+const uint W_PIECES = TILE_PAIRS * SLICE_RUNS;
+const uint OWN_SLOTS = (W_PIECES + THREADS - 1) / THREADS, OWN_PIECES = (X_PIECES + THREADS - 1) / THREADS;
+const uint TOKEN_PIECES = X_PIECES / TILE_TOKENS;
+
+struct Piece {
+    Eight eights[PIECE_EIGHTS];
+};
+
+Slot slots[OWN_SLOTS];
+Piece pieces[OWN_PIECES];
+
+uint own(uint i) { return gl_LocalInvocationIndex + i * THREADS; }
+
+void load_slice(uint slice) {
+    UNROLL for (uint i = 0; i < OWN_SLOTS; i++) {
+        if (W_PIECES % THREADS != 0 && own(i) >= W_PIECES) continue;
+        Pair pair = find_pair(find_matrix(matrix_index), first_row / 2 + own(i) / SLICE_RUNS);
+        slots[i] = load_slot(pair, slice * SLICE_RUNS + own(i) % SLICE_RUNS);
+    }
+    UNROLL for (uint i = 0; i < OWN_PIECES; i++) {
+        if (X_PIECES % THREADS != 0 && own(i) >= X_PIECES) continue;
+        Address row = find_x(tile_token(own(i) % TILE_TOKENS));
+        uint first = (slice * TOKEN_PIECES + own(i) / TILE_TOKENS) * PIECE_EIGHTS;
+        UNROLL for (uint e = 0; e < PIECE_EIGHTS; e++) pieces[i].eights[e] = load_x(row, first + e);
+    }
+}
+
+void stage_slice() {
+    UNROLL for (uint i = 0; i < OWN_SLOTS; i++) {
+        if (own(i) < W_PIECES) stage_slot(slots[i], own(i) / SLICE_RUNS, own(i) % SLICE_RUNS);
+    }
+    UNROLL for (uint i = 0; i < OWN_PIECES; i++) {
+        if (own(i) < X_PIECES) stage_piece(pieces[i].eights, own(i) % TILE_TOKENS, own(i) / TILE_TOKENS);
+    }
+}
+
+void multiply_tile() {
+    uvec2 slices = k_range(divide_up(arguments.k, SLICE_RUNS * RUN_COLUMNS));
+    UNROLL for (uint i = 0; i < ROW_FOURS * LANE_TOKENS; i++) sums[i] = vec4(0);
+    fill_code_table(INTEGER_DOT != 0);
+    if (W_AHEAD != 0) load_slice(slices.x);
+    [[dont_unroll]] for (uint slice = slices.x; slice < slices.y; slice++) {
+        if (W_AHEAD == 0) load_slice(slice);
+        stage_slice();
+        barrier();
+        if (W_AHEAD != 0) load_slice(slice + 1);
+        multiply_slice();
+        barrier();
+    }
+    UNROLL for (uint i = 0; i < ROW_FOURS * LANE_TOKENS; i++) {
+        uint t = i % LANE_TOKENS, token = 4 * token_four(t / 4) + t % 4;
+        uint row = first_row + 4 * row_four(i / LANE_TOKENS);
+        if (token < tile_token_count)
+            store_outputs(output_token(token), matrix_index, row, sums[i] * RESULT_FACTOR);
+    }
+}

@@ -1,0 +1,197 @@
+// The kernel for few tokens: it reads each weight once, for all of the tile's tokens.
+//
+// A team of 32 threads takes one step of LANE_PAIRS bands at a time, a slot of each band for each
+// thread, so its loads are contiguous whatever the subgroup size. K_TEAMS teams take turns along k.
+// With INTEGER_DOT the workgroup rounds x to bytes itself, which saves a dispatch.
+#version 460
+#extension GL_GOOGLE_include_directive : require
+#if SUBGROUPS
+#extension GL_KHR_shader_subgroup_basic : require
+#extension GL_KHR_shader_subgroup_shuffle : require
+#endif
+
+#include "common.glsl"
+#include "weights.glsl"
+#include "output.glsl"
+#include "share.glsl"
+
+#if SUBGROUPS
+// Subgroups are full and hold at least four lanes, so the runs of a step meet in one.
+#define thread_index (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
+const uint PARTS = 1, TOKENS_AT_ONCE = TILE_TOKENS;
+#else
+#define thread_index gl_LocalInvocationIndex
+const uint PARTS = STEP_RUNS, TOKENS_AT_ONCE = 1;
+#endif
+
+shared float partial_sums[VECTOR_PARTIAL_WORDS(PARTS, TOKENS_AT_ONCE)];
+
+uint k_team, first_pair, run_in_step;
+Pair pairs[LANE_PAIRS];
+Slot slots[W_AHEAD * LANE_PAIRS];
+vec2 sums[LANE_PAIRS * TILE_TOKENS];
+
+void load_step(uint ahead, uint step) {
+    UNROLL for (uint p = 0; p < LANE_PAIRS; p++)
+        slots[ahead * LANE_PAIRS + p] = load_slot(pairs[p], step * STEP_RUNS + run_in_step);
+}
+
+#if INTEGER_DOT
+#include "bytes.glsl"
+
+const uint STAGED_STEPS = THREADS / STEP_RUNS;
+shared ivec4 staged_bytes[VECTOR_STAGED_RUNS];
+shared uvec2 staged_blocks[VECTOR_STAGED_RUNS]; // the peak, and the sum of the bytes
+
+struct Run {
+    Eight halves[2];
+};
+
+Run load_run(uint token, uint first_step) {
+    Address row = find_x(tile_token(token));
+    uint run = first_step * STEP_RUNS + thread_index;
+    return Run(Eight[2](load_x(row, 2 * run), load_x(row, 2 * run + 1)));
+}
+
+void stage_run(uint token, Run run) {
+    vec4 values[4];
+    uint peak_bits = 0;
+    UNROLL for (uint i = 0; i < 4; i++) {
+        values[i] = four_of(X_TYPE, run.halves[i / 2], i % 2);
+        peak_bits = max(peak_bits, peak_of(values[i]));
+    }
+    float peak = block_peak(peak_bits);
+    ivec4 bytes;
+    UNROLL for (uint i = 0; i < 4; i++) bytes[i] = round_to_bytes(values[i], 1 / peak);
+    staged_bytes[token * THREADS + thread_index] = bytes;
+    staged_blocks[token * THREADS + thread_index] = uvec2(floatBitsToUint(peak), sum_run(bytes));
+}
+
+// `step` counts from the first that is staged.
+void multiply_step(uint ahead, uint step) {
+    ivec4 codes[2 * LANE_PAIRS];
+    Scales scales[LANE_PAIRS];
+    UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
+        Slot slot = slots[ahead * LANE_PAIRS + p];
+        scales[p] = slot_scales(slot, pairs[p].index);
+        UNROLL for (uint four = 0; four < 4; four++) {
+            uvec2 both = code_bytes(slot, four);
+            codes[2 * p][four] = int(both.x);
+            codes[2 * p + 1][four] = int(both.y);
+        }
+    }
+    UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
+        uint place = t * THREADS + step * STEP_RUNS + run_in_step;
+        ivec4 bytes = staged_bytes[place];
+        uvec2 block = staged_blocks[place];
+        float peak = uintBitsToFloat(block.x);
+        int sum = int(block.y), start = -BYTE_ZERO * sum;
+        UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
+            vec2 dots = vec2(dot_run(codes[2 * p], bytes, start), dot_run(codes[2 * p + 1], bytes, start));
+            dots *= scales[p].scale;
+            if (HAS_OFFSET != 0) dots += scales[p].offset * float(sum);
+            sums[p * TILE_TOKENS + t] += dots * peak;
+        }
+    }
+}
+#else
+void multiply_step(uint ahead, uint step) {
+    UNROLL for (uint eight = 0; eight < 2; eight++) {
+        mat2x4 weights[2 * LANE_PAIRS];
+        UNROLL for (uint i = 0; i < 2 * LANE_PAIRS; i++) {
+            Slot slot = slots[ahead * LANE_PAIRS + i / 2];
+            weights[i] = weight_values(slot, slot_scales(slot, pairs[i / 2].index), 2 * eight + i % 2);
+        }
+        UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
+            Eight x = load_x(find_x(tile_token(t)), 2 * (step * STEP_RUNS + run_in_step) + eight);
+            UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
+                vec2 dots = four_of(X_TYPE, x, 0) * weights[2 * p];
+                sums[p * TILE_TOKENS + t] += dots + four_of(X_TYPE, x, 1) * weights[2 * p + 1];
+            }
+        }
+    }
+}
+#endif
+
+// This team's steps from `first` up to `end`, whose first slots are on their way already.
+void multiply_steps(uint first, uint end, uint x_origin) {
+    [[dont_unroll]] for (uint step = first + k_team; step < end; step += W_AHEAD * K_TEAMS) {
+        UNROLL for (uint ahead = 0; ahead < W_AHEAD; ahead++) {
+            uint own = step + ahead * K_TEAMS;
+            if (ahead > 0 && own >= end) continue;
+            multiply_step(ahead, own - x_origin);
+            load_step(ahead, own + W_AHEAD * K_TEAMS);
+        }
+    }
+}
+
+void reduce_and_store(float factor) {
+    UNROLL for (uint first = 0; first < TILE_TOKENS; first += TOKENS_AT_ONCE) {
+        if (first > 0) barrier();
+        UNROLL for (uint i = 0; i < LANE_PAIRS * TOKENS_AT_ONCE; i++) {
+            uint p = i / TOKENS_AT_ONCE, t = i % TOKENS_AT_ONCE;
+            vec2 both = sums[p * TILE_TOKENS + first + t];
+            uint part = k_team * PARTS + run_in_step % PARTS, pair = first_pair + p * BAND_PAIRS;
+            uint place = (part * TOKENS_AT_ONCE + t) * TILE_ROWS;
+#if SUBGROUPS
+            // Even runs collect the first row and odd runs the second, which halves the shuffles.
+            bool odd = run_in_step % 2 != 0;
+            float sum = (odd ? both.y : both.x) + subgroupShuffleXor(odd ? both.x : both.y, 1);
+            sum += subgroupShuffleXor(sum, 2);
+            if (run_in_step < 2) partial_sums[place + row_of(pair, run_in_step)] = sum;
+#else
+            partial_sums[place + row_of(pair, 0)] = both.x;
+            partial_sums[place + row_of(pair, 1)] = both.y;
+#endif
+        }
+        barrier();
+        const uint OUTPUTS = TOKENS_AT_ONCE * TILE_ROWS;
+        for (uint i = thread_index; i < OUTPUTS; i += THREADS) {
+            uint token = first + i / TILE_ROWS;
+            if (token >= tile_token_count) break;
+            float sum = 0;
+            UNROLL for (uint part = 0; part < K_TEAMS * PARTS; part++) sum += partial_sums[part * OUTPUTS + i];
+            store_output(output_token(token), matrix_index, first_row + i % TILE_ROWS, sum * factor);
+        }
+    }
+}
+
+void multiply_tile() {
+    uint team = thread_index / STEP_SLOTS;
+    k_team = team % K_TEAMS;
+    run_in_step = thread_index % STEP_RUNS;
+    first_pair = team / K_TEAMS * LANE_PAIRS * BAND_PAIRS + thread_index / STEP_RUNS % BAND_PAIRS;
+    uvec2 steps = k_range(divide_up(arguments.k, STEP_COLUMNS));
+
+#if INTEGER_DOT
+    // Loads return in order, so x goes first and is rounded while the weights are on their way.
+    Run run = load_run(0, steps.x);
+#endif
+    UNROLL for (uint p = 0; p < LANE_PAIRS; p++)
+        pairs[p] = find_pair(find_matrix(matrix_index), first_row / 2 + first_pair + p * BAND_PAIRS);
+    UNROLL for (uint ahead = 0; ahead < W_AHEAD; ahead++) load_step(ahead, steps.x + k_team + ahead * K_TEAMS);
+    UNROLL for (uint i = 0; i < LANE_PAIRS * TILE_TOKENS; i++) sums[i] = vec2(0);
+    fill_code_table(INTEGER_DOT != 0);
+
+#if INTEGER_DOT
+    for (uint first = steps.x; first < steps.y; first += STAGED_STEPS) {
+        if (first != steps.x) {
+            run = load_run(0, first);
+            barrier();
+        }
+        if (first + thread_index / STEP_RUNS < steps.y) {
+            UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
+                Run current = run;
+                if (t + 1 < TILE_TOKENS) run = load_run(t + 1, first);
+                stage_run(t, current);
+            }
+        }
+        barrier();
+        multiply_steps(first, min(first + STAGED_STEPS, steps.y), first);
+    }
+    reduce_and_store(arguments.factor / LARGEST_BYTE);
+#else
+    multiply_steps(steps.x, steps.y, 0);
+    reduce_and_store(arguments.factor);
+#endif
+}

@@ -1,0 +1,170 @@
+#include "backends/vulkan/tile.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static const pm_vk_family families[] = {
+    {"vector_f32", PM_VK_VECTOR, PM_PRECISION_F32, false, false},
+    {"vector_i8", PM_VK_VECTOR, PM_PRECISION_INT8, false, false},
+    {"swapped", PM_VK_VECTOR, PM_PRECISION_F32, false, true},
+    {"tiled_f32", PM_VK_TILED, PM_PRECISION_F32, false, false},
+    {"tiled_i8", PM_VK_TILED, PM_PRECISION_INT8, false, false},
+    {"fragment", PM_VK_MATRIX, PM_PRECISION_F16, true, false},
+    {"direct", PM_VK_MATRIX, PM_PRECISION_F16, false, false},
+};
+
+/* fragment.comp writes out this many stores. */
+enum { MOST_TOKEN_FRAGMENTS = 16, LARGEST_NUMBER = 64 };
+
+static bool read_number(const char **text, const char *prefix, uint32_t least, uint32_t *number) {
+    size_t length = strlen(prefix);
+    if (strncmp(*text, prefix, length) != 0 || (*text)[length] < '0' || (*text)[length] > '9')
+        return false;
+    char *end;
+    unsigned long value = strtoul(*text + length, &end, 10);
+    *text = end;
+    *number = (uint32_t)value;
+    return value >= least && value <= LARGEST_NUMBER;
+}
+
+/* R and T go to LANE_PAIRS and LANE_TOKENS as they are, for the family to interpret. */
+static bool read_numbers(const char *text, pm_vk_kernel *kernel) {
+    VALUE(K_GROUPS) = 1;
+    return read_number(&text, ".", 1, &VALUE(LANE_PAIRS)) &&
+           read_number(&text, "x", 1, &VALUE(LANE_TOKENS)) &&
+           read_number(&text, ".", 1, &VALUE(ROW_TEAMS)) &&
+           read_number(&text, "x", 1, &VALUE(TOKEN_TEAMS)) &&
+           read_number(&text, "x", 1, &VALUE(K_TEAMS)) &&
+           read_number(&text, ".w", 0, &VALUE(W_AHEAD)) &&
+           read_number(&text, "x", 0, &VALUE(X_AHEAD)) &&
+           (!*text || (read_number(&text, ".k", 2, &VALUE(K_GROUPS)) && !*text));
+}
+
+static uint32_t team_count(const pm_vk_kernel *kernel) {
+    return VALUE(ROW_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(K_TEAMS);
+}
+
+static const char *shape_vector(const pm_vk_device *device, pm_vk_tile *tile) {
+    pm_vk_kernel *kernel = &tile->kernel;
+    VALUE(THREADS) = STEP_SLOTS * team_count(kernel);
+    VALUE(TILE_ROWS) = BAND_ROWS * VALUE(LANE_PAIRS) * VALUE(ROW_TEAMS);
+    VALUE(TILE_TOKENS) = VALUE(LANE_TOKENS);
+    bool subgroups = pm_vk_has(device, PM_FEATURE_SUBGROUP) &&
+                     VALUE(THREADS) % device->physical.description.subgroup_size == 0;
+    if (tile->family->precision == PM_PRECISION_INT8)
+        kernel->shader = subgroups ? PM_VK_VECTOR_I8_SUBGROUPS : PM_VK_VECTOR_I8;
+    else
+        kernel->shader = subgroups ? PM_VK_VECTOR_F32_SUBGROUPS : PM_VK_VECTOR_F32;
+    if (VALUE(TOKEN_TEAMS) != 1) return "a vector kernel has one team along the tokens";
+    if (!VALUE(W_AHEAD) || (STEP_SLOTS / STEP_RUNS) % VALUE(W_AHEAD))
+        return "its weights must run 1, 2, 4 or 8 steps ahead";
+    return tile->family->swaps && VALUE(K_GROUPS) > 1 ? "a swapped product cannot split k" : NULL;
+}
+
+static const char *shape_tiled(pm_vk_tile *tile) {
+    pm_vk_kernel *kernel = &tile->kernel;
+    kernel->shader =
+        tile->family->precision == PM_PRECISION_INT8 ? PM_VK_TILED_I8 : PM_VK_TILED_F32;
+    uint32_t rows = VALUE(LANE_PAIRS);
+    VALUE(LANE_PAIRS) = rows / 2;
+    VALUE(THREADS) = team_count(kernel);
+    VALUE(TILE_ROWS) = rows * VALUE(ROW_TEAMS);
+    VALUE(TILE_TOKENS) = VALUE(LANE_TOKENS) * VALUE(TOKEN_TEAMS);
+    if (VALUE(K_TEAMS) != 1) return "a tiled kernel has one team along k";
+    return rows % 4 || VALUE(LANE_TOKENS) % 4 ? "a thread's rows and tokens come in fours" : NULL;
+}
+
+/* `constants` is an operand's seven, from its LINES on. */
+static void set_order(const pm_vk_operand_order *order, uint32_t *constants) {
+    constants[0] = order->lines;
+    constants[A_LINE_PERIOD - A_LINES] = order->line_period;
+    constants[A_COLUMN_PERIOD - A_LINES] = order->column_period;
+    memcpy(&constants[A_ORDER_0 - A_LINES], order->places, sizeof order->places);
+}
+
+static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
+    if (!pm_vk_has(device, PM_FEATURE_MATRIX)) return "the device has no matrix units in use";
+    pm_vk_kernel *kernel = &tile->kernel;
+    const pm_vk_fragment_order *order = &device->order;
+    pm_vk_fragment_shape shape = device->physical.fragment;
+    uint32_t row_fragments = VALUE(LANE_PAIRS), token_fragments = VALUE(LANE_TOKENS);
+    kernel->shader = PM_VK_FRAGMENT;
+    VALUE(X_PREPARED) = tile->family->prepares;
+    VALUE(THREADS) = device->physical.description.subgroup_size * team_count(kernel);
+    VALUE(LANE_PAIRS) = row_fragments * order->weights.lines / 2;
+    VALUE(LANE_TOKENS) = token_fragments * order->tokens.lines;
+    VALUE(TILE_ROWS) = row_fragments * shape.rows * VALUE(ROW_TEAMS);
+    VALUE(TILE_TOKENS) = token_fragments * shape.tokens * VALUE(TOKEN_TEAMS);
+    VALUE(FRAGMENT_ROWS) = shape.rows;
+    VALUE(FRAGMENT_TOKENS) = shape.tokens;
+    VALUE(FRAGMENT_DEPTH) = shape.depth;
+    VALUE(LANE_COLUMNS) = order->columns;
+    set_order(&order->weights, &VALUE(A_LINES));
+    set_order(&order->tokens, &VALUE(B_LINES));
+
+    /* The pieces that run ahead form a ring, which must turn a whole number of times a round. */
+    uint32_t pieces = VALUE(W_AHEAD) * token_fragments * (order->columns > 8 ? 1 : 2);
+    if (!pieces || !VALUE(X_AHEAD)) return "its loads must run ahead";
+    while (pieces % VALUE(X_AHEAD)) VALUE(X_AHEAD)--;
+    if (row_fragments * order->weights.lines % 2) return "a lane's rows come in pairs";
+    /* Lavapipe's lanes hold 8 lines of each fragment, and larger tiles take it minutes to compile.
+     */
+    if (order->columns == 1 && row_fragments * token_fragments * VALUE(W_AHEAD) > 2)
+        return "a lane would hold too many lines";
+    if (token_fragments > MOST_TOKEN_FRAGMENTS) return "it has too many token fragments";
+    return VALUE(THREADS) < VALUE(TILE_TOKENS) ? "it has fewer threads than tokens" : NULL;
+}
+
+static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
+    const pm_vk_kernel *kernel = &tile->kernel;
+    if (tile->family->precision == PM_PRECISION_INT8 && !pm_vk_has(device, PM_FEATURE_INTEGER_DOT))
+        return "the device has no integer dot product in use";
+    pm_vk_structure structure = tile->family->structure;
+    const char *obstacle = structure == PM_VK_VECTOR  ? shape_vector(device, tile)
+                           : structure == PM_VK_TILED ? shape_tiled(tile)
+                                                      : shape_matrix(device, tile);
+    if (obstacle) return obstacle;
+    if (VALUE(TILE_ROWS) % BAND_ROWS) return "its rows are not whole bands";
+    if (VALUE(THREADS) > device->base.limits.threads) return "it has too many threads";
+    if (pm_vk_shared_bytes(kernel) > device->base.limits.shared)
+        return "it needs too much shared memory";
+    return NULL;
+}
+
+pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_tile *tile,
+                          const char **obstacle, pm_error *error) {
+    size_t length = strcspn(name, ".");
+    *tile = (pm_vk_tile){.kernel.constants[TABLE_COPIES] = 1};
+    for (size_t i = 0; i < PM_COUNT(families); i++) {
+        if (strlen(families[i].name) == length && strncmp(families[i].name, name, length) == 0)
+            tile->family = &families[i];
+    }
+    if (!tile->family || !read_numbers(name + length, &tile->kernel))
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "\"%.64s\" spells no Vulkan route, as fragment.4x8.4x1x2.w1x4 does", name);
+    tile->kernel.constants[SWAPPED] = tile->family->swaps;
+    *obstacle = shape_tile(device, tile);
+    return PM_OK;
+}
+
+static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
+    uint64_t rows = VALUE(TILE_ROWS), tokens = VALUE(TILE_TOKENS);
+    uint64_t staged = 6 * (uint64_t)VECTOR_STAGED_RUNS;
+    switch ((pm_vk_shader)kernel->shader) {
+    case PM_VK_VECTOR_F32: return VECTOR_PARTIAL_WORDS((uint64_t)STEP_RUNS, 1);
+    case PM_VK_VECTOR_F32_SUBGROUPS: return VECTOR_PARTIAL_WORDS(1, tokens);
+    case PM_VK_VECTOR_I8: return staged + VECTOR_PARTIAL_WORDS((uint64_t)STEP_RUNS, 1);
+    case PM_VK_VECTOR_I8_SUBGROUPS: return staged + VECTOR_PARTIAL_WORDS(1, tokens);
+    case PM_VK_TILED_F32: return TILED_FLOAT_COLUMNS * (rows + tokens);
+    /* For each run, four words of bytes and two of scales. */
+    case PM_VK_TILED_I8: return (rows + tokens) * 6 * (TILED_BYTE_COLUMNS / RUN_COLUMNS);
+    case PM_VK_FRAGMENT: return (uint64_t)FRAGMENT_SUMS_WORDS + rows + 2 * tokens + 1;
+    default: return 0;
+    }
+}
+
+uint64_t pm_vk_shared_bytes(const pm_vk_kernel *kernel) {
+    enum { PADDING_WORDS = 16 }; /* between arrays, for their alignment */
+    return 4 *
+           (own_shared_words(kernel) + (uint64_t)TABLE_WORDS + TOKEN_LIST_WORDS + PADDING_WORDS);
+}

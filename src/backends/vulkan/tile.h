@@ -1,0 +1,37 @@
+/* A route's tile. Its name spells it out:
+ *
+ *     family.RxT.AxBxC.wWxX[.kG]        fragment.4x8.4x1x2.w1x4
+ *
+ * R, T     a team's rows and tokens. Vector kernels count bands and tokens, tiled ones rows and
+ *          tokens, and those for matrix units count fragments.
+ * A, B, C  the workgroup's teams along the rows, the tokens and k
+ * W, X     how far the loads of weights and of activations run ahead
+ * G        the workgroups that split k, if more than one */
+#ifndef PM_VULKAN_TILE_H
+#define PM_VULKAN_TILE_H
+
+#include "backends/vulkan/device.h"
+
+typedef enum pm_vk_structure { PM_VK_VECTOR, PM_VK_TILED, PM_VK_MATRIX } pm_vk_structure;
+
+typedef struct pm_vk_family {
+    const char *name;
+    pm_vk_structure structure;
+    pm_precision precision; /* PM_PRECISION_INT8 means integer dot products */
+    bool prepares;          /* prepare.comp runs first */
+    bool swaps;             /* x and a dense W trade places, for few rows */
+} pm_vk_family;
+
+struct pm_vk_tile {
+    const pm_vk_family *family;
+    pm_vk_kernel kernel; /* the constants that do not depend on the product */
+};
+
+/* Fails for a name that spells no tile. `obstacle` receives why this device cannot run it, or NULL.
+ */
+pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_tile *tile,
+                          const char **obstacle, pm_error *error);
+
+uint64_t pm_vk_shared_bytes(const pm_vk_kernel *kernel);
+
+#endif

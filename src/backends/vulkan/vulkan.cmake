@@ -1,0 +1,16 @@
+# A shader has a variant only where a capability differs. All else is a specialization constant.
+set(shaders ${CMAKE_CURRENT_LIST_DIR}/shaders)
+foreach(name fragment prepare finish gather round probe)
+  pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/${name}.comp)
+endforeach()
+set(arithmetics f32 i8)
+set(switches 0 1)
+foreach(arithmetic integer_dot IN ZIP_LISTS arithmetics switches)
+  pm_add_shader(packmul_objects tiled_${arithmetic} SOURCE ${shaders}/tiled.comp
+                DEFINES INTEGER_DOT=${integer_dot})
+  pm_add_shader(packmul_objects vector_${arithmetic} SOURCE ${shaders}/vector.comp
+                DEFINES INTEGER_DOT=${integer_dot} SUBGROUPS=0)
+  pm_add_shader(packmul_objects vector_${arithmetic}_subgroups SOURCE ${shaders}/vector.comp
+                DEFINES INTEGER_DOT=${integer_dot} SUBGROUPS=1)
+endforeach()
+target_compile_definitions(packmul_objects PRIVATE PM_HAVE_VULKAN)
