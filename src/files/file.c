@@ -71,6 +71,10 @@ pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc
         .scales_size = tensor->scales.size,
         .offsets_size = tensor->offsets.size,
     };
+    /* A failed call changes nothing, so the second struct is checked before the first is written.
+     */
+    pm_source unused;
+    PM_TRY(PM_READ_STRUCT(pm_source, &unused, source, error));
     PM_TRY(PM_WRITE_STRUCT(pm_weight_desc, desc, &our_desc, error));
     return PM_WRITE_STRUCT(pm_source, source, &our_source, error);
 }

@@ -3,6 +3,7 @@
 #include "core/numbers.h"
 #include "files/json_text.h"
 #include "files/paths.h"
+#include "files/shown.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -129,7 +130,8 @@ static pm_status describe_affine(const parts *tensor, json_object *quantization,
     const char *mode = json_object_get_string(pm_json_member(settings, "mode", json_type_string));
     if (mode && strcmp(mode, "affine") != 0)
         return pm_tensor_refuse(weight, error,
-                                "its scales are affine, but config.json gives it another \"mode\"");
+                                "its scales are affine, but config.json gives it the mode '%s'",
+                                pm_show(mode).text);
     if (!has_layout(tensor, bits, group))
         return pm_tensor_refuse(weight, error,
                                 "config.json gives it %" PRIu64 " bits in groups of %" PRIu64
