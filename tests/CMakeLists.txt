@@ -59,6 +59,14 @@ foreach(source IN LISTS programs)
   pm_add_test(${source} $<TARGET_FILE:${folder}_${name}>)
 endforeach()
 
+# fuzz/fuzz.py builds these with clang. Here they are only compiled, for the warnings and the linter.
+file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)
+if(fuzz_sources)
+  add_library(fuzz_targets OBJECT ${fuzz_sources})
+  target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/cli)
+  target_link_libraries(fuzz_targets PRIVATE test_base)
+endif()
+
 pm_find_tests(py scripts)
 foreach(script IN LISTS scripts)
   pm_add_test(${script} python3 -m pytest -rs --color=no -p no:cacheprovider
