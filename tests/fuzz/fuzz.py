@@ -1,0 +1,119 @@
+#!/usr/bin/env python3
+"""Builds the libFuzzer targets with clang ($FUZZ_CC), under ASan and UBSan, and runs them in turn.
+
+The corpus, and any input that fails, stay in the work folder for the next run.
+"""
+
+import argparse
+import json
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+
+import gguf
+import numpy as np
+from safetensors.numpy import save
+
+ROOT = Path(__file__).resolve().parents[2]
+COMMON_SOURCES = ["src/core/error.c", "src/core/convert.c"]
+MODEL_SOURCES = ["src/files/*.c", "src/formats/*.c", "src/core/tile.c", "tests/fuzz/harness.c"]
+NPY_SOURCES = ["cli/npy*.c", "cli/report.c", "cli/progress.c", "cli/text.c"]
+FLAGS = [
+    *["-std=c11", "-D_GNU_SOURCE", "-O1", "-g", "-Iinclude", "-Isrc", "-Icli"],
+    *["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"],
+]
+
+
+def seed_gguf(corpus: Path) -> None:
+    for kind in gguf.GGMLQuantizationType:
+        writer = gguf.GGUFWriter(corpus / kind.name, "seed")
+        if kind % 2:
+            writer.add_custom_alignment(64)
+            writer.add_array("nested", [["a", "b"], ["c"]])
+            writer.add_uint16("split.count", 1)
+        block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
+        writer.add_tensor("a.weight", np.ones((2, 1, block_bytes), np.uint8), raw_dtype=kind)
+        writer.add_tensor("a.bias", np.ones(2, np.float32))
+        writer.write_header_to_file()
+        writer.write_kv_data_to_file()
+        writer.write_tensors_to_file()
+        writer.close()
+
+
+def seed_safetensors(corpus: Path) -> None:
+    codes, half = np.ones((2, 4), np.uint32), np.ones((2, 1), np.float16)
+    layers: dict[str, dict[str, np.ndarray]] = {
+        "plain": {"weight": np.ones((2, 3), np.float32), "ids": np.ones(2, np.int64)},
+        "affine": {"weight": codes, "scales": half, "biases": half},
+        "own": {"weight": codes[:, :2].copy(), "scales": half, "biases": half},
+        "mxfp4": {"weight": codes, "scales": np.ones((2, 1), np.uint8)},
+        "nvfp4": {
+            "weight": codes,
+            "scales": np.ones((2, 2), np.uint8),
+            "global_scale": np.ones(1, np.float32),
+        },
+    }
+    settings = {"bits": 4, "group_size": 32, "mode": "affine", "own": {"bits": 2, "group_size": 32}}
+    config = json.dumps({"quantization": settings}).encode()
+    for layer, parts in layers.items():
+        model = save({f"{layer}.{part}": array for part, array in parts.items()}, {"format": "mlx"})
+        (corpus / layer).write_bytes(model + b"CONFIG" + config)
+
+
+def seed_npy(corpus: Path) -> None:
+    for index, dtype in enumerate(["<f2", ">f2", "<f4", ">f4", "<f8", ">f8", "<i4", "f4,f4"]):
+        array = np.ones((3, 2) if index % 4 else 5, dtype, order="F" if index % 2 else "C")
+        with (corpus / str(index)).open("wb") as file:
+            np.lib.format.write_array(file, array, version=(1 + index % 3, 0))
+
+
+TARGETS: dict[str, tuple[list[str], Callable[[Path], None]]] = {
+    "gguf": (MODEL_SOURCES, seed_gguf),
+    "safetensors": (MODEL_SOURCES, seed_safetensors),
+    "npy": (NPY_SOURCES, seed_npy),
+}
+
+
+def build(target: str, program: Path) -> None:
+    patterns = [f"tests/fuzz/fuzz_{target}.c", *COMMON_SOURCES, *TARGETS[target][0]]
+    sources = [str(path) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+    compiler = os.environ.get("FUZZ_CC", "clang")
+    # Recent kernels may load a position-independent program where an older ASan keeps its heap.
+    libraries = ["-no-pie", "-ljson-c", "-lm"]
+    subprocess.run([compiler, *FLAGS, *sources, *libraries, "-o", program], cwd=ROOT, check=True)
+
+
+def fuzz(target: str, seconds: int, folder: Path) -> int:
+    """Returns how many inputs were tried, and raises if one of them failed."""
+    corpus, program = folder / f"{target}-corpus", folder / target
+    corpus.mkdir(parents=True, exist_ok=True)
+    build(target, program)
+    TARGETS[target][1](corpus)
+    limits = [f"-max_total_time={seconds}", "-max_len=4096", "-timeout=30", "-malloc_limit_mb=64"]
+    output = [f"-artifact_prefix={program}-", "-print_final_stats=1", "-close_fd_mask=2"]
+    result = subprocess.run(
+        [program, *limits, *output, corpus], stderr=subprocess.PIPE, errors="replace", check=False
+    )
+    tried = re.search(r"number_of_executed_units: (\d+)", result.stderr)
+    if result.returncode != 0 or not tried:
+        raise RuntimeError(f"fuzzing {target} failed:\n{result.stderr[-6000:]}")
+    return int(tried[1])
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--target", choices=TARGETS, action="append", help="default: all")
+    parser.add_argument("--seconds", type=int, default=600, help="for each target")
+    parser.add_argument("--folder", type=Path, default=ROOT / "build/fuzz")
+    arguments = parser.parse_args()
+    if arguments.seconds < 1:
+        parser.error("--seconds must be 1 or more")
+    for target in arguments.target or TARGETS:
+        tried = fuzz(target, arguments.seconds, arguments.folder.resolve())
+        print(f"{target}: {tried} inputs in {arguments.seconds} s, no failure", flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,18 @@
+#include "harness.h"
+
+#include "files/gguf.h"
+
+int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
+    if (size == 0) return 0;
+    pm_mapping mapping = {"input", data, size};
+    /* As a whole model, and as a later shard of one with another alignment. */
+    for (uint64_t first_alignment = 0; first_alignment <= 64; first_alignment += 64) {
+        pm_error error;
+        pm_gguf_header header;
+        pm_file *file = calloc(1, sizeof *file);
+        require(file != NULL);
+        pm_status status = pm_gguf_read(file, &mapping, first_alignment, &header, &error);
+        exercise_model(file, status, &error, (pm_bytes){data, size});
+    }
+    return 0;
+}
