@@ -1,6 +1,7 @@
 #include "files/suggest.h"
 
 #include "core/numbers.h"
+#include "files/paths.h"
 #include "files/shown.h"
 
 #include <stdio.h>
@@ -41,8 +42,9 @@ void pm_suggest_names(const pm_file *file, const char *typed, char *text, size_t
     } best[SUGGESTIONS + 1] = {{0}};
     for (size_t i = 0; i < file->tensor_count; i++) {
         const char *name = file->tensors[i].name;
-        /* Part of a name, as without its ".weight", is as close as can be. */
-        size_t distance = !tail.length || strstr(name, typed) ? 0 : distance_to(&tail, name);
+        /* A name without its ".weight", or with a "model." too many, is as close as can be. */
+        bool overlaps = !tail.length || strstr(name, typed) || pm_has_suffix(typed, name);
+        size_t distance = overlaps ? 0 : distance_to(&tail, name);
         size_t rank = SUGGESTIONS;
         for (; rank && (!best[rank - 1].name || best[rank - 1].distance > distance); rank--)
             best[rank] = best[rank - 1];

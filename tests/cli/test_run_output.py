@@ -76,7 +76,7 @@ def test_a_descriptor_is_written_and_not_replaced(expected):
 
 def test_a_fifo_stays_one(expected):
     os.mkfifo("fifo")
-    with open(os.open("fifo", os.O_RDONLY | os.O_NONBLOCK), "rb") as fifo:
+    with os.fdopen(os.open("fifo", os.O_RDONLY | os.O_NONBLOCK), "rb") as fifo:
         succeeds(*RUN, "fifo")
         assert_product(np.load(io.BytesIO(fifo.read())), expected)
     assert Path("fifo").is_fifo()
@@ -166,7 +166,7 @@ def test_a_signal_leaves_the_file(number):
 
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
-    with endless_run(theirs), open(ours, "rb", buffering=0) as terminal:
+    with endless_run(theirs), os.fdopen(ours, "rb", buffering=0) as terminal:
         os.close(theirs)
         shown = b""
         while b"% multiplying" not in shown:

@@ -31,13 +31,16 @@ def quantize(layer: str, tensors: dict[str, Any]) -> Any:
     """Adds the layer's tensors, and returns its values."""
     shape, dtype, settings = LAYERS[layer]
     weights = mx.random.normal(shape).astype(dtype)
-    scaling = {"global_scale": mx.abs(weights).max()} if layer == "model.scaled" else {}
+    scaling: dict[str, Any] = {}
+    if layer == "model.scaled":
+        scaling["global_scale"] = mx.abs(weights).max()
     codes, *scales = mx.quantize(weights, **settings, **scaling)
     parts = {"weight": codes, **dict(zip(["scales", "biases"], scales, strict=False)), **scaling}
     tensors.update({f"{layer}.{name}": array for name, array in parts.items()})
     # MLX computes in the type of the scales, which would round the values.
     wide = [array if array.dtype == mx.uint8 else array.astype(mx.float32) for array in scales]
-    return mx.dequantize(codes, *wide, **settings, **scaling, dtype=mx.float32)
+    biases = wide[1] if len(wide) > 1 else None
+    return mx.dequantize(codes, wide[0], biases, **settings, **scaling, dtype=mx.float32)
 
 
 def write_json(name: str, content: dict[str, Any]) -> None:
