@@ -95,15 +95,16 @@ static pm_status try_job(pm_lowering *lowering, const pm_block *block, pm_split 
                                device->rates.pass_seconds + moved / device->rates.memory_bytes};
         return append(lowering, job, plain, error);
     }
-    pm_request request = lowering->request;
-    pm_choice choice = pm_choose_route(device, &job, request);
-    if (!choice.declined) *split = split_by_cost(lowering, block, choice);
-    if (split->length) return PM_OK;
-    request.scratch_bytes = pm_lowering_cap(lowering);
-    if (choice.scratch_bytes > request.scratch_bytes)
-        choice = pm_choose_route(device, &job, request);
-    return choice.declined ? decline(lowering, choice, error)
-                           : append(lowering, job, choice, error);
+    for (pm_request request = lowering->request;;) {
+        pm_choice choice = pm_choose_route(device, &job, request);
+        if (choice.declined) return decline(lowering, choice, error);
+        *split = split_by_cost(lowering, block, choice);
+        if (split->length) return PM_OK;
+        if (choice.scratch_bytes <= pm_lowering_cap(lowering))
+            return append(lowering, job, choice, error);
+        /* No cut shrinks this route's scratch, but one may shrink that of the next best. */
+        request.scratch_bytes = choice.scratch_bytes - 1;
+    }
 }
 
 static pm_status lower_in_one_part(pm_lowering *lowering, pm_block block, pm_error *error) {

@@ -27,14 +27,6 @@ uint64_t pm_lowering_cap(const pm_lowering *lowering) {
     return pm_min(lowering->device->limits.allocation, LARGEST_TEMPORARY);
 }
 
-static pm_region dense_region(pm_lowering *lowering, size_t temporary, pm_region_size size,
-                              pm_dtype type) {
-    return (pm_region){.buffer = &lowering->list->temporaries[temporary].buffer,
-                       .row_stride = size.length,
-                       .batch_stride = size.batches > 1 ? size.rows * size.length : 0,
-                       .type = type};
-}
-
 pm_region pm_lowering_claim(pm_lowering *lowering, size_t temporary, pm_region_size size,
                             pm_dtype type) {
     uint64_t *need = &lowering->list->temporaries[temporary].stand_in.size;
@@ -42,7 +34,10 @@ pm_region pm_lowering_claim(pm_lowering *lowering, size_t temporary, pm_region_s
     lowering->waits = true;
     /* The same operand x is about to hold other values. */
     if (temporary == PM_ROLE_X || temporary == PM_TEMPORARY_ROUNDED) lowering->list->call++;
-    return dense_region(lowering, temporary, size, type);
+    return (pm_region){.buffer = &lowering->list->temporaries[temporary].buffer,
+                       .row_stride = size.length,
+                       .batch_stride = size.batches > 1 ? size.rows * size.length : 0,
+                       .type = type};
 }
 
 pm_status pm_row_too_long(const pm_lowering *lowering, uint64_t bytes, pm_error *error) {

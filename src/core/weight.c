@@ -19,16 +19,9 @@ static uint64_t band_bytes(const pm_context *context, const pm_shape *shape) {
 }
 
 /* Rounded up, so that weights may follow each other in one buffer. */
-static pm_status measure(const pm_context *context, const pm_shape *shape, uint64_t *bytes,
-                         pm_error *error) {
-    uint64_t bands = shape->count * pm_divide_up(shape->m, PM_TILE_ROWS), total;
-    if (__builtin_mul_overflow(bands, band_bytes(context, shape), &total) || total > INT64_MAX)
-        return PM_FAIL(error, PM_ERROR_ARGUMENT,
-                       "a weight of count %" PRIu64 ", m %" PRIu64 " and k %" PRIu64
-                       " would take more than 2^63 bytes",
-                       shape->count, shape->m, shape->k);
-    *bytes = pm_round_up(total, PM_WEIGHT_ALIGNMENT);
-    return PM_OK;
+static uint64_t measure(const pm_context *context, const pm_shape *shape) {
+    uint64_t bands = shape->count * pm_divide_up(shape->m, PM_TILE_ROWS);
+    return pm_round_up(bands * band_bytes(context, shape), PM_WEIGHT_ALIGNMENT);
 }
 
 pm_status pm_weight_size(const pm_context *context, const pm_weight_desc *desc, uint64_t *bytes,
@@ -37,7 +30,8 @@ pm_status pm_weight_size(const pm_context *context, const pm_weight_desc *desc, 
     PM_REQUIRE(bytes, error);
     pm_shape shape;
     PM_TRY(pm_shape_read(desc, &shape, error));
-    return measure(context, &shape, bytes, error);
+    *bytes = measure(context, &shape);
+    return PM_OK;
 }
 
 static pm_status check_storage(const pm_context *context, const pm_weight_options *options,
@@ -112,8 +106,7 @@ static pm_status clear_parts(pm_weight *weight, pm_error *error) {
 /* Its parts are not placed yet. */
 static pm_status new_weight(pm_context *context, const pm_shape *shape,
                             const pm_weight_options *options, pm_weight **weight, pm_error *error) {
-    uint64_t bytes, part_rows = pm_round_up(shape->m, PM_TILE_ROWS);
-    PM_TRY(measure(context, shape, &bytes, error));
+    uint64_t bytes = measure(context, shape), part_rows = pm_round_up(shape->m, PM_TILE_ROWS);
     if (options->storage) {
         PM_TRY(check_storage(context, options, bytes, error));
     } else {

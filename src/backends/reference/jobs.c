@@ -75,7 +75,11 @@ static void copy_row(void *argument, size_t index) {
 
 void pm_reference_run(const pm_device *device, const pm_job *job) {
     pm_running running = {job, device->backend->layout};
-    const pm_settings *settings = device->settings;
+    /* Waking other threads would take as long as such a job does. */
+    const double brief_seconds = 1e-5;
+    const pm_settings alone = {.threads = 1};
+    const pm_settings *settings =
+        job->estimated_seconds < brief_seconds ? &alone : device->settings;
     size_t rows = job->n * job->batch;
     switch (job->kind) {
     case PM_JOB_PRODUCT: pm_reference_product(settings, &running); break;
