@@ -195,7 +195,9 @@ static void attach(pm_context *context) {
 int spy_setup(void **state) {
     spy = (spy_state){0};
     if (fixture_setup(state) != 0) return -1;
-    ((fixture *)*state)->opened = attach;
+    fixture *f = *state;
+    f->opened = attach;
+    f->options.threads = 1; /* thousands of tiny jobs, on cores that other tests share */
     return 0;
 }
 
