@@ -11,6 +11,16 @@ static uint64_t repeat(const pm_block *block) {
     return has_ids(block) ? 1 : block->batch / block->matrices;
 }
 
+pm_block pm_block_of_rows(pm_job_kind kind, pm_region x, pm_region y, pm_region_size size) {
+    return (pm_block){.kind = kind,
+                      .m = 1,
+                      .n = size.rows,
+                      .k = size.length,
+                      .batch = size.batches,
+                      .matrices = 1,
+                      .regions = {[PM_ROLE_X] = x, [PM_ROLE_Y] = y}};
+}
+
 pm_region_size pm_block_region(const pm_block *block, pm_role role) {
     pm_region_size size = {block->m, block->n,
                            follows_matrices(role) ? block->matrices : block->batch};
@@ -147,9 +157,9 @@ pm_job pm_block_job(const pm_block *block) {
     };
     job.bias.row_stride = job.bias.batch_stride;
     job.bias.batch_stride = 0;
-    if (block->weight) job.w = packed_matrices(block);
     if (block->regions[PM_ROLE_UNPACKED].buffer) job.w = unpacked_matrices(block);
-    if (block->kind == PM_JOB_GATHER) {
+    if (block->weight) {
+        job.w = packed_matrices(block);
         job.gather.first_row = block->first_row;
         job.gather.rows = block->weight->shape.m;
     }

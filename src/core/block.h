@@ -49,6 +49,9 @@ static inline pm_region pm_region_of(const pm_view *view) {
     return (pm_region){view->buffer, view->offset, view->row_stride, 0, view->type};
 }
 
+/* A block that makes each row of y from the same row of x. */
+pm_block pm_block_of_rows(pm_job_kind kind, pm_region x, pm_region y, pm_region_size size);
+
 /* Batches with a stride of 0 count as one. */
 pm_region_size pm_block_region(const pm_block *block, pm_role role);
 /* The elements from a region's first to its last. */

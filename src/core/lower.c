@@ -92,16 +92,11 @@ static bool same_rounding(const pm_block *a, const pm_block *b) {
 /* Points the block at its rounded x, which an earlier product of the call may have left there. */
 static pm_status round_input(pm_lowering *lowering, pm_block *block, pm_error *error) {
     pm_region_size size = pm_block_region(block, PM_ROLE_X);
-    pm_block rounding = {.kind = PM_JOB_ROUND,
-                         .m = 1,
-                         .n = size.rows,
-                         .k = size.length,
-                         .batch = size.batches,
-                         .matrices = 1,
-                         .regions = {[PM_ROLE_X] = block->regions[PM_ROLE_X]},
-                         .rounding = block->rounding,
-                         .rounding_scale = block->rounding_scale,
-                         .rounding_zero_point = block->rounding_zero_point};
+    pm_block rounding =
+        pm_block_of_rows(PM_JOB_ROUND, block->regions[PM_ROLE_X], (pm_region){0}, size);
+    rounding.rounding = block->rounding;
+    rounding.rounding_scale = block->rounding_scale;
+    rounding.rounding_zero_point = block->rounding_zero_point;
     if (!same_rounding(&rounding, &lowering->rounded)) {
         rounding.regions[PM_ROLE_Y] =
             pm_lowering_claim(lowering, PM_TEMPORARY_ROUNDED, size, PM_F32);

@@ -53,14 +53,7 @@ static pm_region_size distinct_rows(const pm_block *block, pm_role role) {
 
 static pm_status copy(pm_lowering *lowering, pm_region from, pm_region to, pm_region_size size,
                       pm_error *error) {
-    pm_block block = {.kind = PM_JOB_COPY,
-                      .m = 1,
-                      .n = size.rows,
-                      .k = size.length,
-                      .batch = size.batches,
-                      .matrices = 1,
-                      .regions = {[PM_ROLE_X] = from, [PM_ROLE_Y] = to}};
-    return pm_lower_regions(lowering, block, error);
+    return pm_lower_regions(lowering, pm_block_of_rows(PM_JOB_COPY, from, to, size), error);
 }
 
 static pm_status bounce(pm_lowering *lowering, pm_block block, pm_role role, pm_error *error) {
