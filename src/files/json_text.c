@@ -4,11 +4,22 @@
 #include "files/sniff.h"
 
 #include <json-c/json_tokener.h>
+#include <stdlib.h>
 #include <string.h>
 
-/* json-c spends about 1 KB on each object and 100 bytes on any other value, so the size of the text
- * alone would not bound the memory well. Counting these bytes, even inside strings, does. */
+/* What json-c spends at most on an object and on a member. The size of the text alone would bound
+ * the memory badly; counting brackets and commas, even inside strings, does it well. */
+enum { OBJECT_BYTES = 1024, VALUE_BYTES = 320 };
 enum { DEEPEST_NESTING = 64, MOST_BRACKETS = 1 << 19, MOST_COMMAS = 1 << 21 };
+
+/* json-c does not survive every failed allocation, so ask for the most that it could need first.
+ * That catches a limit such as `ulimit -v`, which is what makes small allocations fail. */
+static pm_status check_memory(size_t size, size_t brackets, size_t commas, pm_error *error) {
+    void *volatile room = malloc(4 * size + (brackets + 1) * OBJECT_BYTES + commas * VALUE_BYTES);
+    if (!room) return PM_FAIL_MEMORY(error);
+    free(room);
+    return PM_OK;
+}
 
 static pm_status check_limits(const pm_mapping *origin, pm_bytes text, pm_error *error) {
     if (text.size > PM_LARGEST_JSON)
@@ -19,7 +30,8 @@ static pm_status check_limits(const pm_mapping *origin, pm_bytes text, pm_error 
         brackets += text.start[at] == '{' || text.start[at] == '[';
         commas += text.start[at] == ',';
     }
-    if (brackets <= MOST_BRACKETS && commas <= MOST_COMMAS) return PM_OK;
+    if (brackets <= MOST_BRACKETS && commas <= MOST_COMMAS)
+        return check_memory(text.size, brackets, commas, error);
     return PM_FAIL(
         error, PM_ERROR_BAD_FILE,
         "'%s' has JSON with %zu opening brackets and %zu commas; the limits are %d and %d",

@@ -20,6 +20,7 @@ static pm_status combine_mlx(pm_file *file, const char *config_path, pm_error *e
 
 static pm_status finish_safetensors(pm_file *file, const char *path, const char *config_path,
                                     size_t shards, pm_error *error) {
+    pm_safetensors_sort(file);
     bool is_mlx = pm_mlx_present(file);
     int length = snprintf(file->kind, sizeof file->kind, "%ssafetensors", is_mlx ? "MLX " : "");
     if (shards > 1)

@@ -92,14 +92,7 @@ static pm_status read_dtype(const reader *in, json_object *entry, pm_tensor *ten
                             tensor->format);
 }
 
-static int compare_places(const void *a, const void *b) {
-    const pm_tensor *left = a, *right = b;
-    if (left->data.start == right->data.start) return strcmp(left->name, right->name);
-    return left->data.start < right->data.start ? -1 : 1;
-}
-
 static pm_status read_entries(reader *in, json_object *root, pm_file *file) {
-    size_t first = file->tensor_count;
     json_object_iter member;
     json_object_object_foreachC(root, member) {
         if (strcmp(member.key, "__metadata__") == 0) continue;
@@ -112,8 +105,6 @@ static pm_status read_entries(reader *in, json_object *root, pm_file *file) {
     }
     if (in->needed_size > in->mapping->size)
         return PM_FAIL_INCOMPLETE(in->mapping, "tensor data", in->needed_size, in->error);
-    if (file->tensor_count > first)
-        qsort(file->tensors + first, file->tensor_count - first, sizeof(pm_tensor), compare_places);
     return PM_OK;
 }
 
@@ -141,4 +132,20 @@ pm_status pm_safetensors_add(pm_file *file, const char *path, pm_error *error) {
     pm_mapping mapping;
     PM_TRY(pm_model_map(file, path, &mapping, error));
     return pm_safetensors_read(file, &mapping, error);
+}
+
+static int compare_naturally(const void *a, const void *b) {
+    static const char digits[] = "0123456789";
+    const char *left = ((const pm_tensor *)a)->name, *right = ((const pm_tensor *)b)->name;
+    size_t at = 0;
+    while (left[at] && left[at] == right[at]) at++;
+    size_t left_digits = strspn(left + at, digits), right_digits = strspn(right + at, digits);
+    bool in_number = (left_digits && right_digits) || (at && strchr(digits, left[at - 1]));
+    if (in_number && left_digits != right_digits) return left_digits < right_digits ? -1 : 1;
+    return (unsigned char)left[at] - (unsigned char)right[at];
+}
+
+void pm_safetensors_sort(pm_file *file) {
+    if (file->tensors)
+        qsort(file->tensors, file->tensor_count, sizeof(pm_tensor), compare_naturally);
 }

@@ -4,10 +4,13 @@
 
 #include "files/model.h"
 
-/* Adds the tensors of one file, in the order of their data. Formats are dtypes in lower case. */
+/* Adds the tensors of one file. Formats are dtypes in lower case. */
 pm_status pm_safetensors_read(pm_file *file, const pm_mapping *mapping, pm_error *error);
 /* Maps a file and does the same. */
 pm_status pm_safetensors_add(pm_file *file, const char *path, pm_error *error);
+
+/* Writers' orders mean nothing, so this sorts by name, with layer 2 before layer 10. */
+void pm_safetensors_sort(pm_file *file);
 
 /* Adds the tensors of every shard that an index names. If none of them exists and `stale` is not
  * NULL, it sets that instead of failing. */

@@ -8,7 +8,7 @@ import gguf
 import make_gpt2_gguf
 import numpy as np
 import pytest
-from invoke import assert_product, multiply, report, require_vulkan, succeeds
+from invoke import assert_product, multiply, report, require_vulkan
 
 BOUNDS = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
 # Between them: both formats, both values of k, an odd m, and one, a few and many tokens.
@@ -66,4 +66,6 @@ def test_resident_size(model, device):
 
 
 def test_check(model, device):
-    succeeds("check", model, "--device", device)
+    result = report("check", model, "--quick", "--device", device)
+    assert result["passed"]
+    assert {entry["name"] for entry in result["formats"] if entry["checks"]} >= {"q4_K", "q6_K"}

@@ -51,6 +51,12 @@ def test_one_file(tmp_path):
     assert report("inspect", tmp_path)["kind"] == "safetensors"
 
 
+def test_layers_are_listed_in_order(tmp_path):
+    names = ["embed", "h.1.a", "h.1.b", "h.2.a", "h.10.a", "h.19.a", "h.100.a", "norm"]
+    save_file({name: np.ones(1, np.float32) for name in names}, tmp_path / "m")
+    assert list(tensors_of(tmp_path / "m")) == names
+
+
 def test_an_index(tmp_path):
     write_index(tmp_path / INDEX, write_shards(tmp_path, "part{}.safetensors"))
     assert_clean(tmp_path / INDEX, tmp_path)

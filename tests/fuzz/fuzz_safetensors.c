@@ -22,6 +22,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     pm_file *file = calloc(1, sizeof *file);
     require(file != NULL);
     pm_status status = pm_safetensors_read(file, &model, &error);
+    pm_safetensors_sort(file);
     if (status == PM_OK) status = pm_model_index(file, model.path, &error);
     if (status == PM_OK) status = pm_mlx_combine(file, config.size ? &config : NULL, &error);
     exercise_model(file, status, &error, (pm_bytes){data, model.size});
