@@ -37,29 +37,25 @@ static size_t visible_length(const unsigned char *bytes, size_t size) {
     return 0;
 }
 
-static size_t shown_length(const unsigned char *bytes, size_t size) {
-    size_t total = 0;
-    for (size_t at = 0; at < size;) {
-        size_t length = visible_length(bytes + at, size - at);
-        total += length ? length : sizeof "\\xNN" - 1;
-        at += length ? length : 1;
-    }
-    return total;
-}
-
 pm_shown pm_show_bytes(const void *bytes, size_t size) {
     const unsigned char *text = bytes;
-    pm_shown shown = {{0}};
-    const size_t room = sizeof shown.text - sizeof "...";
-    size_t at = size > room ? size - room : 0;
-    while (shown_length(text + at, size - at) > room) at++;
-    char *end = at ? stpcpy(shown.text, "...") : shown.text;
-    while (at < size) {
+    pm_shown shown;
+    enum { ROOM = sizeof shown.text - sizeof "...", ESCAPE = sizeof "\\xNN" - 1 };
+    size_t start = size > ROOM ? size - ROOM : 0, used = 0;
+    char escaped[ROOM * ESCAPE + 1];
+    unsigned char widths[ROOM], *next = widths;
+    for (size_t at = start; at < size; used += *next++) {
         size_t length = visible_length(text + at, size - at);
-        memcpy(end, text + at, length);
-        end += length ? length : (size_t)snprintf(end, sizeof "\\xNN", "\\x%02x", text[at]);
+        memcpy(escaped + used, text + at, length);
+        if (!length) snprintf(escaped + used, ESCAPE + 1, "\\x%02x", text[at]);
+        *next = (unsigned char)(length ? length : ESCAPE);
         at += length ? length : 1;
     }
+    size_t cut = 0;
+    for (const unsigned char *width = widths; width < next && used - cut > ROOM; width++)
+        cut += *width;
+    snprintf(shown.text, sizeof shown.text, "%s%.*s", start || cut ? "..." : "", (int)(used - cut),
+             escaped + cut);
     return shown;
 }
 

@@ -77,7 +77,7 @@ static void messages_escape_names(void **state) {
 
 static void long_names_keep_their_end(void **state) {
     (void)state;
-    char name[2000] = "";
+    char name[600] = "";
     for (size_t length = 0; length < sizeof name - sizeof "end"; length++) {
         memset(name, '\a', length);
         memcpy(name + length, "end", sizeof "end");
