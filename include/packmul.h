@@ -472,8 +472,8 @@ PM_API pm_status pm_route_choose(const pm_context *context, const pm_product *pr
  * The device is of Vulkan 1.2 or later, with bufferDeviceAddress and storageBuffer16BitAccess on.
  * `features` says what else is on:
  *     "integer_dot"  shaderIntegerDotProduct
- *     "subgroup"     subgroupSizeControl and computeFullSubgroups
- *     "matrix"       those two, cooperativeMatrix, shaderFloat16 and vulkanMemoryModel */
+ *     "subgroup"     shaderInt64, subgroupSizeControl and computeFullSubgroups
+ *     "matrix"       those three, cooperativeMatrix, shaderFloat16 and vulkanMemoryModel */
 struct pm_vulkan_device {
     size_t struct_size;
     void (*get_instance_proc_addr)(void); /* PFN_vkGetInstanceProcAddr */

@@ -243,7 +243,7 @@ static double weight_bound(const pm_scheme *scheme, const sections *at, const pm
 
 /* Lowers each row's gain to what this tile allows. A gain of 0 stands for a row of zeros so far. */
 static void limit_gains(const pm_scheme *scheme, const sections *at, const pm_tile *tile,
-                        float *gains) {
+                        uint16_t *gains) {
     if (scheme->code == PM_CODE_F16) return;
     /* The fragment kernel multiplies f16 scales by the gain in f16, so it must be one itself. */
     bool in_f16 = scheme->scale == PM_SCALE_F16 || pm_scheme_has_two_levels(scheme);
@@ -251,11 +251,12 @@ static void limit_gains(const pm_scheme *scheme, const sections *at, const pm_ti
     double largest_code = pm_scheme_is_dense(scheme) ? 1 : largest_code_value(scheme);
     for (size_t row = 0; row < BAND_ROWS; row++) {
         double bound = weight_bound(scheme, at, &tile->rows[row], largest_code);
-        if (bound == 0 || (gains[row] != 0 && bound * gains[row] < 0x1p15)) continue;
+        uint16_t *as_f16 = gains + row % BAND_PAIRS * 4 + row / BAND_PAIRS, *as_bf16 = as_f16 + 2;
+        if (bound == 0 || (*as_bf16 && bound * pm_bf16_to_f32(*as_bf16) < 0x1p15)) continue;
         int exponent = 14 - ilogb(bound);
-        gains[row] = ldexpf(1, exponent < lowest    ? lowest
-                               : exponent > highest ? highest
-                                                    : exponent);
+        float gain = ldexpf(1, exponent < lowest ? lowest : exponent > highest ? highest : exponent);
+        *as_f16 = in_f16 ? pm_f32_to_f16(gain) : 0;
+        *as_bf16 = pm_f32_to_bf16(gain);
     }
 }
 
@@ -263,7 +264,7 @@ static void pack(const pm_scheme *scheme, uint64_t k, uint64_t column, const pm_
                  void *band) {
     sections at = find_sections(scheme, k, column);
     move_tile(scheme, true, &at, column, (pm_tile *)tile, band);
-    limit_gains(scheme, &at, tile, (float *)((char *)band + at.gains_at));
+    limit_gains(scheme, &at, tile, (uint16_t *)((char *)band + at.gains_at));
 }
 
 static void unpack(const pm_scheme *scheme, uint64_t k, uint64_t column, const void *band,

@@ -10,6 +10,7 @@ static const pm_vk_family families[] = {
     {"tiled_f32", PM_VK_TILED, PM_PRECISION_F32, false, false},
     {"tiled_i8", PM_VK_TILED, PM_PRECISION_INT8, false, false},
     {"fragment", PM_VK_MATRIX, PM_PRECISION_F16, true, false},
+    {"fragment_i8", PM_VK_MATRIX, PM_PRECISION_INT8, true, false},
     {"direct", PM_VK_MATRIX, PM_PRECISION_F16, false, false},
 };
 
@@ -35,8 +36,9 @@ static bool read_numbers(const char *text, pm_vk_kernel *kernel) {
            read_number(&text, ".", 1, &VALUE(ROW_TEAMS)) &&
            read_number(&text, "x", 1, &VALUE(TOKEN_TEAMS)) &&
            read_number(&text, "x", 1, &VALUE(K_TEAMS)) &&
-           read_number(&text, ".w", 0, &VALUE(W_AHEAD)) &&
+           read_number(&text, ".w", 1, &VALUE(W_STEPS)) &&
            read_number(&text, "x", 0, &VALUE(X_AHEAD)) &&
+           (strncmp(text, ".t", 2) || read_number(&text, ".t", 0, &VALUE(TRICK))) &&
            (!*text || (read_number(&text, ".k", 2, &VALUE(K_GROUPS)) && !*text));
 }
 
@@ -56,8 +58,7 @@ static const char *shape_vector(const pm_vk_device *device, pm_vk_tile *tile) {
     else
         kernel->shader = subgroups ? PM_VK_VECTOR_F32_SUBGROUPS : PM_VK_VECTOR_F32;
     if (VALUE(TOKEN_TEAMS) != 1) return "a vector kernel has one team along the tokens";
-    if (!VALUE(W_AHEAD) || (STEP_SLOTS / STEP_RUNS) % VALUE(W_AHEAD))
-        return "its weights must run 1, 2, 4 or 8 steps ahead";
+    VALUE(TEAMS_ARE_WHOLE) = subgroups && device->physical.description.subgroup_size >= STEP_SLOTS;
     return tile->family->swaps && VALUE(K_GROUPS) > 1 ? "a swapped product cannot split k" : NULL;
 }
 
@@ -88,7 +89,7 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     const pm_vk_fragment_order *order = &device->order;
     pm_vk_fragment_shape shape = device->physical.fragment;
     uint32_t row_fragments = VALUE(LANE_PAIRS), token_fragments = VALUE(LANE_TOKENS);
-    kernel->shader = PM_VK_FRAGMENT;
+    kernel->shader = tile->family->precision == PM_PRECISION_INT8 ? PM_VK_FRAGMENT_I8 : PM_VK_FRAGMENT;
     VALUE(X_PREPARED) = tile->family->prepares;
     VALUE(THREADS) = device->physical.description.subgroup_size * team_count(kernel);
     VALUE(LANE_PAIRS) = row_fragments * order->weights.lines / 2;
@@ -102,14 +103,15 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     set_order(&order->weights, &VALUE(A_LINES));
     set_order(&order->tokens, &VALUE(B_LINES));
 
-    /* The pieces that run ahead form a ring, which must turn a whole number of times a round. */
-    uint32_t pieces = VALUE(W_AHEAD) * token_fragments * (order->columns > 8 ? 1 : 2);
-    if (!pieces || !VALUE(X_AHEAD)) return "its loads must run ahead";
-    while (pieces % VALUE(X_AHEAD)) VALUE(X_AHEAD)--;
+    if (shape.depth / order->columns != STEP_RUNS) VALUE(W_STEPS) = 1;
+    /* The pieces that run ahead form a ring, which must turn a whole number of times a pass. */
+    uint32_t pieces = token_fragments * (order->columns > 8 ? 1 : 2);
+    while (VALUE(X_AHEAD) && pieces % VALUE(X_AHEAD)) VALUE(X_AHEAD)--;
+    if (!tile->family->prepares && VALUE(TILE_TOKENS) > 64) return "it narrows over 64 tokens";
     if (row_fragments * order->weights.lines % 2) return "a lane's rows come in pairs";
     /* Lavapipe's lanes hold 8 lines of each fragment, and larger tiles take it minutes to compile.
      */
-    if (order->columns == 1 && row_fragments * token_fragments * VALUE(W_AHEAD) > 2)
+    if (order->columns == 1 && row_fragments * token_fragments * VALUE(W_STEPS) > 2)
         return "a lane would hold too many lines";
     if (token_fragments > MOST_TOKEN_FRAGMENTS) return "it has too many token fragments";
     return VALUE(THREADS) < VALUE(TILE_TOKENS) ? "it has fewer threads than tokens" : NULL;
@@ -119,6 +121,7 @@ static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
     const pm_vk_kernel *kernel = &tile->kernel;
     if (tile->family->precision == PM_PRECISION_INT8 && !pm_vk_has(device, PM_FEATURE_INTEGER_DOT))
         return "the device has no integer dot product in use";
+    if (4 % VALUE(W_STEPS)) return "a haul has 1, 2 or 4 steps";
     pm_vk_structure structure = tile->family->structure;
     const char *obstacle = structure == PM_VK_VECTOR  ? shape_vector(device, tile)
                            : structure == PM_VK_TILED ? shape_tiled(tile)
@@ -158,7 +161,7 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     case PM_VK_TILED_F32: return TILED_FLOAT_COLUMNS * (rows + tokens);
     /* For each run, four words of bytes and two of scales. */
     case PM_VK_TILED_I8: return (rows + tokens) * 6 * (TILED_BYTE_COLUMNS / RUN_COLUMNS);
-    case PM_VK_FRAGMENT: return (uint64_t)FRAGMENT_SUMS_WORDS + rows + 2 * tokens + 1;
+    case PM_VK_FRAGMENT: return (uint64_t)FRAGMENT_SUMS_WORDS + rows + tokens + 4;
     default: return 0;
     }
 }

@@ -16,7 +16,7 @@ static double slot_registers(const pm_vk_kernel *kernel) {
 
 static double registers(const pm_vk_tile *tile, const pm_vk_kernel *kernel) {
     double pairs = VALUE(LANE_PAIRS), tokens = VALUE(LANE_TOKENS);
-    double slots = pairs * (VALUE(W_AHEAD) * slot_registers(kernel) + 2);
+    double slots = pairs * (VALUE(W_STEPS) * slot_registers(kernel) + 2);
     switch (tile->family->structure) {
     case PM_VK_VECTOR: return 20 + slots + 2 * pairs * tokens + 8 * pairs;
     case PM_VK_TILED: return 48 + 2 * pairs * tokens;
@@ -78,7 +78,7 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     work->resident = fmax(1, floor(fmin(CORE_THREADS, CORE_REGISTERS / needed) / threads));
     work->round_trips = 2 + tiles * VALUE(K_GROUPS) / work->workgroups *
                                 ceil(k / STEP_COLUMNS / VALUE(K_TEAMS) / VALUE(K_GROUPS)) /
-                                fmax(1, VALUE(W_AHEAD));
+                                fmax(1, VALUE(W_STEPS));
     work->passes = 1 + (launch->prepared_bytes > 0) + (launch->partial_bytes > 0);
     work->side_bytes = 3.0 * (double)launch->prepared_bytes + 2.0 * (double)launch->partial_bytes;
     work->scratch_bytes = launch->prepared_bytes + launch->partial_bytes;

@@ -7,8 +7,13 @@
 
 #include "interface.h"
 
-// Two words, since many phones have no 64-bit integers.
+#if WIDE_ADDRESSES
+#extension GL_EXT_shader_explicit_arithmetic_types_int64 : require
+#define Address uint64_t
+#else
+// Many phones have no 64-bit integers.
 #define Address uvec2
+#endif
 
 #define DECLARE_CONSTANT(id, name) layout(constant_id = id) const uint name = 1;
 CONSTANTS(DECLARE_CONSTANT)
@@ -28,19 +33,32 @@ layout(buffer_reference, buffer_reference_align = 2) writeonly buffer OutHalves 
 
 // The plain atomics have device scope, which would need a feature of its own.
 #define shared_add(variable, value) atomicAdd(variable, uint(value), gl_ScopeWorkgroup, 0, 0)
+#define shared_or(variable, value) atomicOr(variable, value, gl_ScopeWorkgroup, 0, 0)
 #define shared_max(variable, value) atomicMax(variable, value, gl_ScopeWorkgroup, 0, 0)
 
+// By bytes, or by count * stride units of 2^shift bytes, which may pass 4 GiB. The shift is not 0.
+#if WIDE_ADDRESSES
+Address advance(Address address, uint bytes) { return address + bytes; }
+
+Address advance(Address address, uint count, uint stride, uint shift) {
+    return address + (uint64_t(count) * stride << shift);
+}
+#else
 Address advance(Address address, uint bytes) {
     uint carry, low = uaddCarry(address.x, bytes, carry);
     return Address(low, address.y + carry);
 }
 
-// By count * stride units of 2^shift bytes, which may pass 4 GiB. The shift is from 1 to 31.
 Address advance(Address address, uint count, uint stride, uint shift) {
     uint high, low;
     umulExtended(count, stride, high, low);
     return advance(address, low << shift) + Address(0, high << shift | low >> (32 - shift));
 }
+#endif
+
+// A value that the compiler cannot see through. NVIDIA's logic instruction takes three inputs but
+// only one constant, so (a & mask) ^ bits is one instruction only if `bits` stays in a register.
+uint opaque(uint value) { return value | gl_LocalInvocationIndex & arguments.k >> 31; }
 
 uvec3 workgroup() {
     return gl_WorkGroupID + uvec3(arguments.first_x, arguments.first_y, arguments.first_z);
@@ -79,16 +97,17 @@ struct Eight {
     uvec4 low, high;
 };
 
-// Elements from 8 * index on. An aligned row must hold them; any other gives zeros past its k.
-Eight load_eight(uint type, bool aligned, Address row, uint index) {
+// Elements from 8 * (index + further) on. An aligned row must hold them; any other gives zeros past its k.
+Eight load_eight(uint type, bool aligned, Address row, uint index, uint further) {
     Eight eight = Eight(uvec4(0), uvec4(0));
-    if (aligned && type == TYPE_F32) {
-        Words4 place = Words4(advance(row, 32 * index));
-        return Eight(place.at[0], place.at[1]);
+    if (aligned) {
+        // A constant `further` goes into the load instruction.
+        Words4 place = Words4(advance(row, index << 3 + type_shift(type)));
+        if (type == TYPE_F32) return Eight(place.at[2 * further], place.at[2 * further + 1]);
+        return Eight(place.at[further], uvec4(0));
     }
-    if (aligned) return Eight(Words4(row).at[index], uvec4(0));
     UNROLL for (uint i = 0; i < 8; i++) {
-        uint column = 8 * index + i, inside = min(column, arguments.k - 1);
+        uint column = 8 * (index + further) + i, inside = min(column, arguments.k - 1);
         uint bits = type == TYPE_F32 ? Words(row).at[inside] : uint(Halves(row).at[inside]);
         if (column != inside) bits = 0;
         if (type != TYPE_F32) eight.low[i / 2] |= bits << (i % 2 * 16);

@@ -7,9 +7,10 @@
 // turns at passes.
 #version 460
 #extension GL_GOOGLE_include_directive : require
+#define WIDE_ADDRESSES 1
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_cooperative_matrix : require
-#extension GL_KHR_shader_subgroup_basic : require
+#extension GL_KHR_shader_subgroup_arithmetic : require
 
 #include "common.glsl"
 #include "weights.glsl"
@@ -38,52 +39,63 @@ const bool NARROWS = X_PREPARED == 0 && X_TYPE != TYPE_F16;
 shared vec4 staged_sums[FRAGMENT_SUMS_WORDS / 4];
 shared vec4 inverse_row_gains[TILE_ROWS / 4];
 shared float token_gains[TILE_TOKENS];
-shared uint token_peaks[TILE_TOKENS];
-shared uint guess_failed;
 
-uint row_team, token_team, k_team, first_pair, first_token, w_run, x_run;
+// Without X_AHEAD, a haul's loads all go out at its start and other subgroups hide the wait. With it,
+// weights run a haul ahead and activations that many pieces, in a ring.
+const uint HAUL_PIECES = W_STEPS * PASS_PIECES, RING = X_AHEAD == 0 ? HAUL_PIECES : X_AHEAD;
+
+uint row_team, token_team, k_team, first_pair, first_token, w_run, x_run, last_haul;
 Pair pairs[LANE_PAIRS];
-vec2 gains[LANE_PAIRS];
-Slot slots[W_AHEAD * LANE_PAIRS];
+uint gains[LANE_PAIRS];
+Slot slots[W_STEPS * LANE_PAIRS];
 Address x_block, x_rows[LANE_TOKENS];
 float x_gains[LANE_TOKENS];
-f16vec2 x_peaks[LANE_TOKENS];
-Eight pieces[X_AHEAD * PIECE_EIGHTS];
+uint x_bits[LANE_TOKENS]; // every bit that a narrowed activation has had
+Eight pieces[RING * PIECE_EIGHTS];
 Sums sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
+
+// Passes of other lengths than a step come one to a haul.
+const bool PASS_IS_STEP = PASS_RUNS == STEP_RUNS;
 
 // An element's line in its lane, times LANE_COLUMNS, plus its column.
 uint element_place(uvec4 order, uint element) { return order[element / 4 % 4] >> element % 4 * 8 & 0xff; }
 
-void load_slots(uint ahead, uint pass) {
-    UNROLL for (uint p = 0; p < LANE_PAIRS; p++)
-        slots[ahead * LANE_PAIRS + p] = load_slot(pairs[p], pass * PASS_RUNS + w_run);
+void load_slots(uint haul, uint pass) {
+    UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
+        uint i = pass * LANE_PAIRS + p;
+        if (PASS_IS_STEP) slots[i] = load_slot(pairs[p], haul * W_STEPS, pass, w_run);
+        else slots[i] = load_slot(pairs[p], haul * PASS_RUNS + w_run);
+        slots[i].outer = slots[p].outer;
+    }
 }
 
-// `piece` counts from the start of `pass`, through this team's later passes.
-void load_piece(uint piece, uint pass) {
-    uint place = piece % X_AHEAD * PIECE_EIGHTS;
-    uint run = (pass + piece / PASS_PIECES * K_TEAMS) * PASS_RUNS + x_run;
+uint next_haul(uint haul) { return min(haul + K_TEAMS, last_haul); }
+
+// Pieces past the haul's own are those of this team's next.
+void load_piece(uint haul, uint piece) {
+    uint place = piece % RING * PIECE_EIGHTS, pass = piece % HAUL_PIECES / PASS_PIECES;
     uint part = piece % PASS_PIECES / TOKEN_FRAGMENTS, fragment = piece % TOKEN_FRAGMENTS;
-    uint step = min(run / STEP_RUNS, prepared_steps(arguments.k) - 1);
-    uint first_quad = step * PREPARED_STEP_QUADS + first_token * STEP_RUNS + run % STEP_RUNS;
-    Words4 prepared = Words4(advance(x_block, 16 * first_quad));
+    if (piece >= HAUL_PIECES) haul = next_haul(haul);
+    uint run = haul * W_STEPS * PASS_RUNS + x_run;
+    uint first_quad = PASS_IS_STEP ? haul * W_STEPS * PREPARED_STEP_QUADS + x_run
+                                   : run / STEP_RUNS * PREPARED_STEP_QUADS + run % STEP_RUNS;
+    Words4 prepared = Words4(advance(x_block, 16 * (first_quad + first_token * STEP_RUNS)));
     UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
         uint token = fragment * B_LINES + i / PART_EIGHTS, eight = part * PART_EIGHTS + i % PART_EIGHTS;
-        if (X_PREPARED != 0)
-            pieces[place + i].low = prepared.at[(eight * TILE_TOKENS + token * TOKEN_CLASSES) * STEP_RUNS];
-        else
-            pieces[place + i] = load_x(x_rows[token], 2 * run + eight);
+        uint further = pass * PREPARED_STEP_QUADS + (eight * TILE_TOKENS + token * TOKEN_CLASSES) * STEP_RUNS;
+        if (X_PREPARED != 0) pieces[place + i].low = prepared.at[further];
+        else pieces[place + i] = load_x(x_rows[token], 2 * run, 2 * STEP_RUNS * pass + eight, WHOLE_STEPS != 0 && PASS_RUNS <= STEP_RUNS);
     }
 }
 
 uvec4 narrow_eight(Eight eight, uint token) {
     if (!NARROWS) return eight.low;
     uvec4 halves;
-    UNROLL for (uint two = 0; two < 4; two++) {
-        vec4 four = four_of(X_TYPE, eight, two / 2);
-        f16vec2 both = f16vec2((two % 2 == 0 ? four.xy : four.zw) * x_gains[token]);
-        x_peaks[token] = max(x_peaks[token], abs(both));
-        halves[two] = packFloat2x16(both);
+    UNROLL for (uint four = 0; four < 2; four++) {
+        f16vec4 narrowed = f16vec4(four_of(X_TYPE, eight, four) * x_gains[token]);
+        halves[2 * four] = packFloat2x16(narrowed.xy);
+        halves[2 * four + 1] = packFloat2x16(narrowed.zw);
+        x_bits[token] |= halves[2 * four] | halves[2 * four + 1];
     }
     return halves;
 }
@@ -103,7 +115,7 @@ Weights weight_fragment(uint fragment, uint product) {
     return weights;
 }
 
-void multiply_pass(uint ahead, uint first_pass) {
+void multiply_pass(uint haul, uint ahead) {
     HalfScales scales[LANE_PAIRS];
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++)
         scales[p] = half_scales(slots[ahead * LANE_PAIRS + p], pairs[p].index, gains[p]);
@@ -119,14 +131,14 @@ void multiply_pass(uint ahead, uint first_pass) {
         Weights weights[PART_PRODUCTS * ROW_FRAGMENTS];
         UNROLL for (uint i = 0; i < PART_PRODUCTS * ROW_FRAGMENTS; i++)
             weights[i] = weight_fragment(i % ROW_FRAGMENTS, i / ROW_FRAGMENTS);
-        if (part == PARTS - 1) load_slots(ahead, first_pass + (ahead + W_AHEAD) * K_TEAMS);
+        if (X_AHEAD != 0 && part == PARTS - 1) load_slots(next_haul(haul), ahead);
 
         UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
             uint piece = (ahead * PARTS + part) * TOKEN_FRAGMENTS + t;
             uvec4 halves[PIECE_EIGHTS];
             UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++)
-                halves[i] = narrow_eight(pieces[piece % X_AHEAD * PIECE_EIGHTS + i], t * B_LINES + i / PART_EIGHTS);
-            load_piece(piece + X_AHEAD, first_pass);
+                halves[i] = narrow_eight(pieces[piece % RING * PIECE_EIGHTS + i], t * B_LINES + i / PART_EIGHTS);
+            if (X_AHEAD != 0) load_piece(haul, piece + X_AHEAD);
 
             UNROLL for (uint product = 0; product < PART_PRODUCTS; product++) {
                 Tokens tokens;
@@ -145,18 +157,25 @@ void multiply_pass(uint ahead, uint first_pass) {
     }
 }
 
-void multiply_passes() {
-    uvec2 passes = k_range(divide_up(arguments.k, PASS_RUNS * RUN_COLUMNS));
-    uint first = passes.x + k_team;
-    UNROLL for (uint ahead = 0; ahead < W_AHEAD; ahead++) load_slots(ahead, first + ahead * K_TEAMS);
-    UNROLL for (uint piece = 0; piece < X_AHEAD; piece++) load_piece(piece, first);
+void load_haul(uint haul) {
+    EACH_STEP(load_slots, haul)
+    UNROLL for (uint piece = 0; piece < RING; piece++) load_piece(haul, piece);
+}
+
+void multiply_hauls() {
+    uint count = divide_up(arguments.k, W_STEPS * PASS_RUNS * RUN_COLUMNS);
+    uvec2 hauls = k_range(count);
+    uint haul = hauls.x + k_team;
+    last_haul = count - 1;
+    load_haul(min(haul, last_haul));
     UNROLL for (uint i = 0; i < ROW_FRAGMENTS * TOKEN_FRAGMENTS; i++) sums[i] = Sums(0);
-    UNROLL for (uint t = 0; t < LANE_TOKENS; t++) x_peaks[t] = f16vec2(0);
+    UNROLL for (uint t = 0; t < LANE_TOKENS; t++) x_bits[t] = 0;
     fill_code_table(false);
-    [[dont_unroll]] for (uint pass = first; pass < passes.y; pass += W_AHEAD * K_TEAMS) {
-        UNROLL for (uint ahead = 0; ahead < W_AHEAD; ahead++) {
-            if (ahead == 0 || pass + ahead * K_TEAMS < passes.y) multiply_pass(ahead, pass);
-        }
+    [[dont_unroll]] while (haul < hauls.y) {
+        EACH_STEP(multiply_pass, haul)
+        haul += K_TEAMS;
+        if (haul >= hauls.y) break;
+        if (X_AHEAD == 0) load_haul(haul);
     }
 }
 
@@ -164,6 +183,7 @@ void multiply_passes() {
 
 // The tile's row that lies at a line of the staged sums.
 uint row_at(uint line) {
+    if (ROW_CLASSES == BAND_PAIRS && A_LINES == 2) return line;
     uint fragment = line / FRAGMENT_ROWS % ROW_FRAGMENTS, in_fragment = line % FRAGMENT_ROWS;
     uint in_lane = fragment * A_LINES + in_fragment / ROW_CLASSES;
     uint pair = line / TEAM_ROWS * (TEAM_ROWS / 2) + in_fragment % ROW_CLASSES + in_lane / 2 * ROW_CLASSES;
@@ -174,8 +194,9 @@ uint row_at(uint line) {
 void store_staged(uint fragment) {
     const uint STRIDE = FRAGMENT_SUMS_STRIDE / 4, FOURS = TILE_ROWS / 4;
     const uint TOKENS = TOKEN_TEAMS * FRAGMENT_TOKENS;
-    for (uint i = gl_LocalInvocationIndex; i < TOKENS * FOURS; i += THREADS) {
-        uint column = i / FOURS, four = i % FOURS;
+    UNROLL for (uint first = 0; first < TOKENS * FOURS; first += THREADS) {
+        uint i = first + gl_LocalInvocationIndex, column = i / FOURS, four = i % FOURS;
+        if (TOKENS * FOURS % THREADS != 0 && column >= TOKENS) continue;
         uint token = column / FRAGMENT_TOKENS * TEAM_TOKENS + fragment * FRAGMENT_TOKENS + column % FRAGMENT_TOKENS;
         if (token >= tile_token_count) continue;
         vec4 sum = staged_sums[column * STRIDE + four];
@@ -217,15 +238,15 @@ void multiply_tile() {
 
     Address matrix = find_matrix(matrix_index);
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
-        uint pair = first_row / 2 + first_pair + p * ROW_CLASSES;
-        pairs[p] = find_pair(matrix, pair);
-        gains[p] = vec2(load_gain(matrix, row_of(pair, 0)), load_gain(matrix, row_of(pair, 1)));
+        pairs[p] = find_pair(matrix, first_row / 2 + first_pair, p * ROW_CLASSES);
+        gains[p] = load_gains(matrix, first_row + row_of(first_pair + p * ROW_CLASSES, 0), GAINS_KIND);
     }
     // Wanted only after the main loop, but asked for now, so that nothing waits for them.
     const uint OWN_ROWS = (TILE_ROWS + THREADS - 1) / THREADS;
-    float row_gains[OWN_ROWS], token_gain = 1;
+    uint row_gains[OWN_ROWS];
+    float token_gain = 1;
     UNROLL for (uint i = 0; i < OWN_ROWS; i++)
-        row_gains[i] = load_gain(matrix, first_row + row_at((gl_LocalInvocationIndex + i * THREADS) % TILE_ROWS));
+        row_gains[i] = load_gains(matrix, first_row + row_at((gl_LocalInvocationIndex + i * THREADS) % TILE_ROWS), BF16_GAINS);
 
     if (X_PREPARED != 0) {
         x_block = find_row(arguments.x, TYPE_F32, Token(workgroup().x, batch_index()), arguments.x_stride,
@@ -239,17 +260,19 @@ void multiply_tile() {
     if (NARROWS) {
         guess_gains();
         [[dont_unroll]] for (uint attempt = 0;; attempt++) {
-            multiply_passes();
+            multiply_hauls();
             if (attempt > 0 || guess_held()) break;
         }
     } else {
-        multiply_passes();
+        multiply_hauls();
         if (gl_LocalInvocationIndex < TILE_TOKENS) token_gains[gl_LocalInvocationIndex] = token_gain;
     }
 
     UNROLL for (uint i = 0; i < OWN_ROWS; i++) {
         uint line = gl_LocalInvocationIndex + i * THREADS;
-        if (line < TILE_ROWS) inverse_row_gains[line / 4][line % 4] = inverse_gain(row_gains[i]);
+        vec2 both = widen(TYPE_BF16, row_gains[i]);
+        float gain = row_at(line) % BAND_ROWS < BAND_PAIRS ? both.x : both.y;
+        if (line < TILE_ROWS) inverse_row_gains[line / 4][line % 4] = inverse_gain(gain);
     }
     // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live in
     // memory, which makes the whole kernel ten times slower.

@@ -17,7 +17,7 @@ void main() {
 
     uint pair = row / BAND_ROWS * BAND_PAIRS + row % BAND_PAIRS;
     bool is_second = row % BAND_ROWS >= BAND_PAIRS;
-    Slot slot = load_slot(find_pair(find_matrix(matrix), pair), run);
+    Slot slot = load_slot(find_pair(find_matrix(matrix), pair, 0), run);
     Scales scales = slot_scales(slot, pair % BAND_PAIRS);
     precise float scale = (is_second ? scales.scale.y : scales.scale.x) * arguments.factor;
     precise float offset = (is_second ? scales.offset.y : scales.offset.x) * arguments.factor;

@@ -15,13 +15,13 @@
     /* Operands. Aligned ones can be read in whole runs, and y written in fours, 16 bytes at a time. */ \
     X(12, W_PACKED) X(13, W_ALIGNED) X(14, X_TYPE) X(15, X_ALIGNED) X(16, X_PREPARED) \
     X(17, Y_TYPE) X(18, Y_ALIGNED) X(19, BIAS_TYPE) X(20, EXTRA_TYPE) X(21, EPILOGUE) \
-    X(22, EXPERTS) X(23, SWAPPED) \
+    X(22, EXPERTS) X(23, SWAPPED) X(53, BATCHED) X(54, TRICK) X(55, TEAMS_ARE_WHOLE) X(56, WHOLE_STEPS) \
     /* The tile: what one lane holds, how many teams lie along each axis, and the whole. */ \
     X(24, LANE_PAIRS) X(25, LANE_TOKENS) X(26, ROW_TEAMS) X(27, TOKEN_TEAMS) X(28, K_TEAMS) \
     X(29, TILE_ROWS) X(30, TILE_TOKENS) \
     X(31, K_GROUPS)  /* workgroups that split k, and write partial sums for finish.comp */ \
-    X(32, W_AHEAD)   /* slots that a lane loads before it needs them, for each of its pairs */ \
-    X(33, X_AHEAD)   /* likewise, token fragments */ \
+    X(32, W_STEPS)   /* consecutive steps that a team loads at once: a haul. It divides their count. */ \
+    X(33, X_AHEAD)   /* how far loads run ahead of their use; 0: not at all */ \
     /* The matrix unit, and its element order: see fragment_order.h. */ \
     X(34, FRAGMENT_ROWS) X(35, FRAGMENT_TOKENS) X(36, FRAGMENT_DEPTH) X(37, LANE_COLUMNS) \
     X(38, A_LINES) X(39, A_LINE_PERIOD) X(40, A_COLUMN_PERIOD) \
@@ -29,7 +29,7 @@
     X(45, B_LINES) X(46, B_LINE_PERIOD) X(47, B_COLUMN_PERIOD) \
     X(48, B_ORDER_0) X(49, B_ORDER_1) X(50, B_ORDER_2) X(51, B_ORDER_3) \
     X(52, ROUNDING)  /* pm_input_rounding */
-#define CONSTANT_COUNT 53
+#define CONSTANT_COUNT 57
 
 /* Push constants: exactly the 128 bytes that every device has. Strides are in elements; those of
  * packed weights are in units of GAINS_BYTES, and w_stride then leads from band to band. */

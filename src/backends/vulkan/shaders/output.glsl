@@ -5,8 +5,8 @@ struct Token {
 };
 
 Address find_row(Address base, uint type, Token token, uint stride, uint batch_stride) {
-    Address batch = advance(base, token.batch, batch_stride, type_shift(type));
-    return advance(batch, token.row, stride, type_shift(type));
+    if (BATCHED != 0) base = advance(base, token.batch, batch_stride, type_shift(type));
+    return advance(base, token.row, stride, type_shift(type));
 }
 
 Address find_x(Token token) {
@@ -17,11 +17,13 @@ Address find_y(Token token) {
     return find_row(arguments.y, Y_TYPE, token, arguments.y_stride, arguments.y_batch_stride);
 }
 
-// Zeros past k.
-Eight load_x(Address row, uint index) {
-    if (X_ALIGNED != 0 && index >= arguments.k / 8) return Eight(uvec4(0), uvec4(0));
-    return load_eight(X_TYPE, X_ALIGNED != 0, row, index);
+// Zeros past k. With `inside`, the caller knows that an aligned row holds these elements.
+Eight load_x(Address row, uint index, uint further, bool inside) {
+    if (X_ALIGNED != 0 && !inside && index + further >= arguments.k / 8) return Eight(uvec4(0), uvec4(0));
+    return load_eight(X_TYPE, X_ALIGNED != 0, row, index, further);
 }
+
+Eight load_x(Address row, uint index) { return load_x(row, index, 0, false); }
 
 float apply_epilogue(Token token, uint matrix, uint feature, float value) {
     if (BIAS_TYPE != TYPE_ABSENT && matrix < arguments.matrices) {

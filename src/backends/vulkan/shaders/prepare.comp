@@ -2,6 +2,7 @@
 // power of two that fills f16's range. A workgroup takes one token. y is the prepared copy.
 #version 460
 #extension GL_GOOGLE_include_directive : require
+#define WIDE_ADDRESSES 1
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
 #extension GL_KHR_shader_subgroup_arithmetic : require
 

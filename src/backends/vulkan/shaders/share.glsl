@@ -9,7 +9,7 @@ uint tile_token_count; // from 1 to TILE_TOKENS
 shared uint listed_slots[TOKEN_LIST_WORDS];
 #define found_count listed_slots[TILE_TOKENS]
 
-uint batch_index() { return workgroup().z / K_GROUPS; }
+uint batch_index() { return BATCHED != 0 ? workgroup().z / K_GROUPS : 0; }
 
 // Tokens past the tile's last read that one again, and are never stored.
 Token tile_token(uint index) {
@@ -103,7 +103,7 @@ void main() {
         matrix_index = expert_of(tile_token(0));
     } else {
         tile_token_count = min(arguments.n - workgroup().x * TILE_TOKENS, TILE_TOKENS);
-        matrix_index = arguments.matrices == 1 ? 0 : batch_index() / arguments.repeat;
+        matrix_index = arguments.repeat == 1 ? batch_index() : batch_index() / arguments.repeat;
     }
     compute_tile();
 }

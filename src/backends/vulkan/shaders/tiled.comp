@@ -156,7 +156,7 @@ uint own(uint i) { return gl_LocalInvocationIndex + i * THREADS; }
 void load_slice(uint slice) {
     UNROLL for (uint i = 0; i < OWN_SLOTS; i++) {
         if (W_PIECES % THREADS != 0 && own(i) >= W_PIECES) continue;
-        Pair pair = find_pair(find_matrix(matrix_index), first_row / 2 + own(i) / SLICE_RUNS);
+        Pair pair = find_pair(find_matrix(matrix_index), first_row / 2 + own(i) / SLICE_RUNS, 0);
         slots[i] = load_slot(pair, slice * SLICE_RUNS + own(i) % SLICE_RUNS);
     }
     UNROLL for (uint i = 0; i < OWN_PIECES; i++) {
@@ -180,12 +180,12 @@ void multiply_tile() {
     uvec2 slices = k_range(divide_up(arguments.k, SLICE_RUNS * RUN_COLUMNS));
     UNROLL for (uint i = 0; i < ROW_FOURS * LANE_TOKENS; i++) sums[i] = vec4(0);
     fill_code_table(INTEGER_DOT != 0);
-    if (W_AHEAD != 0) load_slice(slices.x);
+    if (X_AHEAD != 0) load_slice(slices.x);
     [[dont_unroll]] for (uint slice = slices.x; slice < slices.y; slice++) {
-        if (W_AHEAD == 0) load_slice(slice);
+        if (X_AHEAD == 0) load_slice(slice);
         stage_slice();
         barrier();
-        if (W_AHEAD != 0) load_slice(slice + 1);
+        if (X_AHEAD != 0) load_slice(slice + 1);
         multiply_slice();
         barrier();
     }

@@ -1,11 +1,12 @@
 // The kernel for few tokens: it reads each weight once, for all of the tile's tokens.
 //
 // A team of 32 threads takes one step of LANE_PAIRS bands at a time, a slot of each band for each
-// thread, so its loads are contiguous whatever the subgroup size. K_TEAMS teams take turns along k.
-// With INTEGER_DOT the workgroup rounds x to bytes itself, which saves a dispatch.
+// thread, so its loads are contiguous whatever the subgroup size. K_TEAMS teams take turns at hauls.
+// With INTEGER_DOT each team rounds its part of x to bytes itself, which saves a dispatch.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #if SUBGROUPS
+#define WIDE_ADDRESSES 1
 #extension GL_KHR_shader_subgroup_basic : require
 #extension GL_KHR_shader_subgroup_shuffle : require
 #endif
@@ -28,29 +29,44 @@ shared float partial_sums[VECTOR_PARTIAL_WORDS(PARTS, TOKENS_AT_ONCE)];
 
 uint k_team, first_pair, run_in_step;
 Pair pairs[LANE_PAIRS];
-Slot slots[W_AHEAD * LANE_PAIRS];
+Slot slots[W_STEPS * LANE_PAIRS];
 vec2 sums[LANE_PAIRS * TILE_TOKENS];
 
-void load_step(uint ahead, uint step) {
-    UNROLL for (uint p = 0; p < LANE_PAIRS; p++)
-        slots[ahead * LANE_PAIRS + p] = load_slot(pairs[p], step * STEP_RUNS + run_in_step);
+void load_haul(uint haul) {
+    UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++) {
+        slots[i] = load_slot(pairs[i % LANE_PAIRS], haul * W_STEPS, i / LANE_PAIRS, run_in_step);
+        slots[i].outer = slots[i % LANE_PAIRS].outer;
+    }
 }
 
 #if INTEGER_DOT
 #include "bytes.glsl"
 
-const uint STAGED_STEPS = THREADS / STEP_RUNS;
+// In a round, each thread stages one run of each token for its team's next hauls.
+const uint ROUND_HAULS = STEP_SLOTS / STEP_RUNS / W_STEPS;
 shared ivec4 staged_bytes[VECTOR_STAGED_RUNS];
 shared uvec2 staged_blocks[VECTOR_STAGED_RUNS]; // the peak, and the sum of the bytes
+
+// A barrier for the whole workgroup would let the memory run dry while its last team waits for loads.
+void team_barrier() {
+#if SUBGROUPS
+    if (TEAMS_ARE_WHOLE != 0) subgroupBarrier();
+    else
+#endif
+        barrier();
+}
 
 struct Run {
     Eight halves[2];
 };
 
-Run load_run(uint token, uint first_step) {
+Run load_run(uint token, uint first_haul) {
+    const uint HAUL_RUNS = W_STEPS * STEP_RUNS;
     Address row = find_x(tile_token(token));
-    uint run = first_step * STEP_RUNS + thread_index;
-    return Run(Eight[2](load_x(row, 2 * run), load_x(row, 2 * run + 1)));
+    uint lane = thread_index % STEP_SLOTS;
+    uint run = (first_haul + lane / HAUL_RUNS * K_TEAMS) * HAUL_RUNS + lane % HAUL_RUNS;
+    if (WHOLE_STEPS != 0) run = min(run, run_count() - 1);
+    return Run(Eight[2](load_x(row, 2 * run, 0, WHOLE_STEPS != 0), load_x(row, 2 * run, 1, WHOLE_STEPS != 0)));
 }
 
 void stage_run(uint token, Run run) {
@@ -67,8 +83,8 @@ void stage_run(uint token, Run run) {
     staged_blocks[token * THREADS + thread_index] = uvec2(floatBitsToUint(peak), sum_run(bytes));
 }
 
-// `step` counts from the first that is staged.
-void multiply_step(uint ahead, uint step) {
+// `staged` is the haul's place in its round.
+void multiply_step(uint staged, uint ahead) {
     ivec4 codes[2 * LANE_PAIRS];
     Scales scales[LANE_PAIRS];
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
@@ -81,7 +97,7 @@ void multiply_step(uint ahead, uint step) {
         }
     }
     UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-        uint place = t * THREADS + step * STEP_RUNS + run_in_step;
+        uint place = t * THREADS + thread_index / STEP_SLOTS * STEP_SLOTS + (staged * W_STEPS + ahead) * STEP_RUNS + run_in_step;
         ivec4 bytes = staged_bytes[place];
         uvec2 block = staged_blocks[place];
         float peak = uintBitsToFloat(block.x);
@@ -94,8 +110,33 @@ void multiply_step(uint ahead, uint step) {
         }
     }
 }
+
+void multiply_hauls(uvec2 hauls) {
+    [[dont_unroll]] for (uint first = hauls.x; first < hauls.y; first += ROUND_HAULS * K_TEAMS) {
+        // Loads return in order, so x goes first and is rounded while the weights are on their way.
+        uint haul = first + k_team;
+        Run run = load_run(0, haul);
+        load_haul(min(haul, hauls.y - 1));
+        if (first == hauls.x) fill_code_table(true);
+        UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
+            Run current = run;
+            if (t + 1 < TILE_TOKENS) run = load_run(t + 1, haul);
+            stage_run(t, current);
+        }
+        team_barrier();
+        [[dont_unroll]] for (uint staged = 0; haul < hauls.y;) {
+            EACH_STEP(multiply_step, staged)
+            haul += K_TEAMS;
+            if (++staged == ROUND_HAULS || haul >= hauls.y) break;
+            load_haul(haul);
+        }
+        team_barrier();
+    }
+}
+
+#define RESULT_FACTOR (arguments.factor / LARGEST_BYTE)
 #else
-void multiply_step(uint ahead, uint step) {
+void multiply_step(uint haul, uint ahead) {
     UNROLL for (uint eight = 0; eight < 2; eight++) {
         mat2x4 weights[2 * LANE_PAIRS];
         UNROLL for (uint i = 0; i < 2 * LANE_PAIRS; i++) {
@@ -103,7 +144,8 @@ void multiply_step(uint ahead, uint step) {
             weights[i] = weight_values(slot, slot_scales(slot, pairs[i / 2].index), 2 * eight + i % 2);
         }
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-            Eight x = load_x(find_x(tile_token(t)), 2 * (step * STEP_RUNS + run_in_step) + eight);
+            Eight x = load_x(find_x(tile_token(t)), 2 * (haul * W_STEPS * STEP_RUNS + run_in_step),
+                             2 * STEP_RUNS * ahead + eight, WHOLE_STEPS != 0);
             UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
                 vec2 dots = four_of(X_TYPE, x, 0) * weights[2 * p];
                 sums[p * TILE_TOKENS + t] += dots + four_of(X_TYPE, x, 1) * weights[2 * p + 1];
@@ -111,19 +153,17 @@ void multiply_step(uint ahead, uint step) {
         }
     }
 }
-#endif
 
-// This team's steps from `first` up to `end`, whose first slots are on their way already.
-void multiply_steps(uint first, uint end, uint x_origin) {
-    [[dont_unroll]] for (uint step = first + k_team; step < end; step += W_AHEAD * K_TEAMS) {
-        UNROLL for (uint ahead = 0; ahead < W_AHEAD; ahead++) {
-            uint own = step + ahead * K_TEAMS;
-            if (ahead > 0 && own >= end) continue;
-            multiply_step(ahead, own - x_origin);
-            load_step(ahead, own + W_AHEAD * K_TEAMS);
-        }
+void multiply_hauls(uvec2 hauls) {
+    fill_code_table(false);
+    [[dont_unroll]] for (uint haul = hauls.x + k_team; haul < hauls.y; haul += K_TEAMS) {
+        load_haul(haul);
+        EACH_STEP(multiply_step, haul)
     }
 }
+
+#define RESULT_FACTOR arguments.factor
+#endif
 
 void reduce_and_store(float factor) {
     UNROLL for (uint first = 0; first < TILE_TOKENS; first += TOKENS_AT_ONCE) {
@@ -161,37 +201,9 @@ void multiply_tile() {
     k_team = team % K_TEAMS;
     run_in_step = thread_index % STEP_RUNS;
     first_pair = team / K_TEAMS * LANE_PAIRS * BAND_PAIRS + thread_index / STEP_RUNS % BAND_PAIRS;
-    uvec2 steps = k_range(divide_up(arguments.k, STEP_COLUMNS));
-
-#if INTEGER_DOT
-    // Loads return in order, so x goes first and is rounded while the weights are on their way.
-    Run run = load_run(0, steps.x);
-#endif
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++)
-        pairs[p] = find_pair(find_matrix(matrix_index), first_row / 2 + first_pair + p * BAND_PAIRS);
-    UNROLL for (uint ahead = 0; ahead < W_AHEAD; ahead++) load_step(ahead, steps.x + k_team + ahead * K_TEAMS);
+        pairs[p] = find_pair(find_matrix(matrix_index), first_row / 2 + first_pair, p * BAND_PAIRS);
     UNROLL for (uint i = 0; i < LANE_PAIRS * TILE_TOKENS; i++) sums[i] = vec2(0);
-    fill_code_table(INTEGER_DOT != 0);
-
-#if INTEGER_DOT
-    for (uint first = steps.x; first < steps.y; first += STAGED_STEPS) {
-        if (first != steps.x) {
-            run = load_run(0, first);
-            barrier();
-        }
-        if (first + thread_index / STEP_RUNS < steps.y) {
-            UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-                Run current = run;
-                if (t + 1 < TILE_TOKENS) run = load_run(t + 1, first);
-                stage_run(t, current);
-            }
-        }
-        barrier();
-        multiply_steps(first, min(first + STAGED_STEPS, steps.y), first);
-    }
-    reduce_and_store(arguments.factor / LARGEST_BYTE);
-#else
-    multiply_steps(steps.x, steps.y, 0);
-    reduce_and_store(arguments.factor);
-#endif
+    multiply_hauls(k_range(step_count() / W_STEPS));
+    reduce_and_store(RESULT_FACTOR);
 }

@@ -44,60 +44,89 @@ Address find_dense_row(Address matrix, uint row) {
     return advance(find_band(matrix, row), row % BAND_ROWS * run_count() * (RUN_COLUMNS * BITS / 8));
 }
 
-Pair find_pair(Address matrix, uint pair) {
-    if (DENSE)
-        return Pair(find_dense_row(matrix, row_of(pair, 0)), find_dense_row(matrix, row_of(pair, 1)), 0);
-    return Pair(find_band(matrix, row_of(pair, 0)), Address(0), pair % BAND_PAIRS);
+// Pair `first + further`. Where `further` is whole bands, the compiler then sees that they share an index.
+Pair find_pair(Address matrix, uint first, uint further) {
+    uint row = row_of(first, 0) + 2 * further, index = first % BAND_PAIRS;
+    if (further % BAND_PAIRS != 0) {
+        row = row_of(first + further, 0);
+        index = (first + further) % BAND_PAIRS;
+    }
+    if (!DENSE) return Pair(find_band(matrix, row), Address(0), index);
+    Address second_row = find_dense_row(matrix, row + BAND_PAIRS);
+    return Pair(find_dense_row(matrix, row), second_row, index);
 }
 
-float load_gain(Address matrix, uint row) {
-    if (CODE == CODE_F16) return 1;
-    uint gains = (arguments.w_stride - 1) * BAND_ROWS;
-    return uintBitsToFloat(Words(find_band(matrix, row)).at[gains + row % BAND_ROWS]);
+const uint F16_GAINS = 0, BF16_GAINS = 1;
+
+uint load_gains(Address matrix, uint row, uint kind) {
+    if (CODE == CODE_F16) return kind == F16_GAINS ? 0x3c003c00u : 0x3f803f80u;
+    uint first = (arguments.w_stride - 1) * (GAINS_BYTES / 4);
+    return Words(find_band(matrix, row)).at[first + row % BAND_PAIRS * 2 + kind];
 }
 
-// One, two or four words. `place` counts in that size.
-uvec4 load_words(Address band, uint count, uint place) {
-    if (count == 4) return Words4(band).at[place];
-    if (count == 2) return uvec4(Words2(band).at[place], 0, 0);
-    return uvec4(Words(band).at[place], 0, 0, 0);
+// One, two or four words. A constant `further` goes into the load instruction.
+uvec4 load_words(Address band, uint count, uint offset, uint further) {
+    Address place = advance(band, offset);
+    if (count == 4) return Words4(place).at[further / 16];
+    if (count == 2) return uvec4(Words2(place).at[further / 8], 0, 0);
+    return uvec4(Words(place).at[further / 4], 0, 0, 0);
 }
 
-// A run past the row's end reads the last one again: the caller's activations are zero there.
-Slot load_slot(Pair pair, uint run) {
+uint step_count() { return divide_up(arguments.k, STEP_COLUMNS); }
+
+// A run of step `first + further`, which must exist. `first` is a multiple of a power of two that
+// is greater than `further`, and at most 4.
+Slot load_slot(Pair pair, uint first, uint further, uint run_in_step) {
     Slot slot;
+    uint run = first * STEP_RUNS + run_in_step;
     if (DENSE) {
-        if (W_ALIGNED != 0) run = min(run, run_count() - 1);
+        uint eights = 2 * STEP_RUNS * further;
+        if (W_ALIGNED != 0 && WHOLE_STEPS == 0) {
+            // Past the row's end this reads the last run again: the activations are zero there.
+            run = min(run + further * STEP_RUNS, run_count() - 1);
+            eights = 0;
+        }
         UNROLL for (uint i = 0; i < 4; i++) {
             Address row = i < 2 ? pair.band : pair.second_row;
-            slot.dense[i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, row, 2 * run + i % 2);
+            slot.dense[i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, row, 2 * run, eights + i % 2);
         }
         return slot;
     }
-    uint steps = divide_up(arguments.k, STEP_COLUMNS), step = min(run / STEP_RUNS, steps - 1);
-    uint place = pair.index * STEP_RUNS + run % STEP_RUNS;
-    run = step * STEP_RUNS + run % STEP_RUNS;
-
+    uint place = pair.index * STEP_RUNS + run_in_step, codes_at = first * step_bytes(BITS);
     uint low_words = first_plane_words(BITS), high_words = BITS - low_words;
-    slot.low = load_words(pair.band, low_words, step * (STEP_SLOTS * BITS / low_words) + place);
+    slot.low = load_words(pair.band, low_words, codes_at + 4 * low_words * place, further * step_bytes(BITS));
     if (high_words != 0) {
-        uint unit = max(high_words, 1), first = STEP_SLOTS * low_words / unit;
-        slot.high = load_words(pair.band, unit, step * (STEP_SLOTS * BITS / unit) + first + place);
+        uint after_low = further * step_bytes(BITS) + step_bytes(low_words);
+        slot.high = load_words(pair.band, high_words, codes_at + 4 * high_words * place, after_low);
     }
 
-    uint bytes = record_bytes(SCALE, HAS_OFFSET != 0), groups_at = steps * step_bytes(BITS);
-    uint group = GROUP == 0 ? 0 : run / max(GROUP / RUN_COLUMNS, 1);
-    if (bytes == 2) place = groups_at / 4 + group * (BAND_PAIRS / 2) + pair.index / 2;
-    else place = groups_at / bytes + group * BAND_PAIRS + pair.index;
-    slot.record = load_words(pair.band, max(bytes / 4, 1), place);
-
+    uint bytes = record_bytes(SCALE, HAS_OFFSET != 0), groups_at = step_count() * step_bytes(BITS);
+    uint group_runs = max(GROUP / RUN_COLUMNS, 1), group_bytes = GROUP == 0 ? 0 : BAND_PAIRS * bytes;
+    uint group = group_runs > STEP_RUNS ? first / (group_runs / STEP_RUNS)
+                                        : first * (STEP_RUNS / group_runs) + run_in_step / group_runs;
+    slot.record = load_words(pair.band, max(bytes / 4, 1), groups_at + group * group_bytes + (pair.index * bytes & ~3u),
+                             further * STEP_RUNS / group_runs * group_bytes);
     if (TWO_LEVELS) {
-        uint outer_at = groups_at + group_count(GROUP, arguments.k) * BAND_PAIRS * bytes;
-        uint outer_bytes = max(outer_record_bytes(SCALE, HAS_OFFSET != 0), 4);
-        place = outer_at / outer_bytes + step / (OUTER_COLUMNS / STEP_COLUMNS) * BAND_PAIRS;
-        slot.outer = load_words(pair.band, outer_bytes / 4, place + pair.index).xy;
+        uint outer_at = groups_at + group_count(GROUP, arguments.k) * group_bytes;
+        uint outer_bytes = outer_record_bytes(SCALE, HAS_OFFSET != 0);
+        uint record = first / (OUTER_COLUMNS / STEP_COLUMNS) * BAND_PAIRS + pair.index;
+        slot.outer = load_words(pair.band, outer_bytes / 4, outer_at + record * outer_bytes, 0).xy;
     }
     return slot;
+}
+
+// Calls function(first, i) for each step of a haul. Written out, since NVIDIA's compiler leaves a large
+// loop rolled whatever it is told, and the slots then live in memory.
+#define EACH_STEP(function, first)                                                                 \
+    function(first, 0);                                                                            \
+    if (W_STEPS > 1) function(first, 1 % W_STEPS);                                                 \
+    if (W_STEPS > 2) function(first, 2 % W_STEPS);                                                 \
+    if (W_STEPS > 3) function(first, 3 % W_STEPS);
+
+// Any run. One past the row's end reads the last step again: the activations are zero there.
+Slot load_slot(Pair pair, uint run) {
+    uint step = DENSE && WHOLE_STEPS == 0 ? run / STEP_RUNS : min(run / STEP_RUNS, step_count() - 1);
+    return load_slot(pair, step, 0, run % STEP_RUNS);
 }
 
 // Four codes of one row, a byte each.
@@ -129,7 +158,7 @@ uint e4m3_as_halves(uint bytes) { return (bytes & 0x00800080u) << 8 | (bytes & 0
 
 // The last place of 2^23 is worth 1. This is cheaper than a conversion, which has few units.
 float integer_minus(uint value, uint zero) {
-    precise float difference = uintBitsToFloat(0x4b000000u | value) - float(0x800000u + zero);
+    precise float difference = uintBitsToFloat(opaque(0x4b000000u) | value) - float(0x800000u + zero);
     return difference;
 }
 
@@ -153,11 +182,12 @@ Scales slot_scales(Slot slot, uint pair_index) {
         uvec2 bits = mix((exponent - 1) << 23, (exponent + 1) << 21, lessThan(exponent, uvec2(2)));
         return Scales(uintBitsToFloat(bits), vec2(0));
     }
-    uint zero = SCALE == SCALE_INT8 ? 128 : 0;
-    bytes.x ^= zero * 0x00010001u;
-    vec2 scale = vec2(integer_minus(bytes.x & 0xff, zero), integer_minus(bytes.x >> 16, zero));
-    vec2 offset = vec2(integer_minus(bytes.y & 0xff, 0), integer_minus(bytes.y >> 16, 0));
-    return Scales(scale * unpackHalf2x16(slot.outer.x), offset * -unpackHalf2x16(slot.outer.y));
+    // A byte in a half is a subnormal f16 of 2^-24 times its value, and widens in one instruction.
+    vec2 outer = unpackHalf2x16(slot.outer.x), outer_offset = unpackHalf2x16(slot.outer.y);
+    vec2 offset = unpackHalf2x16(bytes.y) * (outer_offset * -16777216.0);
+    if (SCALE != SCALE_INT8) return Scales(unpackHalf2x16(bytes.x) * (outer * 16777216.0), offset);
+    uint word = slot.record.x >> pair_index % 2 * 8;
+    return Scales(vec2(bitfieldExtract(int(word), 0, 8), bitfieldExtract(int(word), 16, 8)) * outer, offset);
 }
 
 // One look-up serves a column of both rows. With a copy for each bank, look-ups never collide.
