@@ -56,7 +56,8 @@ static void set_sizes(const pm_job *job, pm_vk_dispatch *dispatch) {
     arguments->n = (uint32_t)job->n;
     arguments->k = (uint32_t)job->k;
     arguments->batch = (uint32_t)job->batch;
-    dispatch->kernel.constants[BATCHED] = job->batch > 1 || dispatch->kernel.constants[K_GROUPS] > 1;
+    dispatch->kernel.constants[BATCHED] =
+        job->batch > 1 || dispatch->kernel.constants[K_GROUPS] > 1;
     arguments->repeat = (uint32_t)pm_max(job->repeat, 1);
     arguments->matrices = (uint32_t)job->w.count;
     arguments->ids_stride = (uint32_t)job->ids.row_stride;
@@ -74,7 +75,7 @@ static void set_plain_output(const pm_job *job, const pm_operand *y, pm_vk_dispa
     pm_vk_kernel *kernel = &dispatch->kernel;
     VALUE(Y_TYPE) = y->type;
     /* Only two kernels store fours. For the others, a constant would just make more pipelines. */
-    bool fours = kernel->shader == PM_VK_FRAGMENT || kernel->shader == PM_VK_FRAGMENT_I8 || kernel->shader == PM_VK_TILED_F32 ||
+    bool fours = kernel->shader == PM_VK_FRAGMENT || kernel->shader == PM_VK_TILED_F32 ||
                  kernel->shader == PM_VK_TILED_I8;
     VALUE(Y_ALIGNED) = fours && job->m % 4 == 0 && is_aligned(job, y, 4 * pm_dtype_size(y->type));
     VALUE(BIAS_TYPE) = TYPE_ABSENT;
@@ -186,11 +187,6 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
     set_input(job, &job->x, before);
     set_plain_output(job, &prepared, before);
     set_grid(before, job->n, batches, 1);
-    if (main->kernel.shader == PM_VK_FRAGMENT_I8) {
-        kernel->shader = PM_VK_FRAGMENT_I8;
-        VALUE(THREADS) = 128;
-        set_grid(before, job->n, pm_divide_up(job->k, 128 * 16), 1);
-    }
     set_input(job, &prepared, main);
     main->kernel.constants[X_ALIGNED] = true;
 }

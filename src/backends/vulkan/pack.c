@@ -254,7 +254,9 @@ static void limit_gains(const pm_scheme *scheme, const sections *at, const pm_ti
         uint16_t *as_f16 = gains + row % BAND_PAIRS * 4 + row / BAND_PAIRS, *as_bf16 = as_f16 + 2;
         if (bound == 0 || (*as_bf16 && bound * pm_bf16_to_f32(*as_bf16) < 0x1p15)) continue;
         int exponent = 14 - ilogb(bound);
-        float gain = ldexpf(1, exponent < lowest ? lowest : exponent > highest ? highest : exponent);
+        float gain = ldexpf(1, exponent < lowest    ? lowest
+                               : exponent > highest ? highest
+                                                    : exponent);
         *as_f16 = in_f16 ? pm_f32_to_f16(gain) : 0;
         *as_bf16 = pm_f32_to_bf16(gain);
     }

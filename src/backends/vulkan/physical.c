@@ -128,7 +128,8 @@ static void choose_features(const pm_vk_api *api, const feature_chain *features,
     VkSubgroupFeatureFlags operations = VK_SUBGROUP_FEATURE_BASIC_BIT |
                                         VK_SUBGROUP_FEATURE_SHUFFLE_BIT |
                                         VK_SUBGROUP_FEATURE_ARITHMETIC_BIT;
-    bool subgroups = features->base.features.shaderInt64 && features->size_control.subgroupSizeControl &&
+    bool subgroups = features->base.features.shaderInt64 &&
+                     features->size_control.subgroupSizeControl &&
                      features->size_control.computeFullSubgroups &&
                      (v11->subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT) &&
                      (v11->subgroupSupportedOperations & operations) == operations &&
@@ -300,7 +301,6 @@ pm_status pm_vk_physical_create_device(const pm_vk_api *api, const pm_vk_physica
         .dot = {.shaderIntegerDotProduct = true},
         .matrix = {.cooperativeMatrix = true},
         .statistics = {.pipelineExecutableInfo = true}};
-    features.v12.shaderInt8 = matrix;
     features.base.features.shaderInt64 = matrix || (physical->features & PM_FEATURE_SUBGROUP);
     link_features(&features, physical->features, physical->has_statistics);
 

@@ -23,8 +23,6 @@ static const uint32_t vector_f32[] =
 #include "tiled_i8.spv.inc"
 , fragment[] =
 #include "fragment.spv.inc"
-, fragment_i8[] =
-#include "fragment_i8.spv.inc"
 , prepare[] =
 #include "prepare.spv.inc"
 , finish[] =
@@ -52,7 +50,6 @@ static const struct shader {
     [PM_VK_TILED_F32] = {CODE_OF(tiled_f32), false},
     [PM_VK_TILED_I8] = {CODE_OF(tiled_i8), false},
     [PM_VK_FRAGMENT] = {CODE_OF(fragment), true},
-    [PM_VK_FRAGMENT_I8] = {CODE_OF(fragment_i8), true},
     [PM_VK_PREPARE] = {CODE_OF(prepare), false},
     [PM_VK_FINISH] = {CODE_OF(finish), false},
     [PM_VK_GATHER] = {CODE_OF(gather), false},

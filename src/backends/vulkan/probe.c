@@ -20,7 +20,7 @@ static pm_status run_probe(pm_vk_device *device, pm_vk_stage *stage, pm_error *e
     pm_vk_full_barrier(device, stage->commands);
     PM_VK_TRY(device->vk.EndCommandBuffer(stage->commands), "record the probe");
     PM_TRY(pm_vk_submit(device, &stage->commands, 1, stage->fence, error));
-    return pm_vk_wait(device, stage->fence, error);
+    return pm_vk_wait(device, stage->fence, pm_vk_now(), error);
 }
 
 static void log_order(const pm_vk_device *device, const char *name,

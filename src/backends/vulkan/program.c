@@ -8,7 +8,6 @@
 #include "core/numbers.h"
 
 #include <stdlib.h>
-#include <time.h>
 
 /* A cache line of any GPU. */
 enum { SCRATCH_ALIGNMENT = 256 };
@@ -29,8 +28,8 @@ struct pm_program {
     VkCommandBuffer *submissions;
     size_t submission_count;
     VkFence fence;
-    VkQueryPool timestamps; /* none if the queue has no clock */
-    double submitted_at;
+    VkQueryPool timestamps;                /* none if the queue has no clock */
+    double submitted_at, expected_seconds; /* the estimate, and then the last run's */
 };
 
 static bool prepare_the_same(const step *a, const step *b) {
@@ -164,6 +163,7 @@ static pm_status build(pm_vk_device *device, const pm_job *jobs, pm_program *pro
     for (size_t i = 0; i < program->step_count; i++) {
         step *own = &program->steps[i];
         own->job = &jobs[i];
+        program->expected_seconds += jobs[i].estimated_seconds;
         const pm_vk_tile *tile = jobs[i].route ? jobs[i].route->parameters : NULL;
         const char *declined = pm_vk_launch_plan(device, tile, own->job, &own->launch);
         if (declined) return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "on Vulkan, %s", declined);
@@ -195,24 +195,15 @@ pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_pr
     return status;
 }
 
-static double host_seconds(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *error) {
-    program->submitted_at = host_seconds();
+    program->submitted_at = pm_vk_now();
     return pm_vk_submit((pm_vk_device *)base, program->submissions, program->submission_count,
                         program->fence, error);
 }
 
-pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *seconds,
-                             pm_error *error) {
-    pm_vk_device *device = (pm_vk_device *)base;
-    PM_TRY(pm_vk_wait(device, program->fence, error));
-    if (!seconds) return PM_OK;
-    *seconds = host_seconds() - program->submitted_at;
+static pm_status read_seconds(pm_vk_device *device, const pm_program *program, double *seconds,
+                              pm_error *error) {
+    *seconds = pm_vk_now() - program->submitted_at;
     if (!program->timestamps) return PM_OK;
     uint64_t ticks[2];
     PM_VK_TRY(device->vk.GetQueryPoolResults(device->handle, program->timestamps, 0, 2,
@@ -221,6 +212,16 @@ pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *secon
               "read the device's clock");
     uint64_t mask = UINT64_MAX >> (64 - device->physical.timestamp_bits);
     *seconds = (double)((ticks[1] - ticks[0]) & mask) * device->physical.timestamp_seconds;
+    return PM_OK;
+}
+
+pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *seconds,
+                             pm_error *error) {
+    pm_vk_device *device = (pm_vk_device *)base;
+    PM_TRY(pm_vk_wait(device, program->fence, program->submitted_at + program->expected_seconds,
+                      error));
+    PM_TRY(read_seconds(device, program, &program->expected_seconds, error));
+    if (seconds) *seconds = program->expected_seconds;
     return PM_OK;
 }
 

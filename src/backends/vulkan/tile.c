@@ -10,7 +10,6 @@ static const pm_vk_family families[] = {
     {"tiled_f32", PM_VK_TILED, PM_PRECISION_F32, false, false},
     {"tiled_i8", PM_VK_TILED, PM_PRECISION_INT8, false, false},
     {"fragment", PM_VK_MATRIX, PM_PRECISION_F16, true, false},
-    {"fragment_i8", PM_VK_MATRIX, PM_PRECISION_INT8, true, false},
     {"direct", PM_VK_MATRIX, PM_PRECISION_F16, false, false},
 };
 
@@ -89,7 +88,7 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     const pm_vk_fragment_order *order = &device->order;
     pm_vk_fragment_shape shape = device->physical.fragment;
     uint32_t row_fragments = VALUE(LANE_PAIRS), token_fragments = VALUE(LANE_TOKENS);
-    kernel->shader = tile->family->precision == PM_PRECISION_INT8 ? PM_VK_FRAGMENT_I8 : PM_VK_FRAGMENT;
+    kernel->shader = PM_VK_FRAGMENT;
     VALUE(X_PREPARED) = tile->family->prepares;
     VALUE(THREADS) = device->physical.description.subgroup_size * team_count(kernel);
     VALUE(LANE_PAIRS) = row_fragments * order->weights.lines / 2;

@@ -61,7 +61,7 @@ static pm_status start_piece(pm_vk_device *device, pm_vk_stage *stage, const tra
 static pm_status finish_piece(pm_vk_device *device, pm_vk_stage *stage, const transfer *whole,
                               uint64_t at, pm_error *error) {
     stage->running = false;
-    PM_TRY(pm_vk_wait(device, stage->fence, error));
+    PM_TRY(pm_vk_wait(device, stage->fence, pm_vk_now(), error));
     if (whole->target)
         memcpy(whole->target + at, stage->mapped, pm_min(whole->size - at, STAGE_BYTES));
     return PM_OK;
@@ -79,7 +79,7 @@ static pm_status run_transfer(pm_vk_device *device, const transfer *whole, pm_er
                                   (i - 1) * STAGE_BYTES, error);
     }
     for (size_t i = 0; i < PM_COUNT(device->stages); i++) {
-        if (device->stages[i].running) pm_vk_wait(device, device->stages[i].fence, NULL);
+        if (device->stages[i].running) pm_vk_wait(device, device->stages[i].fence, 0, NULL);
         device->stages[i].running = false;
     }
     pthread_mutex_unlock(&device->transfer_lock);

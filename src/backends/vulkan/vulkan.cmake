@@ -1,6 +1,6 @@
 # A shader has a variant only where a capability differs. All else is a specialization constant.
 set(shaders ${CMAKE_CURRENT_LIST_DIR}/shaders)
-foreach(name fragment fragment_i8 prepare finish gather round probe)
+foreach(name fragment prepare finish gather round probe)
   pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/${name}.comp)
 endforeach()
 set(arithmetics f32 i8)

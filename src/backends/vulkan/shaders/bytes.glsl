@@ -18,7 +18,7 @@ int round_to_bytes(vec4 values, float inverse_peak) {
 }
 
 int dot_run(ivec4 a, ivec4 b, int sum) {
-    UNROLL for (uint i = 0; i < 4; i++) sum = (TRICK & 1) != 0 ? dotPacked4x8AccSatEXT(a[i], b[i], sum) : sum + dotPacked4x8EXT(a[i], b[i]);
+    UNROLL for (uint i = 0; i < 4; i++) sum += dotPacked4x8EXT(a[i], b[i]);
     return sum;
 }
 

@@ -58,7 +58,7 @@ Address advance(Address address, uint count, uint stride, uint shift) {
 
 // A value that the compiler cannot see through. NVIDIA's logic instruction takes three inputs but
 // only one constant, so (a & mask) ^ bits is one instruction only if `bits` stays in a register.
-uint opaque(uint value) { return value | gl_LocalInvocationIndex & arguments.k >> 31; }
+uint opaque(uint value) { return value + (gl_LocalInvocationIndex & arguments.k >> 31); }
 
 uvec3 workgroup() {
     return gl_WorkGroupID + uvec3(arguments.first_x, arguments.first_y, arguments.first_z);

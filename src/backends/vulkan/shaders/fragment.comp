@@ -171,11 +171,10 @@ void multiply_hauls() {
     UNROLL for (uint i = 0; i < ROW_FRAGMENTS * TOKEN_FRAGMENTS; i++) sums[i] = Sums(0);
     UNROLL for (uint t = 0; t < LANE_TOKENS; t++) x_bits[t] = 0;
     fill_code_table(false);
-    [[dont_unroll]] while (haul < hauls.y) {
+    // With one exit at the top, the compiler cannot sink the loads that run ahead below it.
+    [[dont_unroll]] for (; haul < hauls.y; haul += K_TEAMS) {
+        if (X_AHEAD == 0 && haul != hauls.x + k_team) load_haul(haul);
         EACH_STEP(multiply_pass, haul)
-        haul += K_TEAMS;
-        if (haul >= hauls.y) break;
-        if (X_AHEAD == 0) load_haul(haul);
     }
 }
 
