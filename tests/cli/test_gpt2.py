@@ -66,6 +66,8 @@ def test_resident_size(model, device):
 
 
 def test_check(model, device):
-    result = report("check", model, "--quick", "--device", device)
+    # The whole model takes minutes on lavapipe. ffn_down has rows with large outliers.
+    choice = ["--tensor", "blk.0.ffn_down.weight,token_embd.weight", "-n", "1,9"]
+    result = report("check", model, *choice, "--quick", "--device", device)
     assert result["passed"]
     assert {entry["name"] for entry in result["formats"] if entry["checks"]} >= {"q4_K", "q6_K"}
