@@ -33,6 +33,10 @@ struct pm_route {
     char name[48];
     const char *family;
     pm_precision precision; /* the strictest that it meets */
+    /* Routes with the same value give a token the same bits whatever n, its position and its
+     * neighbours are, also when a job is cut. 0: no such promise. Some route that has a value must
+     * apply to every product, and of each value one should apply to every n. */
+    uint64_t summation;
     /* Returns why the route cannot compute the product, as a static string; or else NULL, and fills
      * `work`. It looks at shapes, strides, offsets and types, and a job's memory may be a stand-in
      * for scratch that is not allocated yet. */
