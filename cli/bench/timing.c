@@ -101,13 +101,26 @@ static void warm_up(entrant *all, size_t count, double seconds) {
     }
 }
 
+/* Changing from one Vulkan device to another costs about 200 microseconds, which would land in the
+ * next sample. Against a long sample that is nothing. */
+static void take_turn(entrant *self, const entrant *previous) {
+    const double LONG_SAMPLE = 0.2;
+    bool changes_side = !previous || previous->is_peer != self->is_peer;
+    if (changes_side && self->rough * (double)self->products < LONG_SAMPLE) run_untimed(self);
+    take_sample(self);
+}
+
 void timing_measure(entrant *all, size_t count, double warmup) {
     warm_up(all, count, warmup);
+    const entrant *previous = NULL;
     for (uint64_t round = 0; round < METHOD_SAMPLES; round++) {
-        for (entrant *each = all; each < all + count; each++)
-            if (each->samples == round && round < each->wanted_samples &&
-                (round == 0 || !each->hopeless))
-                take_sample(each);
+        for (entrant *each = all; each < all + count; each++) {
+            if (each->samples != round || round >= each->wanted_samples ||
+                (round > 0 && each->hopeless))
+                continue;
+            take_turn(each, previous);
+            previous = each;
+        }
         const entrant *best = round == 0 ? leader(all, count, entrant_seconds) : NULL;
         for (entrant *each = all; best && each < all + count; each++)
             each->hopeless =
