@@ -82,10 +82,14 @@ if(NOT APPLE)
 endif()
 
 file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS cli/*.c)
-add_executable(packmul_command ${command_sources})
+# All but main() is a library, so that tests can call the command's verifier.
+list(FILTER command_sources EXCLUDE REGEX "/cli/main\\.c$")
+add_library(command_parts STATIC ${command_sources})
+target_include_directories(command_parts PUBLIC cli)
+target_link_libraries(command_parts PUBLIC packmul_static)
+add_executable(packmul_command cli/main.c)
 set_target_properties(packmul_command PROPERTIES OUTPUT_NAME packmul)
-target_include_directories(packmul_command PRIVATE cli)
-target_link_libraries(packmul_command PRIVATE packmul_static)
+target_link_libraries(packmul_command PRIVATE command_parts packmul_static)
 if(OpenMP_gomp_LIBRARY)
   # A minimal system has no libgomp, and the command should run wherever it is copied to.
   find_library(GOMP_ARCHIVE libgomp.a HINTS ${CMAKE_C_IMPLICIT_LINK_DIRECTORIES})

@@ -56,6 +56,9 @@ foreach(source IN LISTS programs)
   set_target_properties(${folder}_${name} PROPERTIES OUTPUT_NAME ${name}
                                                      RUNTIME_OUTPUT_DIRECTORY ${folder})
   target_link_libraries(${folder}_${name} PRIVATE ${helpers} ${shared_helpers} test_base)
+  if(folder STREQUAL "products")
+    target_link_libraries(${folder}_${name} PRIVATE command_parts)
+  endif()
   pm_add_test(${source} $<TARGET_FILE:${folder}_${name}>)
 endforeach()
 
