@@ -7,6 +7,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+#include <unistd.h>
 
 #define VERSION(major, minor, patch) ((major)*1000000L + (minor)*1000L + (patch))
 
@@ -14,12 +15,26 @@ enum { GGML_LOG_ERROR = 4 };
 
 static const char *const LIBRARY_NAMES[] = {"libggml.so.0", "libggml.so", "libggml.dylib"};
 
+/* An installed ggml may have no run path, and then finds its own parts only if they are loaded. */
+static void load_parts(const char *folder) {
+    static const char *const parts[] = {"base", "cpu", "blas", "vulkan", "rpc"};
+    for (size_t i = 0; i < COUNT_OF(parts); i++) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/libggml-%s.so.0", folder, parts[i]);
+        dlopen(path, RTLD_NOW | RTLD_LOCAL);
+    }
+}
+
 /* Keeps in `why` the complaint about a library that exists, or else about the first name. */
 static void *open_in(const char *folder, char *why, size_t why_size) {
     for (size_t i = 0; i < COUNT_OF(LIBRARY_NAMES); i++) {
         char path[4096];
         snprintf(path, sizeof path, "%s%s%s", folder, *folder ? "/" : "", LIBRARY_NAMES[i]);
         void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+        if (!handle && *folder && access(path, F_OK) == 0) {
+            load_parts(folder);
+            handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
+        }
         if (handle) return handle;
         const char *message = dlerror();
         if (message && (!*why || !strstr(message, LIBRARY_NAMES[i])))
