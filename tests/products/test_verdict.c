@@ -1,0 +1,270 @@
+/* The checker must fail every kind of wrong output, and pass right ones. The outputs here come from
+ * a plain loop, with no device. */
+#include "problem/basics.h"
+#include "problem/verdict.h"
+
+#include <math.h>
+#include <setjmp.h>
+#include <stdarg.h>
+#include <stdlib.h>
+#include <string.h>
+
+#include <cmocka.h>
+
+static const double TOLERANCES[] = {1e-5, 1e-3, 1e-2};
+
+typedef struct scene {
+    matrices weight;
+    inputs data;
+    reference expected;
+    float *w, *x, *y; /* dense; y starts right */
+    array output;
+} scene;
+
+static void multiply(scene *self) {
+    const problem *task = &self->data.task;
+    for (uint64_t i = 0; i < task->n * task->m; i++) {
+        double sum = 0;
+        for (uint64_t c = 0; c < task->k; c++)
+            sum += (double)self->x[i / task->m * task->k + c] * self->w[i % task->m * task->k + c];
+        self->y[i] = (float)sum;
+    }
+}
+
+static scene scene_make(problem task, uint64_t budget) {
+    pm_error error;
+    scene self;
+    task.format = "q8_0";
+    task = problem_completed(task);
+    assert_int_equal(matrices_make(&self.weight, &task, 1, &error), PM_OK);
+    assert_int_equal(inputs_make(&self.data, &task, 1, &error), PM_OK);
+    assert_int_equal(
+        reference_make(&self.expected, &self.data, &self.weight, NULL, budget, 2, &error), PM_OK);
+    self.w = calloc(task.m * task.k, sizeof(float));
+    self.x = calloc(task.n * task.k, sizeof(float));
+    self.y = calloc(task.n * task.m, sizeof(float));
+    self.output = self.data.y;
+    self.output.bytes = malloc(self.output.size);
+    memcpy(self.output.bytes, self.data.y.bytes, self.output.size);
+    assert_int_equal(pm_dequantize(&self.weight.desc, &self.weight.source, 0, task.m, self.w, NULL),
+                     PM_OK);
+    for (uint64_t t = 0; t < task.n; t++)
+        array_get(&self.data.x, self.data.x.bytes, t, self.x + t * task.k);
+    multiply(&self);
+    return self;
+}
+
+static void scene_release(scene *self) {
+    matrices_release(&self->weight);
+    inputs_release(&self->data);
+    reference_release(&self->expected);
+    array_release(&self->output);
+    free(self->w);
+    free(self->x);
+    free(self->y);
+}
+
+static void store(scene *self) {
+    for (uint64_t t = 0; t < self->output.rows; t++)
+        array_put(&self->output, t, self->y + t * self->output.columns);
+}
+
+/* Judges the stored output. `words` are those of the fault, or NULL if it must pass. */
+static verdict expect_stored(const scene *self, double tolerance, const char *words) {
+    verdict found = verdict_of_bytes(&self->data.y, &self->expected, self->output.bytes, tolerance);
+    if (words ? !strstr(found.fault, words) : !verdict_passed(&found))
+        fail_msg("at %g, expected \"%s\" and got \"%s\"", tolerance, words ? words : "",
+                 found.fault);
+    return found;
+}
+
+static verdict expect(scene *self, double tolerance, const char *words) {
+    store(self);
+    return expect_stored(self, tolerance, words);
+}
+
+/* The root mean square of the output. */
+static float typical(const scene *self) {
+    double sum = 0;
+    uint64_t count = self->output.rows * self->output.columns;
+    for (uint64_t i = 0; i < count; i++) sum += (double)self->y[i] * self->y[i];
+    return (float)sqrt(sum / (double)count);
+}
+
+static const problem LARGE = {.m = 300, .n = 200, .k = 64};
+
+static void holds_the_whole_output_to_the_stated_tolerance(void **state) {
+    (void)state;
+    scene self = scene_make(LARGE, UINT64_MAX);
+    for (size_t i = 0; i < COUNT_OF(TOLERANCES); i++) {
+        for (int over = 0; over < 2; over++) {
+            double error = TOLERANCES[i] * (over ? 1.04 : 0.96);
+            multiply(&self);
+            for (uint64_t j = 0; j < LARGE.m * LARGE.n; j++)
+                self.y[j] = (float)(self.y[j] * (1 + error));
+            verdict found = expect(&self, TOLERANCES[i], over ? "the error is" : NULL);
+            assert_true(fabs(found.error / error - 1) < 0.03);
+        }
+    }
+    scene_release(&self);
+}
+
+/* Each of these errors is far below the tolerance when spread over the whole output. */
+static void finds_one_wrong_element_token_or_row(void **state) {
+    (void)state;
+    scene self = scene_make(LARGE, UINT64_MAX);
+    for (size_t i = 0; i < COUNT_OF(TOLERANCES); i++) {
+        float step = (float)TOLERANCES[i] * typical(&self);
+        self.y[77 * LARGE.m + 131] += 20 * step;
+        assert_true(expect(&self, TOLERANCES[i], "token 77, row 131 is").error < TOLERANCES[i] / 5);
+        multiply(&self);
+        for (uint64_t row = 0; row < LARGE.m; row++) self.y[199 * LARGE.m + row] += 2 * step;
+        expect(&self, TOLERANCES[i], "token 199 has an error");
+        multiply(&self);
+        for (uint64_t token = 0; token < LARGE.n; token++) self.y[token * LARGE.m + 5] += 2 * step;
+        expect(&self, TOLERANCES[i], "row 5 has an error");
+        multiply(&self);
+    }
+    scene_release(&self);
+}
+
+static void finds_a_small_token_lost_among_large_ones(void **state) {
+    (void)state;
+    scene self = scene_make((problem){.m = 40, .n = 22, .k = 64, .x_values = X_SWEEP}, UINT64_MAX);
+    expect(&self, 1e-5, NULL);
+    memset(self.y, 0, 40 * sizeof *self.y);
+    assert_true(expect(&self, 1e-2, "token 0, row").error < 1e-6);
+    scene_release(&self);
+}
+
+static void finds_any_wrong_token_or_row_when_sampling(void **state) {
+    (void)state;
+    const problem task = {.m = 61, .n = 37, .k = 64};
+    scene self = scene_make(task, task.m * task.n * task.k / 15);
+    assert_true(self.expected.stride >= 15);
+    expect(&self, 1e-5, NULL);
+    for (uint64_t wrong = 0; wrong < task.n + task.m; wrong++) {
+        multiply(&self);
+        for (uint64_t i = 0; i < task.n * task.m; i++)
+            if (i / task.m == wrong || task.n + i % task.m == wrong) self.y[i] += 1;
+        expect(&self, 1e-2, ", not ");
+    }
+    scene_release(&self);
+}
+
+static void finds_unwritten_and_non_finite_elements_even_if_not_sampled(void **state) {
+    (void)state;
+    for (pm_dtype type = PM_F32; type <= PM_BF16; type++) {
+        scene self = scene_make((problem){.m = 50, .n = 9, .k = 64, .y.type = type}, 2000);
+        expect_stored(&self, 1e-2, "token 0, row 0 was not written");
+        store(&self);
+        size_t place = array_place(&self.output, 8) + 49 * element_size(type);
+        memcpy(self.output.bytes + place, self.data.y.bytes + place, element_size(type));
+        expect_stored(&self, 1e-2, "token 8, row 49 was not written");
+        self.y[51] = NAN;
+        expect(&self, 1e-2, "token 1, row 1 is NaN");
+        self.y[51] = -INFINITY;
+        expect(&self, 1e-2, "token 1, row 1 is infinite");
+        scene_release(&self);
+    }
+}
+
+static void finds_a_write_to_any_byte_outside_the_output(void **state) {
+    (void)state;
+    const layout y = {.type = PM_F16, .skew = 1, .gap = 2};
+    scene self = scene_make((problem){.m = 5, .n = 3, .k = 32, .y = y}, UINT64_MAX);
+    expect(&self, 1e-5, NULL);
+    const size_t start = GUARD_BYTES + 2, row = 10, stride = 14, end = start + 2 * stride + row;
+    for (size_t at = 0; at < self.output.size; at++) {
+        if (at >= start && at < end && (at - start) % stride < row) continue;
+        self.output.bytes[at] ^= 1;
+        expect_stored(&self, 1e-2, at < start ? "before y" : at < end ? "in a gap" : "after y");
+        self.output.bytes[at] ^= 1;
+    }
+    /* The NaN that a kernel would get by reading past x. */
+    memcpy(self.output.bytes + end, self.data.x.bytes, 2);
+    expect_stored(&self, 1e-2, "after y, at byte +38");
+    scene_release(&self);
+}
+
+static void allows_a_16_bit_output_its_rounding_and_no_more(void **state) {
+    (void)state;
+    for (pm_dtype type = PM_F16; type <= PM_BF16; type++) {
+        scene self = scene_make((problem){.m = 50, .n = 9, .k = 64, .y.type = type}, UINT64_MAX);
+        assert_true(expect(&self, 1e-5, NULL).error < 1e-7);
+        /* Cutting off the bits that do not fit, in place of rounding. */
+        for (size_t i = 0; i < 450; i++) {
+            uint32_t bits;
+            memcpy(&bits, &self.y[i], sizeof bits);
+            bits &= type == PM_F16 ? 0xffffe000 : 0xffff0000;
+            memcpy(&self.y[i], &bits, sizeof bits);
+        }
+        expect(&self, 1e-5, ", not ");
+        scene_release(&self);
+    }
+}
+
+static void wants_zero_from_zero(void **state) {
+    (void)state;
+    scene self = scene_make((problem){.m = 9, .n = 2, .k = 64, .x_values = X_ZERO}, UINT64_MAX);
+    expect(&self, 1e-5, NULL);
+    self.y[10] = 1e-30f;
+    expect(&self, 1e-2, "token 1, row 1 is");
+    scene_release(&self);
+}
+
+static void round_blocks_to_int8(float *values, size_t count) {
+    for (float *block = values; block < values + count; block += 32) {
+        float step = 0;
+        for (size_t i = 0; i < 32; i++) step = fmaxf(step, fabsf(block[i]) / 127);
+        for (size_t i = 0; i < 32; i++) block[i] = step * roundf(block[i] / step);
+    }
+}
+
+static void passes_tiny_outputs_that_cancel_by_chance(void **state) {
+    (void)state;
+    size_t cancelled = 0;
+    for (uint64_t seed = 0; seed < 2000; seed++) {
+        problem task = {.m = 1 + seed % 3, .n = 1 + seed % 2, .k = 128, .seed = seed};
+        scene self = scene_make(task, UINT64_MAX);
+        float exact = self.y[0];
+        round_blocks_to_int8(self.x, task.n * task.k);
+        multiply(&self);
+        cancelled += fabsf(self.y[0] / exact - 1) > 0.1f;
+        expect(&self, 1e-2, NULL);
+        scene_release(&self);
+    }
+    assert_true(cancelled > 20);
+}
+
+static void fails_a_looser_precision_than_was_claimed(void **state) {
+    (void)state;
+    scene self = scene_make((problem){.m = 16, .n = 9, .k = 256}, UINT64_MAX);
+    uint16_t halves[9 * 256];
+    pm_convert(PM_F32, self.x, PM_F16, halves, COUNT_OF(halves), NULL);
+    pm_convert(PM_F16, halves, PM_F32, self.x, COUNT_OF(halves), NULL);
+    multiply(&self);
+    expect(&self, precision_tolerance(PM_PRECISION_F16), NULL);
+    expect(&self, precision_tolerance(PM_PRECISION_F32), "token 0");
+    round_blocks_to_int8(self.x, COUNT_OF(halves));
+    multiply(&self);
+    expect(&self, precision_tolerance(PM_PRECISION_INT8), NULL);
+    expect(&self, precision_tolerance(PM_PRECISION_F16), "token 0");
+    scene_release(&self);
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {
+        cmocka_unit_test(holds_the_whole_output_to_the_stated_tolerance),
+        cmocka_unit_test(finds_one_wrong_element_token_or_row),
+        cmocka_unit_test(finds_a_small_token_lost_among_large_ones),
+        cmocka_unit_test(finds_any_wrong_token_or_row_when_sampling),
+        cmocka_unit_test(finds_unwritten_and_non_finite_elements_even_if_not_sampled),
+        cmocka_unit_test(finds_a_write_to_any_byte_outside_the_output),
+        cmocka_unit_test(allows_a_16_bit_output_its_rounding_and_no_more),
+        cmocka_unit_test(wants_zero_from_zero),
+        cmocka_unit_test(passes_tiny_outputs_that_cancel_by_chance),
+        cmocka_unit_test(fails_a_looser_precision_than_was_claimed),
+    };
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
