@@ -74,9 +74,9 @@ static void set_input(const pm_job *job, const pm_operand *x, pm_vk_dispatch *di
 static void set_plain_output(const pm_job *job, const pm_operand *y, pm_vk_dispatch *dispatch) {
     pm_vk_kernel *kernel = &dispatch->kernel;
     VALUE(Y_TYPE) = y->type;
-    /* Only two kernels store fours. For the others, a constant would just make more pipelines. */
-    bool fours = kernel->shader == PM_VK_FRAGMENT || kernel->shader == PM_VK_TILED_F32 ||
-                 kernel->shader == PM_VK_TILED_I8;
+    /* Only the tiled and fragment kernels store fours. For the others, a constant would just make
+     * more pipelines. */
+    bool fours = kernel->shader >= PM_VK_TILED_F32 && kernel->shader <= PM_VK_FRAGMENT_STAGED;
     VALUE(Y_ALIGNED) = fours && job->m % 4 == 0 && is_aligned(job, y, 4 * pm_dtype_size(y->type));
     VALUE(BIAS_TYPE) = TYPE_ABSENT;
     dispatch->arguments.y_stride = (uint32_t)y->row_stride;
@@ -171,10 +171,12 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
     /* Few tokens are a matter of latency, and many of bandwidth, which smaller workgroups keep up.
      */
     bool few = (double)(job->n * job->batch) <= device->base.rates.cores;
-    uint64_t threads = 32;
-    while (threads < (few ? 1024 : 512) && threads * (few ? 1 : 4) < eights) threads *= 2;
-    VALUE(THREADS) = helper_threads(device, threads);
+    uint64_t threads = pm_max(device->base.description.subgroup_size, 8);
+    uint64_t most = helper_threads(device, few ? 1024 : 512);
+    while (2 * threads <= most && threads * (few ? 1 : 4) < eights) threads *= 2;
+    VALUE(THREADS) = (uint32_t)threads;
     VALUE(X_AHEAD) = eights <= threads ? 1 : eights <= 2 * threads ? 2 : 4;
+    VALUE(WHOLE_STEPS) = job->k % PREPARED_COLUMNS == 0 && eights <= 4 * threads;
 
     uint64_t block_words = pm_round_up(steps * PREPARED_STEP_QUADS * 4 + VALUE(TILE_TOKENS), 32);
     uint64_t batch_words = pm_divide_up(job->n, VALUE(TILE_TOKENS)) * block_words;
@@ -182,11 +184,19 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
     pm_operand prepared = {.row_stride = block_words,
                            .batch_stride = batches > 1 ? batch_words : 0};
     launch->prepared_bytes = 4 * batches * batch_words;
+    before->arguments.n = (uint32_t)job->n;
     before->arguments.k = (uint32_t)job->k;
     VALUE(BATCHED) = batches > 1;
     set_input(job, &job->x, before);
     set_plain_output(job, &prepared, before);
     set_grid(before, job->n, batches, 1);
+    if (main->kernel.constants[TRICK]) {
+        before->arguments.m = (uint32_t)job->m;
+        before->arguments.w_stride = main->arguments.w_stride;
+        before->arguments.touched_sectors_shift = main->kernel.constants[TRICK];
+        before->grid[0] +=
+            pm_divide_up(pm_divide_up(job->m, 16) << main->kernel.constants[TRICK], threads);
+    }
     set_input(job, &prepared, main);
     main->kernel.constants[X_ALIGNED] = true;
 }
@@ -207,12 +217,19 @@ static void add_reduction(const pm_vk_device *device, const pm_job *job, pm_vk_l
     set_grid(after, pm_divide_up(job->n * job->m, VALUE(THREADS)), job->batch, 1);
 }
 
+/* Whether every team along k gets the same number of hauls. */
+static bool teams_are_even(const pm_vk_kernel *kernel, uint64_t k) {
+    uint64_t pass = (uint64_t)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS) * RUN_COLUMNS;
+    return pm_divide_up(k, VALUE(W_STEPS) * pass) % ((uint64_t)VALUE(K_TEAMS) * VALUE(K_GROUPS)) ==
+           0;
+}
+
 static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     const pm_vk_kernel *kernel = &tile->kernel;
     const pm_vk_family *family = tile->family;
     pm_code_kind code = job->w.scheme.code;
     if (job->k > LONGEST_K) return "k is beyond 2^25";
-    if (family->precision == PM_PRECISION_INT8 && code != PM_CODE_INTEGER && code != PM_CODE_TABLE)
+    if (pm_vk_uses_integer_dot(family) && code != PM_CODE_INTEGER && code != PM_CODE_TABLE)
         return "the weights are not integers";
     if (family->structure == PM_VK_MATRIX && !job->w.packed && code != PM_CODE_F16)
         return "unpacked weights may not fit f16's range";
@@ -244,6 +261,8 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
     if (pm_vk_shared_bytes(&main->kernel) > device->base.limits.shared)
         return "it needs too much shared memory";
     set_product_grid(job, main);
+    if (tile->family->stages)
+        main->kernel.constants[EVEN_TEAMS] = teams_are_even(&main->kernel, job->k);
     if (tile->family->prepares)
         add_preparation(device, job, launch);
     else
@@ -302,6 +321,7 @@ void pm_vk_launch_bind(const pm_job *job, Address prepared, Address partials,
     main->x = swapped ? w : x;
     main->ids = address_of(job->ids.memory, job->ids.offset);
     if (launch->prepared_bytes) {
+        launch->phases[PM_VK_BEFORE].arguments.w = w;
         launch->phases[PM_VK_BEFORE].arguments.x = x;
         launch->phases[PM_VK_BEFORE].arguments.y = main->x = prepared;
     }

@@ -200,15 +200,6 @@ ALWAYS_INLINE void move_tile(const pm_scheme *scheme, bool to_band, const sectio
 
 /* ---- Gains ---------------------------------------------------------------------------------- */
 
-static float largest_code_value(const pm_scheme *scheme) {
-    if (scheme->code == PM_CODE_E4M3) return pm_e4m3_to_f32(0x7f);
-    if (scheme->code == PM_CODE_INTEGER) return (float)(1U << scheme->bits);
-    int largest = 1;
-    for (size_t i = 0; i < PM_COUNT(scheme->table); i++)
-        largest = abs(scheme->table[i]) > largest ? abs(scheme->table[i]) : largest;
-    return (float)largest;
-}
-
 /* An infinity or a NaN spoils its row's results whatever the gain, so it does not count. */
 static float finite_size(float value) { return isfinite(value) ? fabsf(value) : 0; }
 
@@ -223,42 +214,47 @@ static float largest_dense_weight(const pm_scheme *scheme, const pm_strip *strip
     return pm_f32_from_bits((uint32_t)largest);
 }
 
-/* At least as large as every weight of the strip, and as every scale on the way to one. */
-static double weight_bound(const pm_scheme *scheme, const sections *at, const pm_strip *strip,
-                           double largest_code) {
+/* What the gain must keep within f16's range: the strip's scales, those on the way to them, and its
+ * offsets, for which halves.glsl has eight bits to spare. */
+static float largest_scale(const pm_scheme *scheme, const sections *at, const pm_strip *strip) {
     if (pm_scheme_is_dense(scheme)) return largest_dense_weight(scheme, strip, at->columns);
     if (pm_scheme_has_two_levels(scheme)) {
-        double offset = scheme->has_offset ? finite_size(pm_f16_to_f32(strip->outer_offset)) : 0;
-        double scale = finite_size(pm_f16_to_f32(strip->outer_scale));
-        return (scale * largest_code + offset) * (scheme->scale == PM_SCALE_UINT4 ? 15 : 255);
+        int largest = 1;
+        for (uint32_t group = 0; group < at->groups; group++) {
+            uint32_t bits = strip->scales[group];
+            int size = scheme->scale == PM_SCALE_INT8 ? abs((int8_t)bits) : (int)bits;
+            largest = size > largest ? size : largest;
+        }
+        float scale = finite_size(pm_f16_to_f32(strip->outer_scale)) * (float)largest;
+        float offset = scheme->has_offset ? finite_size(pm_f16_to_f32(strip->outer_offset)) : 0;
+        return scale > offset ? scale : offset;
     }
-    double bound = 0;
+    float largest = 0;
     for (uint32_t group = 0; group < at->groups; group++) {
-        double size = finite_size(pm_strip_scale(scheme, strip, group)) * largest_code;
-        if (scheme->has_offset) size += finite_size(pm_strip_offset(scheme, strip, group));
-        bound = size > bound ? size : bound;
+        float scale = finite_size(pm_strip_scale(scheme, strip, group));
+        float offset =
+            scheme->has_offset ? finite_size(pm_strip_offset(scheme, strip, group)) / 256 : 0;
+        largest = scale > largest ? scale : largest;
+        largest = offset > largest ? offset : largest;
     }
-    return bound;
+    return largest;
 }
 
 /* Lowers each row's gain to what this tile allows. A gain of 0 stands for a row of zeros so far. */
 static void limit_gains(const pm_scheme *scheme, const sections *at, const pm_tile *tile,
                         uint16_t *gains) {
     if (scheme->code == PM_CODE_F16) return;
-    /* The fragment kernel multiplies f16 scales by the gain in f16, so it must be one itself. */
-    bool in_f16 = scheme->scale == PM_SCALE_F16 || pm_scheme_has_two_levels(scheme);
-    int lowest = in_f16 ? -24 : -126, highest = in_f16 ? 15 : 126;
-    double largest_code = pm_scheme_is_dense(scheme) ? 1 : largest_code_value(scheme);
+    /* A gain may lie beyond f16's range, so f16 scales are multiplied by its root, twice. */
+    bool has_root =
+        pm_scheme_has_two_levels(scheme) || (scheme->scale == PM_SCALE_F16 && !scheme->has_offset);
     for (size_t row = 0; row < BAND_ROWS; row++) {
-        double bound = weight_bound(scheme, at, &tile->rows[row], largest_code);
-        uint16_t *as_f16 = gains + row % BAND_PAIRS * 4 + row / BAND_PAIRS, *as_bf16 = as_f16 + 2;
-        if (bound == 0 || (*as_bf16 && bound * pm_bf16_to_f32(*as_bf16) < 0x1p15)) continue;
-        int exponent = 14 - ilogb(bound);
-        float gain = ldexpf(1, exponent < lowest    ? lowest
-                               : exponent > highest ? highest
-                                                    : exponent);
-        *as_f16 = in_f16 ? pm_f32_to_f16(gain) : 0;
-        *as_bf16 = pm_f32_to_bf16(gain);
+        double largest = largest_scale(scheme, at, &tile->rows[row]);
+        uint16_t *root = gains + row % BAND_PAIRS * 4 + row / BAND_PAIRS, *gain = root + 2;
+        if (largest == 0 || (*gain && largest * pm_bf16_to_f32(*gain) < 0x1p15)) continue;
+        int exponent = 14 - ilogb(largest), highest = has_root ? 30 : 126;
+        exponent = exponent > highest ? highest : exponent - (has_root && exponent % 2);
+        *root = has_root ? pm_f32_to_f16(ldexpf(1, exponent / 2)) : 0;
+        *gain = pm_f32_to_bf16(ldexpf(1, exponent));
     }
 }
 

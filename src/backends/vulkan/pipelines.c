@@ -23,6 +23,8 @@ static const uint32_t vector_f32[] =
 #include "tiled_i8.spv.inc"
 , fragment[] =
 #include "fragment.spv.inc"
+, fragment_staged[] =
+#include "fragment_staged.spv.inc"
 , prepare[] =
 #include "prepare.spv.inc"
 , finish[] =
@@ -50,7 +52,8 @@ static const struct shader {
     [PM_VK_TILED_F32] = {CODE_OF(tiled_f32), false},
     [PM_VK_TILED_I8] = {CODE_OF(tiled_i8), false},
     [PM_VK_FRAGMENT] = {CODE_OF(fragment), true},
-    [PM_VK_PREPARE] = {CODE_OF(prepare), false},
+    [PM_VK_FRAGMENT_STAGED] = {CODE_OF(fragment_staged), true},
+    [PM_VK_PREPARE] = {CODE_OF(prepare), true},
     [PM_VK_FINISH] = {CODE_OF(finish), false},
     [PM_VK_GATHER] = {CODE_OF(gather), false},
     [PM_VK_ROUND] = {CODE_OF(round_input), false},

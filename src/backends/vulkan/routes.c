@@ -13,7 +13,8 @@ static const char built_in[] =
     "tiled_f32.4x4.16x16x1.w1x1,tiled_i8.4x4.16x16x1.w1x1,"
     "fragment.2x2.1x1x16.w2x4,fragment.2x4.1x1x16.w2x8,fragment.2x8.1x1x8.w2x8,"
     "fragment.4x8.4x1x2.w1x2,direct.2x1.1x1x16.w2x2,"
-    "direct.1x1.2x1x2.w1x1,fragment.1x1.2x2x2.w1x1";
+    "direct_f16.1x1.2x1x2.w1x1,fragment.1x1.2x2x2.w1x1,"
+    "staged.1x1.2x2x2.w1x0,staged_direct.1x1.2x1x2.w1x0";
 
 static const char *assess(const pm_device *base, const pm_route *route, const pm_job *job,
                           pm_work *work) {

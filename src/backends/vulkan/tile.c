@@ -4,13 +4,19 @@
 #include <string.h>
 
 static const pm_vk_family families[] = {
-    {"vector_f32", PM_VK_VECTOR, PM_PRECISION_F32, false, false},
-    {"vector_i8", PM_VK_VECTOR, PM_PRECISION_INT8, false, false},
-    {"swapped", PM_VK_VECTOR, PM_PRECISION_F32, false, true},
-    {"tiled_f32", PM_VK_TILED, PM_PRECISION_F32, false, false},
-    {"tiled_i8", PM_VK_TILED, PM_PRECISION_INT8, false, false},
-    {"fragment", PM_VK_MATRIX, PM_PRECISION_F16, true, false},
-    {"direct", PM_VK_MATRIX, PM_PRECISION_F16, false, false},
+    {"vector_f32", PM_VK_VECTOR, .precision = PM_PRECISION_F32},
+    {"vector_i8", PM_VK_VECTOR, .precision = PM_PRECISION_INT8},
+    {"swapped", PM_VK_VECTOR, PM_PRECISION_F32, .swaps = true},
+    {"tiled_f32", PM_VK_TILED, .precision = PM_PRECISION_F32},
+    {"tiled_i8", PM_VK_TILED, .precision = PM_PRECISION_INT8},
+    {"fragment", PM_VK_MATRIX, PM_PRECISION_INT8, .prepares = true},
+    {"fragment_f16", PM_VK_MATRIX, PM_PRECISION_F16, .prepares = true},
+    {"direct", PM_VK_MATRIX, .precision = PM_PRECISION_INT8},
+    {"direct_f16", PM_VK_MATRIX, .precision = PM_PRECISION_F16},
+    {"staged", PM_VK_MATRIX, PM_PRECISION_INT8, .prepares = true, .stages = true},
+    {"staged_f16", PM_VK_MATRIX, PM_PRECISION_F16, .prepares = true, .stages = true},
+    {"staged_direct", PM_VK_MATRIX, PM_PRECISION_INT8, .stages = true},
+    {"staged_direct_f16", PM_VK_MATRIX, PM_PRECISION_F16, .stages = true},
 };
 
 /* fragment.comp writes out this many stores. */
@@ -88,7 +94,9 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     const pm_vk_fragment_order *order = &device->order;
     pm_vk_fragment_shape shape = device->physical.fragment;
     uint32_t row_fragments = VALUE(LANE_PAIRS), token_fragments = VALUE(LANE_TOKENS);
-    kernel->shader = PM_VK_FRAGMENT;
+    kernel->shader = tile->family->stages ? PM_VK_FRAGMENT_STAGED : PM_VK_FRAGMENT;
+    VALUE(EXACT) = tile->family->precision == PM_PRECISION_F16;
+    VALUE(X_STAGED) = tile->family->stages;
     VALUE(X_PREPARED) = tile->family->prepares;
     VALUE(THREADS) = device->physical.description.subgroup_size * team_count(kernel);
     VALUE(LANE_PAIRS) = row_fragments * order->weights.lines / 2;
@@ -106,7 +114,6 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     /* The pieces that run ahead form a ring, which must turn a whole number of times a pass. */
     uint32_t pieces = token_fragments * (order->columns > 8 ? 1 : 2);
     while (VALUE(X_AHEAD) && pieces % VALUE(X_AHEAD)) VALUE(X_AHEAD)--;
-    if (!tile->family->prepares && VALUE(TILE_TOKENS) > 64) return "it narrows over 64 tokens";
     if (row_fragments * order->weights.lines % 2) return "a lane's rows come in pairs";
     /* Lavapipe's lanes hold 8 lines of each fragment, and larger tiles take it minutes to compile.
      */
@@ -118,7 +125,7 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
 
 static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
     const pm_vk_kernel *kernel = &tile->kernel;
-    if (tile->family->precision == PM_PRECISION_INT8 && !pm_vk_has(device, PM_FEATURE_INTEGER_DOT))
+    if (pm_vk_uses_integer_dot(tile->family) && !pm_vk_has(device, PM_FEATURE_INTEGER_DOT))
         return "the device has no integer dot product in use";
     if (4 % VALUE(W_STEPS)) return "a haul has 1, 2 or 4 steps";
     pm_vk_structure structure = tile->family->structure;
@@ -160,7 +167,8 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     case PM_VK_TILED_F32: return TILED_FLOAT_COLUMNS * (rows + tokens);
     /* For each run, four words of bytes and two of scales. */
     case PM_VK_TILED_I8: return (rows + tokens) * 6 * (TILED_BYTE_COLUMNS / RUN_COLUMNS);
-    case PM_VK_FRAGMENT: return (uint64_t)FRAGMENT_SUMS_WORDS + rows + tokens + 4;
+    case PM_VK_FRAGMENT:
+    case PM_VK_FRAGMENT_STAGED: return (uint64_t)FRAGMENT_EXCHANGE_WORDS + rows + 2 * tokens;
     default: return 0;
     }
 }

@@ -17,10 +17,16 @@ typedef enum pm_vk_structure { PM_VK_VECTOR, PM_VK_TILED, PM_VK_MATRIX } pm_vk_s
 typedef struct pm_vk_family {
     const char *name;
     pm_vk_structure structure;
-    pm_precision precision; /* PM_PRECISION_INT8 means integer dot products */
-    bool prepares;          /* prepare.comp runs first */
-    bool swaps;             /* x and a dense W trade places, for few rows */
+    pm_precision
+        precision; /* PM_PRECISION_INT8: integer dot products, or halves.glsl's quick way */
+    bool prepares; /* prepare.comp runs first */
+    bool stages;   /* subgroups share x through shared memory */
+    bool swaps;    /* x and a dense W trade places, for few rows */
 } pm_vk_family;
+
+static inline bool pm_vk_uses_integer_dot(const pm_vk_family *family) {
+    return family->precision == PM_PRECISION_INT8 && family->structure != PM_VK_MATRIX;
+}
 
 struct pm_vk_tile {
     const pm_vk_family *family;

@@ -33,8 +33,8 @@ static double decoding_ops(const pm_vk_tile *tile, const pm_vk_kernel *kernel) {
     double table = VALUE(CODE) == CODE_TABLE ? 32 : 0, fields = two_fields ? 20 : 0;
     if (VALUE(CODE) >= CODE_F16)
         return tile->family->structure == PM_VK_MATRIX && VALUE(CODE) == CODE_F16 ? 8 : 40;
-    if (tile->family->precision == PM_PRECISION_INT8) return 36 + table + fields;
-    return (tile->family->precision == PM_PRECISION_F16 ? 68 : 120) + table + fields;
+    if (pm_vk_uses_integer_dot(tile->family)) return 36 + table + fields;
+    return (tile->family->structure == PM_VK_MATRIX ? 60 : 120) + table + fields;
 }
 
 /* For one slot and one token. */

@@ -130,10 +130,5 @@ uint peak_of(vec4 values) {
     return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
 }
 
-// The power of two that brings a peak to [2^14, 2^15), the top of f16's range, or as near as it can.
-float gain_for(uint peak) {
-    return uintBitsToFloat(uint(clamp(2 * 127 + 14 - int(peak >> 23), 1, 253)) << 23);
-}
-
-// Exact for a power of two, and finite for the 0 that stands for a row of zeros.
+// Exact for a power of two.
 float inverse_gain(float gain) { return uintBitsToFloat(0x7f000000u - floatBitsToUint(gain)); }

@@ -1,5 +1,5 @@
 // The kernel for matrix units. Codes decode in registers straight into the fragments, in the element
-// order that probe.comp found, so the main loop has no shared memory and no barrier.
+// order that probe.comp found, so weights never pass through shared memory.
 //
 // A product's sum does not care about the order of k, as long as both operands agree on it. So the
 // lanes that hold different columns of a fragment simply take different runs, and each feeds its run
@@ -15,6 +15,7 @@
 #include "common.glsl"
 #include "weights.glsl"
 #include "halves.glsl"
+#include "token_gain.glsl"
 #include "output.glsl"
 #include "share.glsl"
 
@@ -36,29 +37,27 @@ const uint PASS_PIECES = PARTS * TOKEN_FRAGMENTS, PIECE_EIGHTS = B_LINES * PART_
 // Unless prepare.comp has run, wide activations are narrowed here, on a guess at their gain.
 const bool NARROWS = X_PREPARED == 0 && X_TYPE != TYPE_F16;
 
-shared vec4 staged_sums[FRAGMENT_SUMS_WORDS / 4];
-shared vec4 inverse_row_gains[TILE_ROWS / 4];
-shared float token_gains[TILE_TOKENS];
-
-// Without X_AHEAD, a haul's loads all go out at its start and other subgroups hide the wait. With it,
-// weights run a haul ahead and activations that many pieces, in a ring.
-const uint HAUL_PIECES = W_STEPS * PASS_PIECES, RING = X_AHEAD == 0 ? HAUL_PIECES : X_AHEAD;
-
-uint row_team, token_team, k_team, first_pair, first_token, w_run, x_run, last_haul;
-Pair pairs[LANE_PAIRS];
-uint gains[LANE_PAIRS];
-Slot slots[W_STEPS * LANE_PAIRS];
-Address x_block, x_rows[LANE_TOKENS];
-float x_gains[LANE_TOKENS];
-uint x_bits[LANE_TOKENS]; // every bit that a narrowed activation has had
-Eight pieces[RING * PIECE_EIGHTS];
-Sums sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
-
 // Passes of other lengths than a step come one to a haul.
 const bool PASS_IS_STEP = PASS_RUNS == STEP_RUNS;
 
-// An element's line in its lane, times LANE_COLUMNS, plus its column.
-uint element_place(uvec4 order, uint element) { return order[element / 4 % 4] >> element % 4 * 8 & 0xff; }
+shared uvec4 exchange[FRAGMENT_EXCHANGE_WORDS / 4]; // staged activations, and at the end the sums
+shared vec4 inverse_row_gains[TILE_ROWS / 4];
+shared float token_gains[TILE_TOKENS];
+
+uint row_team, token_team, k_team, first_pair, first_token, w_run, x_run;
+uvec2 hauls; // the workgroup's, from x up to y
+Pair pairs[LANE_PAIRS];
+uint gains[LANE_PAIRS];
+Slot slots[W_STEPS * LANE_PAIRS];
+Sums sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
+
+// A part of each row, two columns at a time.
+const uint PART_TWOS = 4 * PART_EIGHTS;
+f16vec2 decoded[2 * LANE_PAIRS * PART_TWOS];
+HalfScales scales[LANE_PAIRS];
+
+// Loads for a haul past the end read the last one again.
+uint existing_haul(uint haul) { return min(haul, divide_up(arguments.k, W_STEPS * PASS_RUNS * RUN_COLUMNS) - 1); }
 
 void load_slots(uint haul, uint pass) {
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
@@ -69,160 +68,99 @@ void load_slots(uint haul, uint pass) {
     }
 }
 
-uint next_haul(uint haul) { return min(haul + K_TEAMS, last_haul); }
-
-// Pieces past the haul's own are those of this team's next.
-void load_piece(uint haul, uint piece) {
-    uint place = piece % RING * PIECE_EIGHTS, pass = piece % HAUL_PIECES / PASS_PIECES;
-    uint part = piece % PASS_PIECES / TOKEN_FRAGMENTS, fragment = piece % TOKEN_FRAGMENTS;
-    if (piece >= HAUL_PIECES) haul = next_haul(haul);
-    uint run = haul * W_STEPS * PASS_RUNS + x_run;
-    uint first_quad = PASS_IS_STEP ? haul * W_STEPS * PREPARED_STEP_QUADS + x_run
-                                   : run / STEP_RUNS * PREPARED_STEP_QUADS + run % STEP_RUNS;
-    Words4 prepared = Words4(advance(x_block, 16 * (first_quad + first_token * STEP_RUNS)));
-    UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
-        uint token = fragment * B_LINES + i / PART_EIGHTS, eight = part * PART_EIGHTS + i % PART_EIGHTS;
-        uint further = pass * PREPARED_STEP_QUADS + (eight * TILE_TOKENS + token * TOKEN_CLASSES) * STEP_RUNS;
-        if (X_PREPARED != 0) pieces[place + i].low = prepared.at[further];
-        else pieces[place + i] = load_x(x_rows[token], 2 * run, 2 * STEP_RUNS * pass + eight, WHOLE_STEPS != 0 && PASS_RUNS <= STEP_RUNS);
-    }
-}
-
-uvec4 narrow_eight(Eight eight, uint token) {
-    if (!NARROWS) return eight.low;
-    uvec4 halves;
-    UNROLL for (uint four = 0; four < 2; four++) {
-        f16vec4 narrowed = f16vec4(four_of(X_TYPE, eight, four) * x_gains[token]);
-        halves[2 * four] = packFloat2x16(narrowed.xy);
-        halves[2 * four + 1] = packFloat2x16(narrowed.zw);
-        x_bits[token] |= halves[2 * four] | halves[2 * four + 1];
-    }
-    return halves;
-}
-
-// Two columns of each row at a time: [row][two of the part].
-const uint PART_TWOS = 4 * PART_EIGHTS;
-f16vec2 decoded[2 * LANE_PAIRS * PART_TWOS];
-
-Weights weight_fragment(uint fragment, uint product) {
-    Weights weights;
-    UNROLL for (uint e = 0; e < A_LINES * LANE_COLUMNS; e++) {
-        uint place = element_place(uvec4(A_ORDER_0, A_ORDER_1, A_ORDER_2, A_ORDER_3), e);
-        uint row = fragment * A_LINES + place / LANE_COLUMNS;
-        uint column = product * LANE_COLUMNS + place % LANE_COLUMNS;
-        weights[e] = decoded[row * PART_TWOS + column / 2][column % 2];
-    }
-    return weights;
-}
-
-void multiply_pass(uint haul, uint ahead) {
-    HalfScales scales[LANE_PAIRS];
-    UNROLL for (uint p = 0; p < LANE_PAIRS; p++)
-        scales[p] = half_scales(slots[ahead * LANE_PAIRS + p], pairs[p].index, gains[p]);
-    UNROLL for (uint part = 0; part < PARTS; part++) {
-        UNROLL for (uint i = 0; i < LANE_PAIRS * PART_TWOS / 2; i++) {
-            uint p = i / (PART_TWOS / 2), four = i % (PART_TWOS / 2);
-            f16mat2x4 both = half_weights(slots[ahead * LANE_PAIRS + p], scales[p], gains[p], 2 * part + four);
+void decode_part(uint pass, uint part) {
+    UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
+        Slot slot = slots[pass * LANE_PAIRS + p];
+        if (part == 0) scales[p] = half_scales(slot, pairs[p].index, gains[p]);
+        UNROLL for (uint four = 0; four < PART_TWOS / 2; four++) {
+            f16mat2x4 both = half_weights(slot, scales[p], gains[p], 2 * part + four);
             UNROLL for (uint row = 0; row < 2; row++) {
                 decoded[(2 * p + row) * PART_TWOS + 2 * four] = both[row].xy;
                 decoded[(2 * p + row) * PART_TWOS + 2 * four + 1] = both[row].zw;
             }
         }
-        Weights weights[PART_PRODUCTS * ROW_FRAGMENTS];
-        UNROLL for (uint i = 0; i < PART_PRODUCTS * ROW_FRAGMENTS; i++)
-            weights[i] = weight_fragment(i % ROW_FRAGMENTS, i / ROW_FRAGMENTS);
-        if (X_AHEAD != 0 && part == PARTS - 1) load_slots(next_haul(haul), ahead);
+    }
+}
 
-        UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
-            uint piece = (ahead * PARTS + part) * TOKEN_FRAGMENTS + t;
-            uvec4 halves[PIECE_EIGHTS];
-            UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++)
-                halves[i] = narrow_eight(pieces[piece % RING * PIECE_EIGHTS + i], t * B_LINES + i / PART_EIGHTS);
-            if (X_AHEAD != 0) load_piece(haul, piece + X_AHEAD);
+// An element's line in its lane, times LANE_COLUMNS, plus its column.
+uint element_place(uvec4 order, uint element) { return order[element / 4 % 4] >> element % 4 * 8 & 0xff; }
 
-            UNROLL for (uint product = 0; product < PART_PRODUCTS; product++) {
-                Tokens tokens;
-                UNROLL for (uint e = 0; e < B_LINES * LANE_COLUMNS; e++) {
-                    uint place = element_place(uvec4(B_ORDER_0, B_ORDER_1, B_ORDER_2, B_ORDER_3), e);
-                    uint column = product * LANE_COLUMNS + place % LANE_COLUMNS;
-                    uvec4 eight = halves[place / LANE_COLUMNS * PART_EIGHTS + column / 8];
-                    tokens[e] = unpackFloat2x16(eight[column / 2 % 4])[column % 2];
-                }
-                UNROLL for (uint r = 0; r < ROW_FRAGMENTS; r++) {
-                    uint i = t * ROW_FRAGMENTS + r;
-                    sums[i] = coopMatMulAdd(weights[product * ROW_FRAGMENTS + r], tokens, sums[i]);
-                }
-            }
+uvec4 piece_halves[PIECE_EIGHTS]; // [line][eight of the part]
+
+void multiply_columns(uint token_fragment, uint first_column) {
+    Tokens tokens;
+    UNROLL for (uint e = 0; e < B_LINES * LANE_COLUMNS; e++) {
+        uint place = element_place(uvec4(B_ORDER_0, B_ORDER_1, B_ORDER_2, B_ORDER_3), e);
+        uint column = first_column + place % LANE_COLUMNS;
+        uvec4 eight = piece_halves[place / LANE_COLUMNS * PART_EIGHTS + column / 8 % PART_EIGHTS];
+        tokens[e] = unpackFloat2x16(eight[column / 2 % 4])[column % 2];
+    }
+    UNROLL for (uint r = 0; r < ROW_FRAGMENTS; r++) {
+        Weights weights;
+        UNROLL for (uint e = 0; e < A_LINES * LANE_COLUMNS; e++) {
+            uint place = element_place(uvec4(A_ORDER_0, A_ORDER_1, A_ORDER_2, A_ORDER_3), e);
+            uint row = r * A_LINES + place / LANE_COLUMNS, column = first_column + place % LANE_COLUMNS;
+            weights[e] = decoded[row * PART_TWOS + column / 2][column % 2];
         }
+        uint i = token_fragment * ROW_FRAGMENTS + r;
+        sums[i] = coopMatMulAdd(weights, tokens, sums[i]);
     }
 }
 
-void load_haul(uint haul) {
-    EACH_STEP(load_slots, haul)
-    UNROLL for (uint piece = 0; piece < RING; piece++) load_piece(haul, piece);
+// The decoded part times piece_halves.
+void multiply_piece(uint token_fragment) {
+    if (PART_PRODUCTS <= 2) {
+        UNROLL for (uint i = 0; i < PART_PRODUCTS; i++) multiply_columns(token_fragment, i * LANE_COLUMNS);
+        return;
+    }
+    // Lavapipe's lanes hold one column, and each product in the code takes it 0.4 s to compile.
+    [[dont_unroll]] for (uint i = 0; i < PART_PRODUCTS; i++) multiply_columns(token_fragment, i * LANE_COLUMNS);
 }
 
-void multiply_hauls() {
-    uint count = divide_up(arguments.k, W_STEPS * PASS_RUNS * RUN_COLUMNS);
-    uvec2 hauls = k_range(count);
-    uint haul = hauls.x + k_team;
-    last_haul = count - 1;
-    load_haul(min(haul, last_haul));
-    UNROLL for (uint i = 0; i < ROW_FRAGMENTS * TOKEN_FRAGMENTS; i++) sums[i] = Sums(0);
-    UNROLL for (uint t = 0; t < LANE_TOKENS; t++) x_bits[t] = 0;
-    fill_code_table(false);
-    // With one exit at the top, the compiler cannot sink the loads that run ahead below it.
-    [[dont_unroll]] for (; haul < hauls.y; haul += K_TEAMS) {
-        if (X_AHEAD == 0 && haul != hauls.x + k_team) load_haul(haul);
-        EACH_STEP(multiply_pass, haul)
-    }
+// The tokens that this thread loads: those of its fragments, or its share of the staging.
+#if STAGED
+const uint TEAM_THREADS = THREADS / K_TEAMS, TOKEN_QUADS = PASS_RUNS * PART_EIGHTS;
+const uint OWN_TOKENS = (TILE_TOKENS * TOKEN_QUADS + TEAM_THREADS - 1) / TEAM_THREADS;
+uint own_quad(uint i) { return (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID) % TEAM_THREADS + i * TEAM_THREADS; }
+uint own_token(uint i) { return TILE_TOKENS * TOKEN_QUADS % TEAM_THREADS == 0 ? own_quad(i) / TOKEN_QUADS : min(own_quad(i) / TOKEN_QUADS, TILE_TOKENS - 1); }
+#else
+const uint OWN_TOKENS = LANE_TOKENS;
+uint own_token(uint i) { return first_token + i * TOKEN_CLASSES; }
+#endif
+
+Address x_block, x_rows[OWN_TOKENS];
+
+// Eight columns of an own token: in a haul's pass, the first or second half of one of its runs.
+Eight load_activations(uint own, uint haul, uint pass, uint run, uint eight) {
+    uint first_run = haul * W_STEPS * PASS_RUNS + run;
+    if (X_PREPARED == 0)
+        return load_x(x_rows[own], 2 * first_run, 2 * STEP_RUNS * pass + eight, WHOLE_STEPS != 0 && PASS_RUNS <= STEP_RUNS);
+    uint first = PASS_IS_STEP ? haul * W_STEPS * PREPARED_STEP_QUADS + run
+                              : first_run / STEP_RUNS * PREPARED_STEP_QUADS + first_run % STEP_RUNS;
+    uint further = pass * PREPARED_STEP_QUADS + eight * TILE_TOKENS * STEP_RUNS;
+#if STAGED
+    // Where a thread's tokens are evenly spaced, the spacing goes into the load instructions.
+    bool even = TEAM_THREADS % TOKEN_QUADS == 0 && TILE_TOKENS * TOKEN_QUADS % TEAM_THREADS == 0;
+    first += own_token(even ? 0 : own) * STEP_RUNS;
+    if (even) further += own * (TEAM_THREADS / TOKEN_QUADS) * STEP_RUNS;
+#else
+    first += first_token * STEP_RUNS;
+    further += own * TOKEN_CLASSES * STEP_RUNS;
+#endif
+    return Eight(Words4(advance(x_block, 16 * first)).at[further], uvec4(0));
 }
 
 #include "guessed_gain.glsl"
+#if STAGED
+#include "fragment_staged.glsl"
+#else
+#include "fragment_unstaged.glsl"
+#endif
+#include "fragment_sums.glsl"
 
-// The tile's row that lies at a line of the staged sums.
-uint row_at(uint line) {
-    if (ROW_CLASSES == BAND_PAIRS && A_LINES == 2) return line;
-    uint fragment = line / FRAGMENT_ROWS % ROW_FRAGMENTS, in_fragment = line % FRAGMENT_ROWS;
-    uint in_lane = fragment * A_LINES + in_fragment / ROW_CLASSES;
-    uint pair = line / TEAM_ROWS * (TEAM_ROWS / 2) + in_fragment % ROW_CLASSES + in_lane / 2 * ROW_CLASSES;
-    return row_of(pair, in_lane % 2);
-}
-
-// Adds up the k teams' staged sums of one token fragment, in a fixed order, and stores them.
-void store_staged(uint fragment) {
-    const uint STRIDE = FRAGMENT_SUMS_STRIDE / 4, FOURS = TILE_ROWS / 4;
-    const uint TOKENS = TOKEN_TEAMS * FRAGMENT_TOKENS;
-    UNROLL for (uint first = 0; first < TOKENS * FOURS; first += THREADS) {
-        uint i = first + gl_LocalInvocationIndex, column = i / FOURS, four = i % FOURS;
-        if (TOKENS * FOURS % THREADS != 0 && column >= TOKENS) continue;
-        uint token = column / FRAGMENT_TOKENS * TEAM_TOKENS + fragment * FRAGMENT_TOKENS + column % FRAGMENT_TOKENS;
-        if (token >= tile_token_count) continue;
-        vec4 sum = staged_sums[column * STRIDE + four];
-        UNROLL for (uint team = 1; team < K_TEAMS; team++) sum += staged_sums[(team * TOKENS + column) * STRIDE + four];
-        // In this order no step overflows unless the result does.
-        precise vec4 values = sum * inverse_row_gains[four] * arguments.factor * inverse_gain(token_gains[token]);
-        if (ROW_CLASSES % 4 == 0) {
-            store_outputs(output_token(token), matrix_index, first_row + row_at(4 * four), values);
-            continue;
-        }
-        [[dont_unroll]] for (uint j = 0; j < 4; j++) {
-            store_output(output_token(token), matrix_index, first_row + row_at(4 * four + j), values.x);
-            values = values.yzwx;
-        }
-    }
-}
-
-void store_fragment(uint t) {
-    if (t > 0) barrier();
-    uint column = (k_team * TOKEN_TEAMS + token_team) * FRAGMENT_TOKENS;
-    UNROLL for (uint r = 0; r < ROW_FRAGMENTS; r++) {
-        uint place = column * FRAGMENT_SUMS_STRIDE + row_team * TEAM_ROWS + r * FRAGMENT_ROWS;
-        coopMatStore(sums[t * ROW_FRAGMENTS + r], staged_sums, place / 4, FRAGMENT_SUMS_STRIDE / 4,
-                     gl_CooperativeMatrixLayoutColumnMajor);
-    }
-    barrier();
-    store_staged(t);
+void multiply_all() {
+    UNROLL for (uint i = 0; i < ROW_FRAGMENTS * TOKEN_FRAGMENTS; i++) sums[i] = Sums(0);
+    multiply_hauls();
 }
 
 void multiply_tile() {
@@ -235,10 +173,12 @@ void multiply_tile() {
     w_run = lane / A_COLUMN_PERIOD % PASS_RUNS;
     x_run = lane / B_COLUMN_PERIOD % PASS_RUNS;
 
+    hauls = k_range(divide_up(arguments.k, W_STEPS * PASS_RUNS * RUN_COLUMNS));
+
     Address matrix = find_matrix(matrix_index);
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
         pairs[p] = find_pair(matrix, first_row / 2 + first_pair, p * ROW_CLASSES);
-        gains[p] = load_gains(matrix, first_row + row_of(first_pair + p * ROW_CLASSES, 0), GAINS_KIND);
+        gains[p] = load_gains(matrix, first_row + row_of(first_pair + p * ROW_CLASSES, 0), scales_stay_f16() ? F16_ROOTS : BF16_GAINS);
     }
     // Wanted only after the main loop, but asked for now, so that nothing waits for them.
     const uint OWN_ROWS = (TILE_ROWS + THREADS - 1) / THREADS;
@@ -253,25 +193,27 @@ void multiply_tile() {
         uint first_gain = prepared_steps(arguments.k) * PREPARED_STEP_QUADS * 4;
         token_gain = load_float(TYPE_F32, x_block, first_gain + gl_LocalInvocationIndex % TILE_TOKENS);
     } else {
-        UNROLL for (uint t = 0; t < LANE_TOKENS; t++) x_rows[t] = find_x(tile_token(first_token + t * TOKEN_CLASSES));
+        UNROLL for (uint t = 0; t < OWN_TOKENS; t++) x_rows[t] = find_x(tile_token(own_token(t)));
     }
 
     if (NARROWS) {
         guess_gains();
         [[dont_unroll]] for (uint attempt = 0;; attempt++) {
-            multiply_hauls();
+            multiply_all();
             if (attempt > 0 || guess_held()) break;
         }
     } else {
-        multiply_hauls();
+        multiply_all();
         if (gl_LocalInvocationIndex < TILE_TOKENS) token_gains[gl_LocalInvocationIndex] = token_gain;
     }
 
     UNROLL for (uint i = 0; i < OWN_ROWS; i++) {
         uint line = gl_LocalInvocationIndex + i * THREADS;
         vec2 both = widen(TYPE_BF16, row_gains[i]);
-        float gain = row_at(line) % BAND_ROWS < BAND_PAIRS ? both.x : both.y;
-        if (line < TILE_ROWS) inverse_row_gains[line / 4][line % 4] = inverse_gain(gain);
+        bool is_first = row_at(line) % BAND_ROWS < BAND_PAIRS;
+        float gain = is_first ? both.x : both.y, inverse_unit = is_first ? 1 / row_unit(0) : 1 / row_unit(1);
+        // A gain of 0 stands for a row of zeros.
+        if (line < TILE_ROWS) inverse_row_gains[line / 4][line % 4] = gain == 0 ? 0 : inverse_gain(gain) * inverse_unit;
     }
     // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live in
     // memory, which makes the whole kernel ten times slower.

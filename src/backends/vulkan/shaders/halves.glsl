@@ -1,65 +1,101 @@
-// Decoding slots to f16, two weights an instruction. Each row comes out times its gain.
+// Decoding slots to f16, two weights an instruction. A row comes out times its gain and its row_unit().
+//
+// Integer codes decode in one of two ways:
+//
+// Quick   Masked where they lie, the codes are subnormal f16s, and one multiply-add gives the weights.
+//         Scale and offset are each rounded to f16, and weights under 2^-6 of their row's largest lose
+//         bits to the subnormals' step. That is far inside the int8 precision, but not the f16 one.
+// EXACT   The group's code nearest to zero is subtracted first and the scales are worked out in f32, so
+//         each weight's error is in proportion to that weight. It takes half as many instructions again.
 
-// Two integers of up to 10 - shift bits, at `shift` in each half. The last place of the f16
-// 2^(10 - shift) is worth 2^-shift, so setting its exponent over them converts both. The bits of
-// `flip` are inverted first.
-f16vec2 integers_minus(uint fields, uint shift, uint zero, uint flip) {
-    uint exponent = (25 - shift) << 10;
-    precise f16vec2 difference = unpackFloat2x16(fields ^ opaque((exponent | flip) * 0x00010001u)) -
-                                 unpackFloat2x16((exponent | zero << shift) * 0x00010001u);
-    return difference;
+const bool SUBNORMAL_CODES = CODE == CODE_INTEGER && EXACT == 0;
+
+// Not a constant, since glslang writes invalid SPIR-V for one with nested logic.
+bool scales_stay_f16() {
+    if (EXACT != 0) return false;
+    if (SCALE == SCALE_F16) return HAS_OFFSET == 0;
+    return TWO_LEVELS;
 }
 
-const uint GAINS_KIND = SCALE == SCALE_F16 || TWO_LEVELS ? F16_GAINS : BF16_GAINS;
+// Where in a half each row's codes are put. Those of one field go to the top of their byte, where the
+// two rows lie side by side and so share their shifts.
+uint code_shift(uint row) { return HIGH_BITS == 0 && BITS < 8 ? 8 - (2 - row) * BITS : 0; }
+
+// The gain brings scales to the top of f16's range, so codes must shrink to keep the weights in it.
+float row_unit(uint row) {
+    if (DENSE) return 1;
+    return SUBNORMAL_CODES ? float(1u << code_shift(row)) / 16777216 : CODE == CODE_INTEGER ? 1.0 / 512 : TABLE_UNIT;
+}
+
+// The last place of 1024 is worth 1, so setting its exponent over two integers gives 1024 more than each.
+const uint TWO_1024S = 0x64006400u;
 
 struct HalfScales {
     f16vec2 scale, offset;
+    f16vec2 zero; // for EXACT: 1024 more than the code to subtract
 };
 
-HalfScales half_scales(Slot slot, uint pair_index, uint gains) {
-    f16vec2 half_gains = unpackFloat2x16(gains);
-    if (SCALE == SCALE_F16) {
-        precise f16vec2 scale = unpackFloat2x16(slot.record.x) * half_gains;
-        precise f16vec2 offset = unpackFloat2x16(slot.record.y) * half_gains;
-        return HalfScales(scale, offset);
-    }
+HalfScales scales_in_f16(Slot slot, uint pair_index, f16vec2 root) {
+    precise f16vec2 scale = unpackFloat2x16(TWO_LEVELS ? slot.outer.x : slot.record.x) * root * root;
+    precise f16vec2 offset = f16vec2(0);
+    vec2 units = vec2(row_unit(0), row_unit(1));
     if (TWO_LEVELS) {
         uvec2 bytes = record_bytes_of(slot, pair_index);
-        uint zero = SCALE == SCALE_INT8 ? 128 : 0;
-        precise f16vec2 scale = unpackFloat2x16(slot.outer.x) * half_gains;
-        precise f16vec2 offset = unpackFloat2x16(slot.outer.y) * -half_gains;
-        scale *= integers_minus(bytes.x, 0, zero, zero);
-        offset *= integers_minus(bytes.y, 0, 0, 0);
-        return HalfScales(scale, offset);
+        uint biased = TWO_1024S | (SCALE == SCALE_INT8 ? 0x00800080u : 0);
+        scale *= unpackFloat2x16(bytes.x ^ opaque(biased)) - unpackFloat2x16(biased);
+        f16vec2 small_offset = SUBNORMAL_CODES ? unpackFloat2x16(bytes.y) * f16vec2(units * 16777216)
+                                               : (unpackFloat2x16(bytes.y | TWO_1024S) - 1024.0hf) * f16vec2(units);
+        if (HAS_OFFSET != 0) offset = unpackFloat2x16(slot.outer.y) * root * -root * small_offset;
     }
-    Scales scales = slot_scales(slot, pair_index);
-    vec2 wide_gains = widen(TYPE_BF16, gains);
-    return HalfScales(f16vec2(scales.scale * wide_gains), f16vec2(scales.offset * wide_gains));
+    if (ZERO != 0 && HAS_OFFSET != 0) offset -= scale * f16vec2(units * ZERO);
+    if (ZERO != 0 && HAS_OFFSET == 0) offset = scale * f16vec2(units * -float(ZERO));
+    return HalfScales(scale, offset, f16vec2(0));
 }
 
-// T(code) of a quad's first two columns, or with a shift of 8 its last two.
-f16vec2 half_codes(Slot slot, uint row, uint four, uint byte_shift) {
-    if (CODE == CODE_E4M3)
-        return unpackFloat2x16(e4m3_as_halves(quad_codes(slot, row, four) >> byte_shift)) * 256.0hf;
-    if (HIGH_BITS != 0 || BITS == 8)
-        return integers_minus(quad_codes(slot, row, four) >> byte_shift & 0x00ff00ffu, 0, ZERO, 0);
-    // Codes of one field convert where they lie in their byte, so a word needs one shift in all.
-    uint quad = 2 * four + row, shift = quad * BITS % 8;
-    uint word = slot.low[quad * BITS / 8 % 4] >> byte_shift;
-    return integers_minus(word & (((1u << BITS % 16) - 1) << shift) * 0x00010001u, shift, ZERO, 0);
+HalfScales half_scales(Slot slot, uint pair_index, uint gain_bits) {
+    if (scales_stay_f16()) return scales_in_f16(slot, pair_index, unpackFloat2x16(gain_bits));
+    Scales wide = slot_scales(slot, pair_index);
+    vec2 gains = widen(TYPE_BF16, gain_bits), unit_gains = gains * vec2(row_unit(0), row_unit(1));
+    if (HAS_OFFSET == 0) wide.offset = vec2(0);
+    if (CODE != CODE_INTEGER || SUBNORMAL_CODES) {
+        vec2 offset = ZERO != 0 ? wide.offset - wide.scale * ZERO : wide.offset;
+        return HalfScales(f16vec2(wide.scale * gains), f16vec2(offset * unit_gains), f16vec2(0));
+    }
+    vec2 nearest = vec2(0);
+    if (HAS_OFFSET != 0) {
+        nearest = clamp(roundEven(-wide.offset / wide.scale), vec2(0), vec2(1u << BITS));
+        nearest = mix(nearest, vec2(0), lessThan(abs(wide.scale), vec2(1e-37)));
+    }
+    precise vec2 offset = wide.offset + nearest * wide.scale;
+    return HalfScales(f16vec2(wide.scale * unit_gains), f16vec2(offset * unit_gains), f16vec2(nearest + (1024 + ZERO)));
 }
 
-f16vec2 apply_scales(f16vec2 codes, f16vec2 scale, f16vec2 offset) {
-    return HAS_OFFSET != 0 ? fma(codes, scale, offset) : codes * scale;
+// A quad's first two codes, or with a `byte` of 1 its last two, `shift` bits up in their halves.
+uint code_fields(Slot slot, uint row, uint four, uint byte, uint shift) {
+    if (HIGH_BITS != 0 || BITS == 8) return quad_codes(slot, row, four) >> 8 * byte & 0x00ff00ffu;
+    uint quad = 2 * four + row, from = quad * BITS % 8 + 8 * byte, word = slot.low[quad * BITS / 8 % 4];
+    word = from >= shift ? word >> (from - shift) % 32 : word << (shift - from) % 32;
+    return word & (((1u << BITS % 16) - 1) << shift) * 0x00010001u;
+}
+
+f16vec2 two_weights(Slot slot, HalfScales scales, uint row, uint four, uint byte) {
+    precise f16vec2 codes;
+    if (CODE == CODE_E4M3) codes = unpackFloat2x16(e4m3_as_halves(quad_codes(slot, row, four) >> 8 * byte));
+    else if (SUBNORMAL_CODES) codes = unpackFloat2x16(code_fields(slot, row, four, byte, code_shift(row)));
+    else codes = unpackFloat2x16(code_fields(slot, row, four, byte, 0) ^ opaque(TWO_1024S)) - scales.zero[row];
+    f16vec2 scale = f16vec2(scales.scale[row]);
+    if (HAS_OFFSET == 0 && !(SUBNORMAL_CODES && ZERO != 0)) return codes * scale;
+    return fma(codes, scale, f16vec2(scales.offset[row]));
 }
 
 // The weights of four columns, for each row.
-f16mat2x4 half_weights(Slot slot, HalfScales scales, uint gains, uint four) {
+f16mat2x4 half_weights(Slot slot, HalfScales scales, uint gain_bits, uint four) {
     f16mat2x4 weights;
     if (CODE == CODE_TABLE) {
         uvec4 entries = look_up(slot, four);
         UNROLL for (uint column = 0; column < 4; column++) {
-            f16vec2 both = apply_scales(unpackFloat2x16(entries[column]), scales.scale, scales.offset);
+            f16vec2 both = unpackFloat2x16(entries[column]) * scales.scale;
+            if (HAS_OFFSET != 0) both += scales.offset;
             weights[0][column] = both.x;
             weights[1][column] = both.y;
         }
@@ -67,14 +103,12 @@ f16mat2x4 half_weights(Slot slot, HalfScales scales, uint gains, uint four) {
     }
     UNROLL for (uint row = 0; row < 2; row++) {
         Eight eight = slot.dense[2 * row + four / 2];
-        f16vec2 scale = f16vec2(scales.scale[row]), offset = f16vec2(scales.offset[row]);
         if (CODE == CODE_F16)
             weights[row] = f16vec4(unpackFloat2x16(eight.low[four % 2 * 2]), unpackFloat2x16(eight.low[four % 2 * 2 + 1]));
         else if (DENSE)
-            weights[row] = f16vec4(four_of(DENSE_TYPE, eight, four % 2) * widen(TYPE_BF16, gains)[row]);
+            weights[row] = f16vec4(four_of(DENSE_TYPE, eight, four % 2) * widen(TYPE_BF16, gain_bits)[row]);
         else
-            weights[row] = f16vec4(apply_scales(half_codes(slot, row, four, 0), scale, offset),
-                                   apply_scales(half_codes(slot, row, four, 8), scale, offset));
+            weights[row] = f16vec4(two_weights(slot, scales, row, four, 0), two_weights(slot, scales, row, four, 1));
     }
     return weights;
 }

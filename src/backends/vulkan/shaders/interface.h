@@ -15,7 +15,7 @@
     /* Operands. Aligned ones can be read in whole runs, and y written in fours, 16 bytes at a time. */ \
     X(12, W_PACKED) X(13, W_ALIGNED) X(14, X_TYPE) X(15, X_ALIGNED) X(16, X_PREPARED) \
     X(17, Y_TYPE) X(18, Y_ALIGNED) X(19, BIAS_TYPE) X(20, EXTRA_TYPE) X(21, EPILOGUE) \
-    X(22, EXPERTS) X(23, SWAPPED) X(53, BATCHED) X(54, TRICK) X(55, TEAMS_ARE_WHOLE) X(56, WHOLE_STEPS) \
+    X(22, EXPERTS) X(23, SWAPPED) X(53, BATCHED) X(54, TRICK) X(55, TEAMS_ARE_WHOLE) X(56, WHOLE_STEPS) X(57, EVEN_TEAMS) X(58, X_STAGED) X(59, EXACT) \
     /* The tile: what one lane holds, how many teams lie along each axis, and the whole. */ \
     X(24, LANE_PAIRS) X(25, LANE_TOKENS) X(26, ROW_TEAMS) X(27, TOKEN_TEAMS) X(28, K_TEAMS) \
     X(29, TILE_ROWS) X(30, TILE_TOKENS) \
@@ -29,7 +29,7 @@
     X(45, B_LINES) X(46, B_LINE_PERIOD) X(47, B_COLUMN_PERIOD) \
     X(48, B_ORDER_0) X(49, B_ORDER_1) X(50, B_ORDER_2) X(51, B_ORDER_3) \
     X(52, ROUNDING)  /* pm_input_rounding */
-#define CONSTANT_COUNT 57
+#define CONSTANT_COUNT 60
 
 /* Push constants: exactly the 128 bytes that every device has. Strides are in elements; those of
  * packed weights are in units of GAINS_BYTES, and w_stride then leads from band to band. */
@@ -48,6 +48,9 @@
 #define gather_first_row extra_stride
 #define gather_rows extra_batch_stride
 #define rounding_zero_point extra_stride
+#define touched_sectors_shift extra_stride
+
+#define SECTOR_BYTES 32U /* the least that a load brings into the cache */
 
 /* pm_dtype */
 #define TYPE_F32 0U
@@ -98,6 +101,12 @@ SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761
 #define FRAGMENT_SUMS_STRIDE (VALUE(TILE_ROWS) + 4U)
 #define FRAGMENT_SUMS_WORDS                                                                        \
     (VALUE(K_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(FRAGMENT_TOKENS) * FRAGMENT_SUMS_STRIDE)
+/* Before that the same memory may hold, for each k team, two parts of staged activations. */
+#define FRAGMENT_STAGED_WORDS                                                                      \
+    (VALUE(X_STAGED) * VALUE(K_TEAMS) * VALUE(TILE_TOKENS) * VALUE(FRAGMENT_DEPTH) *               \
+     (VALUE(LANE_COLUMNS) > 8U ? 16U : 8U) / VALUE(LANE_COLUMNS))
+#define FRAGMENT_EXCHANGE_WORDS                                                                    \
+    (FRAGMENT_SUMS_WORDS > FRAGMENT_STAGED_WORDS ? FRAGMENT_SUMS_WORDS : FRAGMENT_STAGED_WORDS)
 
 /* Prepared activations are f16, in blocks of TILE_TOKENS tokens:
  *     [step][half of a run][token][run of the step][8 columns], and then an f32 gain for each

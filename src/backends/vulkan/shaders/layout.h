@@ -7,8 +7,8 @@
  *     codes    [step][plane][pair][run of the step]
  *     groups   [group][pair]          a record with both rows' scales and offsets
  *     outer    [256 columns][pair]    f16 scales of both rows, then offsets; for two levels only
- *     gains    [pair]                 for each row a power of two that brings it into f16's range:
- *                                     both as f16, where the scales are, and then both as bf16
+ *     gains    [pair]                 for each row a power of two that brings its scales to the top
+ *                                     of f16's range: both square roots as f16, then both as bf16
  *
  * A plane holds 4, 2 or 1 of the slot's words, the lowest bits of the codes first; 8-bit codes take
  * two planes of 4. Four consecutive codes of a row are a quad, one in each byte of a word, in the

@@ -1,5 +1,6 @@
 // Reads the driver's order of a fragment's elements, by loading matrices that hold their own indices.
-// It then changes the elements one by one, as the fragment kernel would, and multiplies.
+// It then changes the elements one by one, as the fragment kernel would, and multiplies. The
+// weights are subnormal, as that kernel's codes are, so a driver that flushes them fails.
 //
 // y receives [operand][lane][MOST_ELEMENTS] indices, the two lengths, and the product as [token][row].
 #version 460
@@ -13,7 +14,7 @@
 const uint INDICES = (FRAGMENT_ROWS > FRAGMENT_TOKENS ? FRAGMENT_ROWS : FRAGMENT_TOKENS) * FRAGMENT_DEPTH;
 const uint RESULTS = FRAGMENT_ROWS * FRAGMENT_TOKENS;
 shared float16_t indices[INDICES];
-shared vec4 results[RESULTS / 4];
+shared uvec4 results[RESULTS / 4];
 
 void main() {
     uint lane = gl_SubgroupInvocationID;
@@ -28,7 +29,7 @@ void main() {
     coopMatLoad(b, indices, 0, FRAGMENT_DEPTH, gl_CooperativeMatrixLayoutColumnMajor);
     for (uint e = 0; e < min(a.length(), MOST_ELEMENTS); e++) {
         y.at[lane * MOST_ELEMENTS + e] = uint(a[e]);
-        a[e] = float16_t(probe_value(uint(a[e])));
+        a[e] = unpackFloat2x16(probe_value(uint(a[e]))).x * 2.0hf;
     }
     for (uint e = 0; e < min(b.length(), MOST_ELEMENTS); e++) {
         y.at[(THREADS + lane) * MOST_ELEMENTS + e] = uint(b[e]);
@@ -42,5 +43,5 @@ void main() {
     sums = coopMatMulAdd(a, b, sums);
     coopMatStore(sums, results, 0, FRAGMENT_ROWS / 4, gl_CooperativeMatrixLayoutColumnMajor);
     barrier();
-    for (uint i = lane; i < RESULTS; i += THREADS) y.at[lengths + 2 + i] = uint(results[i / 4][i % 4]);
+    for (uint i = lane; i < RESULTS; i += THREADS) y.at[lengths + 2 + i] = uint(uintBitsToFloat(results[i / 4][i % 4]) * 8388608);
 }

@@ -56,10 +56,10 @@ Pair find_pair(Address matrix, uint first, uint further) {
     return Pair(find_dense_row(matrix, row), second_row, index);
 }
 
-const uint F16_GAINS = 0, BF16_GAINS = 1;
+const uint F16_ROOTS = 0, BF16_GAINS = 1;
 
 uint load_gains(Address matrix, uint row, uint kind) {
-    if (CODE == CODE_F16) return kind == F16_GAINS ? 0x3c003c00u : 0x3f803f80u;
+    if (CODE == CODE_F16) return kind == F16_ROOTS ? 0x3c003c00u : 0x3f803f80u;
     uint first = (arguments.w_stride - 1) * (GAINS_BYTES / 4);
     return Words(find_band(matrix, row)).at[first + row % BAND_PAIRS * 2 + kind];
 }
@@ -192,6 +192,7 @@ Scales slot_scales(Slot slot, uint pair_index) {
 
 // One look-up serves a column of both rows. With a copy for each bank, look-ups never collide.
 shared uint code_table[TABLE_WORDS];
+const float TABLE_UNIT = 1.0 / 256; // of its f16 entries, as of e4m3_as_halves()
 
 int table_value(uint code) {
     uint word = code < 8 ? (code < 4 ? TABLE_0 : TABLE_1) : (code < 12 ? TABLE_2 : TABLE_3);
@@ -203,7 +204,7 @@ void fill_code_table(bool as_bytes) {
     if (CODE != CODE_TABLE) return;
     for (uint entry = gl_LocalInvocationIndex; entry < TABLE_ENTRIES; entry += THREADS) {
         ivec2 values = ivec2(table_value(entry & ((1u << BITS) - 1)), table_value(entry >> BITS));
-        uint word = as_bytes ? (values.x & 0xff) | (values.y & 0xff) << 16 : packHalf2x16(values);
+        uint word = as_bytes ? (values.x & 0xff) | (values.y & 0xff) << 16 : packHalf2x16(values * TABLE_UNIT);
         UNROLL for (uint copy = 0; copy < TABLE_COPIES; copy++)
             code_table[entry * TABLE_COPIES + (entry + copy) % TABLE_COPIES] = word;
     }
@@ -228,7 +229,7 @@ mat2x4 code_values(Slot slot, uint four) {
     if (CODE == CODE_TABLE) {
         uvec4 entries = look_up(slot, four);
         UNROLL for (uint column = 0; column < 4; column++) {
-            vec2 both = unpackHalf2x16(entries[column]);
+            vec2 both = unpackHalf2x16(entries[column]) / TABLE_UNIT;
             values[0][column] = both.x;
             values[1][column] = both.y;
         }

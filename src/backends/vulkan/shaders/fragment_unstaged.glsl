@@ -1,0 +1,47 @@
+// The fragment kernel's main loop where each lane loads its own activations. It has no barrier, which
+// suits few tokens.
+//
+// Without X_AHEAD, a haul's loads all go out at its start and other subgroups hide the wait. With it,
+// weights run a haul ahead and activations that many pieces, in a ring.
+
+const uint HAUL_PIECES = W_STEPS * PASS_PIECES, RING = X_AHEAD == 0 ? HAUL_PIECES : X_AHEAD;
+Eight pieces[RING * PIECE_EIGHTS];
+
+// Pieces past the haul's own are those of this team's next.
+void load_piece(uint haul, uint piece) {
+    uint pass = piece % HAUL_PIECES / PASS_PIECES, part = piece % PASS_PIECES / TOKEN_FRAGMENTS;
+    if (piece >= HAUL_PIECES) haul = existing_haul(haul + K_TEAMS);
+    UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
+        uint own = piece % TOKEN_FRAGMENTS * B_LINES + i / PART_EIGHTS;
+        pieces[piece % RING * PIECE_EIGHTS + i] = load_activations(own, haul, pass, x_run, part * PART_EIGHTS + i % PART_EIGHTS);
+    }
+}
+
+void multiply_pass(uint haul, uint pass) {
+    UNROLL for (uint part = 0; part < PARTS; part++) {
+        decode_part(pass, part);
+        if (X_AHEAD != 0 && part == PARTS - 1) load_slots(existing_haul(haul + K_TEAMS), pass);
+        UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
+            uint piece = (pass * PARTS + part) * TOKEN_FRAGMENTS + t;
+            UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++)
+                piece_halves[i] = narrow_eight(pieces[piece % RING * PIECE_EIGHTS + i], t * B_LINES + i / PART_EIGHTS);
+            if (X_AHEAD != 0) load_piece(haul, piece + X_AHEAD);
+            multiply_piece(t);
+        }
+    }
+}
+
+void load_haul(uint haul) {
+    EACH_STEP(load_slots, haul)
+    UNROLL for (uint piece = 0; piece < RING; piece++) load_piece(haul, piece);
+}
+
+void multiply_hauls() {
+    if (X_AHEAD != 0) load_haul(existing_haul(hauls.x + k_team));
+    fill_code_table(false);
+    // With one exit at the top, the compiler cannot sink the loads that run ahead below it.
+    [[dont_unroll]] for (uint haul = hauls.x + k_team; haul < hauls.y; haul += K_TEAMS) {
+        if (X_AHEAD == 0) load_haul(haul);
+        EACH_STEP(multiply_pass, haul)
+    }
+}
