@@ -13,7 +13,8 @@ static void scale_blocks(const problem *task, uint64_t line, double factor, floa
     const uint64_t lengths[] = {task->k, 32, 256, 0};
     uint64_t length = lengths[line % COUNT_OF(lengths)];
     if (!length) return;
-    uint64_t begin = line / COUNT_OF(lengths) % divide_up(task->k, length) * length;
+    uint64_t blocks = larger(divide_up(task->k, length), 1);
+    uint64_t begin = line / COUNT_OF(lengths) % blocks * length;
     scale_range(values, begin, smaller(begin + length, task->k), factor);
 }
 
@@ -37,6 +38,7 @@ static void make_for_rounding(const problem *task, uint64_t line, uint64_t strea
 
 void activations_make(const problem *task, uint64_t line, uint64_t stream, float *values) {
     uint64_t k = task->k;
+    if (!k) return;
     if (task->rounding != PM_INPUT_AS_IS) {
         make_for_rounding(task, line, stream, values);
         return;
