@@ -37,7 +37,8 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     VALUE(TABLE_COPIES) = 1;
     VALUE(W_PACKED) = w->packed;
     VALUE(WHOLE_STEPS) = job->k % STEP_COLUMNS == 0;
-    while (VALUE(W_STEPS) > 1 && pm_divide_up(job->k, STEP_COLUMNS) % VALUE(W_STEPS))
+    while (kernel->shader != PM_VK_ROWWISE && VALUE(W_STEPS) > 1 &&
+           pm_divide_up(job->k, STEP_COLUMNS) % VALUE(W_STEPS))
         VALUE(W_STEPS) /= 2;
     uint64_t strides = (job->m > 1 ? w->row_bytes : 0) | (w->count > 1 ? w->matrix_bytes : 0);
     VALUE(W_ALIGNED) = w->packed || ((w->offset | strides) % 16 == 0 && job->k % RUN_COLUMNS == 0);
@@ -100,38 +101,6 @@ static void set_grid(pm_vk_dispatch *dispatch, uint64_t x, uint64_t y, uint64_t 
     dispatch->grid[2] = (uint32_t)z;
 }
 
-/* x becomes an unpacked W and the other way round. The kernel swaps each output's place back. */
-static const char *swap_operands(const pm_job *job, pm_job *swapped) {
-    const pm_matrices *w = &job->w;
-    if (!pm_scheme_is_dense(&w->scheme)) return "only dense weights can trade places with x";
-    if (job->ids.memory) return "experts cannot trade places with x";
-    if (w->count > 1 && job->repeat > 1) return "broadcast weights cannot trade places with x";
-    if (job->m > BAND_ROWS) return "it is for weights of one band";
-    uint64_t w_size = w->scheme.bits / 8, x_size = pm_dtype_size(job->x.type);
-    if (w->count > 1 && w->matrix_bytes / w_size > UINT32_MAX)
-        return "the matrices lie too far apart";
-    *swapped = *job;
-    swapped->m = job->n;
-    swapped->n = job->m;
-    swapped->repeat = 1;
-    swapped->w = (pm_matrices){.memory = job->x.memory,
-                               .offset = job->x.offset,
-                               .matrix_bytes = job->x.batch_stride * x_size,
-                               .row_bytes = job->x.row_stride * x_size,
-                               .count = job->batch,
-                               .scheme = pm_dense_scheme(job->x.type)};
-    swapped->x = (pm_operand){.memory = w->memory,
-                              .offset = w->offset,
-                              .row_stride = w->packed ? pm_round_up(job->k, RUN_COLUMNS)
-                                                      : w->row_bytes / w_size,
-                              .batch_stride = w->count > 1 ? w->matrix_bytes / w_size : 0,
-                              .type = w_size == 4                     ? PM_F32
-                                      : w->scheme.code == PM_CODE_F16 ? PM_F16
-                                                                      : PM_BF16};
-    if (w->count == 1) swapped->bias.row_stride = 0;
-    return NULL;
-}
-
 /* As many copies of a code table as fit, up to one for each of shared memory's 32 banks. Filling
  * them is not worth it for a short k. */
 static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kernel *kernel) {
@@ -184,19 +153,12 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
     pm_operand prepared = {.row_stride = block_words,
                            .batch_stride = batches > 1 ? batch_words : 0};
     launch->prepared_bytes = 4 * batches * batch_words;
-    before->arguments.n = (uint32_t)job->n;
+    VALUE(COLUMN_ORDER) = main->kernel.constants[COLUMN_ORDER];
     before->arguments.k = (uint32_t)job->k;
     VALUE(BATCHED) = batches > 1;
     set_input(job, &job->x, before);
     set_plain_output(job, &prepared, before);
     set_grid(before, job->n, batches, 1);
-    if (main->kernel.constants[TRICK]) {
-        before->arguments.m = (uint32_t)job->m;
-        before->arguments.w_stride = main->arguments.w_stride;
-        before->arguments.touched_sectors_shift = main->kernel.constants[TRICK];
-        before->grid[0] +=
-            pm_divide_up(pm_divide_up(job->m, 16) << main->kernel.constants[TRICK], threads);
-    }
     set_input(job, &prepared, main);
     main->kernel.constants[X_ALIGNED] = true;
 }
@@ -224,6 +186,14 @@ static bool teams_are_even(const pm_vk_kernel *kernel, uint64_t k) {
            0;
 }
 
+static uint32_t column_order(const pm_vk_tile *tile, const pm_job *job) {
+    pm_vk_structure structure = tile->family->structure;
+    bool has_lanes = structure == PM_VK_VECTOR || structure == PM_VK_MATRIX;
+    if (!has_lanes || !pm_scheme_is_dense(&job->w.scheme) || job->k % STEP_COLUMNS)
+        return ORDER_RUNS;
+    return job->w.scheme.code == PM_CODE_F32 && job->x.type == PM_F32 ? ORDER_FOURS : ORDER_EIGHTS;
+}
+
 static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     const pm_vk_kernel *kernel = &tile->kernel;
     const pm_vk_family *family = tile->family;
@@ -231,6 +201,8 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     if (job->k > LONGEST_K) return "k is beyond 2^25";
     if (pm_vk_uses_integer_dot(family) && code != PM_CODE_INTEGER && code != PM_CODE_TABLE)
         return "the weights are not integers";
+    if (family->structure == PM_VK_ROWWISE_DOT && !pm_scheme_is_dense(&job->w.scheme))
+        return "it is for dense weights";
     if (family->structure == PM_VK_MATRIX && !job->w.packed && code != PM_CODE_F16)
         return "unpacked weights may not fit f16's range";
     if (family->structure == PM_VK_TILED && family->precision == PM_PRECISION_F32 &&
@@ -246,17 +218,13 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
 
 static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *tile,
                                 const pm_job *job, pm_vk_launch *launch) {
-    pm_job swapped;
     const char *declined = objection(tile, job);
-    if (!declined && tile->family->swaps) {
-        declined = swap_operands(job, &swapped);
-        job = &swapped;
-    }
     if (declined) return declined;
     pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
     main->kernel = tile->kernel;
     set_sizes(job, main);
     set_weights(job, main);
+    main->kernel.constants[COLUMN_ORDER] = column_order(tile, job);
     copy_table(device, job, &main->kernel);
     if (pm_vk_shared_bytes(&main->kernel) > device->base.limits.shared)
         return "it needs too much shared memory";
@@ -313,15 +281,12 @@ static Address address_of(const pm_memory *memory, uint64_t offset) {
 
 void pm_vk_launch_bind(const pm_job *job, Address prepared, Address partials,
                        pm_vk_launch *launch) {
-    Address w = address_of(job->w.memory, job->w.offset),
-            x = address_of(job->x.memory, job->x.offset);
-    bool swapped = launch->phases[PM_VK_MAIN].kernel.constants[SWAPPED];
+    Address x = address_of(job->x.memory, job->x.offset);
     pm_vk_arguments *main = &launch->phases[PM_VK_MAIN].arguments, *last = main;
-    main->w = swapped ? x : w;
-    main->x = swapped ? w : x;
+    main->w = address_of(job->w.memory, job->w.offset);
+    main->x = x;
     main->ids = address_of(job->ids.memory, job->ids.offset);
     if (launch->prepared_bytes) {
-        launch->phases[PM_VK_BEFORE].arguments.w = w;
         launch->phases[PM_VK_BEFORE].arguments.x = x;
         launch->phases[PM_VK_BEFORE].arguments.y = main->x = prepared;
     }

@@ -25,6 +25,8 @@ static const uint32_t vector_f32[] =
 #include "fragment.spv.inc"
 , fragment_staged[] =
 #include "fragment_staged.spv.inc"
+, rowwise[] =
+#include "rowwise.spv.inc"
 , prepare[] =
 #include "prepare.spv.inc"
 , finish[] =
@@ -53,6 +55,7 @@ static const struct shader {
     [PM_VK_TILED_I8] = {CODE_OF(tiled_i8), false},
     [PM_VK_FRAGMENT] = {CODE_OF(fragment), true},
     [PM_VK_FRAGMENT_STAGED] = {CODE_OF(fragment_staged), true},
+    [PM_VK_ROWWISE] = {CODE_OF(rowwise), true},
     [PM_VK_PREPARE] = {CODE_OF(prepare), true},
     [PM_VK_FINISH] = {CODE_OF(finish), false},
     [PM_VK_GATHER] = {CODE_OF(gather), false},

@@ -9,7 +9,7 @@
 static const char built_in[] =
     "vector_f32.1x1.1x1x1.w1x0,vector_f32.1x1.1x1x8.w2x0,vector_f32.2x4.1x1x8.w1x0,"
     "vector_f32.1x4.1x1x4.w1x0.k4,"
-    "vector_i8.1x1.1x1x16.w4x0,vector_i8.2x2.1x1x8.w4x0,swapped.1x1.1x1x16.w1x0,"
+    "vector_i8.1x1.1x1x16.w4x0,vector_i8.2x2.1x1x8.w4x0,rowwise.1x1.1x1x8.w1x0,"
     "tiled_f32.4x4.16x16x1.w1x1,tiled_i8.4x4.16x16x1.w1x1,"
     "fragment.2x2.1x1x16.w2x4,fragment.2x4.1x1x16.w2x8,fragment.2x8.1x1x8.w2x8,"
     "fragment.4x8.4x1x2.w1x2,direct.2x1.1x1x16.w2x2,"

@@ -6,7 +6,7 @@
 static const pm_vk_family families[] = {
     {"vector_f32", PM_VK_VECTOR, .precision = PM_PRECISION_F32},
     {"vector_i8", PM_VK_VECTOR, .precision = PM_PRECISION_INT8},
-    {"swapped", PM_VK_VECTOR, PM_PRECISION_F32, .swaps = true},
+    {"rowwise", PM_VK_ROWWISE_DOT, .precision = PM_PRECISION_F32},
     {"tiled_f32", PM_VK_TILED, .precision = PM_PRECISION_F32},
     {"tiled_i8", PM_VK_TILED, .precision = PM_PRECISION_INT8},
     {"fragment", PM_VK_MATRIX, PM_PRECISION_INT8, .prepares = true},
@@ -62,9 +62,23 @@ static const char *shape_vector(const pm_vk_device *device, pm_vk_tile *tile) {
         kernel->shader = subgroups ? PM_VK_VECTOR_I8_SUBGROUPS : PM_VK_VECTOR_I8;
     else
         kernel->shader = subgroups ? PM_VK_VECTOR_F32_SUBGROUPS : PM_VK_VECTOR_F32;
-    if (VALUE(TOKEN_TEAMS) != 1) return "a vector kernel has one team along the tokens";
     VALUE(TEAMS_ARE_WHOLE) = subgroups && device->physical.description.subgroup_size >= STEP_SLOTS;
-    return tile->family->swaps && VALUE(K_GROUPS) > 1 ? "a swapped product cannot split k" : NULL;
+    return VALUE(TOKEN_TEAMS) != 1 ? "a vector kernel has one team along the tokens" : NULL;
+}
+
+static const char *shape_rowwise(const pm_vk_device *device, pm_vk_kernel *kernel) {
+    kernel->shader = PM_VK_ROWWISE;
+    VALUE(THREADS) = STEP_SLOTS * VALUE(K_TEAMS);
+    VALUE(TILE_ROWS) = VALUE(LANE_PAIRS);
+    VALUE(TILE_TOKENS) = VALUE(LANE_TOKENS);
+    if (!pm_vk_has(device, PM_FEATURE_SUBGROUP) ||
+        VALUE(THREADS) % device->physical.description.subgroup_size)
+        return "it needs whole subgroups";
+    if (VALUE(ROW_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(K_GROUPS) != 1)
+        return "its teams all lie along k, in one workgroup";
+    return VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) > VALUE(THREADS)
+               ? "it has fewer threads than outputs"
+               : NULL;
 }
 
 static const char *shape_tiled(pm_vk_tile *tile) {
@@ -129,11 +143,13 @@ static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
         return "the device has no integer dot product in use";
     if (4 % VALUE(W_STEPS)) return "a haul has 1, 2 or 4 steps";
     pm_vk_structure structure = tile->family->structure;
-    const char *obstacle = structure == PM_VK_VECTOR  ? shape_vector(device, tile)
-                           : structure == PM_VK_TILED ? shape_tiled(tile)
-                                                      : shape_matrix(device, tile);
+    const char *obstacle = structure == PM_VK_VECTOR        ? shape_vector(device, tile)
+                           : structure == PM_VK_ROWWISE_DOT ? shape_rowwise(device, &tile->kernel)
+                           : structure == PM_VK_TILED       ? shape_tiled(tile)
+                                                            : shape_matrix(device, tile);
     if (obstacle) return obstacle;
-    if (VALUE(TILE_ROWS) % BAND_ROWS) return "its rows are not whole bands";
+    if (structure != PM_VK_ROWWISE_DOT && VALUE(TILE_ROWS) % BAND_ROWS)
+        return "its rows are not whole bands";
     if (VALUE(THREADS) > device->base.limits.threads) return "it has too many threads";
     if (pm_vk_shared_bytes(kernel) > device->base.limits.shared)
         return "it needs too much shared memory";
@@ -151,7 +167,6 @@ pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_ti
     if (!tile->family || !read_numbers(name + length, &tile->kernel))
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "\"%.64s\" spells no Vulkan route, as fragment.4x8.4x1x2.w1x4 does", name);
-    tile->kernel.constants[SWAPPED] = tile->family->swaps;
     *obstacle = shape_tile(device, tile);
     return PM_OK;
 }
@@ -164,6 +179,7 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     case PM_VK_VECTOR_F32_SUBGROUPS: return VECTOR_PARTIAL_WORDS(1, tokens);
     case PM_VK_VECTOR_I8: return staged + VECTOR_PARTIAL_WORDS((uint64_t)STEP_RUNS, 1);
     case PM_VK_VECTOR_I8_SUBGROUPS: return staged + VECTOR_PARTIAL_WORDS(1, tokens);
+    case PM_VK_ROWWISE: return (uint64_t)ROWWISE_PARTIAL_WORDS;
     case PM_VK_TILED_F32: return TILED_FLOAT_COLUMNS * (rows + tokens);
     /* For each run, four words of bytes and two of scales. */
     case PM_VK_TILED_I8: return (rows + tokens) * 6 * (TILED_BYTE_COLUMNS / RUN_COLUMNS);

@@ -12,7 +12,12 @@
 
 #include "backends/vulkan/device.h"
 
-typedef enum pm_vk_structure { PM_VK_VECTOR, PM_VK_TILED, PM_VK_MATRIX } pm_vk_structure;
+typedef enum pm_vk_structure {
+    PM_VK_VECTOR,
+    PM_VK_ROWWISE_DOT,
+    PM_VK_TILED,
+    PM_VK_MATRIX
+} pm_vk_structure;
 
 typedef struct pm_vk_family {
     const char *name;
@@ -21,7 +26,6 @@ typedef struct pm_vk_family {
         precision; /* PM_PRECISION_INT8: integer dot products, or halves.glsl's quick way */
     bool prepares; /* prepare.comp runs first */
     bool stages;   /* subgroups share x through shared memory */
-    bool swaps;    /* x and a dense W trade places, for few rows */
 } pm_vk_family;
 
 static inline bool pm_vk_uses_integer_dot(const pm_vk_family *family) {

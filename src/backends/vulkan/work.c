@@ -19,6 +19,7 @@ static double registers(const pm_vk_tile *tile, const pm_vk_kernel *kernel) {
     double slots = pairs * (VALUE(W_STEPS) * slot_registers(kernel) + 2);
     switch (tile->family->structure) {
     case PM_VK_VECTOR: return 20 + slots + 2 * pairs * tokens + 8 * pairs;
+    case PM_VK_ROWWISE_DOT: return 24 + 8 * VALUE(W_STEPS) * (pairs + tokens);
     case PM_VK_TILED: return 48 + 2 * pairs * tokens;
     case PM_VK_MATRIX: break;
     }

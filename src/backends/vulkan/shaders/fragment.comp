@@ -134,7 +134,8 @@ Address x_block, x_rows[OWN_TOKENS];
 Eight load_activations(uint own, uint haul, uint pass, uint run, uint eight) {
     uint first_run = haul * W_STEPS * PASS_RUNS + run;
     if (X_PREPARED == 0)
-        return load_x(x_rows[own], 2 * first_run, 2 * STEP_RUNS * pass + eight, WHOLE_STEPS != 0 && PASS_RUNS <= STEP_RUNS);
+        return load_x(x_rows[own], PASS_IS_STEP ? haul * W_STEPS * STEP_COLUMNS + first_column(run) : first_column(first_run),
+                      pass * STEP_COLUMNS + eight * EIGHT_GAP, WHOLE_STEPS != 0 && PASS_RUNS <= STEP_RUNS);
     uint first = PASS_IS_STEP ? haul * W_STEPS * PREPARED_STEP_QUADS + run
                               : first_run / STEP_RUNS * PREPARED_STEP_QUADS + first_run % STEP_RUNS;
     uint further = pass * PREPARED_STEP_QUADS + eight * TILE_TOKENS * STEP_RUNS;
@@ -213,7 +214,7 @@ void multiply_tile() {
         bool is_first = row_at(line) % BAND_ROWS < BAND_PAIRS;
         float gain = is_first ? both.x : both.y, inverse_unit = is_first ? 1 / row_unit(0) : 1 / row_unit(1);
         // A gain of 0 stands for a row of zeros.
-        if (line < TILE_ROWS) inverse_row_gains[line / 4][line % 4] = gain == 0 ? 0 : inverse_gain(gain) * inverse_unit;
+        if (line < TILE_ROWS) inverse_row_gains[line / 4][line % 4] = gain == 0 ? 0 : inverse_gain(gain) * inverse_unit * arguments.factor;
     }
     // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live in
     // memory, which makes the whole kernel ten times slower.

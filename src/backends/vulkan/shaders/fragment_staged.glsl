@@ -27,24 +27,28 @@ void stage_part(uint haul, uint part, uint target) {
     }
 }
 
-void multiply_pass(uint haul, uint pass) {
-    UNROLL for (uint part = 0; part < PARTS; part++) {
-        uint source = PARTS == 2 ? part : buffer_in_use;
-        stage_part(haul, pass * PARTS + part + 1, source ^ 1);
-        load_part(haul, pass * PARTS + part + 2);
-        decode_part(pass, part);
-        if (part == PARTS - 1) load_slots(existing_haul(haul + K_TEAMS), pass);
-        uint first = (2 * k_team + source) * PART_QUADS + first_token * TOKEN_QUADS + x_run * PART_EIGHTS;
-        UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
-            UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
-                uint token = (t * B_LINES + i / PART_EIGHTS) * TOKEN_CLASSES;
-                piece_halves[i] = exchange[first + token * TOKEN_QUADS + i % PART_EIGHTS];
-            }
-            multiply_piece(t);
+void multiply_part(uint haul, uint pass, uint part) {
+    uint source = PARTS == 2 ? part : buffer_in_use;
+    stage_part(haul, pass * PARTS + part + 1, source ^ 1);
+    load_part(haul, pass * PARTS + part + 2);
+    decode_part(pass, part);
+    if (part == PARTS - 1) load_slots(existing_haul(haul + K_TEAMS), pass);
+    uint first = (2 * k_team + source) * PART_QUADS + first_token * TOKEN_QUADS + x_run * PART_EIGHTS;
+    UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
+        UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
+            uint token = (t * B_LINES + i / PART_EIGHTS) * TOKEN_CLASSES;
+            piece_halves[i] = exchange[first + token * TOKEN_QUADS + i % PART_EIGHTS];
         }
-        buffer_in_use = source ^ 1;
-        barrier();
+        multiply_piece(t);
     }
+    buffer_in_use = source ^ 1;
+    barrier();
+}
+
+// Not a loop, which NVIDIA's compiler would leave rolled because of the barrier.
+void multiply_pass(uint haul, uint pass) {
+    multiply_part(haul, pass, 0);
+    if (PARTS > 1) multiply_part(haul, pass, 1);
 }
 
 void multiply_hauls() {

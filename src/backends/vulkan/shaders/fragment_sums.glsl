@@ -22,13 +22,14 @@ void store_staged(uint fragment) {
         vec4 sum = uintBitsToFloat(exchange[column * STRIDE + four]);
         UNROLL for (uint team = 1; team < K_TEAMS; team++) sum += uintBitsToFloat(exchange[(team * TOKENS + column) * STRIDE + four]);
         // In this order no step overflows unless the result does.
-        precise vec4 values = sum * inverse_row_gains[four] * arguments.factor * inverse_gain(token_gains[token]);
+        precise vec4 values = sum * inverse_row_gains[four] * inverse_gain(token_gains[token]);
+        Token place = output_token(token);
         if (ROW_CLASSES % 4 == 0) {
-            store_outputs(output_token(token), matrix_index, first_row + row_at(4 * four), values);
+            store_outputs(place, matrix_index, first_row + row_at(4 * four), values);
             continue;
         }
         [[dont_unroll]] for (uint j = 0; j < 4; j++) {
-            store_output(output_token(token), matrix_index, first_row + row_at(4 * four + j), values.x);
+            store_output(place, matrix_index, first_row + row_at(4 * four + j), values.x);
             values = values.yzwx;
         }
     }

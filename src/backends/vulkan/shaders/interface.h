@@ -15,7 +15,7 @@
     /* Operands. Aligned ones can be read in whole runs, and y written in fours, 16 bytes at a time. */ \
     X(12, W_PACKED) X(13, W_ALIGNED) X(14, X_TYPE) X(15, X_ALIGNED) X(16, X_PREPARED) \
     X(17, Y_TYPE) X(18, Y_ALIGNED) X(19, BIAS_TYPE) X(20, EXTRA_TYPE) X(21, EPILOGUE) \
-    X(22, EXPERTS) X(23, SWAPPED) X(53, BATCHED) X(54, TRICK) X(55, TEAMS_ARE_WHOLE) X(56, WHOLE_STEPS) X(57, EVEN_TEAMS) X(58, X_STAGED) X(59, EXACT) \
+    X(22, EXPERTS) X(23, COLUMN_ORDER) X(53, BATCHED) X(54, TRICK) X(55, TEAMS_ARE_WHOLE) X(56, WHOLE_STEPS) X(57, EVEN_TEAMS) X(58, X_STAGED) X(59, EXACT) \
     /* The tile: what one lane holds, how many teams lie along each axis, and the whole. */ \
     X(24, LANE_PAIRS) X(25, LANE_TOKENS) X(26, ROW_TEAMS) X(27, TOKEN_TEAMS) X(28, K_TEAMS) \
     X(29, TILE_ROWS) X(30, TILE_TOKENS) \
@@ -48,9 +48,6 @@
 #define gather_first_row extra_stride
 #define gather_rows extra_batch_stride
 #define rounding_zero_point extra_stride
-#define touched_sectors_shift extra_stride
-
-#define SECTOR_BYTES 32U /* the least that a load brings into the cache */
 
 /* pm_dtype */
 #define TYPE_F32 0U
@@ -65,6 +62,12 @@
 
 /* pm_input_rounding */
 #define ROUNDING_PER_TOKEN 1U
+
+/* Which 16 of a step's columns a lane takes. Quantized weights need a run, which has one scale.
+ * Dense ones are free to interleave the lanes, so that a load's 16 bytes follow its neighbour's. */
+#define ORDER_RUNS 0U
+#define ORDER_EIGHTS 1U /* with k in whole steps */
+#define ORDER_FOURS 2U  /* likewise, and both operands are f32 */
 
 #define EXPERTS_NONE 0U
 #define EXPERTS_BY_SLOT 1U   /* a workgroup takes one slot of one token */
@@ -85,12 +88,15 @@ SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761
 
 #define TABLE_ENTRIES (VALUE(CODE) == CODE_TABLE ? 1U << (2U * VALUE(BITS)) : 1U)
 #define TABLE_WORDS (TABLE_ENTRIES * VALUE(TABLE_COPIES))
-#define TOKEN_LIST_WORDS (VALUE(TILE_TOKENS) + 1U)
+#define TOKEN_LIST_WORDS (2U * VALUE(TILE_TOKENS) + 1U)
 
 /* The vector kernel stages one run of each token for each thread: four words of codes, two of
  * scale. */
 #define VECTOR_STAGED_RUNS (VALUE(THREADS) * VALUE(TILE_TOKENS))
 #define VECTOR_PARTIAL_WORDS(parts, tokens) (VALUE(K_TEAMS) * (parts) * (tokens)*VALUE(TILE_ROWS))
+
+/* For the smallest subgroups that we use. */
+#define ROWWISE_PARTIAL_WORDS (VALUE(THREADS) / 4U * VALUE(TILE_ROWS) * VALUE(TILE_TOKENS))
 
 /* Columns that the tiled kernel stages at a time, as floats or as bytes. */
 #define TILED_FLOAT_COLUMNS 32U

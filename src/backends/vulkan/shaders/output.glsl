@@ -18,12 +18,10 @@ Address find_y(Token token) {
 }
 
 // Zeros past k. With `inside`, the caller knows that an aligned row holds these elements.
-Eight load_x(Address row, uint index, uint further, bool inside) {
-    if (X_ALIGNED != 0 && !inside && index + further >= arguments.k / 8) return Eight(uvec4(0), uvec4(0));
-    return load_eight(X_TYPE, X_ALIGNED != 0, row, index, further);
+Eight load_x(Address row, uint first, uint further, bool inside) {
+    if (X_ALIGNED != 0 && !inside && first + further >= arguments.k) return Eight(uvec4(0), uvec4(0));
+    return load_eight(X_TYPE, X_ALIGNED != 0, row, first, further);
 }
-
-Eight load_x(Address row, uint index) { return load_x(row, index, 0, false); }
 
 float apply_epilogue(Token token, uint matrix, uint feature, float value) {
     if (BIAS_TYPE != TYPE_ABSENT && matrix < arguments.matrices) {
@@ -43,11 +41,6 @@ float apply_epilogue(Token token, uint matrix, uint feature, float value) {
 // Rows past m are dropped.
 void store_output(Token token, uint matrix, uint feature, float value) {
     if (feature >= arguments.m) return;
-    if (SWAPPED != 0) {
-        uint true_feature = token.row;
-        token.row = feature;
-        feature = true_feature;
-    }
     store_float(Y_TYPE, find_y(token), feature, apply_epilogue(token, matrix, feature, value));
 }
 

@@ -6,25 +6,23 @@
 uint matrix_index, first_row;
 uint tile_token_count; // from 1 to TILE_TOKENS
 
-shared uint listed_slots[TOKEN_LIST_WORDS];
-#define found_count listed_slots[TILE_TOKENS]
+shared Token listed_slots[TILE_TOKENS];
+shared uint found_count;
 
 uint batch_index() { return BATCHED != 0 ? workgroup().z / K_GROUPS : 0; }
 
-// Tokens past the tile's last read that one again, and are never stored.
-Token tile_token(uint index) {
-    index = min(index, tile_token_count - 1);
-    if (EXPERTS == EXPERTS_BY_MATRIX) {
-        uint slot = listed_slots[index];
-        return Token(slot / arguments.batch, slot % arguments.batch);
-    }
+Token token_at(uint index) {
+    if (EXPERTS == EXPERTS_BY_MATRIX) return listed_slots[index];
     uint first = workgroup().x * (EXPERTS == EXPERTS_BY_SLOT ? 1 : TILE_TOKENS);
     return Token(first + index, batch_index());
 }
 
-// Where its results go: partial sums have a batch of their own for each part of k.
+// Tokens past the tile's last read that one again, and are never stored.
+Token tile_token(uint index) { return token_at(TILE_TOKENS == 1 ? 0 : min(index, tile_token_count - 1)); }
+
+// Where a token's results go: partial sums have a batch of their own for each part of k.
 Token output_token(uint index) {
-    Token token = tile_token(index);
+    Token token = token_at(index);
     if (K_GROUPS > 1) token.batch = workgroup().z;
     return token;
 }
@@ -82,8 +80,10 @@ void compute_expert() {
     barrier();
     uint total = found_count;
     for (uint done = 0; done < total; done += TILE_TOKENS) {
-        for (; found != 0 && place < done + TILE_TOKENS; found &= found - 1)
-            listed_slots[place++ - done] = first + findLSB(found) * THREADS;
+        for (; found != 0 && place < done + TILE_TOKENS; found &= found - 1) {
+            uint slot = first + findLSB(found) * THREADS;
+            listed_slots[place++ - done] = Token(slot / arguments.batch, slot % arguments.batch);
+        }
         tile_token_count = min(total - done, TILE_TOKENS);
         barrier();
         compute_tile();

@@ -163,7 +163,7 @@ void load_slice(uint slice) {
         if (X_PIECES % THREADS != 0 && own(i) >= X_PIECES) continue;
         Address row = find_x(tile_token(own(i) % TILE_TOKENS));
         uint first = (slice * TOKEN_PIECES + own(i) / TILE_TOKENS) * PIECE_EIGHTS;
-        UNROLL for (uint e = 0; e < PIECE_EIGHTS; e++) pieces[i].eights[e] = load_x(row, first + e);
+        UNROLL for (uint e = 0; e < PIECE_EIGHTS; e++) pieces[i].eights[e] = load_x(row, 8 * first, 8 * e, false);
     }
 }
 

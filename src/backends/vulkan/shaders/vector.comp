@@ -66,7 +66,7 @@ Run load_run(uint token, uint first_haul) {
     uint lane = thread_index % STEP_SLOTS;
     uint run = (first_haul + lane / HAUL_RUNS * K_TEAMS) * HAUL_RUNS + lane % HAUL_RUNS;
     if (WHOLE_STEPS != 0) run = min(run, run_count() - 1);
-    return Run(Eight[2](load_x(row, 2 * run, 0, WHOLE_STEPS != 0), load_x(row, 2 * run, 1, WHOLE_STEPS != 0)));
+    return Run(Eight[2](load_x(row, first_column(run), 0, WHOLE_STEPS != 0), load_x(row, first_column(run), EIGHT_GAP, WHOLE_STEPS != 0)));
 }
 
 void stage_run(uint token, Run run) {
@@ -144,8 +144,8 @@ void multiply_step(uint haul, uint ahead) {
             weights[i] = weight_values(slot, slot_scales(slot, pairs[i / 2].index), 2 * eight + i % 2);
         }
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-            Eight x = load_x(find_x(tile_token(t)), 2 * (haul * W_STEPS * STEP_RUNS + run_in_step),
-                             2 * STEP_RUNS * ahead + eight, WHOLE_STEPS != 0);
+            Eight x = load_x(find_x(tile_token(t)), haul * W_STEPS * STEP_COLUMNS + first_column(run_in_step),
+                             ahead * STEP_COLUMNS + eight * EIGHT_GAP, WHOLE_STEPS != 0);
             UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
                 vec2 dots = four_of(X_TYPE, x, 0) * weights[2 * p];
                 sums[p * TILE_TOKENS + t] += dots + four_of(X_TYPE, x, 1) * weights[2 * p + 1];

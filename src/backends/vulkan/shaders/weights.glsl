@@ -80,15 +80,15 @@ Slot load_slot(Pair pair, uint first, uint further, uint run_in_step) {
     Slot slot;
     uint run = first * STEP_RUNS + run_in_step;
     if (DENSE) {
-        uint eights = 2 * STEP_RUNS * further;
+        uint columns = further * STEP_COLUMNS;
         if (W_ALIGNED != 0 && WHOLE_STEPS == 0) {
             // Past the row's end this reads the last run again: the activations are zero there.
             run = min(run + further * STEP_RUNS, run_count() - 1);
-            eights = 0;
+            columns = 0;
         }
         UNROLL for (uint i = 0; i < 4; i++) {
             Address row = i < 2 ? pair.band : pair.second_row;
-            slot.dense[i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, row, 2 * run, eights + i % 2);
+            slot.dense[i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, row, first_column(run), columns + i % 2 * EIGHT_GAP);
         }
         return slot;
     }

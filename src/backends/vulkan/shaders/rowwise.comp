@@ -1,0 +1,56 @@
+// The kernel for dense weights with few rows or one token. All threads lie along k, so both operands are
+// read in plain order and play the same part: one row of W against many tokens is the product of many
+// rows and one token with the operands swapped, and runs as fast.
+#version 460
+#extension GL_GOOGLE_include_directive : require
+#define WIDE_ADDRESSES 1
+#extension GL_KHR_shader_subgroup_arithmetic : require
+
+#include "common.glsl"
+#include "weights.glsl"
+#include "output.glsl"
+#include "share.glsl"
+
+const uint OUTPUTS = TILE_ROWS * TILE_TOKENS;
+shared float subgroup_sums[ROWWISE_PARTIAL_WORDS];
+
+Address w_rows[TILE_ROWS], x_rows[TILE_TOKENS];
+float sums[OUTPUTS];
+
+// `count` eights, a workgroup's width apart.
+void multiply_eights(uint column, uint count) {
+    Eight w[4 * TILE_ROWS], x[4 * TILE_TOKENS];
+    UNROLL for (uint i = 0; i < count; i++) {
+        UNROLL for (uint r = 0; r < TILE_ROWS; r++)
+            w[4 * r + i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, w_rows[r], column, 8 * THREADS * i);
+        UNROLL for (uint t = 0; t < TILE_TOKENS; t++) x[4 * t + i] = load_x(x_rows[t], column, 8 * THREADS * i, true);
+    }
+    UNROLL for (uint i = 0; i < count; i++) {
+        UNROLL for (uint o = 0; o < OUTPUTS; o++) {
+            Eight row = w[o % TILE_ROWS * 4 + i], token = x[o / TILE_ROWS * 4 + i];
+            sums[o] += dot(four_of(DENSE_TYPE, row, 0), four_of(X_TYPE, token, 0)) +
+                       dot(four_of(DENSE_TYPE, row, 1), four_of(X_TYPE, token, 1));
+        }
+    }
+}
+
+void multiply_tile() {
+    UNROLL for (uint r = 0; r < TILE_ROWS; r++) w_rows[r] = find_dense_row(find_matrix(matrix_index), first_row + r);
+    UNROLL for (uint t = 0; t < TILE_TOKENS; t++) x_rows[t] = find_x(tile_token(t));
+    UNROLL for (uint o = 0; o < OUTPUTS; o++) sums[o] = 0;
+    uint column = 8 * gl_LocalInvocationIndex;
+    [[dont_unroll]] for (; column + 8 * THREADS * (W_STEPS - 1) < arguments.k; column += 8 * THREADS * W_STEPS)
+        multiply_eights(column, W_STEPS);
+    [[dont_unroll]] for (; W_STEPS > 1 && column < arguments.k; column += 8 * THREADS) multiply_eights(column, 1);
+
+    UNROLL for (uint o = 0; o < OUTPUTS; o++) {
+        float sum = subgroupAdd(sums[o]);
+        if (subgroupElect()) subgroup_sums[gl_SubgroupID * OUTPUTS + o] = sum;
+    }
+    barrier();
+    uint o = gl_LocalInvocationIndex;
+    if (o >= OUTPUTS || o / TILE_ROWS >= tile_token_count) return;
+    float sum = 0;
+    for (uint i = 0; i < gl_NumSubgroups; i++) sum += subgroup_sums[i * OUTPUTS + o];
+    store_output(output_token(o / TILE_ROWS), matrix_index, first_row + o % TILE_ROWS, sum);
+}
