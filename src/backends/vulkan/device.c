@@ -80,6 +80,10 @@ static pm_status adopt_engines(pm_vk_device *device, const pm_vulkan_device *eng
     PM_TRY(pm_vk_physical_examine(&device->vk, engine->physical_device, device->base.settings,
                                   physical, error));
     PM_TRY(require_usable(&physical->description, error));
+    if (physical->needs_wide_addresses && !(enabled & (PM_FEATURE_SUBGROUP | PM_FEATURE_MATRIX)))
+        return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
+                       "cannot use %s without shaderInt64: turn on the feature \"subgroup\"",
+                       physical->description.name);
     snprintf(physical->description.id, sizeof physical->description.id, "vulkan");
     pm_vk_physical_drop(physical, ~enabled, NULL);
     physical->queue_family = engine->queue_family;

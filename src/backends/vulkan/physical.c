@@ -114,6 +114,8 @@ static bool find_fragment_shape(const pm_vk_api *api, pm_vk_physical *physical) 
 static void deny_broken_features(const property_chain *properties, pm_vk_physical *physical) {
     uint32_t lanes = properties->v11.subgroupSize;
     if (properties->v12.driverID != VK_DRIVER_ID_MESA_LLVMPIPE) return;
+    /* Its compiler overruns its stack when more than 8 lanes each make an address of two words. */
+    physical->needs_wide_addresses = lanes > 8;
     if (lanes != 8)
         pm_vk_physical_drop(physical, PM_FEATURE_MATRIX,
                             "matrix is off: lavapipe's crashes unless subgroups have 8 lanes");
@@ -301,7 +303,8 @@ pm_status pm_vk_physical_create_device(const pm_vk_api *api, const pm_vk_physica
         .dot = {.shaderIntegerDotProduct = true},
         .matrix = {.cooperativeMatrix = true},
         .statistics = {.pipelineExecutableInfo = true}};
-    features.base.features.shaderInt64 = matrix || (physical->features & PM_FEATURE_SUBGROUP);
+    features.base.features.shaderInt64 =
+        matrix || physical->needs_wide_addresses || (physical->features & PM_FEATURE_SUBGROUP);
     link_features(&features, physical->features, physical->has_statistics);
 
     const char *extensions[5];

@@ -20,6 +20,7 @@ typedef struct pm_vk_physical {
     uint32_t timestamp_bits;
     double timestamp_seconds;
     bool has_statistics, is_portability_subset;
+    bool needs_wide_addresses; /* shaderInt64 is on, and every shader holds its addresses in it */
     pm_vk_fragment_shape fragment; /* with PM_FEATURE_MATRIX: f16 operands, f32 sums */
     VkPhysicalDeviceMemoryProperties memory;
 } pm_vk_physical;

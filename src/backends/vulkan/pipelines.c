@@ -37,6 +37,20 @@ static const uint32_t vector_f32[] =
 #include "round.spv.inc"
 , probe[] =
 #include "probe.spv.inc"
+, vector_f32_wide[] =
+#include "vector_f32_wide.spv.inc"
+, vector_i8_wide[] =
+#include "vector_i8_wide.spv.inc"
+, tiled_f32_wide[] =
+#include "tiled_f32_wide.spv.inc"
+, tiled_i8_wide[] =
+#include "tiled_i8_wide.spv.inc"
+, finish_wide[] =
+#include "finish_wide.spv.inc"
+, gather_wide[] =
+#include "gather_wide.spv.inc"
+, round_wide[] =
+#include "round_wide.spv.inc"
 ;
 /* clang-format on */
 
@@ -61,6 +75,17 @@ static const struct shader {
     [PM_VK_GATHER] = {CODE_OF(gather), false},
     [PM_VK_ROUND] = {CODE_OF(round_input), false},
     [PM_VK_PROBE] = {CODE_OF(probe), true},
+};
+
+/* Of the shaders that do without 64-bit integers, the variants that hold addresses in them. */
+static const struct shader wide_shaders[PM_VK_SHADER_COUNT] = {
+    [PM_VK_VECTOR_F32] = {CODE_OF(vector_f32_wide), false},
+    [PM_VK_VECTOR_I8] = {CODE_OF(vector_i8_wide), false},
+    [PM_VK_TILED_F32] = {CODE_OF(tiled_f32_wide), false},
+    [PM_VK_TILED_I8] = {CODE_OF(tiled_i8_wide), false},
+    [PM_VK_FINISH] = {CODE_OF(finish_wide), false},
+    [PM_VK_GATHER] = {CODE_OF(gather_wide), false},
+    [PM_VK_ROUND] = {CODE_OF(round_wide), false},
 };
 
 struct pm_vk_pipeline {
@@ -120,6 +145,8 @@ static void log_statistics(const pm_vk_device *device, VkPipeline pipeline,
 
 static VkResult compile(pm_vk_device *device, const pm_vk_kernel *kernel, VkPipeline *pipeline) {
     const struct shader *shader = &shaders[kernel->shader];
+    if (device->physical.needs_wide_addresses && wide_shaders[kernel->shader].code)
+        shader = &wide_shaders[kernel->shader];
     VkShaderModuleCreateInfo module_info = {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
                                             .codeSize = shader->size,
                                             .pCode = shader->code};

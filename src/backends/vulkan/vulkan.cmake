@@ -5,6 +5,10 @@ pm_add_shader(packmul_objects fragment_staged SOURCE ${shaders}/fragment.comp DE
 foreach(name rowwise prepare finish gather round probe)
   pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/${name}.comp)
 endforeach()
+foreach(name finish gather round)
+  pm_add_shader(packmul_objects ${name}_wide SOURCE ${shaders}/${name}.comp
+                DEFINES WIDE_ADDRESSES=1)
+endforeach()
 set(arithmetics f32 i8)
 set(switches 0 1)
 foreach(arithmetic integer_dot IN ZIP_LISTS arithmetics switches)
@@ -14,5 +18,9 @@ foreach(arithmetic integer_dot IN ZIP_LISTS arithmetics switches)
                 DEFINES INTEGER_DOT=${integer_dot} SUBGROUPS=0)
   pm_add_shader(packmul_objects vector_${arithmetic}_subgroups SOURCE ${shaders}/vector.comp
                 DEFINES INTEGER_DOT=${integer_dot} SUBGROUPS=1)
+  pm_add_shader(packmul_objects tiled_${arithmetic}_wide SOURCE ${shaders}/tiled.comp
+                DEFINES INTEGER_DOT=${integer_dot} WIDE_ADDRESSES=1)
+  pm_add_shader(packmul_objects vector_${arithmetic}_wide SOURCE ${shaders}/vector.comp
+                DEFINES INTEGER_DOT=${integer_dot} SUBGROUPS=0 WIDE_ADDRESSES=1)
 endforeach()
 target_compile_definitions(packmul_objects PRIVATE PM_HAVE_VULKAN)
