@@ -105,10 +105,10 @@ static fixture *open_with_routes(void **state, const char *limits) {
                                         {1, 4, 0, 0},
                                         {1.5, UINT64_MAX, 0, 100000}};
     static const pm_route routes[] = {
-        [EXACT] = {"exact", "plain", PM_PRECISION_F32, assess, &all_habits[EXACT]},
-        [HALF] = {"half", "tiled", PM_PRECISION_F16, assess, &all_habits[HALF]},
-        [FEW] = {"few", "vector", PM_PRECISION_INT8, assess, &all_habits[FEW]},
-        [GREEDY] = {"greedy", "tiled", PM_PRECISION_INT8, assess, &all_habits[GREEDY]},
+        [EXACT] = {"exact", "plain", PM_PRECISION_F32, 0, assess, &all_habits[EXACT]},
+        [HALF] = {"half", "tiled", PM_PRECISION_F16, 0, assess, &all_habits[HALF]},
+        [FEW] = {"few", "vector", PM_PRECISION_INT8, 0, assess, &all_habits[FEW]},
+        [GREEDY] = {"greedy", "tiled", PM_PRECISION_INT8, 0, assess, &all_habits[GREEDY]},
     };
     fixture *f = fixture_open(state, limits);
     pm_device *device = f->context->device;
