@@ -6,7 +6,8 @@
  *
  * Errors    A function that can fail returns a pm_status and, if `error` is not NULL, writes a
  *           message that names the cause. A failed call changes nothing, unless it says otherwise,
- *           and sets the handle it was to return to NULL. The library never aborts or prints.
+ *           and sets the handle it was to return to NULL. The library never aborts, and prints
+ *           nothing but the table that $PACKMUL_PROFILE asks for.
  * Structs   A struct that starts with `struct_size` may grow in later releases. Start it from
  *           PM_INIT(type), also where the library fills it. Zero is every field's default. The
  *           other structs never change.
@@ -122,6 +123,10 @@ typedef void (*pm_parallel_for_fn)(void *user, size_t count,
 
 typedef struct pm_vulkan_device pm_vulkan_device;
 
+typedef enum pm_context_flag {
+    PM_CONTEXT_UNTUNED = 1 << 0 /* does not load saved plans, as with $PACKMUL_UNTUNED=1 */
+} pm_context_flag;
+
 typedef struct pm_context_options {
     size_t struct_size;
     /* "auto", "cpu", "vulkan", "vulkan:N" or "metal". NULL: $PACKMUL_DEVICE, or else "auto".
@@ -141,6 +146,10 @@ typedef struct pm_context_options {
     void *parallel_for_user;
     const pm_vulkan_device *vulkan; /* an engine's own device, in place of `device` */
     uint64_t threads;               /* for packing and CPU products; 0: the usable cores */
+    /* The folder for plans and the self-check's results. NULL: $XDG_CACHE_HOME/packmul, or else
+     * ~/.cache/packmul. "": nothing is read or saved. */
+    const char *cache;
+    uint64_t flags; /* pm_context_flag bits */
 } pm_context_options;
 
 /* Lists the devices without opening them. The CPU is always there; a missing driver is logged as
@@ -361,6 +370,13 @@ typedef enum pm_input_rounding {
     PM_INPUT_INT8_STATIC = 2     /* they are input_scale and input_zero_point */
 } pm_input_rounding;
 
+typedef enum pm_product_flag {
+    /* On one device and build, a token's output bits depend neither on n, the batches, its position
+     * and the other tokens, nor on tuning. */
+    PM_PRODUCT_BATCH_INVARIANT = 1 << 0,
+    PM_PRODUCT_UNTUNED = 1 << 1 /* the planner goes by its estimates alone */
+} pm_product_flag;
+
 /* y = x * W^T + bias, then times silu(x * gate^T + gate_bias) or plus residual. A view whose buffer
  * is NULL is absent. y must not overlap itself or an input, except that it may be the very same
  * view as `residual`. Sizes and strides are below 2^31 and 2^32. n may be 0, and nothing is done.
@@ -401,6 +417,7 @@ typedef struct pm_product {
     int32_t input_zero_point;
 
     const char *route; /* forces a route by name; NULL lets the planner choose */
+    uint64_t flags;    /* pm_product_flag bits */
 } pm_product;
 
 /* y[i] = row ids[i] of the weight, exactly if y is f32. An id that names no row gives zeros. */
@@ -455,6 +472,7 @@ typedef struct pm_route_info {
     double estimated_seconds;
     uint64_t scratch_bytes;
     pm_precision precision; /* the strictest that it meets */
+    bool miscomputes; /* the self-check has caught its family, so it runs only if it is forced */
 } pm_route_info;
 
 PM_API size_t pm_route_count(const pm_context *context);
@@ -464,6 +482,84 @@ PM_API pm_status pm_route_describe(const pm_context *context, size_t index,
 /* The index of the route that recording this product would use. */
 PM_API pm_status pm_route_choose(const pm_context *context, const pm_product *product,
                                  size_t *index, pm_error *error);
+
+typedef enum pm_basis {
+    PM_BASIS_ESTIMATE = 0,  /* the cost model expects it to be the fastest */
+    PM_BASIS_PLAN = 1,      /* tuning found it */
+    PM_BASIS_INVARIANT = 2, /* the fastest by estimate in the weight's one order of summation */
+    PM_BASIS_FORCED = 3
+} pm_basis;
+
+typedef struct pm_route_choice {
+    size_t struct_size;
+    size_t index;
+    uint64_t jobs;            /* the pieces that the product is computed in */
+    uint64_t first_n, last_n; /* the plan's interval; 0 on any other basis */
+    pm_basis basis;
+} pm_route_choice;
+
+/* The same as pm_route_choose(), with the reason. */
+PM_API pm_status pm_route_explain(const pm_context *context, const pm_product *product,
+                                  pm_route_choice *choice, pm_error *error);
+
+/* ---- Tuning --------------------------------------------------------------------------------- */
+
+/* A plan names the route for one shape of weight, one precision and an interval of n. Plans apply
+ * to products that are recorded afterwards. A context loads its device's plans when it opens. */
+
+typedef struct pm_tune_shape {
+    size_t struct_size;
+    const char *format;
+    uint64_t m, k;
+    uint64_t count; /* matrices; 0 means 1 */
+    uint64_t slots; /* experts for each token; 0: no experts, and each matrix has its own x */
+    const uint64_t *tokens; /* the n to measure, in any order; NULL: steps from 1 to 2048 */
+    size_t token_count;
+    pm_precision precision;
+    bool unpacked; /* f32, f16 or bf16 in a buffer, as pm_product.unpacked */
+} pm_tune_shape;
+
+/* What was measured at one n. Its strings live as long as the context. */
+typedef struct pm_tune_result {
+    size_t struct_size;
+    size_t shape; /* its index */
+    uint64_t n;
+    uint64_t first_n, last_n; /* the plan's interval; UINT64_MAX: it has no end */
+    const char *route, *default_route;
+    double seconds, default_seconds; /* of one product; the latter NaN if that route was wrong */
+    uint64_t candidates;
+} pm_tune_result;
+
+typedef struct pm_tune_options {
+    size_t struct_size;
+    /* About how long to measure, for all shapes together; 0 means 30. Compiling comes on top. If it
+     * runs out, the largest n get no plan. */
+    double seconds;
+    pm_progress_fn progress;
+    void *progress_user;
+    /* Told of each plan, on the calling thread, once its shape is done. */
+    void (*report)(void *user, const pm_tune_result *result);
+    void *report_user;
+} pm_tune_options;
+
+/* Times routes on random weights of these shapes, then uses and saves the winners. The device
+ * should be idle otherwise. What was found before a failure or a cancellation is kept. A cache that
+ * cannot be written costs a warning. `options` may be NULL. */
+PM_API pm_status pm_tune(pm_context *context, const pm_tune_shape *const *shapes, size_t count,
+                         const pm_tune_options *options, pm_error *error);
+
+/* The context's plans as text, which every later release can import. Free it with pm_text_release.
+ */
+PM_API pm_status pm_plans_export(const pm_context *context, char **text, pm_error *error);
+PM_API void pm_text_release(char *text);
+
+typedef enum pm_import_flag { PM_IMPORT_ANY_DEVICE = 1 << 0 } pm_import_flag;
+
+/* Uses and saves the plans that `text` has for a device of this name, whatever driver and build
+ * they were made with. Those for routes that the device lacks are passed over, and it fails if none
+ * is left. `flags` are pm_import_flag bits. `count`, unless NULL, receives how many were taken. */
+PM_API pm_status pm_plans_import(pm_context *context, const char *text, uint64_t flags,
+                                 size_t *count, pm_error *error);
 
 /* ---- Sharing a Vulkan device with an engine ------------------------------------------------- */
 

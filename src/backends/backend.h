@@ -6,6 +6,7 @@
 
 #include "core/error.h"
 #include "core/tile.h"
+#include "plan/profile.h"
 #include "plan/route.h"
 
 typedef struct pm_backend pm_backend;
@@ -56,6 +57,7 @@ struct pm_device {
     pm_description description;
     pm_limits limits; /* the lower of the device's and the settings' */
     pm_rates rates;
+    uint64_t kernel_signature; /* changes with the kernels, unless description.driver does */
     const pm_route *routes; /* one of PM_PRECISION_F32 applies to every product, with no scratch */
     size_t route_count;
 };
@@ -121,6 +123,10 @@ struct pm_job {
     uint64_t call;
     const pm_route *route;
     double estimated_seconds;
+    /* Unless it is NULL, `wait` leaves the job's time on the device here. Jobs that ran side by
+     * side share theirs. All jobs of a program have one, or none has. */
+    double *measured_seconds;
+    pm_profile_entry profile; /* the core's own */
     struct {
         uint64_t first_row, rows;
     } gather;

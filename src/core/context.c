@@ -8,6 +8,8 @@
 
 static void destroy_context(void *object) {
     pm_context *context = object;
+    pm_profile_close(context->profile, context->device->description.name);
+    pm_planner_close(&context->planner);
     context->device->backend->close(context->device);
     free(context);
 }
@@ -30,6 +32,8 @@ pm_status pm_context_open(const pm_context_options *options, pm_context **contex
     const pm_description *description = &opened->device->description;
     pm_log(&opened->settings.log, PM_LOG_INFO, "opened %s (%s), with %zu host threads",
            description->id, description->name, opened->settings.threads);
+    pm_planner_open(opened, ours.cache, !(ours.flags & PM_CONTEXT_UNTUNED));
+    if (pm_environment_flag("PACKMUL_PROFILE")) opened->profile = pm_profile_open();
     *context = opened;
     return PM_OK;
 }

@@ -4,11 +4,14 @@
 
 #include "backends/backend.h"
 #include "core/handle.h"
+#include "plan/planner.h"
 
 struct pm_context {
     pm_handle handle;
     pm_settings settings;
     pm_device *device;
+    pm_planner planner;
+    pm_profile *profile; /* NULL unless $PACKMUL_PROFILE asks for one */
     atomic_bool lost;
 };
 

@@ -4,6 +4,7 @@
 
 #include "core/numbers.h"
 
+#include <stdio.h>
 #include <stdlib.h>
 
 /* A cut that saves less than this only adds the fixed cost of another job. */
@@ -16,7 +17,40 @@ pm_split pm_split_in_half(const pm_block *block, pm_cut cut) {
     return (pm_split){cut, length > grain ? pm_round_up(length / 2, grain) : 0};
 }
 
-static pm_status append(pm_lowering *lowering, pm_job job, pm_choice choice, pm_error *error) {
+static pm_plan_key key_of(const pm_lowering *lowering, const pm_block *block) {
+    static const char *const type_names[] = {"f32", "f16", "bf16"};
+    const pm_block *whole = &lowering->whole;
+    const pm_weight *weight = block->weight ? block->weight : whole->weight;
+    pm_plan_key key = {.m = whole->m,
+                       .k = whole->k,
+                       .matrices = whole->matrices,
+                       .batch = whole->batch,
+                       .kind = !weight                              ? PM_PLAN_UNPACKED
+                               : whole->regions[PM_ROLE_IDS].buffer ? PM_PLAN_EXPERTS
+                                                                    : PM_PLAN_PACKED,
+                       .precision = lowering->request.precision};
+    snprintf(key.format, sizeof key.format, "%s",
+             weight ? weight->shape.format.name
+                    : type_names[whole->regions[PM_ROLE_UNPACKED].type]);
+    return key;
+}
+
+/* Each job counts as the part of a product that it computes. */
+static pm_profile_entry profile_entry(const pm_lowering *lowering, const pm_block *block,
+                                      const pm_route *route) {
+    static const char *const chores[] = {
+        [PM_JOB_GATHER] = "(gather)", [PM_JOB_ROUND] = "(round x)", [PM_JOB_COPY] = "(copy)"};
+    const pm_block *whole = &lowering->whole;
+    pm_plan_key key = key_of(lowering, block);
+    double size = (double)whole->m * (double)whole->n * (double)whole->batch;
+    double share = (double)block->m * (double)block->n * (double)block->batch / size;
+    return (pm_profile_entry){pm_profile_row_for(lowering->list->profile, &key, whole->n,
+                                                 route ? route->name : chores[block->kind]),
+                              block->kind == whole->kind ? share : 1, 0};
+}
+
+static pm_status append(pm_lowering *lowering, const pm_block *block, pm_choice choice,
+                        pm_error *error) {
     pm_summary *summary = &lowering->summary;
     summary->job_count++;
     summary->seconds += choice.seconds;
@@ -26,6 +60,7 @@ static pm_status append(pm_lowering *lowering, pm_job job, pm_choice choice, pm_
     if (lowering->dry) return PM_OK;
 
     pm_job_list *list = lowering->list;
+    pm_job job = pm_block_job(block);
     if (list->count == list->capacity) {
         size_t capacity = pm_max(2 * list->capacity, 4);
         pm_job *jobs =
@@ -38,6 +73,7 @@ static pm_status append(pm_lowering *lowering, pm_job job, pm_choice choice, pm_
     job.call = list->call;
     job.route = choice.route;
     job.estimated_seconds = choice.seconds;
+    if (list->profile) job.profile = profile_entry(lowering, block, choice.route);
     list->jobs[list->count++] = job;
     lowering->waits = false;
     return PM_OK;
@@ -76,7 +112,13 @@ static pm_split split_by_cost(const pm_lowering *lowering, const pm_block *block
     return (pm_split){0};
 }
 
-static pm_status decline(pm_lowering *lowering, pm_choice choice, pm_error *error) {
+/* A batch-invariant product has no other order of summation to turn to, so it is cut instead. */
+static pm_status decline(pm_lowering *lowering, const pm_block *block, pm_choice choice,
+                         pm_split *split, pm_error *error) {
+    if (choice.basis == PM_BASIS_INVARIANT) {
+        *split = pm_split_in_half(block, block->batch > 1 ? PM_CUT_BATCH : PM_CUT_TOKENS);
+        if (split->length) return PM_OK;
+    }
     lowering->summary = (pm_summary){.costliest = choice};
     return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "%s%s cannot compute this product: %s",
                    choice.route ? "route " : "",
@@ -93,15 +135,17 @@ static pm_status try_job(pm_lowering *lowering, const pm_block *block, pm_split 
         double moved = 2.0 * sizeof(float) * (double)(job.n * job.batch) * (double)job.k;
         pm_choice plain = {.seconds =
                                device->rates.pass_seconds + moved / device->rates.memory_bytes};
-        return append(lowering, job, plain, error);
+        return append(lowering, block, plain, error);
     }
+    pm_plan_query query = {key_of(lowering, block), lowering->whole.n, lowering->flags};
     for (pm_request request = lowering->request;;) {
-        pm_choice choice = pm_choose_route(device, &job, request);
-        if (choice.declined) return decline(lowering, choice, error);
+        pm_choice choice;
+        PM_TRY(pm_plan_job(lowering->context, &query, &job, request, &choice, error));
+        if (choice.declined) return decline(lowering, block, choice, split, error);
         *split = split_by_cost(lowering, block, choice);
         if (split->length) return PM_OK;
         if (choice.scratch_bytes <= pm_lowering_cap(lowering))
-            return append(lowering, job, choice, error);
+            return append(lowering, block, choice, error);
         /* No cut shrinks this route's scratch, but one may shrink that of the next best. */
         request.scratch_bytes = choice.scratch_bytes - 1;
     }

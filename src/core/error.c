@@ -82,3 +82,9 @@ pm_status pm_struct_write(void *theirs, const void *ours, size_t our_size, const
     memcpy(theirs, &size, sizeof size);
     return PM_OK;
 }
+
+pm_status pm_flags_check(uint64_t flags, uint64_t known, const char *type, pm_error *error) {
+    if (!(flags & ~known)) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT, "flags is %#llx; the %s bits of packmul %s are %#llx",
+                   (unsigned long long)flags, type, pm_version(), (unsigned long long)known);
+}

@@ -33,6 +33,9 @@ pm_status pm_struct_read(void *ours, size_t our_size, const void *theirs, const 
 pm_status pm_struct_write(void *theirs, const void *ours, size_t our_size, const char *type,
                           pm_error *error);
 
+/* Refuses bits beyond `known`, which a later release may have given a meaning. */
+pm_status pm_flags_check(uint64_t flags, uint64_t known, const char *type, pm_error *error);
+
 #define PM_READ_STRUCT(type, ours, theirs, error)                                                  \
     pm_struct_read(ours, sizeof(type), theirs, #type, error)
 #define PM_WRITE_STRUCT(type, theirs, ours, error)                                                 \

@@ -18,9 +18,14 @@ void pm_job_list_init(pm_job_list *list) {
     }
 }
 
-pm_lowering pm_lowering_start(const pm_device *device, pm_job_list *list, bool dry) {
+pm_lowering pm_lowering_start(const pm_context *context, pm_job_list *list, bool dry) {
     list->call++;
-    return (pm_lowering){.device = device, .list = list, .dry = dry, .waits = true};
+    /* What the planner learns on the way is no part of the context's value. */
+    return (pm_lowering){.context = (pm_context *)context,
+                         .device = context->device,
+                         .list = list,
+                         .dry = dry,
+                         .waits = true};
 }
 
 uint64_t pm_lowering_cap(const pm_lowering *lowering) {
@@ -109,8 +114,7 @@ static pm_status round_input(pm_lowering *lowering, pm_block *block, pm_error *e
     return PM_OK;
 }
 
-static pm_status lower_block(void *user, pm_block block, pm_error *error) {
-    pm_lowering *lowering = user;
+static pm_status lower_block(pm_lowering *lowering, pm_block block, pm_error *error) {
     if (block.rounding == PM_INPUT_AS_IS) return lower_gate(lowering, block, error);
     pm_split split;
     PM_TRY(fit_temporary(lowering, &block, PM_ROLE_X, &split, error));
@@ -122,10 +126,19 @@ static pm_status lower_block(void *user, pm_block block, pm_error *error) {
     return lower_gate(lowering, block, error);
 }
 
+static pm_status lower_whole(void *user, pm_block block, pm_error *error) {
+    pm_lowering *lowering = user;
+    lowering->whole = block;
+    return lower_block(lowering, block, error);
+}
+
 pm_status pm_lower_product(pm_lowering *lowering, const pm_checked *checked, pm_error *error) {
-    lowering->request = (pm_request){checked->product.precision, UINT64_MAX, checked->route};
+    lowering->request = (pm_request){.precision = checked->product.precision,
+                                     .scratch_bytes = UINT64_MAX,
+                                     .forced = checked->route};
+    lowering->flags = checked->product.flags;
     lowering->summary = (pm_summary){0};
-    return pm_product_blocks(checked, lower_block, lowering, error);
+    return pm_product_blocks(checked, lower_whole, lowering, error);
 }
 
 pm_status pm_lower_gather(pm_lowering *lowering, const pm_gather *gather, pm_error *error) {
@@ -143,5 +156,6 @@ pm_status pm_lower_gather(pm_lowering *lowering, const pm_gather *gather, pm_err
         .matrix_step = 1,
         .regions = {[PM_ROLE_Y] = pm_region_of(&gather->y), [PM_ROLE_IDS] = pm_region_of(&ids)},
     };
+    lowering->whole = block;
     return pm_lower_regions(lowering, block, error);
 }

@@ -20,6 +20,7 @@ typedef struct pm_job_list {
     pm_job *jobs;
     size_t count, capacity;
     uint64_t call;
+    pm_profile *profile; /* or NULL */
     pm_temporary temporaries[PM_TEMPORARIES];
 } pm_job_list;
 
@@ -33,11 +34,14 @@ typedef struct pm_summary {
 
 /* The state of one call that records. */
 typedef struct pm_lowering {
+    pm_context *context;
     const pm_device *device;
     pm_job_list *list;
     bool dry;   /* whether jobs are only counted */
     bool waits; /* whether the next job must */
     pm_request request;
+    uint64_t flags; /* the product's */
+    pm_block whole; /* the block before it was cut, which is what plans speak of */
     pm_summary summary;
     pm_block rounded; /* the rounding whose result PM_TEMPORARY_ROUNDED holds, if its n is not 0 */
 } pm_lowering;
@@ -45,7 +49,7 @@ typedef struct pm_lowering {
 /* The list must not move afterwards. */
 void pm_job_list_init(pm_job_list *list);
 
-pm_lowering pm_lowering_start(const pm_device *device, pm_job_list *list, bool dry);
+pm_lowering pm_lowering_start(const pm_context *context, pm_job_list *list, bool dry);
 /* Both append to the list, also some jobs if they fail. */
 pm_status pm_lower_product(pm_lowering *lowering, const pm_checked *checked, pm_error *error);
 pm_status pm_lower_gather(pm_lowering *lowering, const pm_gather *gather, pm_error *error);

@@ -172,6 +172,8 @@ pm_status pm_product_check(const pm_context *context, const pm_product *theirs, 
     PM_TRY(PM_READ_STRUCT(pm_product, product, theirs, error));
     checked->route = NULL;
     checked->input_count = 0;
+    PM_TRY(pm_flags_check(product->flags, PM_PRODUCT_BATCH_INVARIANT | PM_PRODUCT_UNTUNED,
+                          "pm_product_flag", error));
     PM_TRY(check_combination(product, error));
     PM_TRY(check_weights(context, checked, error));
     PM_TRY(check_batches(product, error));

@@ -87,10 +87,10 @@ static pm_status check_one(const pm_context *context, const pm_product *product,
 
 static pm_status lower_all(pm_recording *recording, const pm_checked *checked, size_t count,
                            pm_error *error) {
-    pm_lowering lowering = pm_lowering_start(recording->context->device, &recording->list, false);
+    pm_lowering lowering = pm_lowering_start(recording->context, &recording->list, false);
     for (size_t i = 0; i < count; i++) {
         PM_TRY(blame(i, count, pm_lower_product(&lowering, &checked[i], error), error));
-        log_route(recording->context, &checked[i], &lowering.summary);
+        if (!recording->quiet) log_route(recording->context, &checked[i], &lowering.summary);
     }
     return PM_OK;
 }
@@ -133,7 +133,7 @@ pm_status pm_record_gather(pm_recording *recording, const pm_gather *gather, pm_
     PM_TRY(pm_gather_check(recording->context, gather, &ours, error));
     mark before;
     PM_TRY(begin(recording, 1, &before, error));
-    pm_lowering lowering = pm_lowering_start(recording->context->device, &recording->list, false);
+    pm_lowering lowering = pm_lowering_start(recording->context, &recording->list, false);
     PM_TRY(end(recording, &before, pm_lower_gather(&lowering, &ours, error)));
     const void *handles[HANDLES_OF_A_PRODUCT] = {ours.weight, ours.ids.buffer, ours.y.buffer};
     hold(recording, handles);

@@ -12,6 +12,7 @@ pm_status pm_recording_create(pm_context *context, pm_recording **recording, pm_
     if (!made) return PM_NO_MEMORY(error, "a recording");
     made->context = pm_retain(context);
     pm_job_list_init(&made->list);
+    made->list.profile = context->profile;
     *recording = made;
     return PM_OK;
 }
@@ -20,8 +21,11 @@ pm_status pm_recording_settle(pm_recording *recording, pm_error *error) {
     if (!recording->running) return PM_OK;
     recording->running = false;
     pm_device *device = recording->context->device;
-    return pm_context_note(recording->context, device->backend->wait(device, recording->program,
-                                                                     &recording->seconds, error));
+    PM_TRY(pm_context_note(recording->context, device->backend->wait(device, recording->program,
+                                                                     &recording->seconds, error)));
+    if (recording->list.profile)
+        pm_profile_add(recording->list.profile, recording->placed, recording->list.count);
+    return PM_OK;
 }
 
 void pm_recording_discard_program(pm_recording *recording) {
@@ -65,7 +69,10 @@ pm_status pm_recording_prepare(pm_recording *recording, pm_error *error) {
     PM_TRY(allocate_temporaries(recording, error));
     pm_job *placed = malloc(list->count * sizeof *placed);
     if (!placed) return PM_NO_MEMORY(error, "a recording's jobs");
-    for (size_t i = 0; i < list->count; i++) placed[i] = place_job(recording, list->jobs[i]);
+    for (size_t i = 0; i < list->count; i++) {
+        placed[i] = place_job(recording, list->jobs[i]);
+        if (list->profile) placed[i].measured_seconds = &placed[i].profile.seconds;
+    }
 
     pm_device *device = recording->context->device;
     pm_program *program;

@@ -14,6 +14,7 @@ struct pm_recording {
     pm_job *placed;      /* the program's copy of the jobs, with real temporaries */
     pm_program *program; /* NULL until it is prepared, and if there are no jobs */
     bool running;
+    bool quiet; /* its routes are not logged */
     double seconds;
 };
 

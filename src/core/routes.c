@@ -10,7 +10,7 @@ static pm_status rehearse(const pm_context *context, const pm_checked *checked, 
                           pm_error *error) {
     pm_job_list list;
     pm_job_list_init(&list);
-    pm_lowering lowering = pm_lowering_start(context->device, &list, true);
+    pm_lowering lowering = pm_lowering_start(context, &list, true);
     pm_status status = pm_lower_product(&lowering, checked, error);
     *summary = lowering.summary;
     return status;
@@ -40,8 +40,11 @@ pm_status pm_route_describe(const pm_context *context, size_t index, const pm_pr
         return PM_FAIL(error, PM_ERROR_ARGUMENT, "index is %zu; %s has %zu routes", index,
                        device->description.id, device->route_count);
     const pm_route *route = &device->routes[index];
-    pm_route_info ours = {
-        .name = route->name, .family = route->family, .precision = route->precision};
+    pm_route_info ours = {.name = route->name,
+                          .family = route->family,
+                          .precision = route->precision,
+                          .miscomputes =
+                              pm_family_miscomputes(&context->planner.trust, route->family)};
     if (product) PM_TRY(assess(context, route, product, &ours, error));
     return PM_WRITE_STRUCT(pm_route_info, info, &ours, error);
 }
@@ -53,10 +56,9 @@ static const pm_route *strictest_route(const pm_device *device) {
     return route;
 }
 
-pm_status pm_route_choose(const pm_context *context, const pm_product *product, size_t *index,
-                          pm_error *error) {
+pm_status pm_route_explain(const pm_context *context, const pm_product *product,
+                           pm_route_choice *choice, pm_error *error) {
     PM_REQUIRE(context, error);
-    PM_REQUIRE(index, error);
     const pm_device *device = context->device;
     pm_checked checked;
     PM_TRY(pm_product_check(context, product, &checked, error));
@@ -65,6 +67,21 @@ pm_status pm_route_choose(const pm_context *context, const pm_product *product, 
     pm_summary summary;
     PM_TRY(rehearse(context, &checked, &summary, error));
     const pm_route *route = checked.route ? checked.route : summary.costliest.route;
-    *index = (size_t)((route ? route : strictest_route(device)) - device->routes);
+    pm_route_choice ours = {
+        .index = (size_t)((route ? route : strictest_route(device)) - device->routes),
+        .jobs = summary.job_count,
+        .first_n = summary.costliest.planned.first,
+        .last_n = summary.costliest.planned.last,
+        .basis = checked.route ? PM_BASIS_FORCED : summary.costliest.basis};
+    return PM_WRITE_STRUCT(pm_route_choice, choice, &ours, error);
+}
+
+pm_status pm_route_choose(const pm_context *context, const pm_product *product, size_t *index,
+                          pm_error *error) {
+    PM_REQUIRE(context, error);
+    PM_REQUIRE(index, error);
+    pm_route_choice choice = PM_INIT(pm_route_choice);
+    PM_TRY(pm_route_explain(context, product, &choice, error));
+    *index = choice.index;
     return PM_OK;
 }

@@ -124,6 +124,11 @@ static pm_status read_lists(const pm_context_options *options, pm_settings *sett
     return blame("limits", lower_limits(options->limits, limits, error), error);
 }
 
+bool pm_environment_flag(const char *name) {
+    const char *value = getenv(name);
+    return value && *value && strcmp(value, "0") != 0;
+}
+
 pm_status pm_settings_read(const pm_context_options *theirs, pm_context_options *options,
                            pm_settings *settings, pm_error *error) {
     *options = (pm_context_options)PM_INIT(pm_context_options);
@@ -132,6 +137,8 @@ pm_status pm_settings_read(const pm_context_options *theirs, pm_context_options 
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "threads is %" PRIu64 "; it must be from 1 to %d, or 0 for the usable cores",
                        options->threads, MOST_THREADS);
+    PM_TRY(pm_flags_check(options->flags, PM_CONTEXT_UNTUNED, "pm_context_flag", error));
+    if (pm_environment_flag("PACKMUL_UNTUNED")) options->flags |= PM_CONTEXT_UNTUNED;
     if (!options->device) {
         const char *chosen = getenv("PACKMUL_DEVICE");
         options->device = chosen && *chosen ? chosen : "auto";

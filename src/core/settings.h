@@ -8,6 +8,9 @@
 pm_status pm_settings_read(const pm_context_options *theirs, pm_context_options *options,
                            pm_settings *settings, pm_error *error);
 
+/* Whether the variable is set to anything but "" and "0". */
+bool pm_environment_flag(const char *name);
+
 /* At least 1. */
 size_t pm_usable_cores(void);
 /* The tightest CPU quota, in whole cores, of the control groups that the file `membership` lists

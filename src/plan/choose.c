@@ -9,6 +9,10 @@ static pm_choice try_route(const pm_device *device, const pm_route *route, const
     pm_work work = {0};
     if (route->precision > request.precision)
         choice.declined = "it is less precise than the product asks for";
+    else if (request.summation && route->summation != request.summation)
+        choice.declined = "it sums in another order than this weight's batch-invariant routes";
+    else if (request.trust && pm_family_miscomputes(request.trust, route->family))
+        choice.declined = "its family failed the self-check";
     else
         choice.declined = route->assess(device, route, job, &work);
     if (!choice.declined && work.scratch_bytes > request.scratch_bytes)
