@@ -95,7 +95,18 @@ struct pm_vk_pipeline {
     bool compiling;
 };
 
+/* FNV-1a of all shaders, a word at a time. */
+static uint64_t kernel_signature(void) {
+    uint64_t hash = 0xcbf29ce484222325;
+    for (const struct shader *shader = shaders; shader < shaders + PM_VK_SHADER_COUNT; shader++) {
+        for (size_t i = 0; i < shader->size / sizeof *shader->code; i++)
+            hash = (hash ^ shader->code[i]) * 0x100000001b3;
+    }
+    return hash;
+}
+
 pm_status pm_vk_pipelines_open(pm_vk_device *device, pm_error *error) {
+    device->base.kernel_signature = kernel_signature();
     VkPushConstantRange range = {VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(pm_vk_arguments)};
     VkPipelineLayoutCreateInfo info = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
                                        .pushConstantRangeCount = 1,
