@@ -11,6 +11,8 @@
 
 /* A cache line of any GPU. */
 enum { SCRATCH_ALIGNMENT = 256 };
+/* Timestamps. In a profile, the end of the wave that step i starts is at WAVE_ENDS + i. */
+enum { PROGRAM_START, PROGRAM_END, WAVE_ENDS };
 
 typedef struct step {
     const pm_job *job;
@@ -97,8 +99,22 @@ static pm_status bind_step(pm_vk_device *device, Address scratch, step *own, pm_
     return PM_OK;
 }
 
+static bool is_profiled(const pm_program *program) { return program->steps->job->measured_seconds; }
+
+static uint32_t timestamp_count(const pm_program *program) {
+    return WAVE_ENDS + (is_profiled(program) ? (uint32_t)program->step_count : 0);
+}
+
+static void write_timestamp(const pm_vk_device *device, VkCommandBuffer commands,
+                            const pm_program *program, size_t index) {
+    if (program->timestamps)
+        device->vk.CmdWriteTimestamp(commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
+                                     program->timestamps, (uint32_t)index);
+}
+
+/* `profiled` is the steps' program if each wave is to be timed, or else NULL. */
 static void encode_steps(const pm_vk_device *device, VkCommandBuffer commands, const step *first,
-                         const step *end) {
+                         const step *end, const pm_program *profiled) {
     bool is_ordered = true;
     pm_vk_full_barrier(device, commands);
     for (const step *wave = first, *next; wave < end; wave = next) {
@@ -115,13 +131,16 @@ static void encode_steps(const pm_vk_device *device, VkCommandBuffer commands, c
                                       dispatch->grid);
             }
         }
+        if (profiled)
+            write_timestamp(device, commands, profiled,
+                            WAVE_ENDS + (size_t)(wave - profiled->steps));
     }
     pm_vk_full_barrier(device, commands);
 }
 
 void pm_vk_encode(pm_device *base, const pm_program *program, void *command_buffer) {
     encode_steps((pm_vk_device *)base, command_buffer, program->steps,
-                 program->steps + program->step_count);
+                 program->steps + program->step_count, NULL);
 }
 
 static pm_status encode_submissions(pm_vk_device *device, pm_program *program, pm_error *error) {
@@ -132,15 +151,12 @@ static pm_status encode_submissions(pm_vk_device *device, pm_program *program, p
         PM_TRY(pm_vk_create_commands(device, program->pool, &program->submissions[i], error));
         VkCommandBuffer commands = program->submissions[i];
         PM_TRY(pm_vk_begin(device, commands, error));
-        if (program->timestamps && i == 0) {
-            device->vk.CmdResetQueryPool(commands, program->timestamps, 0, 2);
-            device->vk.CmdWriteTimestamp(commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
-                                         program->timestamps, 0);
-        }
-        encode_steps(device, commands, first, next);
-        if (program->timestamps && next == end)
-            device->vk.CmdWriteTimestamp(commands, VK_PIPELINE_STAGE_BOTTOM_OF_PIPE_BIT,
-                                         program->timestamps, 1);
+        if (program->timestamps && i == 0)
+            device->vk.CmdResetQueryPool(commands, program->timestamps, 0,
+                                         timestamp_count(program));
+        if (i == 0) write_timestamp(device, commands, program, PROGRAM_START);
+        encode_steps(device, commands, first, next, is_profiled(program) ? program : NULL);
+        if (next == end) write_timestamp(device, commands, program, PROGRAM_END);
         PM_VK_TRY(device->vk.EndCommandBuffer(commands), "record commands");
         first = next;
     }
@@ -151,7 +167,7 @@ static pm_status create_timestamps(pm_vk_device *device, pm_program *program, pm
     if (!device->physical.timestamp_bits) return PM_OK;
     VkQueryPoolCreateInfo info = {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
                                   .queryType = VK_QUERY_TYPE_TIMESTAMP,
-                                  .queryCount = 2};
+                                  .queryCount = timestamp_count(program)};
     VkQueryPool pool;
     PM_VK_TRY(device->vk.CreateQueryPool(device->handle, &info, NULL, &pool), "create timestamps");
     program->timestamps = pool;
@@ -201,17 +217,36 @@ pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *e
                         program->fence, error);
 }
 
-static pm_status read_seconds(pm_vk_device *device, const pm_program *program, double *seconds,
-                              pm_error *error) {
-    *seconds = pm_vk_now() - program->submitted_at;
-    if (!program->timestamps) return PM_OK;
+/* From the program's start to a timestamp. */
+static pm_status read_seconds(pm_vk_device *device, const pm_program *program, size_t index,
+                              double *seconds, pm_error *error) {
     uint64_t ticks[2];
-    PM_VK_TRY(device->vk.GetQueryPoolResults(device->handle, program->timestamps, 0, 2,
-                                             sizeof ticks, ticks, sizeof *ticks,
-                                             VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
-              "read the device's clock");
+    for (size_t i = 0; i < 2; i++)
+        PM_VK_TRY(device->vk.GetQueryPoolResults(device->handle, program->timestamps,
+                                                 i ? (uint32_t)index : PROGRAM_START, 1,
+                                                 sizeof *ticks, &ticks[i], sizeof *ticks,
+                                                 VK_QUERY_RESULT_64_BIT | VK_QUERY_RESULT_WAIT_BIT),
+                  "read the device's clock");
     uint64_t mask = UINT64_MAX >> (64 - device->physical.timestamp_bits);
     *seconds = (double)((ticks[1] - ticks[0]) & mask) * device->physical.timestamp_seconds;
+    return PM_OK;
+}
+
+/* Jobs that ran together share their time as their estimates do. With no clock, all of them did. */
+static pm_status measure_jobs(pm_vk_device *device, const pm_program *program, pm_error *error) {
+    const step *end = program->steps + program->step_count;
+    double before = 0, after = program->expected_seconds;
+    for (const step *wave = program->steps, *next; wave < end; wave = next, before = after) {
+        double estimated = wave->job->estimated_seconds;
+        for (next = wave + 1; next < end && !(program->timestamps && next->starts_wave); next++)
+            estimated += next->job->estimated_seconds;
+        if (program->timestamps)
+            PM_TRY(read_seconds(device, program, WAVE_ENDS + (size_t)(wave - program->steps),
+                                &after, error));
+        for (const step *own = wave; own < next; own++)
+            *own->job->measured_seconds =
+                (after - before) * own->job->estimated_seconds / estimated;
+    }
     return PM_OK;
 }
 
@@ -220,7 +255,10 @@ pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *secon
     pm_vk_device *device = (pm_vk_device *)base;
     PM_TRY(pm_vk_wait(device, program->fence, program->submitted_at + program->expected_seconds,
                       error));
-    PM_TRY(read_seconds(device, program, &program->expected_seconds, error));
+    program->expected_seconds = pm_vk_now() - program->submitted_at;
+    if (program->timestamps)
+        PM_TRY(read_seconds(device, program, PROGRAM_END, &program->expected_seconds, error));
+    if (is_profiled(program)) PM_TRY(measure_jobs(device, program, error));
     if (seconds) *seconds = program->expected_seconds;
     return PM_OK;
 }
