@@ -119,9 +119,6 @@ static void deny_broken_features(const property_chain *properties, pm_vk_physica
     if (lanes != 8)
         pm_vk_physical_drop(physical, PM_FEATURE_MATRIX,
                             "matrix is off: lavapipe's crashes unless subgroups have 8 lanes");
-    if (lanes > 16)
-        pm_vk_physical_drop(physical, PM_FEATURE_SUBGROUP,
-                            "subgroup is off: lavapipe's are wrong beyond 16 lanes");
 }
 
 static void choose_features(const pm_vk_api *api, const feature_chain *features,
