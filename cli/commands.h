@@ -7,5 +7,6 @@ int inspect_command(int argc, char **argv);
 int run_command(int argc, char **argv);
 int check_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
+int tune_command(int argc, char **argv);
 
 #endif

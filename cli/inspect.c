@@ -202,7 +202,7 @@ int inspect_command(int argc, char **argv) {
         .options = options,
         .option_count = COUNT_OF(options),
         .shared = &shared,
-        .shared_mask = SHARED_ALL & ~(SHARED_PRECISION | SHARED_THREADS),
+        .shared_mask = SHARED_ALL & ~(SHARED_PRECISION | SHARED_THREADS | SHARED_PLANNING),
     };
     int status;
     if (!options_parse(&command, argc, argv, &status)) return status;

@@ -13,6 +13,7 @@ static const struct {
     {"run", "Multiply activations by one tensor of a model", run_command},
     {"check", "Verify every route against float64", check_command},
     {"bench", "Time products, alone or against ggml", bench_command},
+    {"tune", "Find and save the fastest routes for a model", tune_command},
 };
 
 static void print_help(FILE *stream) {

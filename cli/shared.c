@@ -29,6 +29,11 @@ size_t shared_option_specs(shared_options *shared, unsigned mask, option_spec *s
          .count = &shared->threads, .least = 1, .most = MOST_THREADS},
         {"--verbose", NULL, "Print the library's decisions on stderr.", .flag = &shared->verbose},
         {"--json", NULL, "Report as one JSON object on stdout.", .flag = &shared->json},
+        {"--batch-invariant", NULL,
+         "Give each token the same bits whatever n, its position and the tuning are.",
+         .flag = &shared->batch_invariant},
+        {"--untuned", NULL, "Ignore the plans that 'packmul tune' saved.",
+         .flag = &shared->untuned},
     };
     size_t count = 0;
     for (unsigned i = 0; i < SHARED_OPTION_COUNT; i++)
@@ -39,6 +44,11 @@ size_t shared_option_specs(shared_options *shared, unsigned mask, option_spec *s
 pm_precision shared_precision(const shared_options *shared) {
     if (!shared->precision_given) return PM_PRECISION_INT8;
     return (pm_precision)(PM_PRECISION_F32 + shared->precision_choice);
+}
+
+uint64_t shared_product_flags(const shared_options *shared) {
+    return (shared->batch_invariant ? PM_PRODUCT_BATCH_INVARIANT : 0) |
+           (shared->untuned ? PM_PRODUCT_UNTUNED : 0);
 }
 
 const char *precision_name(pm_precision precision) {

@@ -14,7 +14,10 @@ enum {
     SHARED_THREADS = 1 << 4,
     SHARED_VERBOSE = 1 << 5,
     SHARED_JSON = 1 << 6,
-    SHARED_OPTION_COUNT = 7,
+    SHARED_BATCH_INVARIANT = 1 << 7,
+    SHARED_UNTUNED = 1 << 8,
+    SHARED_PLANNING = SHARED_BATCH_INVARIANT | SHARED_UNTUNED,
+    SHARED_OPTION_COUNT = 9,
     SHARED_ALL = (1 << SHARED_OPTION_COUNT) - 1
 };
 
@@ -26,7 +29,7 @@ struct shared_options {
     const char *device, *disable, *limits;
     uint64_t threads;
     int precision_choice; /* read it through shared_precision() */
-    bool precision_given, verbose, json;
+    bool precision_given, verbose, json, batch_invariant, untuned;
 };
 
 /* Appends the table entries that `mask` selects, and returns how many. */
@@ -34,6 +37,8 @@ size_t shared_option_specs(shared_options *shared, unsigned mask, option_spec *s
 
 /* PM_PRECISION_INT8 unless --precision was given; never PM_PRECISION_DEFAULT. */
 pm_precision shared_precision(const shared_options *shared);
+/* For pm_product.flags. */
+uint64_t shared_product_flags(const shared_options *shared);
 /* "f32", "f16" or "int8". */
 const char *precision_name(pm_precision precision);
 

@@ -1,5 +1,6 @@
 #include "text.h"
 
+#include <math.h>
 #include <string.h>
 
 size_t utf8_decode(const char *text, uint32_t *code) {
@@ -88,4 +89,23 @@ void suggestion_offer(suggestion *search, const char *known) {
     if (search->nearest && distance >= search->distance) return;
     search->nearest = known;
     search->distance = distance;
+}
+
+void print_number(int width, double value) {
+    if (isnan(value))
+        printf(" %*s", width, "-");
+    else if (value < 1)
+        printf(" %*.*f", width, value < 0.01 ? 5 : 3, value);
+    else
+        printf(" %*.*f", width, value < 10 ? 2 : value < 1000 ? 1 : 0, value);
+}
+
+short_text format_interval(uint64_t first, uint64_t last) {
+    short_text result;
+    int length = snprintf(result.text, sizeof result.text, "%llu%s", (unsigned long long)first,
+                          first == last ? "" : "..");
+    if (first != last && last != UINT64_MAX)
+        snprintf(result.text + length, sizeof result.text - (size_t)length, "%llu",
+                 (unsigned long long)last);
+    return result;
 }

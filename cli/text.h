@@ -24,6 +24,10 @@ typedef struct short_text {
 
 /* "512 B", "1.50 MiB". */
 short_text format_bytes(uint64_t bytes);
+/* "8", "9..12", or "1025.." if `last` is UINT64_MAX. */
+short_text format_interval(uint64_t first, uint64_t last);
+/* On stdout, after a space, with at least three digits that count; "-" for NaN. */
+void print_number(int width, double value);
 
 /* Finds the known word that `typed` was probably meant to be. Start it as {.typed = word}. */
 typedef struct suggestion {

@@ -2,6 +2,7 @@
 #include "problem/basics.h"
 #include "problem/workers.h"
 #include "progress.h"
+#include "request.h"
 #include "shared.h"
 #include "table.h"
 
@@ -13,17 +14,15 @@ static const double USUAL_SECONDS = 3, DEMO_SECONDS = 0.3;
 
 typedef struct bench_options {
     shared_options shared;
-    case_request request;
-    const char *model, *cases, *tokens, *routes, *ggml_folder;
+    case_options cases;
+    const char *routes, *ggml_folder;
     double seconds, warmup;
     int peer;
     bool has_peer;
 } bench_options;
 
 static bool share_weights(const bench_case *a, const bench_case *b) {
-    return strcmp(a->format.name, b->format.name) == 0 && a->m == b->m && a->k == b->k &&
-           a->batch == b->batch && a->experts == b->experts && a->tensor == b->tensor &&
-           case_problem(a).unpacked == case_problem(b).unpacked;
+    return cases_share_shape(a, b) && a->tensor == b->tensor;
 }
 
 /* Hands a case's weights on to the next case that wants them. Those that wait for a distant one may
@@ -65,14 +64,10 @@ static int run_cases(const bench_settings *settings, const case_list *list, bool
 }
 
 static int list_cases(const bench_options *options, bench_settings *settings, case_list *list) {
-    const case_request *request = &options->request;
-    if (settings->model) return cases_from_model(list, request, settings->model);
-    if (options->cases) return cases_from_file(list, request, options->cases);
-    if (request->m) return cases_from_shape(list, request);
     pm_device_kind kind = settings->device.kind;
     bool real_gpu = kind == PM_DEVICE_DISCRETE_GPU || kind == PM_DEVICE_INTEGRATED_GPU;
-    if (!real_gpu) settings->seconds = DEMO_SECONDS;
-    return cases_built_in(list, request, real_gpu);
+    if (!real_gpu && !case_options_given(&options->cases)) settings->seconds = DEMO_SECONDS;
+    return case_options_list(&options->cases, real_gpu, list);
 }
 
 static int run_on_device(const bench_options *options, bench_settings settings) {
@@ -80,8 +75,6 @@ static int run_on_device(const bench_options *options, bench_settings settings) 
     ggml_library ggml = {0};
     TRY(require_routes("bench", settings.context, settings.routes));
     int status = list_cases(options, &settings, &list);
-    if (status == STATUS_OK && !list.count)
-        status = FAIL("there is no case to run, or --class, --type and -n leave none");
     if (status == STATUS_OK && options->has_peer) {
         settings.ggml = &ggml;
         status = ggml_open(&ggml, options->ggml_folder, &settings.device, settings.threads,
@@ -96,32 +89,13 @@ static int run_on_device(const bench_options *options, bench_settings settings) 
     return status;
 }
 
-static int check_options(bench_options *options) {
-    case_request *request = &options->request;
-    bool shaped = request->m || request->k || request->batch || request->experts;
-    if (options->model && options->cases)
-        return FAIL_USAGE("bench", "give MODEL or --cases, not both");
-    if (shaped && (options->model || options->cases))
-        return FAIL_USAGE("bench", "-m, -k, --batch and --experts do not go with %s",
-                          options->model ? "MODEL" : "--cases");
-    if (shaped && !(request->formats && request->m && request->k))
-        return FAIL_USAGE("bench", "a shape of your own needs --type, -m and -k");
-    if (request->used && !request->experts && !options->model)
-        return FAIL_USAGE("bench", "--used needs --experts or MODEL");
-    if (request->tensors && !options->model) return FAIL_USAGE("bench", "--tensor needs MODEL");
+static int run(bench_options *options) {
     if (options->ggml_folder && !options->has_peer)
         return FAIL_USAGE("bench", "--ggml-dir needs --vs ggml");
-    if (options->tokens) TRY(parse_tokens("bench", options->tokens, &request->tokens));
-    return require_formats("bench", request->formats);
-}
-
-static int run(bench_options *options) {
-    TRY(check_options(options));
-    pm_error error;
-    pm_file *model = NULL;
-    if (options->model) TRY(checked(pm_file_open(options->model, &model, &error), &error));
+    TRY(case_options_open(&options->cases, "bench"));
     bench_settings settings = {.device = PM_INIT(pm_device_info),
-                               .model = model,
+                               .model = options->cases.file,
+                               .flags = shared_product_flags(&options->shared),
                                .routes = options->routes,
                                .precision = shared_precision(&options->shared),
                                .seconds = USUAL_SECONDS,
@@ -129,37 +103,17 @@ static int run(bench_options *options) {
     int status = shared_open_context(&options->shared, &settings.context, &settings.device);
     if (status == STATUS_OK) status = run_on_device(options, settings);
     pm_context_release(settings.context);
-    pm_file_release(model);
+    pm_file_release(options->cases.file);
     return status;
 }
-
-#define SIZE_OPTION(target) .count = &(target), .least = 1, .most = INT32_MAX
 
 int bench_command(int argc, char **argv) {
     static const char *const peers[] = {"ggml", NULL};
     bench_options options = {0};
-    case_request *request = &options.request;
-    const option_spec specs[] = {
-        {"MODEL", NULL, "Time one tensor of each format and shape in this model.",
-         .text = &options.model},
-        {"--tensor", "PATTERNS", "Time these tensors of MODEL.", .text = &request->tensors},
-        {"--cases", "FILE", "Time the rows of a table such as benchmarks/cases.tsv.",
-         .text = &options.cases},
-        {"--type", "FORMATS", "The weight formats. With MODEL or --cases, a filter.",
-         .text = &request->formats},
-        {"-m", "M", "Output features.", SIZE_OPTION(request->m)},
-        {"-n", "LIST", "Tokens, as in 1,8..12,512 (default: 1,16,512). With --cases, a filter.",
-         .text = &options.tokens},
-        {"-k", "K", "Input features.", SIZE_OPTION(request->k)},
-        {"--batch", "B",
-         "Matrices, each with its own x. Plain floats stay unpacked, as in attention.",
-         SIZE_OPTION(request->batch)},
-        {"--experts", "E", "Matrices of a mixture of experts.", SIZE_OPTION(request->experts)},
-        {"--used", "U", "Experts for each token (default: 8).", SIZE_OPTION(request->used)},
-        {"--class", "PATTERNS", "Only these classes of case: decode, batch, prefill, moe, ...",
-         .text = &request->classes},
-        {"--route", "PATTERNS", "Time every matching route that applies; '*' for all.",
-         .text = &options.routes},
+    option_spec specs[] = {
+        [CASE_OPTION_COUNT] = {"--route", "PATTERNS",
+                               "Time every matching route that applies; '*' for all.",
+                               .text = &options.routes},
         {"--vs", "PEER", "Time an installed ggml too, taking turns.", .choice = &options.peer,
          .choices = peers, .given = &options.has_peer},
         {"--ggml-dir", "FOLDER",
@@ -170,6 +124,9 @@ int bench_command(int argc, char **argv) {
         {"--warmup", "S", "Seconds of work before each case is timed (default: 0.4).",
          .number = &options.warmup},
     };
+    case_option_specs(&options.cases,
+                      "Tokens, as in 1,8..12,512 (default: 1,16,512). With --cases, a filter.",
+                      specs);
     const command_spec command = {
         .name = "bench",
         .usage = "[MODEL | --cases FILE | --type T -m M -n N -k K] [options]",

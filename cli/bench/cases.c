@@ -29,6 +29,30 @@ problem case_problem(const bench_case *self) {
     return problem_completed(task);
 }
 
+bool cases_share_shape(const bench_case *a, const bench_case *b) {
+    return strcmp(a->format.name, b->format.name) == 0 && a->m == b->m && a->k == b->k &&
+           a->batch == b->batch && a->experts == b->experts && a->used == b->used &&
+           case_problem(a).unpacked == case_problem(b).unpacked;
+}
+
+short_text case_batch(const bench_case *self) {
+    short_text batch;
+    snprintf(batch.text, sizeof batch.text, self->experts ? "%u/%u" : "%u",
+             (unsigned)(self->experts ? self->used : self->batch), (unsigned)self->experts);
+    return batch;
+}
+
+void case_put_shape(json_writer *json, const bench_case *self, uint64_t n) {
+    json_put_text(json, "tensor", self->tensor);
+    json_put_text(json, "format", self->format.name);
+    json_put_count(json, "m", self->m);
+    json_put_count(json, "n", n);
+    json_put_count(json, "k", self->k);
+    json_put_count(json, "batch", self->batch);
+    json_put_count(json, "experts", self->experts);
+    json_put_count(json, "used", self->used);
+}
+
 static const char *class_of(const bench_case *self) {
     if (self->experts) return "moe";
     if (self->batch > 1 && is_dense(&self->format)) return "attention";

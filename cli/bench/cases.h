@@ -2,8 +2,10 @@
 #ifndef CLI_BENCH_CASES_H
 #define CLI_BENCH_CASES_H
 
+#include "json.h"
 #include "problem/lists.h"
 #include "problem/problem.h"
+#include "text.h"
 
 typedef struct bench_case {
     char class_name[32];
@@ -34,5 +36,11 @@ int cases_built_in(case_list *list, const case_request *request, bool large);
 
 /* It points into `self`. */
 problem case_problem(const bench_case *self);
+/* Whether they differ at most in n, and in the values of their weights. */
+bool cases_share_shape(const bench_case *a, const bench_case *b);
+/* "1", or "8/128" for experts. */
+short_text case_batch(const bench_case *self);
+/* The fields that stand for a case in every command's JSON. */
+void case_put_shape(json_writer *json, const bench_case *self, uint64_t n);
 
 #endif

@@ -98,6 +98,7 @@ static pm_product product_at(const contest *self, size_t index) {
     pm_product product =
         inputs_product(&self->data, &self->weights->copies[index % copies], NULL, self->y);
     product.precision = self->settings->precision;
+    product.flags = self->settings->flags;
     uint64_t turn_bytes = array_lines(&self->data.y) * sizeof *self->ids;
     if (self->ids) product.experts = (pm_indices){self->id_buffer, index / copies * turn_bytes, 0};
     return product;

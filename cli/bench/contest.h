@@ -12,6 +12,7 @@ typedef struct bench_settings {
     const ggml_library *ggml; /* or NULL */
     const char *routes;       /* patterns; NULL for the planner's choice alone */
     pm_precision precision;
+    uint64_t flags; /* of each product */
     double seconds, warmup;
     size_t threads;
 } bench_settings;

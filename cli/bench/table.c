@@ -32,6 +32,8 @@ static void begin_json(table *self) {
     json_put_text(json, "version", pm_version());
     json_put_device(json, "device", &settings->device);
     json_put_text(json, "precision", precision_name(settings->precision));
+    json_put_bool(json, "batch_invariant", settings->flags & PM_PRODUCT_BATCH_INVARIANT);
+    json_put_bool(json, "untuned", settings->flags & PM_PRODUCT_UNTUNED);
     json_put_number(json, "budget_seconds", settings->seconds);
     json_put_number(json, "warmup_seconds", settings->warmup);
     if (ggml) {
@@ -53,6 +55,8 @@ static void begin_text(const table *self) {
     printf("%s: ", settings->device.id);
     print_escaped(stdout, settings->device.name);
     printf(", precision %s", precision_name(settings->precision));
+    if (settings->flags & PM_PRODUCT_BATCH_INVARIANT) printf(", batch-invariant");
+    if (settings->flags & PM_PRODUCT_UNTUNED) printf(", untuned");
     if (ggml)
         printf(", against ggml %s on %s", ggml->api.version(),
                ggml->api.backend_dev_name(ggml->device));
@@ -98,14 +102,7 @@ static void put_row(json_writer *json, const row *line) {
     const pm_route_info *route = &line->ours->route;
     json_begin_object(json, NULL);
     json_put_text(json, "class", item->class_name);
-    json_put_text(json, "tensor", item->tensor);
-    json_put_text(json, "format", item->format.name);
-    json_put_count(json, "m", item->m);
-    json_put_count(json, "n", item->n);
-    json_put_count(json, "k", item->k);
-    json_put_count(json, "batch", item->batch);
-    json_put_count(json, "experts", item->experts);
-    json_put_count(json, "used", item->used);
+    case_put_shape(json, item, item->n);
     json_put_text(json, "route", route->name);
     json_put_text(json, "family", route->family);
     json_put_text(json, "precision", route->name ? precision_name(route->precision) : NULL);
@@ -130,16 +127,6 @@ static void put_row(json_writer *json, const row *line) {
     json_end_object(json);
 }
 
-/* With at least three digits that count. */
-static void print_number(int width, double value) {
-    if (isnan(value))
-        printf(" %*s", width, "-");
-    else if (value < 1)
-        printf(" %*.*f", width, value < 0.01 ? 5 : 3, value);
-    else
-        printf(" %*.*f", width, value < 10 ? 2 : value < 1000 ? 1 : 0, value);
-}
-
 static void print_time(const table *self, const standings *result, const entrant *each) {
     if (isnan(entrant_seconds(each)) && !each->is_peer)
         printf(" %10s", "FAILED");
@@ -158,15 +145,12 @@ static void print_error(const entrant *each) {
 static void print_row(const table *self, const row *line) {
     const bench_case *item = line->item;
     const entrant *ours = line->ours, *peer = line->result->peer;
-    char batch[48], route[64];
-    snprintf(batch, sizeof batch, "%" PRIu64, item->batch);
-    if (item->experts)
-        snprintf(batch, sizeof batch, "%" PRIu64 "/%" PRIu64, item->used, item->experts);
+    char route[64];
     snprintf(route, sizeof route, "%s%s", ours->route.name ? ours->route.name : "-",
              self->settings->routes && ours->chosen ? " *" : "");
     print_padded(stdout, item->class_name, 9);
     printf(" %-*s %6" PRIu64 " %5" PRIu64 " %6" PRIu64 " %6s", self->format_width,
-           item->format.name, item->m, item->n, item->k, batch);
+           item->format.name, item->m, item->n, item->k, case_batch(item).text);
     print_time(self, line->result, ours);
     print_number(7, line->result->weight_bytes / line->seconds / 1e9);
     print_number(7, line->result->operations / line->seconds / 1e12);

@@ -114,7 +114,7 @@ int check_command(int argc, char **argv) {
         .options = specs,
         .option_count = COUNT_OF(specs),
         .shared = &options.shared,
-        .shared_mask = SHARED_ALL & ~SHARED_PRECISION,
+        .shared_mask = SHARED_ALL & ~(SHARED_PRECISION | SHARED_PLANNING),
     };
     int status;
     return options_parse(&command, argc, argv, &status) ? run(&options) : status;

@@ -42,6 +42,7 @@ static int describe_product(run_job *job, uint64_t n) {
     product->weight = job->weight;
     product->n = n;
     product->precision = shared_precision(&job->request.shared);
+    product->flags = shared_product_flags(&job->request.shared);
     product->route = job->request.route;
     job->staging = calloc(n * (m > k ? m : k), sizeof(float));
     if (!job->staging) return FAIL("out of memory for a piece of x");
