@@ -134,7 +134,8 @@ typedef struct pm_context_options {
      * nothing else. */
     const char *device;
     /* Features to leave unused, with commas between, on top of those in $PACKMUL_DISABLE.
-     * Vulkan has "matrix", "integer_dot" and "subgroup". */
+     * Vulkan has "matrix", "integer_dot" and "subgroup". An x86 CPU has "avx2" and, on top of it,
+     * "avx_vnni" and "avx512_vnni"; an Arm CPU has "dotprod" and, on top of it, "i8mm". */
     const char *disable;
     /* Limits to lower, as in "allocation=134217728,workgroups=65535", on top of those in
      * $PACKMUL_LIMITS: "allocation" and "shared" in bytes, "workgroups" along one axis, "threads"

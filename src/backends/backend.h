@@ -16,7 +16,12 @@ typedef struct pm_program pm_program; /* jobs, made ready to run */
 typedef enum pm_feature {
     PM_FEATURE_MATRIX = 1 << 0,
     PM_FEATURE_INTEGER_DOT = 1 << 1,
-    PM_FEATURE_SUBGROUP = 1 << 2
+    PM_FEATURE_SUBGROUP = 1 << 2,
+    PM_FEATURE_AVX2 = 1 << 3,
+    PM_FEATURE_AVX_VNNI = 1 << 4,
+    PM_FEATURE_AVX512_VNNI = 1 << 5,
+    PM_FEATURE_DOTPROD = 1 << 6,
+    PM_FEATURE_I8MM = 1 << 7
 } pm_feature;
 
 /* Reads a list with commas between, or NULL, and adds its bits to `features`. */
@@ -40,6 +45,16 @@ typedef struct pm_settings {
 /* Through the caller's parallel-for, or else on the library's threads. */
 void pm_parallel_for(const pm_settings *settings, size_t count,
                      void (*task)(void *argument, size_t index), void *argument);
+
+/* Many such loops in a row. advance() is called alone, before each, and returns its count of tasks,
+ * or 0 at the end. */
+typedef struct pm_stages {
+    size_t (*advance)(void *argument);
+    void (*task)(void *argument, size_t index);
+    void *argument;
+} pm_stages;
+
+void pm_parallel_stages(const pm_settings *settings, const pm_stages *stages);
 
 typedef struct pm_description {
     char id[32], name[256], driver[256], features[256], note[512];

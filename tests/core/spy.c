@@ -154,7 +154,8 @@ static pm_status submit(pm_device *device, pm_program *program, pm_error *error)
         for (end = first + 1; end < work->count && !work->steps[end].job.waits;) end++;
         for (size_t i = end; i-- > first;) {
             check_shared_input(work, &work->steps[i]);
-            pm_reference_run(device, &work->steps[i].job);
+            for (size_t task = 0; task < pm_reference_tasks(&work->steps[i].job); task++)
+                pm_reference_run(device->backend->layout, &work->steps[i].job, task);
         }
     }
     return PM_OK;

@@ -1,32 +1,19 @@
-/* The CPU as a device: host memory, and programs that run while they are submitted. */
-#include "backends/cpu/layout.h"
-#include "backends/reference/reference.h"
+/* The CPU as a device, and its memory. */
+#include "backends/cpu/device.h"
+
 #include "core/handle.h"
 #include "core/numbers.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <time.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 typedef struct host_memory {
     pm_memory head;
     bool owned;
 } host_memory;
-
-typedef struct host_program {
-    const pm_job *jobs;
-    size_t count;
-    double seconds;
-} host_program;
-
-static const pm_route routes[] = {
-    {.name = "reference",
-     .family = "reference",
-     .precision = PM_PRECISION_F32,
-     .assess = pm_reference_assess},
-};
 
 static void read_model_name(char *name, size_t size) {
     snprintf(name, size, "CPU");
@@ -41,12 +28,15 @@ static void read_model_name(char *name, size_t size) {
     fclose(file);
 }
 
-static void describe(const pm_settings *settings, pm_description *description) {
+static void describe(const pm_settings *settings, pm_description *description,
+                     pm_cpu_kernels *kernels) {
     *description = (pm_description){
         .id = "cpu", .backend = pm_cpu_backend.name, .kind = PM_DEVICE_CPU, .usable = true};
     read_model_name(description->name, sizeof description->name);
     snprintf(description->driver, sizeof description->driver, "packmul %s, %zu thread%s",
              pm_version(), settings->threads, settings->threads == 1 ? "" : "s");
+    pm_features_print(pm_cpu_choose_kernels(settings->disabled, kernels), description->features,
+                      sizeof description->features);
     long pages = sysconf(_SC_PHYS_PAGES), page_size = sysconf(_SC_PAGESIZE);
     if (pages > 0 && page_size > 0)
         description->memory_bytes = (uint64_t)pages * (uint64_t)page_size;
@@ -56,7 +46,7 @@ static pm_status list_devices(const pm_settings *settings, pm_description **devi
                               pm_error *error) {
     *devices = malloc(sizeof **devices);
     if (!*devices) return PM_NO_MEMORY(error, "the list of devices");
-    describe(settings, *devices);
+    describe(settings, *devices, &(pm_cpu_kernels){0});
     *count = 1;
     return PM_OK;
 }
@@ -74,15 +64,15 @@ static pm_rates guess_rates(size_t threads) {
 static pm_status open_device(const pm_settings *settings, size_t index,
                              const pm_vulkan_device *engine, pm_device **device, pm_error *error) {
     (void)index, (void)engine;
-    pm_device *cpu = malloc(sizeof *cpu);
-    if (!cpu) return PM_NO_MEMORY(error, "a device");
+    pm_cpu_device *made = malloc(sizeof *made);
+    if (!made) return PM_NO_MEMORY(error, "a device");
+    pm_device *cpu = &made->head;
     *cpu = (pm_device){.backend = &pm_cpu_backend,
                        .settings = settings,
                        .limits = settings->limits,
-                       .rates = guess_rates(settings->threads),
-                       .routes = routes,
-                       .route_count = PM_COUNT(routes)};
-    describe(settings, &cpu->description);
+                       .rates = guess_rates(settings->threads)};
+    pm_cpu_list_routes(cpu);
+    describe(settings, &cpu->description, &made->kernels);
     /* The system may promise more than it has, and then ends the process when it is used. */
     uint64_t installed = cpu->description.memory_bytes;
     cpu->limits.allocation = pm_min(cpu->limits.allocation, installed ? installed : PTRDIFF_MAX);
@@ -102,9 +92,21 @@ static pm_status wrap(pm_device *device, void *host, uint64_t size, pm_memory **
     return PM_OK;
 }
 
-static pm_status allocate(pm_device *device, uint64_t size, pm_memory **memory, pm_error *error) {
+/* Huge pages spare the streaming kernels a page walk for every 4 KiB. */
+void *pm_cpu_allocate(uint64_t size) {
+    enum { HUGE_PAGE = 2 << 20 };
     void *host;
-    if (posix_memalign(&host, PM_WEIGHT_ALIGNMENT, size) != 0)
+    if (posix_memalign(&host, size >= HUGE_PAGE ? HUGE_PAGE : PM_WEIGHT_ALIGNMENT, size) != 0)
+        return NULL;
+#ifdef MADV_HUGEPAGE
+    if (size >= HUGE_PAGE) madvise(host, size, MADV_HUGEPAGE);
+#endif
+    return host;
+}
+
+static pm_status allocate(pm_device *device, uint64_t size, pm_memory **memory, pm_error *error) {
+    void *host = pm_cpu_allocate(size);
+    if (!host)
         return PM_FAIL(error, PM_ERROR_DEVICE_MEMORY,
                        "cannot allocate %" PRIu64 " bytes on the CPU", size);
     pm_status status = wrap(device, host, size, memory, error);
@@ -138,43 +140,6 @@ static pm_status read_memory(pm_device *device, const pm_memory *memory, uint64_
     return PM_OK;
 }
 
-static pm_status compile(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
-                         pm_error *error) {
-    (void)device;
-    host_program *made = malloc(sizeof *made);
-    if (!made) return PM_NO_MEMORY(error, "a recording");
-    *made = (host_program){.jobs = jobs, .count = count};
-    *program = (pm_program *)made;
-    return PM_OK;
-}
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
-static pm_status submit(pm_device *device, pm_program *program, pm_error *error) {
-    (void)error;
-    host_program *work = (host_program *)program;
-    double start = now();
-    for (size_t i = 0; i < work->count; i++) pm_reference_run(device, &work->jobs[i]);
-    work->seconds = now() - start;
-    return PM_OK;
-}
-
-static pm_status wait_for(pm_device *device, pm_program *program, double *seconds,
-                          pm_error *error) {
-    (void)device, (void)error;
-    *seconds = ((host_program *)program)->seconds;
-    return PM_OK;
-}
-
-static void discard(pm_device *device, pm_program *program) {
-    (void)device;
-    free(program);
-}
-
 const pm_backend pm_cpu_backend = {
     .name = "cpu",
     .layout = &pm_cpu_layout,
@@ -186,8 +151,8 @@ const pm_backend pm_cpu_backend = {
     .free = free_memory,
     .write = write_memory,
     .read = read_memory,
-    .compile = compile,
-    .submit = submit,
-    .wait = wait_for,
-    .discard = discard,
+    .compile = pm_cpu_compile,
+    .submit = pm_cpu_submit,
+    .wait = pm_cpu_wait,
+    .discard = pm_cpu_discard,
 };

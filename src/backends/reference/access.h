@@ -35,6 +35,7 @@ static inline void pm_load_tile(const pm_running *running, uint64_t matrix, uint
     running->layout->unpack(&job->w.scheme, job->k, column, band, tile);
 }
 
-void pm_reference_product(const pm_settings *settings, pm_running *running);
+size_t pm_reference_product_tasks(const pm_job *job);
+void pm_reference_product(const pm_running *running, size_t task);
 
 #endif

@@ -5,8 +5,7 @@
 
 #include <math.h>
 
-static void gather_row(void *argument, size_t token) {
-    const pm_running *running = argument;
+static void gather_row(const pm_running *running, size_t token) {
     const pm_job *job = running->job;
     char *y = pm_row_at(&job->y, 0, token);
     size_t element = pm_dtype_size(job->y.type);
@@ -52,8 +51,7 @@ static grid choose_grid(pm_dtype type, const void *x, uint64_t k) {
     return (grid){scale, rintf(clamp_to_int8(-128 - low / scale))};
 }
 
-static void round_row(void *argument, size_t index) {
-    const pm_job *job = ((const pm_running *)argument)->job;
+static void round_row(const pm_job *job, size_t index) {
     const void *x = pm_row_at(&job->x, index / job->n, index % job->n);
     void *y = pm_row_at(&job->y, index / job->n, index % job->n);
     grid steps = job->rounding.kind == PM_INPUT_INT8_STATIC
@@ -67,24 +65,22 @@ static void round_row(void *argument, size_t index) {
     }
 }
 
-static void copy_row(void *argument, size_t index) {
-    const pm_job *job = ((const pm_running *)argument)->job;
+static void copy_row(const pm_job *job, size_t index) {
     memcpy(pm_row_at(&job->y, index / job->n, index % job->n),
            pm_row_at(&job->x, index / job->n, index % job->n), job->k * pm_dtype_size(job->x.type));
 }
 
-void pm_reference_run(const pm_device *device, const pm_job *job) {
-    pm_running running = {job, device->backend->layout};
-    /* Waking other threads would take as long as such a job does. */
-    const double brief_seconds = 1e-5;
-    const pm_settings alone = {.threads = 1};
-    const pm_settings *settings =
-        job->estimated_seconds < brief_seconds ? &alone : device->settings;
-    size_t rows = job->n * job->batch;
+size_t pm_reference_tasks(const pm_job *job) {
+    if (job->kind == PM_JOB_PRODUCT) return pm_reference_product_tasks(job);
+    return job->kind == PM_JOB_GATHER ? job->n : job->n * job->batch;
+}
+
+void pm_reference_run(const pm_layout *layout, const pm_job *job, size_t task) {
+    pm_running running = {job, layout};
     switch (job->kind) {
-    case PM_JOB_PRODUCT: pm_reference_product(settings, &running); break;
-    case PM_JOB_GATHER: pm_parallel_for(settings, job->n, gather_row, &running); break;
-    case PM_JOB_ROUND: pm_parallel_for(settings, rows, round_row, &running); break;
-    case PM_JOB_COPY: pm_parallel_for(settings, rows, copy_row, &running); break;
+    case PM_JOB_PRODUCT: pm_reference_product(&running, task); break;
+    case PM_JOB_GATHER: gather_row(&running, task); break;
+    case PM_JOB_ROUND: round_row(job, task); break;
+    case PM_JOB_COPY: copy_row(job, task); break;
     }
 }

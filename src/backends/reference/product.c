@@ -126,25 +126,20 @@ static size_t group_by_matrix(item *tokens, size_t count) {
     return same;
 }
 
-static void run_task(void *argument, size_t index) {
-    const pm_running *running = argument;
+void pm_reference_product(const pm_running *running, size_t task) {
     const pm_job *job = running->job;
-    uint64_t bands = pm_divide_up(job->m, PM_TILE_ROWS), first = index / bands * BLOCK;
+    uint64_t bands = pm_divide_up(job->m, PM_TILE_ROWS), first = task / bands * BLOCK;
     size_t count = pm_min(BLOCK, job->n * job->batch - first);
     item tokens[BLOCK];
     for (size_t i = 0; i < count; i++) tokens[i] = find_item(job, first + i);
     for (size_t done = 0, same; done < count; done += same) {
         same = group_by_matrix(tokens + done, count - done);
-        multiply(running, index % bands * PM_TILE_ROWS, tokens + done, same);
+        multiply(running, task % bands * PM_TILE_ROWS, tokens + done, same);
     }
 }
 
-static uint64_t task_count(const pm_job *job) {
+size_t pm_reference_product_tasks(const pm_job *job) {
     return pm_divide_up(job->m, PM_TILE_ROWS) * pm_divide_up(job->n * job->batch, BLOCK);
-}
-
-void pm_reference_product(const pm_settings *settings, pm_running *running) {
-    pm_parallel_for(settings, task_count(running->job), run_task, running);
 }
 
 const char *pm_reference_assess(const pm_device *device, const pm_route *route, const pm_job *job,
@@ -159,7 +154,7 @@ const char *pm_reference_assess(const pm_device *device, const pm_route *route, 
             matrices * matrix_bytes + tokens * (double)(job->k + job->m) * sizeof(float),
         .cache_bytes = decodings * matrix_bytes + tokens * weights / PM_TILE_ROWS * sizeof(float),
         .lane_ops = weights * (decodings * DECODE_OPS + tokens),
-        .workgroups = (double)task_count(job),
+        .workgroups = (double)pm_reference_product_tasks(job),
         .resident = 1,
         .passes = 1,
     };

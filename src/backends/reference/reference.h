@@ -8,6 +8,9 @@
 /* It declines nothing. */
 const char *pm_reference_assess(const pm_device *device, const pm_route *route, const pm_job *job,
                                 pm_work *work);
-void pm_reference_run(const pm_device *device, const pm_job *job);
+
+/* A job's tasks may run in any order, and at the same time. */
+size_t pm_reference_tasks(const pm_job *job);
+void pm_reference_run(const pm_layout *layout, const pm_job *job, size_t task);
 
 #endif

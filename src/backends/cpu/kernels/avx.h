@@ -1,0 +1,27 @@
+/* The primitives that the 32-byte x86 sets share. */
+#ifndef PM_BACKENDS_CPU_KERNELS_AVX_H
+#define PM_BACKENDS_CPU_KERNELS_AVX_H
+
+#define LANES 8
+#define INTEGER_TOKENS 4
+#define FLOAT_TOKENS 6
+
+#include "backends/cpu/kernels/vectors.h"
+
+#include <immintrin.h>
+
+INLINE words load_bytes(const void *at) { return (words)_mm256_cvtepu8_epi32(_mm_loadl_epi64(at)); }
+
+INLINE words load_shorts(const void *at) {
+    return (words)_mm256_cvtepu16_epi32(_mm_loadu_si128(at));
+}
+
+INLINE floats load_halves(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
+INLINE floats multiply_add(floats a, floats b, floats sum) { return _mm256_fmadd_ps(a, b, sum); }
+
+INLINE words look_up(const uint8_t *table, words codes) {
+    __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
+    return (words)_mm256_shuffle_epi8(entries, (__m256i)codes);
+}
+
+#endif

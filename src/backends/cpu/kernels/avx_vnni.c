@@ -1,0 +1,21 @@
+/* AVX-VNNI: the integer kernels, on top of AVX2's float ones. */
+#include "backends/cpu/kernels.h"
+
+#if defined(__AVXVNNI__) || defined(PM_EMULATED)
+#define DOT_KIND PM_DOT_UNSIGNED
+
+#include "backends/cpu/kernels/avx.h"
+#include "backends/cpu/kernels/integers.h"
+
+INLINE words dot(words sum, words w, words x, bool wide) {
+    (void)wide;
+    return (words)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
+}
+
+bool pm_install_avx_vnni(pm_cpu_kernels *kernels) {
+    install_integers(kernels, 28);
+    return true;
+}
+#else
+PM_NOT_COMPILED(pm_install_avx_vnni)
+#endif

@@ -1,0 +1,211 @@
+/* Tiles times rounded activations. Integer sums are exact, and every kernel adds the same floats in
+ * the same order: a tile's offsets, then its segments, or with two levels its one total. So a
+ * token's bits depend neither on the kernel nor on the other tokens. */
+#ifndef PM_BACKENDS_CPU_KERNELS_INTEGERS_H
+#define PM_BACKENDS_CPU_KERNELS_INTEGERS_H
+
+#include "backends/cpu/kernels/decode.h"
+#include "backends/cpu/kernels/round.h"
+
+enum { FROM_PANEL = 0, HALF_STEPS = PM_CHUNK_STEPS / 2 };
+
+/* What a kernel is specialized for. */
+typedef struct variant {
+    uint32_t bits; /* or FROM_PANEL */
+    bool table, wide, two_levels, short_segments;
+    size_t tokens;
+} variant;
+
+typedef words token_words[BAND_VECTORS];
+
+INLINE const pm_rounded *token_at(variant is, const uint8_t *rounded, size_t token) {
+    return (const pm_rounded *)(rounded + token * pm_rounded_size(is.wide));
+}
+
+/* Adds one segment of a panel. An instruction set may bring its own. */
+#ifdef OWN_PANEL
+INLINE void dot_panel(variant is, const words *panel, const uint8_t *rounded, size_t step,
+                      size_t steps, token_words *dots);
+INLINE void arrange_panel(words *panel, size_t chunks);
+#else
+INLINE void dot_panel(variant is, const words *panel, const uint8_t *rounded, size_t step,
+                      size_t steps, token_words *dots) {
+    size_t parts = is.wide ? 2 : 1;
+    EACH (i, steps * parts) {
+        size_t line = step * parts + i;
+        EACH (t, is.tokens) {
+            words x = repeat_from(token_at(is, rounded, t)->codes + line * sizeof(uint32_t));
+            EACH (v, BAND_VECTORS)
+                dots[t][v] = dot(dots[t][v], panel[line * BAND_VECTORS + v], x, is.wide);
+        }
+    }
+}
+
+INLINE void arrange_panel(words *panel, size_t chunks) { (void)panel, (void)chunks; }
+#endif
+
+/* Adds half a chunk of packed codes, for one token. */
+INLINE void dot_packed(variant is, const pm_cpu_form *form, const uint8_t *chunk, size_t half,
+                       const uint8_t *x, token_words dots) {
+    EACH (i, HALF_STEPS) {
+        size_t step = half * HALF_STEPS + i;
+        EACH (v, BAND_VECTORS) {
+            words w = load_operands(form, is.bits, is.table, chunk, step, v);
+            if (is.wide) {
+                dots[v] = dot(dots[v], even_bytes(w), repeat_from(x + 8 * step), true);
+                dots[v] = dot(dots[v], odd_bytes(w), repeat_from(x + 8 * step + 4), true);
+            } else {
+                dots[v] = dot(dots[v], w, repeat_from(x + 4 * step), false);
+            }
+        }
+    }
+}
+
+/* Adds a segment's sum to a total: as an integer with two levels, and otherwise as a float. */
+INLINE words add_segment(variant is, words total, words sum, words scale, float x_scale) {
+    bool paired = DOT_KIND == PM_DOT_PAIRS && !is.wide;
+    if (is.two_levels) return paired ? dot(total, sum, scale, true) : total + sum * scale;
+#ifdef ADD_HALVES
+    if (paired) sum = ADD_HALVES(sum);
+#endif
+    return (words)multiply_add(to_floats(sum), (floats)scale * x_scale, (floats)total);
+}
+
+INLINE void add_offsets(variant is, const pm_tile_product *product, const tile_scales *levels,
+                        const uint8_t *rounded, pm_band_sums *sums) {
+    floats totals[INTEGER_TOKENS][BAND_VECTORS];
+    EACH (t, is.tokens)
+        EACH (v, BAND_VECTORS) totals[t][v] = load_floats(sums[t] + v * LANES);
+    size_t segments = product->plan->chunks * (is.short_segments ? 2 : 1);
+    for (size_t s = 0; s < segments; s++) {
+        const floats *offsets = levels->offsets + (s >> product->form->group_shift) * BAND_VECTORS;
+        EACH (t, is.tokens) {
+            floats x = repeat_float(token_at(is, rounded, t)->totals[s]);
+            EACH (v, BAND_VECTORS) totals[t][v] = multiply_add(offsets[v], x, totals[t][v]);
+        }
+    }
+    EACH (t, is.tokens)
+        EACH (v, BAND_VECTORS) store_floats(sums[t] + v * LANES, totals[t][v]);
+}
+
+/* `panel` is unused if the variant reads packed codes. */
+INLINE void multiply_tokens(variant is, const pm_tile_product *product, const tile_scales *levels,
+                            const words *panel, size_t first) {
+    const pm_cpu_form *form = product->form;
+    const uint8_t *rounded = product->rounded + first * pm_rounded_size(is.wide);
+    const uint8_t *codes = product->w + product->plan->codes;
+    pm_band_sums *sums = product->sums + first;
+    if (form->scheme.has_offset) add_offsets(is, product, levels, rounded, sums);
+
+    token_words totals[INTEGER_TOKENS], dots[INTEGER_TOKENS];
+    EACH (t, is.tokens)
+        EACH (v, BAND_VECTORS) {
+            totals[t][v] = is.two_levels ? (words){0} : load_words(sums[t] + v * LANES);
+        }
+    for (size_t chunk = 0, s = 0; chunk < product->plan->chunks; chunk++) {
+        if (is.bits != FROM_PANEL) fetch_chunk(product, is.bits, chunk);
+        EACH (half, 2) {
+            if (half == 0 || is.short_segments) {
+                EACH (t, is.tokens)
+                    EACH (v, BAND_VECTORS)
+                        dots[t][v] = repeat_from(&token_at(is, rounded, t)->starts[s]);
+            }
+            if (is.bits == FROM_PANEL && (half == 0 || is.short_segments))
+                dot_panel(is, panel, rounded, chunk * PM_CHUNK_STEPS + half * HALF_STEPS,
+                          is.short_segments ? HALF_STEPS : PM_CHUNK_STEPS, dots);
+            if (is.bits != FROM_PANEL)
+                dot_packed(is, form, codes + chunk * is.bits * PM_LINE_BYTES, half,
+                           token_at(is, rounded, 0)->codes +
+                               chunk * PM_CHUNK_COLUMNS * (is.wide ? 2 : 1),
+                           dots[0]);
+            if (half == 0 && !is.short_segments) continue;
+            const words *scales = levels->scales + (s >> form->group_shift) * BAND_VECTORS;
+            EACH (t, is.tokens)
+                EACH (v, BAND_VECTORS) {
+                    totals[t][v] = add_segment(is, totals[t][v], dots[t][v], scales[v],
+                                               token_at(is, rounded, t)->scales[s]);
+                }
+            s++;
+        }
+    }
+    EACH (t, is.tokens)
+        EACH (v, BAND_VECTORS) {
+            floats sum = (floats)totals[t][v];
+            if (is.two_levels)
+                sum = multiply_add(to_floats(totals[t][v]),
+                                   levels->outer[v] * token_at(is, rounded, t)->scales[0],
+                                   load_floats(sums[t] + v * LANES));
+            store_floats(sums[t] + v * LANES, sum);
+        }
+}
+
+INLINE variant variant_of(const pm_cpu_form *form) {
+    return (variant){.wide = DOT_KIND == PM_DOT_PAIRS && form->wide,
+                     .two_levels = form->two_levels,
+                     .short_segments = form->segment < PM_CHUNK_COLUMNS,
+                     .tokens = 1};
+}
+
+/* Memory sets the pace here, so only the decoding is specialized. */
+INLINE void multiply_packed(uint32_t bits, bool table, const pm_tile_product *product,
+                            const tile_scales *levels) {
+    variant is = variant_of(product->form);
+    is.bits = bits;
+    is.table = table;
+    bool wide = DOT_KIND == PM_DOT_PAIRS && (bits == 8 || ((table || bits > 5) && is.wide));
+    for (size_t token = 0; token < product->tokens; token++) {
+        if (wide) {
+            is.wide = true;
+            multiply_tokens(is, product, levels, NULL, token);
+        } else {
+            is.wide = false;
+            multiply_tokens(is, product, levels, NULL, token);
+        }
+    }
+}
+
+APART void integer_vector(const pm_tile_product *product) {
+    tile_scales levels;
+    decode_scales(product, &levels);
+#define MULTIPLY(bits, table) multiply_packed(bits, table, product, &levels)
+    FOR_CODES(product->form, MULTIPLY);
+#undef MULTIPLY
+}
+
+INLINE void multiply_panel(bool wide, bool two_levels, bool short_segments,
+                           const pm_tile_product *product, const tile_scales *levels,
+                           const words *panel) {
+    variant is = {FROM_PANEL, false, wide, two_levels, short_segments, INTEGER_TOKENS};
+    size_t token = 0;
+    for (; token + INTEGER_TOKENS <= product->tokens; token += INTEGER_TOKENS)
+        multiply_tokens(is, product, levels, panel, token);
+    is.tokens = 1;
+    for (; token < product->tokens; token++) multiply_tokens(is, product, levels, panel, token);
+}
+
+APART void integer_panel(const pm_tile_product *product) {
+    tile_scales levels;
+    words panel[PANEL_VECTORS * (DOT_KIND == PM_DOT_PAIRS ? 2 : 1)];
+    decode_scales(product, &levels);
+    expand_codes(product, panel);
+    arrange_panel(panel, product->plan->chunks);
+    variant is = variant_of(product->form);
+#define MULTIPLY(wide, two_levels)                                                                 \
+    (is.short_segments ? multiply_panel(wide, two_levels, true, product, &levels, panel)           \
+                       : multiply_panel(wide, two_levels, false, product, &levels, panel))
+    if (is.wide)
+        is.two_levels ? MULTIPLY(true, true) : MULTIPLY(true, false);
+    else
+        is.two_levels ? MULTIPLY(false, true) : MULTIPLY(false, false);
+#undef MULTIPLY
+}
+
+INLINE void install_integers(pm_cpu_kernels *kernels, double macs) {
+    kernels->dot = DOT_KIND;
+    kernels->integer_macs = macs;
+    kernels->round = round_tile;
+    kernels->multiply[PM_KERNEL_INTEGER_VECTOR] = integer_vector;
+    kernels->multiply[PM_KERNEL_INTEGER_PANEL] = integer_panel;
+}
+
+#endif

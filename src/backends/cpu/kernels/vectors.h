@@ -1,0 +1,88 @@
+/* The kernels are written once, in the compiler's vector types, and compiled for each instruction
+ * set. Its file defines these, includes this header, and defines the primitives declared below.
+ *
+ *     LANES            rows in one vector
+ *     DOT_KIND         a pm_dot_kind
+ *     INTEGER_TOKENS   tokens whose sums fit in the registers together
+ *     FLOAT_TOKENS
+ */
+#ifndef PM_BACKENDS_CPU_KERNELS_VECTORS_H
+#define PM_BACKENDS_CPU_KERNELS_VECTORS_H
+
+#include "backends/cpu/kernels.h"
+#include "core/numbers.h"
+
+/* Arguments that are constants at the call specialize such a function. */
+#define INLINE static inline __attribute__((always_inline))
+#define APART static __attribute__((noinline, unused))
+
+/* Unrolling keeps arrays of vectors in registers. Sanitizers keep them in memory anyway, and would
+ * take minutes over the unrolled code. */
+#if defined(__SANITIZE_ADDRESS__) || defined(__clang_analyzer__)
+#define UNROLLED
+#elif defined(__clang__)
+#define UNROLLED _Pragma("unroll")
+#else
+#define UNROLLED _Pragma("GCC unroll 16")
+#endif
+#define EACH(index, count) UNROLLED for (size_t index = 0; (index) < (count); (index)++)
+
+enum { VECTOR_BYTES = 4 * LANES, BAND_VECTORS = PM_TILE_ROWS / LANES };
+
+typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
+typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+
+/* One value for each lane, widened. */
+INLINE words load_bytes(const void *at);
+INLINE words load_shorts(const void *at);
+INLINE floats load_halves(const void *at);
+INLINE floats multiply_add(floats a, floats b, floats sum);
+/* Each byte of `codes` picks one of the table's 16. */
+INLINE words look_up(const uint8_t *table, words codes);
+/* Adds the products of each lane's four bytes, or if wide, of its two 16-bit halves. */
+INLINE words dot(words sum, words w, words x, bool wide);
+
+INLINE words load_words(const void *at) {
+    words value;
+    memcpy(&value, at, sizeof value);
+    return value;
+}
+
+INLINE floats load_floats(const void *at) { return (floats)load_words(at); }
+INLINE void store_floats(void *at, floats value) { memcpy(at, &value, sizeof value); }
+INLINE words repeat(uint32_t value) { return value + (words){0}; }
+INLINE floats repeat_float(float value) { return value - (floats){0}; }
+INLINE floats to_floats(words value) { return __builtin_convertvector((ints)value, floats); }
+
+INLINE words repeat_from(const void *at) {
+    float value; /* as a float, since that broadcast takes no arithmetic unit */
+    memcpy(&value, at, sizeof value);
+    return (words)repeat_float(value);
+}
+
+INLINE words choose(ints condition, words yes, words no) {
+    return ((words)condition & yes) | (~(words)condition & no);
+}
+
+INLINE floats load_typed(pm_dtype type, const void *array, size_t index) {
+    const char *at = (const char *)array + index * pm_dtype_size(type);
+    if (type == PM_F32) return load_floats(at);
+    return type == PM_F16 ? load_halves(at) : (floats)(load_shorts(at) << 16);
+}
+
+/* Fills whole vectors, with zeros after the last column. */
+APART void widen_row(pm_dtype type, const void *row, size_t columns, float *values) {
+    size_t whole = columns / LANES * LANES;
+    for (size_t i = 0; i < whole; i += LANES) store_floats(values + i, load_typed(type, row, i));
+    if (whole < columns) store_floats(values + whole, (floats){0});
+    for (size_t i = whole; i < columns; i++) values[i] = pm_load_float(type, row, i);
+}
+
+/* The address is formed as an integer, as it may lie past the weights. */
+INLINE void fetch_lines(const void *base, size_t offset, size_t lines) {
+    EACH (i, lines)
+        __builtin_prefetch((const void *)((uintptr_t)base + offset + i * PM_LINE_BYTES));
+}
+
+#endif

@@ -1,0 +1,62 @@
+/* Running a product through the kernels. An item is one token of one batch, and a block is some
+ * items that use the same matrix. One task is a block times some bands, over the whole of k, so
+ * results depend neither on how the work is cut nor on who does it. */
+#ifndef PM_BACKENDS_CPU_PRODUCT_H
+#define PM_BACKENDS_CPU_PRODUCT_H
+
+#include "backends/cpu/device.h"
+
+/* A block's tile of x then stays in the L2 cache, and the sums of a pass take 32 KiB of stack. */
+enum { PM_MOST_BLOCK_ITEMS = 128, PM_MOST_PASS_BANDS = 4 };
+
+/* A route's parameters. */
+typedef struct pm_cpu_method {
+    pm_kernel kernel;
+    uint32_t block_items;
+    uint32_t pass_bands; /* that go through k together, sharing each tile of x */
+} pm_cpu_method;
+
+static inline bool pm_method_rounds(const pm_cpu_method *method) {
+    return method->kernel <= PM_KERNEL_INTEGER_PANEL;
+}
+
+/* Below this many tokens, expanding a panel costs more than decoding for each. */
+enum { PM_FEWEST_PANEL_TOKENS = 3 };
+
+typedef struct pm_item_block {
+    uint32_t first, count; /* in the order of matrices */
+    uint32_t matrix;       /* w.count if the ids name none */
+} pm_item_block;
+
+typedef struct pm_cpu_product {
+    const pm_job *job;
+    const pm_cpu_kernels *kernels;
+    pm_cpu_method method;
+    pm_cpu_form form;
+    pm_tile_plan whole_tile, last_tile;
+    size_t tiles, bands, band_bytes;
+    size_t block_count;
+    size_t task_bands, block_tasks; /* of the multiplying stage */
+    size_t task_tiles;              /* of the rounding stage */
+    /* The parts of the scratch memory. The last three serve jobs with ids. */
+    uint8_t *rounded; /* [block][tile][item] */
+    uint32_t *order, *ends;
+    pm_item_block *blocks;
+} pm_cpu_product;
+
+pm_cpu_form pm_cpu_product_form(const pm_device *device, const pm_cpu_method *method,
+                                const pm_job *job);
+uint64_t pm_cpu_product_scratch(const pm_device *device, const pm_cpu_method *method,
+                                const pm_job *job);
+
+/* Reads the job's ids, so earlier jobs must have finished. */
+void pm_cpu_product_start(pm_cpu_product *product, const pm_device *device, const pm_job *job,
+                          void *scratch);
+
+/* The two stages. The first has no tasks unless the method rounds x. */
+size_t pm_cpu_rounding_tasks(const pm_cpu_product *product);
+void pm_cpu_round(const pm_cpu_product *product, size_t task);
+size_t pm_cpu_multiplying_tasks(const pm_cpu_product *product);
+void pm_cpu_multiply(const pm_cpu_product *product, size_t task);
+
+#endif

@@ -1,0 +1,105 @@
+/* A program is its jobs' stages in order, all run by one team of threads. */
+#include "backends/cpu/product.h"
+#include "backends/reference/reference.h"
+#include "core/handle.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <time.h>
+
+typedef enum stage { BETWEEN_JOBS, ROUNDING, MULTIPLYING, REFERENCE } stage;
+
+typedef struct host_program {
+    const pm_device *device;
+    const pm_job *jobs;
+    size_t count;
+    void *scratch; /* jobs run one after another, so they share it */
+    double estimated_seconds, seconds;
+    /* Where a submission stands. */
+    size_t started;
+    stage stage;
+    pm_cpu_product product;
+} host_program;
+
+static const pm_cpu_method *method_of(const pm_job *job) {
+    return job->kind == PM_JOB_PRODUCT ? job->route->parameters : NULL;
+}
+
+pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
+                         pm_error *error) {
+    host_program *made = malloc(sizeof *made);
+    if (!made) return PM_NO_MEMORY(error, "a recording");
+    *made = (host_program){.device = device, .jobs = jobs, .count = count};
+    uint64_t scratch = 0;
+    for (const pm_job *job = jobs; job < jobs + count; job++) {
+        made->estimated_seconds += job->estimated_seconds;
+        uint64_t bytes = method_of(job) ? pm_cpu_product_scratch(device, method_of(job), job) : 0;
+        if (bytes > scratch) scratch = bytes;
+    }
+    made->scratch = scratch ? pm_cpu_allocate(scratch) : NULL;
+    if (scratch && !made->scratch) {
+        free(made);
+        return PM_FAIL(error, PM_ERROR_DEVICE_MEMORY,
+                       "cannot allocate %" PRIu64 " bytes of scratch memory on the CPU", scratch);
+    }
+    *program = (pm_program *)made;
+    return PM_OK;
+}
+
+static size_t next_stage(void *argument) {
+    host_program *work = argument;
+    if (work->stage != ROUNDING) {
+        if (work->started == work->count) return 0;
+        const pm_job *job = &work->jobs[work->started++];
+        work->stage = method_of(job) ? ROUNDING : REFERENCE;
+        if (work->stage == REFERENCE) return pm_reference_tasks(job);
+        pm_cpu_product_start(&work->product, work->device, job, work->scratch);
+        size_t tasks = pm_cpu_rounding_tasks(&work->product);
+        if (tasks) return tasks;
+    }
+    work->stage = MULTIPLYING;
+    return pm_cpu_multiplying_tasks(&work->product);
+}
+
+static void run_task(void *argument, size_t task) {
+    const host_program *work = argument;
+    if (work->stage == ROUNDING)
+        pm_cpu_round(&work->product, task);
+    else if (work->stage == MULTIPLYING)
+        pm_cpu_multiply(&work->product, task);
+    else
+        pm_reference_run(&pm_cpu_layout, &work->jobs[work->started - 1], task);
+}
+
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+pm_status pm_cpu_submit(pm_device *device, pm_program *program, pm_error *error) {
+    (void)error;
+    /* Waking other threads would take as long as such a program does. */
+    const double brief_seconds = 1e-5;
+    const pm_settings alone = {.threads = 1};
+    host_program *work = (host_program *)program;
+    work->started = 0;
+    work->stage = BETWEEN_JOBS;
+    double start = now();
+    pm_parallel_stages(work->estimated_seconds < brief_seconds ? &alone : device->settings,
+                       &(pm_stages){next_stage, run_task, work});
+    work->seconds = now() - start;
+    return PM_OK;
+}
+
+pm_status pm_cpu_wait(pm_device *device, pm_program *program, double *seconds, pm_error *error) {
+    (void)device, (void)error;
+    *seconds = ((host_program *)program)->seconds;
+    return PM_OK;
+}
+
+void pm_cpu_discard(pm_device *device, pm_program *program) {
+    (void)device;
+    free(((host_program *)program)->scratch);
+    free(program);
+}
