@@ -2,6 +2,8 @@
 
 #include "backends/reference/access.h"
 
+#include <math.h>
+
 enum {
     TASKS_PER_THREAD = 32, /* so that the last one leaves the other threads idle only briefly */
     SMALLEST_TASK = 128 * 1024, /* weights times tokens: a microsecond or two */
@@ -184,8 +186,14 @@ static size_t fetch_distance(const pm_cpu_product *product, size_t tile, size_t 
     return tile + 1 < product->tiles ? tile_bytes : product->band_bytes - tile * tile_bytes;
 }
 
-static void sum_bands(const pm_cpu_product *product, const block_rows *rows, size_t first,
-                      size_t end, pm_band_sums *sums) {
+/* Some bands that go through k together. */
+typedef struct pass {
+    size_t first_band, end_band;
+    pm_band_sums *sums; /* [band][item] */
+} pass;
+
+static void add_tiles(const pm_cpu_product *product, const block_rows *rows, pass part,
+                      size_t first, size_t end) {
     const pm_job *job = product->job;
     pm_item_block block = rows->block;
     pm_kernel kernel = product->method.kernel;
@@ -199,18 +207,48 @@ static void sum_bands(const pm_cpu_product *product, const block_rows *rows, siz
                             .tokens = block.count,
                             .x = rows->x,
                             .x_type = job->x.type};
-    for (size_t tile = 0; tile < product->tiles; tile++) {
+    for (size_t tile = first; tile < end; tile++) {
         step.plan = plan_of(product, tile);
         step.ahead = fetch_distance(product, tile, tile_bytes);
         step.x_offset = tile * PM_TILE_COLUMNS * pm_dtype_size(job->x.type);
         if (pm_method_rounds(&product->method)) step.rounded = rounded_at(product, block, tile, 0);
-        for (size_t band = first; band < end; band++) {
+        for (size_t band = part.first_band; band < part.end_band; band++) {
             step.w = matrix + band * product->band_bytes + tile * tile_bytes;
             step.rows = pm_min(PM_TILE_ROWS, job->m - band * PM_TILE_ROWS);
-            step.sums = sums + (band - first) * block.count;
+            step.sums = part.sums + (band - part.first_band) * block.count;
             product->kernels->multiply[kernel](&step);
         }
     }
+}
+
+/* Every few tiles the sums move into totals, and keep only what that addition rounded away. So the
+ * error does not grow with k. It is apart for the sake of short rows' stack. */
+__attribute__((noinline)) static void add_long_rows(const pm_cpu_product *product,
+                                                    const block_rows *rows, pass part) {
+    enum { STRETCH = 16 };
+    float totals[PM_MOST_PASS_BANDS * PM_MOST_BLOCK_ITEMS * PM_TILE_ROWS],
+        *sums = (float *)part.sums;
+    size_t count = (part.end_band - part.first_band) * rows->block.count * PM_TILE_ROWS;
+    memset(totals, 0, count * sizeof *totals);
+    for (size_t tile = 0; tile < product->tiles; tile += STRETCH) {
+        add_tiles(product, rows, part, tile, pm_min(tile + STRETCH, product->tiles));
+        for (size_t i = 0; i < count; i++) {
+            float total = totals[i] + sums[i];
+            sums[i] = isfinite(total) ? sums[i] - (total - totals[i]) : 0;
+            totals[i] = total;
+        }
+    }
+    memcpy(sums, totals, count * sizeof *sums);
+}
+
+static void sum_pass(const pm_cpu_product *product, const block_rows *rows, pass part) {
+    enum { LONG_ROW_TILES = 64 };
+    memset(part.sums, 0, (part.end_band - part.first_band) * rows->block.count * sizeof *part.sums);
+    if (rows->block.matrix >= product->job->w.count) return;
+    if (product->tiles > LONG_ROW_TILES)
+        add_long_rows(product, rows, part);
+    else
+        add_tiles(product, rows, part, 0, product->tiles);
 }
 
 size_t pm_cpu_multiplying_tasks(const pm_cpu_product *product) {
@@ -226,8 +264,7 @@ void pm_cpu_multiply(const pm_cpu_product *product, size_t task) {
     size_t last = pm_min(first + product->task_bands, product->bands);
     for (size_t end; count && first < last; first = end) {
         end = pm_min(first + product->method.pass_bands, last);
-        memset(sums, 0, (end - first) * count * sizeof *sums);
-        if (rows.block.matrix < product->job->w.count) sum_bands(product, &rows, first, end, sums);
+        sum_pass(product, &rows, (pass){first, end, sums});
         for (size_t item = 0; item < count; item++)
             for (size_t band = first; band < end; band++)
                 product->kernels->finish(product->job, &rows.outputs[item], band * PM_TILE_ROWS,

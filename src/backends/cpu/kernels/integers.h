@@ -12,7 +12,7 @@ enum { FROM_PANEL = 0, HALF_STEPS = PM_CHUNK_STEPS / 2 };
 /* What a kernel is specialized for. */
 typedef struct variant {
     uint32_t bits; /* or FROM_PANEL */
-    bool table, wide, two_levels, short_segments;
+    bool table, wide, two_levels, short_segments, unbiased;
     size_t tokens;
 } variant;
 
@@ -88,46 +88,71 @@ INLINE void add_offsets(variant is, const pm_tile_product *product, const tile_s
         EACH (v, BAND_VECTORS) store_floats(sums[t] + v * LANES, totals[t][v]);
 }
 
+INLINE void start_segment(variant is, const uint8_t *rounded, size_t segment, token_words *dots) {
+    EACH (t, is.tokens) {
+        words start =
+            is.unbiased ? (words){0} : repeat_from(&token_at(is, rounded, t)->starts[segment]);
+        EACH (v, BAND_VECTORS) dots[t][v] = start;
+    }
+}
+
+INLINE void end_segment(variant is, const words *scales, const uint8_t *rounded, size_t segment,
+                        token_words *dots, token_words *totals) {
+    EACH (t, is.tokens)
+        EACH (v, BAND_VECTORS)
+            totals[t][v] = add_segment(is, totals[t][v], dots[t][v], scales[v],
+                                       token_at(is, rounded, t)->scales[segment]);
+}
+
+INLINE void add_packed(variant is, const pm_tile_product *product, const tile_scales *levels,
+                       const uint8_t *rounded, token_words *totals) {
+    const pm_cpu_form *form = product->form;
+    const uint8_t *codes = product->w + product->plan->codes, *x = token_at(is, rounded, 0)->codes;
+    token_words dots;
+    for (size_t chunk = 0, s = 0; chunk < product->plan->chunks; chunk++) {
+        fetch_chunk(product, is.bits, chunk);
+        EACH (half, 2) {
+            if (half == 0 || is.short_segments) start_segment(is, rounded, s, &dots);
+            dot_packed(is, form, codes, half, x, dots);
+            if (half == 0 && !is.short_segments) continue;
+            end_segment(is, levels->scales + (s >> form->group_shift) * BAND_VECTORS, rounded, s,
+                        &dots, totals);
+            s++;
+        }
+        codes += is.bits * PM_LINE_BYTES;
+        x += PM_CHUNK_COLUMNS * (is.wide ? 2 : 1);
+    }
+}
+
+INLINE void add_panel(variant is, const pm_tile_product *product, const tile_scales *levels,
+                      const words *panel, const uint8_t *rounded, token_words *totals) {
+    size_t steps = is.short_segments ? HALF_STEPS : PM_CHUNK_STEPS;
+    size_t segments = product->plan->chunks * PM_CHUNK_STEPS / steps,
+           shift = product->form->group_shift;
+    token_words dots[INTEGER_TOKENS];
+    _Pragma("GCC unroll 1") for (size_t s = 0; s < segments; s++) {
+        start_segment(is, rounded, s, dots);
+        dot_panel(is, panel, rounded, s * steps, steps, dots);
+        end_segment(is, levels->scales + (s >> shift) * BAND_VECTORS, rounded, s, dots, totals);
+        /* The totals stay in memory, where they take no register from the far busier dots. */
+        if (is.tokens > 1) __asm__("" : : "r"(totals) : "memory");
+    }
+}
+
 /* `panel` is unused if the variant reads packed codes. */
 INLINE void multiply_tokens(variant is, const pm_tile_product *product, const tile_scales *levels,
                             const words *panel, size_t first) {
-    const pm_cpu_form *form = product->form;
     const uint8_t *rounded = product->rounded + first * pm_rounded_size(is.wide);
-    const uint8_t *codes = product->w + product->plan->codes;
     pm_band_sums *sums = product->sums + first;
-    if (form->scheme.has_offset) add_offsets(is, product, levels, rounded, sums);
-
-    token_words totals[INTEGER_TOKENS], dots[INTEGER_TOKENS];
+    if (product->form->scheme.has_offset) add_offsets(is, product, levels, rounded, sums);
+    token_words totals[INTEGER_TOKENS];
     EACH (t, is.tokens)
-        EACH (v, BAND_VECTORS) {
+        EACH (v, BAND_VECTORS)
             totals[t][v] = is.two_levels ? (words){0} : load_words(sums[t] + v * LANES);
-        }
-    for (size_t chunk = 0, s = 0; chunk < product->plan->chunks; chunk++) {
-        if (is.bits != FROM_PANEL) fetch_chunk(product, is.bits, chunk);
-        EACH (half, 2) {
-            if (half == 0 || is.short_segments) {
-                EACH (t, is.tokens)
-                    EACH (v, BAND_VECTORS)
-                        dots[t][v] = repeat_from(&token_at(is, rounded, t)->starts[s]);
-            }
-            if (is.bits == FROM_PANEL && (half == 0 || is.short_segments))
-                dot_panel(is, panel, rounded, chunk * PM_CHUNK_STEPS + half * HALF_STEPS,
-                          is.short_segments ? HALF_STEPS : PM_CHUNK_STEPS, dots);
-            if (is.bits != FROM_PANEL)
-                dot_packed(is, form, codes + chunk * is.bits * PM_LINE_BYTES, half,
-                           token_at(is, rounded, 0)->codes +
-                               chunk * PM_CHUNK_COLUMNS * (is.wide ? 2 : 1),
-                           dots[0]);
-            if (half == 0 && !is.short_segments) continue;
-            const words *scales = levels->scales + (s >> form->group_shift) * BAND_VECTORS;
-            EACH (t, is.tokens)
-                EACH (v, BAND_VECTORS) {
-                    totals[t][v] = add_segment(is, totals[t][v], dots[t][v], scales[v],
-                                               token_at(is, rounded, t)->scales[s]);
-                }
-            s++;
-        }
-    }
+    if (is.bits == FROM_PANEL)
+        add_panel(is, product, levels, panel, rounded, totals);
+    else
+        add_packed(is, product, levels, rounded, totals);
     EACH (t, is.tokens)
         EACH (v, BAND_VECTORS) {
             floats sum = (floats)totals[t][v];
@@ -172,11 +197,10 @@ APART void integer_vector(const pm_tile_product *product) {
 #undef MULTIPLY
 }
 
-INLINE void multiply_panel(bool wide, bool two_levels, bool short_segments,
-                           const pm_tile_product *product, const tile_scales *levels,
+INLINE void multiply_panel(variant is, const pm_tile_product *product, const tile_scales *levels,
                            const words *panel) {
-    variant is = {FROM_PANEL, false, wide, two_levels, short_segments, INTEGER_TOKENS};
     size_t token = 0;
+    is.tokens = INTEGER_TOKENS;
     for (; token + INTEGER_TOKENS <= product->tokens; token += INTEGER_TOKENS)
         multiply_tokens(is, product, levels, panel, token);
     is.tokens = 1;
@@ -190,13 +214,16 @@ APART void integer_panel(const pm_tile_product *product) {
     expand_codes(product, panel);
     arrange_panel(panel, product->plan->chunks);
     variant is = variant_of(product->form);
-#define MULTIPLY(wide, two_levels)                                                                 \
-    (is.short_segments ? multiply_panel(wide, two_levels, true, product, &levels, panel)           \
-                       : multiply_panel(wide, two_levels, false, product, &levels, panel))
+#define MULTIPLY(...)                                                                              \
+    (is.short_segments                                                                             \
+         ? multiply_panel((variant){.short_segments = true, __VA_ARGS__}, product, &levels, panel) \
+         : multiply_panel((variant){__VA_ARGS__}, product, &levels, panel))
     if (is.wide)
-        is.two_levels ? MULTIPLY(true, true) : MULTIPLY(true, false);
+        is.two_levels ? MULTIPLY(.wide = true, .two_levels = true) : MULTIPLY(.wide = true);
+    else if (DOT_KIND == PM_DOT_PAIRS && is.two_levels && product->form->bias == 0)
+        MULTIPLY(.two_levels = true, .unbiased = true); /* which saves an addition there */
     else
-        is.two_levels ? MULTIPLY(false, true) : MULTIPLY(false, false);
+        is.two_levels ? MULTIPLY(.two_levels = true) : MULTIPLY(.two_levels = false);
 #undef MULTIPLY
 }
 
