@@ -1,3 +1,4 @@
+#include "bandwidth.h"
 #include "commands.h"
 #include "problem/basics.h"
 #include "problem/workers.h"
@@ -80,6 +81,8 @@ static int run_on_device(const bench_options *options, bench_settings settings) 
         status = ggml_open(&ggml, options->ggml_folder, &settings.device, settings.threads,
                            options->shared.verbose);
     }
+    bool on_cpu = status == STATUS_OK && settings.device.kind == PM_DEVICE_CPU;
+    settings.read_bandwidth = on_cpu ? measure_read_bandwidth(settings.threads) : NAN;
     if (options->seconds > 0) settings.seconds = options->seconds;
     settings.warmup =
         options->warmup > 0 ? options->warmup : fmin(METHOD_WARMUP, settings.seconds / 2);
@@ -100,6 +103,8 @@ static int run(bench_options *options) {
                                .precision = shared_precision(&options->shared),
                                .seconds = USUAL_SECONDS,
                                .threads = workers_count(options->shared.threads)};
+    /* The library's own count may be lower than the peer's, under a container's quota. */
+    if (options->has_peer) options->shared.threads = settings.threads;
     int status = shared_open_context(&options->shared, &settings.context, &settings.device);
     if (status == STATUS_OK) status = run_on_device(options, settings);
     pm_context_release(settings.context);

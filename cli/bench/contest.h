@@ -14,6 +14,7 @@ typedef struct bench_settings {
     pm_precision precision;
     uint64_t flags; /* of each product */
     double seconds, warmup;
+    double read_bandwidth; /* bytes per second; NaN unless the device is the CPU */
     size_t threads;
 } bench_settings;
 

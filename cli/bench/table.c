@@ -36,6 +36,7 @@ static void begin_json(table *self) {
     json_put_bool(json, "untuned", settings->flags & PM_PRODUCT_UNTUNED);
     json_put_number(json, "budget_seconds", settings->seconds);
     json_put_number(json, "warmup_seconds", settings->warmup);
+    json_put_number(json, "read_gigabytes_per_second", settings->read_bandwidth / 1e9);
     if (ggml) {
         json_begin_object(json, "peer");
         json_put_text(json, "name", "ggml");
@@ -60,6 +61,9 @@ static void begin_text(const table *self) {
     if (ggml)
         printf(", against ggml %s on %s", ggml->api.version(),
                ggml->api.backend_dev_name(ggml->device));
+    if (!isnan(settings->read_bandwidth))
+        printf("\nReading memory on %zu thread%s: %.1f GB/s", settings->threads,
+               settings->threads == 1 ? "" : "s", settings->read_bandwidth / 1e9);
     printf("\n\n%-9s %-*s %6s %5s %6s %6s %10s  %7s %7s %7s  %-*s", "class", self->format_width,
            "type", "m", "n", "k", "batch", "us", "GB/s", "TFLOPS", "error", self->route_width,
            "route");

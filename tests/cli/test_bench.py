@@ -45,8 +45,9 @@ def table(tmp_path):
 
 def test_no_arguments_run_the_built_in_cases():
     lines = succeeds("bench").decode().splitlines()
-    assert " ".join(lines[2].split()) == "class type m n k batch us GB/s TFLOPS error route"
-    assert [line.split()[1] for line in lines[3:9]] == ["q4_K"] * 3 + ["q6_K"] * 3
+    assert lines[1].startswith("Reading memory on ")
+    assert " ".join(lines[3].split()) == "class type m n k batch us GB/s TFLOPS error route"
+    assert [line.split()[1] for line in lines[4:10]] == ["q4_K"] * 3 + ["q6_K"] * 3
 
 
 def test_lists_of_formats_and_tokens():

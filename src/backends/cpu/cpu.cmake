@@ -20,3 +20,15 @@ elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "^(aarch64|arm64)$")
   pm_instruction_set(dotprod -march=armv8.2-a+dotprod)
   pm_instruction_set(i8mm -march=armv8.2-a+dotprod+i8mm)
 endif()
+
+# Saved plans hold for these sources only.
+file(GLOB_RECURSE cpu_sources CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/src/backends/cpu/*.[ch])
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${cpu_sources})
+set(cpu_signature "")
+foreach(source IN LISTS cpu_sources)
+  file(MD5 ${source} hash)
+  string(MD5 cpu_signature "${cpu_signature}${hash}")
+endforeach()
+string(SUBSTRING ${cpu_signature} 0 16 cpu_signature)
+set_source_files_properties(${PROJECT_SOURCE_DIR}/src/backends/cpu/device.c
+                            PROPERTIES COMPILE_DEFINITIONS PM_CPU_SIGNATURE=0x${cpu_signature})

@@ -69,6 +69,7 @@ static pm_status open_device(const pm_settings *settings, size_t index,
     pm_device *cpu = &made->head;
     *cpu = (pm_device){.backend = &pm_cpu_backend,
                        .settings = settings,
+                       .kernel_signature = PM_CPU_SIGNATURE,
                        .limits = settings->limits,
                        .rates = guess_rates(settings->threads)};
     pm_cpu_list_routes(cpu);

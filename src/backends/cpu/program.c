@@ -17,6 +17,7 @@ typedef struct host_program {
     double estimated_seconds, seconds;
     /* Where a submission stands. */
     size_t started;
+    double job_start;
     stage stage;
     pm_cpu_product product;
 } host_program;
@@ -46,9 +47,22 @@ pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm
     return PM_OK;
 }
 
+static double now(void) {
+    struct timespec time;
+    clock_gettime(CLOCK_MONOTONIC, &time);
+    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
+}
+
+static void time_last_job(host_program *work) {
+    double time = now();
+    if (work->started) *work->jobs[work->started - 1].measured_seconds = time - work->job_start;
+    work->job_start = time;
+}
+
 static size_t next_stage(void *argument) {
     host_program *work = argument;
     if (work->stage != ROUNDING) {
+        if (work->jobs->measured_seconds) time_last_job(work);
         if (work->started == work->count) return 0;
         const pm_job *job = &work->jobs[work->started++];
         work->stage = method_of(job) ? ROUNDING : REFERENCE;
@@ -69,12 +83,6 @@ static void run_task(void *argument, size_t task) {
         pm_cpu_multiply(&work->product, task);
     else
         pm_reference_run(&pm_cpu_layout, &work->jobs[work->started - 1], task);
-}
-
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
 }
 
 pm_status pm_cpu_submit(pm_device *device, pm_program *program, pm_error *error) {
