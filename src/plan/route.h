@@ -12,11 +12,14 @@ typedef struct pm_route pm_route;
 typedef struct pm_work {
     double memory_bytes; /* that come from or go to main memory */
     double cache_bytes;  /* that all workgroups load together, from memory or the shared cache */
+    double local_bytes;  /* that lanes read from their core's own cache or shared memory */
     double lane_ops;     /* outside the matrix units */
     double matrix_flops; /* with padding */
     double workgroups;   /* or tasks, on a CPU */
     double resident;     /* workgroups that one core holds at a time */
     double round_trips;  /* loads that one workgroup waits for, one after another */
+    double serial_ops;   /* instructions that one thread of it runs, one after another */
+    double slowdown;     /* a measured factor on all of the above; 0 means 1 */
     double passes;       /* dispatches, each with its barrier */
     double side_bytes;   /* moved by the passes that prepare x and reduce partial sums */
     uint64_t scratch_bytes;
@@ -27,6 +30,10 @@ typedef struct pm_rates {
     double cores;
     double memory_bytes, cache_bytes, lane_ops, matrix_flops;
     double round_trip_seconds, pass_seconds;
+    double local_bytes, serial_op_seconds; /* 0: never the limit */
+    /* How well the limits hide each other: their times add as a norm of this order. 1 is a plain
+     * sum, and 0 stands for the greatest alone. */
+    double overlap;
 } pm_rates;
 
 struct pm_route {

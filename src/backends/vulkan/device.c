@@ -105,7 +105,6 @@ static pm_status start(pm_vk_device *device, pm_error *error) {
     if (base->description.note[0])
         pm_log(&base->settings->log, PM_LOG_WARNING, "%s: %s", base->description.name,
                base->description.note);
-    base->rates = pm_vk_rates(&device->physical);
     return pm_vk_routes_open(device, error);
 }
 

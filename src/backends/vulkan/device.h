@@ -109,11 +109,8 @@ void pm_vk_encode_dispatch(const pm_vk_device *device, VkCommandBuffer commands,
 /* probe.c. Finds device->order, or else turns PM_FEATURE_MATRIX off. */
 pm_status pm_vk_probe(pm_vk_device *device, pm_error *error);
 
-/* routes.c */
+/* routes.c. Sets the rates too. */
 pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error);
-
-/* rates.c */
-pm_rates pm_vk_rates(const pm_vk_physical *physical);
 
 /* program.c */
 pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **program,

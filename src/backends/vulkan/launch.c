@@ -179,6 +179,13 @@ static void add_reduction(const pm_vk_device *device, const pm_job *job, pm_vk_l
     set_grid(after, pm_divide_up(job->n * job->m, VALUE(THREADS)), job->batch, 1);
 }
 
+/* The pieces of x that run ahead form a ring, which must turn a whole number of times a haul. */
+static void fit_ring(pm_vk_kernel *kernel) {
+    uint32_t parts = VALUE(LANE_COLUMNS) > 8 ? 1 : 2;
+    uint32_t pieces = VALUE(W_STEPS) * parts * VALUE(LANE_TOKENS) / VALUE(B_LINES);
+    while (VALUE(X_AHEAD) && pieces % VALUE(X_AHEAD)) VALUE(X_AHEAD)--;
+}
+
 /* Whether every team along k gets the same number of hauls. */
 static bool teams_are_even(const pm_vk_kernel *kernel, uint64_t k) {
     uint64_t pass = (uint64_t)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS) * RUN_COLUMNS;
@@ -229,6 +236,7 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
     if (pm_vk_shared_bytes(&main->kernel) > device->base.limits.shared)
         return "it needs too much shared memory";
     set_product_grid(job, main);
+    if (tile->family->structure == PM_VK_MATRIX) fit_ring(&main->kernel);
     if (tile->family->stages)
         main->kernel.constants[EVEN_TEAMS] = teams_are_even(&main->kernel, job->k);
     if (tile->family->prepares)

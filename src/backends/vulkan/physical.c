@@ -203,6 +203,7 @@ static void describe(const VkPhysicalDeviceProperties *properties, pm_vk_physica
             description->memory_bytes = pm_max(description->memory_bytes, heap->size);
     }
     physical->vendor = properties->vendorID;
+    physical->device_id = properties->deviceID;
 }
 
 /* Returns why the device is of no use, or NULL. */

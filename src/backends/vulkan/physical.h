@@ -15,7 +15,7 @@ typedef struct pm_vk_physical {
     pm_limits limits;
     uint64_t features; /* pm_feature bits */
     uint32_t version;  /* the lower of the instance's and the device's */
-    uint32_t vendor, queue_family;
+    uint32_t vendor, device_id, queue_family;
     uint32_t cores; /* multiprocessors or compute units; 0 if the driver does not say */
     uint32_t timestamp_bits;
     double timestamp_seconds;

@@ -1,20 +1,10 @@
-/* The list of routes. tile.h says how to read their names. */
+/* A device's routes: those of defaults.c that it can run, and any from the environment. */
+#include "backends/vulkan/defaults.h"
 #include "backends/vulkan/launch.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-
-/* The first is the plain one, which applies to every product on every device. */
-static const char built_in[] =
-    "vector_f32.1x1.1x1x1.w1x0,vector_f32.1x1.1x1x8.w2x0,vector_f32.2x4.1x1x8.w1x0,"
-    "vector_f32.1x4.1x1x4.w1x0.k4,"
-    "vector_i8.1x1.1x1x16.w4x0,vector_i8.2x2.1x1x8.w4x0,rowwise.1x1.1x1x8.w1x0,"
-    "tiled_f32.4x4.16x16x1.w1x1,tiled_i8.4x4.16x16x1.w1x1,"
-    "fragment.2x2.1x1x16.w2x4,fragment.2x4.1x1x16.w2x8,fragment.2x8.1x1x8.w2x8,"
-    "fragment.4x8.4x1x2.w1x2,direct.2x1.1x1x16.w2x2,"
-    "direct_f16.1x1.2x1x2.w1x1,fragment.1x1.2x2x2.w1x1,"
-    "staged.1x1.2x2x2.w1x0,staged_direct.1x1.2x1x2.w1x0";
 
 static const char *assess(const pm_device *base, const pm_route *route, const pm_job *job,
                           pm_work *work) {
@@ -31,49 +21,83 @@ static bool is_listed(const pm_vk_device *device, const char *name) {
     return false;
 }
 
-/* Adds those of the names that the device can run, and logs the others at `level`. */
-static pm_status add_routes(pm_vk_device *device, const char *names, pm_log_level level,
-                            pm_error *error) {
+/* A token's bits depend on how k is divided and on the decoding. Tiles for matrix units that agree
+ * on those agree on the bits. In the other kernels the compiler may fuse differently for each tile.
+ */
+static uint64_t summation_of(const pm_vk_tile *tile, size_t index) {
+    const pm_vk_kernel *kernel = &tile->kernel;
+    if (tile->family->structure != PM_VK_MATRIX) return (uint64_t)(index + 1) << 32;
+    return VALUE(K_TEAMS) | VALUE(W_STEPS) << 8 | VALUE(K_GROUPS) << 16 | VALUE(EXACT) << 24;
+}
+
+/* If the device cannot run it, that is logged at `level`. */
+static pm_status add_route(pm_vk_device *device, const char *name, double slowdown,
+                           pm_log_level level, pm_error *error) {
+    if (is_listed(device, name)) return PM_OK;
+    size_t index = device->base.route_count;
+    pm_vk_tile *tile = &device->tiles[index];
+    const char *obstacle;
+    PM_TRY(pm_vk_tile_read(device, name, tile, &obstacle, error));
+    if (obstacle) {
+        pm_log(&device->base.settings->log, level, "no route %s: %s", name, obstacle);
+        return PM_OK;
+    }
+    tile->slowdown = slowdown;
+    pm_route *route = &device->routes[device->base.route_count++];
+    *route = (pm_route){.family = tile->family->name,
+                        .precision = tile->family->precision,
+                        .summation = summation_of(tile, index),
+                        .assess = assess,
+                        .parameters = tile};
+    snprintf(route->name, sizeof route->name, "%s", name);
+    return PM_OK;
+}
+
+static pm_status add_listed(pm_vk_device *device, const pm_vk_listed_route *list,
+                            bool has_slowdowns, pm_error *error) {
+    for (; list->name; list++)
+        PM_TRY(
+            add_route(device, list->name, has_slowdowns ? list->slowdown : 1, PM_LOG_DEBUG, error));
+    return PM_OK;
+}
+
+static pm_status add_named(pm_vk_device *device, const char *names, pm_error *error) {
     for (size_t length; *names; names += length + (names[length] == ',')) {
         length = strcspn(names, ",");
-        pm_route *route = &device->routes[device->base.route_count];
-        pm_vk_tile *tile = &device->tiles[device->base.route_count];
-        snprintf(route->name, sizeof route->name, "%.*s", (int)length, names);
-        if (!length || is_listed(device, route->name)) continue;
-        const char *obstacle;
-        PM_TRY(pm_vk_tile_read(device, route->name, tile, &obstacle, error));
-        if (obstacle) {
-            pm_log(&device->base.settings->log, level, "no route %s: %s", route->name, obstacle);
-            continue;
-        }
-        route->family = tile->family->name;
-        route->precision = tile->family->precision;
-        route->assess = assess;
-        route->parameters = tile;
-        device->base.route_count++;
+        char name[sizeof device->routes->name];
+        snprintf(name, sizeof name, "%.*s", (int)length, names);
+        if (length) PM_TRY(add_route(device, name, 1, PM_LOG_WARNING, error));
     }
     return PM_OK;
 }
 
-static size_t count_names(const char *names) {
-    size_t count = 1;
-    for (; *names; names++) count += *names == ',';
+static size_t count_listed(const pm_vk_listed_route *list) {
+    size_t count = 0;
+    while (list[count].name) count++;
     return count;
 }
 
 pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error) {
     const char *extra = getenv("PACKMUL_VULKAN_ROUTES");
     if (!extra) extra = "";
-    size_t most = count_names(built_in) + count_names(extra);
+    const pm_vk_listed_route *matrix =
+        device->order.columns == 1 ? pm_vk_smallest_matrix_routes : pm_vk_matrix_routes;
+    size_t most = count_listed(pm_vk_scalar_routes) + count_listed(matrix) + 1;
+    for (const char *at = extra; *at; at++) most += *at == ',';
     device->base.routes = device->routes = calloc(most, sizeof *device->routes);
     device->tiles = calloc(most, sizeof *device->tiles);
     if (!device->routes || !device->tiles)
         return pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "list the routes", error);
-    PM_TRY(add_routes(device, built_in, PM_LOG_DEBUG, error));
-    if (device->base.route_count == 0 || strstr(built_in, device->routes[0].name) != built_in)
+
+    pm_vk_defaults defaults = pm_vk_defaults_for(&device->physical);
+    device->base.rates = defaults.rates;
+    PM_TRY(add_listed(device, pm_vk_scalar_routes, defaults.has_slowdowns, error));
+    if (!is_listed(device, pm_vk_scalar_routes[0].name))
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "the limits leave no kernel: the plain one needs %u threads and 2 KiB of "
                        "shared memory",
                        STEP_SLOTS);
-    return add_routes(device, extra, PM_LOG_WARNING, error);
+    if (pm_vk_has(device, PM_FEATURE_MATRIX))
+        PM_TRY(add_listed(device, matrix, defaults.has_slowdowns, error));
+    return add_named(device, extra, error);
 }

@@ -13,14 +13,13 @@ static const pm_vk_family families[] = {
     {"fragment_f16", PM_VK_MATRIX, PM_PRECISION_F16, .prepares = true},
     {"direct", PM_VK_MATRIX, .precision = PM_PRECISION_INT8},
     {"direct_f16", PM_VK_MATRIX, .precision = PM_PRECISION_F16},
-    {"staged", PM_VK_MATRIX, PM_PRECISION_INT8, .prepares = true, .stages = true},
-    {"staged_f16", PM_VK_MATRIX, PM_PRECISION_F16, .prepares = true, .stages = true},
     {"staged_direct", PM_VK_MATRIX, PM_PRECISION_INT8, .stages = true},
     {"staged_direct_f16", PM_VK_MATRIX, PM_PRECISION_F16, .stages = true},
 };
 
-/* fragment.comp writes out this many stores. */
-enum { MOST_TOKEN_FRAGMENTS = 16, LARGEST_NUMBER = 64 };
+/* The kernels write out this many stores. */
+enum { MOST_TOKEN_FRAGMENTS = 16, MOST_VECTOR_TOKENS = 8 };
+enum { LARGEST_NUMBER = 64 };
 
 static bool read_number(const char **text, const char *prefix, uint32_t least, uint32_t *number) {
     size_t length = strlen(prefix);
@@ -43,7 +42,6 @@ static bool read_numbers(const char *text, pm_vk_kernel *kernel) {
            read_number(&text, "x", 1, &VALUE(K_TEAMS)) &&
            read_number(&text, ".w", 1, &VALUE(W_STEPS)) &&
            read_number(&text, "x", 0, &VALUE(X_AHEAD)) &&
-           (strncmp(text, ".t", 2) || read_number(&text, ".t", 0, &VALUE(TRICK))) &&
            (!*text || (read_number(&text, ".k", 2, &VALUE(K_GROUPS)) && !*text));
 }
 
@@ -63,6 +61,7 @@ static const char *shape_vector(const pm_vk_device *device, pm_vk_tile *tile) {
     else
         kernel->shader = subgroups ? PM_VK_VECTOR_F32_SUBGROUPS : PM_VK_VECTOR_F32;
     VALUE(TEAMS_ARE_WHOLE) = subgroups && device->physical.description.subgroup_size >= STEP_SLOTS;
+    if (VALUE(TILE_TOKENS) > MOST_VECTOR_TOKENS) return "it has too many tokens";
     return VALUE(TOKEN_TEAMS) != 1 ? "a vector kernel has one team along the tokens" : NULL;
 }
 
@@ -125,9 +124,6 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     set_order(&order->tokens, &VALUE(B_LINES));
 
     if (shape.depth / order->columns != STEP_RUNS) VALUE(W_STEPS) = 1;
-    /* The pieces that run ahead form a ring, which must turn a whole number of times a pass. */
-    uint32_t pieces = token_fragments * (order->columns > 8 ? 1 : 2);
-    while (VALUE(X_AHEAD) && pieces % VALUE(X_AHEAD)) VALUE(X_AHEAD)--;
     if (row_fragments * order->weights.lines % 2) return "a lane's rows come in pairs";
     /* Lavapipe's lanes hold 8 lines of each fragment, and larger tiles take it minutes to compile.
      */
@@ -159,7 +155,7 @@ static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
 pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_tile *tile,
                           const char **obstacle, pm_error *error) {
     size_t length = strcspn(name, ".");
-    *tile = (pm_vk_tile){.kernel.constants[TABLE_COPIES] = 1};
+    *tile = (pm_vk_tile){.slowdown = 1, .kernel.constants[TABLE_COPIES] = 1};
     for (size_t i = 0; i < PM_COUNT(families); i++) {
         if (strlen(families[i].name) == length && strncmp(families[i].name, name, length) == 0)
             tile->family = &families[i];

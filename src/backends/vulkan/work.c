@@ -1,87 +1,194 @@
-/* What a launch moves, computes and waits for. Instruction counts are read off the kernels. */
+/* What a launch moves, computes and waits for. Counts of instructions and registers are read off
+ * the kernels as NVIDIA's compiler builds them, and others build much the same. */
 #include "backends/vulkan/launch.h"
-
-#include "core/numbers.h"
 
 #include <math.h>
 
 /* A core of recent NVIDIA and AMD GPUs. */
-enum { CORE_REGISTERS = 65536, CORE_THREADS = 2048, MOST_REGISTERS = 255 };
+enum {
+    CORE_REGISTERS = 65536,
+    CORE_THREADS = 2048,
+    CORE_WORKGROUPS = 32,
+    CORE_SHARED_BYTES = 128 << 10,
+    MOST_REGISTERS = 255
+};
 
-static double slot_registers(const pm_vk_kernel *kernel) {
-    if (VALUE(CODE) >= CODE_F16) return VALUE(BITS);
-    return VALUE(BITS) + ceil(record_bytes(VALUE(SCALE), VALUE(HAS_OFFSET)) / 4.0) +
-           outer_record_bytes(VALUE(SCALE), VALUE(HAS_OFFSET)) / 4.0;
+/* What one thread does for one tile. */
+typedef struct effort {
+    double ops, round_trips, local_bytes, matrix_flops, registers;
+} effort;
+
+static bool is_dense(const pm_vk_kernel *kernel) { return VALUE(CODE) >= CODE_F16; }
+static double x_bytes(const pm_vk_kernel *kernel) {
+    return VALUE(X_PREPARED) || VALUE(X_TYPE) != TYPE_F32 ? 2 : 4;
 }
 
-static double registers(const pm_vk_tile *tile, const pm_vk_kernel *kernel) {
-    double pairs = VALUE(LANE_PAIRS), tokens = VALUE(LANE_TOKENS);
-    double slots = pairs * (VALUE(W_STEPS) * slot_registers(kernel) + 2);
-    switch (tile->family->structure) {
-    case PM_VK_VECTOR: return 20 + slots + 2 * pairs * tokens + 8 * pairs;
-    case PM_VK_ROWWISE_DOT: return 24 + 8 * VALUE(W_STEPS) * (pairs + tokens);
-    case PM_VK_TILED: return 48 + 2 * pairs * tokens;
+static double slot_words(const pm_vk_kernel *kernel) {
+    if (is_dense(kernel)) return VALUE(BITS);
+    return VALUE(BITS) + ceil(record_bytes(VALUE(SCALE), VALUE(HAS_OFFSET)) / 4.0) +
+           outer_record_bytes(VALUE(SCALE), VALUE(HAS_OFFSET)) / 4.0 / VALUE(W_STEPS);
+}
+
+/* Loading a slot and getting at its codes and scales, whatever they are then turned into. */
+static double unpacking_ops(const pm_vk_kernel *kernel) {
+    if (is_dense(kernel)) return VALUE(W_ALIGNED) ? VALUE(BITS) / 2.0 : 130;
+    double scales = VALUE(SCALE) >= SCALE_INT8 ? 8 : VALUE(SCALE) == SCALE_F16 ? 3 : 8;
+    double fields = VALUE(BITS) != low_field_bits(VALUE(BITS)) ? 22 : 0;
+    return 4 + 10.0 / VALUE(W_STEPS) + scales * (1 + VALUE(HAS_OFFSET) / 2.0) + fields +
+           (VALUE(CODE) == CODE_TABLE ? 50 : 0);
+}
+
+static double slot_bytes(const pm_vk_kernel *kernel) {
+    return 4 * slot_words(kernel) +
+           (VALUE(CODE) == CODE_TABLE
+                ? 64.0 * (VALUE(TABLE_COPIES) < 16 ? 3 : 32.0 / VALUE(TABLE_COPIES))
+                : 0);
+}
+
+/* Loading a run of x. Lanes a run apart collide in the cache's banks. */
+static double run_ops(const pm_vk_kernel *kernel) { return VALUE(X_ALIGNED) ? 6 : 70; }
+static double run_bytes(const pm_vk_kernel *kernel) {
+    bool collides = VALUE(COLUMN_ORDER) == ORDER_RUNS && !VALUE(X_PREPARED);
+    return RUN_COLUMNS * x_bytes(kernel) * (collides ? 2 : 1);
+}
+
+static effort vector_effort(const pm_vk_kernel *kernel, bool integers, double steps) {
+    double pairs = VALUE(LANE_PAIRS), tokens = VALUE(TILE_TOKENS);
+    double hauls = ceil(steps / VALUE(W_STEPS) / VALUE(K_TEAMS)), own = hauls * VALUE(W_STEPS);
+    double rounds = integers ? ceil(own * STEP_RUNS / STEP_SLOTS) : 0;
+    double slot = integers ? 12 + 20 * tokens
+                           : (is_dense(kernel) ? 32 * (VALUE(BITS) == 16) : 100) + 36 * tokens;
+    return (effort){
+        .ops = 100 + 10 * pairs * tokens +
+               own * (pairs * (unpacking_ops(kernel) + slot) + 3 * tokens) +
+               rounds * tokens * (125 + run_ops(kernel)),
+        .round_trips = 1 + hauls + rounds * (tokens - 1) / 2,
+        .local_bytes =
+            own * (pairs * slot_bytes(kernel) + tokens * (integers ? 12 : run_bytes(kernel) / 2)) +
+            rounds * tokens * run_bytes(kernel),
+        .registers = 28 + pairs * (VALUE(W_STEPS) * slot_words(kernel) + 2 * tokens + 6) +
+                     (integers ? 0 : 4 * tokens)};
+}
+
+static effort rowwise_effort(const pm_vk_kernel *kernel, double k) {
+    double rows = VALUE(TILE_ROWS), tokens = VALUE(TILE_TOKENS),
+           eights = ceil(k / 8 / VALUE(THREADS));
+    double bytes = rows * VALUE(BITS) + tokens * 8 * x_bytes(kernel);
+    double loading = rows * (VALUE(W_ALIGNED) ? 8 : 40) + tokens * run_ops(kernel) / 2;
+    return (effort){.ops = 60 + 20 * rows * tokens + eights * (loading + 9 * rows * tokens),
+                    .round_trips = 0.5 + ceil(eights / VALUE(W_STEPS)),
+                    .local_bytes = eights * bytes,
+                    .registers = 16 + rows * tokens + VALUE(W_STEPS) * bytes / 4};
+}
+
+static effort tiled_effort(const pm_vk_kernel *kernel, bool integers, double steps) {
+    double rows = 2.0 * VALUE(LANE_PAIRS), tokens = VALUE(LANE_TOKENS);
+    double slots = 2.0 * VALUE(TILE_ROWS) / VALUE(THREADS),
+           runs = 4.0 * VALUE(TILE_TOKENS) / VALUE(THREADS);
+    double each = !integers ? 66 : VALUE(GROUP) == RUN_COLUMNS ? 38 : 34;
+    double staging = slots * (unpacking_ops(kernel) + (integers ? 50 : 150)) +
+                     runs * (run_ops(kernel) + (integers ? 110 : 20));
+    return (effort){.ops = 150 + 6 * rows * tokens + steps * (each * rows * tokens + staging),
+                    .round_trips = 1 + steps * (integers ? 1 : 2) / 2,
+                    .local_bytes = steps * (rows + tokens) * (integers ? 80 : 256) / 2,
+                    .registers = 60 + rows * tokens};
+}
+
+static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
+    double pass_runs = (double)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS);
+    double hauls = ceil(ceil(k / RUN_COLUMNS / pass_runs) / VALUE(W_STEPS) / VALUE(K_TEAMS));
+    double passes = hauls * VALUE(W_STEPS), pairs = VALUE(LANE_PAIRS), tokens = VALUE(LANE_TOKENS);
+    double sums = (double)VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) * VALUE(K_TEAMS) / VALUE(THREADS);
+    double loaded =
+        VALUE(X_STAGED) ? VALUE(TILE_TOKENS) * pass_runs * VALUE(K_TEAMS) / VALUE(THREADS) : tokens;
+    bool narrows = !VALUE(X_PREPARED) && VALUE(X_TYPE) != TYPE_F16;
+    double decoding = VALUE(CODE) == CODE_F16 ? 10 : is_dense(kernel) ? 50 : VALUE(EXACT) ? 70 : 36;
+    double pass = pairs * (unpacking_ops(kernel) + decoding) +
+                  loaded * (run_ops(kernel) / 2 + (narrows ? 30 : 0)) +
+                  2 * tokens * VALUE(X_STAGED);
+    double ring = VALUE(X_STAGED)  ? ceil(loaded)
+                  : VALUE(X_AHEAD) ? VALUE(X_AHEAD) * VALUE(B_LINES)
+                                   : 2 * tokens * VALUE(W_STEPS);
+    return (effort){
+        .ops = (narrows ? 280 : 150) + sums * (2.5 + 6.0 / VALUE(K_TEAMS)) + passes * pass,
+        .round_trips = 1.5 + (VALUE(X_STAGED) ? passes : hauls) + tokens / 8,
+        .local_bytes = passes * (pairs * slot_bytes(kernel) + loaded * run_bytes(kernel) +
+                                 32 * (tokens + loaded) * VALUE(X_STAGED)) +
+                       8 * sums,
+        .matrix_flops = passes * sums * 2 * RUN_COLUMNS * pass_runs,
+        .registers = 16 + sums + pairs * (VALUE(W_STEPS) * slot_words(kernel) + 8) +
+                     2 * ring * x_bytes(kernel) + (VALUE(X_PREPARED) ? 0 : 4 * loaded)};
+}
+
+static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel, double k) {
+    bool integers = pm_vk_uses_integer_dot(family);
+    switch (family->structure) {
+    case PM_VK_VECTOR: return vector_effort(kernel, integers, ceil(k / STEP_COLUMNS));
+    case PM_VK_ROWWISE_DOT: return rowwise_effort(kernel, k);
+    case PM_VK_TILED: return tiled_effort(kernel, integers, ceil(k / STEP_COLUMNS));
     case PM_VK_MATRIX: break;
     }
-    double sums = (double)VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) * VALUE(K_TEAMS) / VALUE(THREADS);
-    double piece = VALUE(X_PREPARED) || VALUE(X_TYPE) != TYPE_F32 ? 4 : 8;
-    return 12 + sums + slots + 6 * pairs + piece * VALUE(X_AHEAD) * VALUE(B_LINES);
+    return matrix_effort(kernel, k);
 }
 
-/* For one slot. */
-static double decoding_ops(const pm_vk_tile *tile, const pm_vk_kernel *kernel) {
-    bool two_fields = VALUE(BITS) != low_field_bits(VALUE(BITS));
-    double table = VALUE(CODE) == CODE_TABLE ? 32 : 0, fields = two_fields ? 20 : 0;
-    if (VALUE(CODE) >= CODE_F16)
-        return tile->family->structure == PM_VK_MATRIX && VALUE(CODE) == CODE_F16 ? 8 : 40;
-    if (pm_vk_uses_integer_dot(tile->family)) return 36 + table + fields;
-    return (tile->family->structure == PM_VK_MATRIX ? 60 : 120) + table + fields;
-}
-
-/* For one slot and one token. */
-static double multiplying_ops(const pm_vk_tile *tile) {
-    if (tile->family->structure == PM_VK_MATRIX) return 0;
-    return tile->family->precision == PM_PRECISION_INT8 ? 22 : 38;
+/* The tiles that an expert's tokens fill, on average, if tokens pick experts at random. */
+static double expected_tiles(double mean_tokens, double tile_tokens) {
+    double tiles = 1 - exp(-mean_tokens), spread = sqrt(2 * mean_tokens);
+    if (mean_tokens > 16 * tile_tokens) return mean_tokens / tile_tokens + 0.5;
+    for (int full = 1; full * tile_tokens < mean_tokens + 3 * spread; full++)
+        tiles += erfc((full * tile_tokens + 0.5 - mean_tokens) / spread) / 2;
+    return tiles;
 }
 
 const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile, const pm_job *job,
                               const pm_vk_launch *launch, pm_work *work) {
     const pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
     const pm_vk_kernel *kernel = &main->kernel;
-    const pm_vk_arguments *arguments = &main->arguments;
-    double k = (double)job->k, rows = VALUE(TILE_ROWS), tokens = VALUE(TILE_TOKENS);
-    double row_bytes = VALUE(W_PACKED) ? arguments->w_stride * 4.0 : k * VALUE(BITS) / 8;
-    double token_bytes = k * (VALUE(X_PREPARED) || VALUE(X_TYPE) != TYPE_F32 ? 2 : 4);
-    double all_tokens = (double)arguments->n * arguments->batch, matrices = arguments->matrices;
-
-    double tiles = (double)main->grid[0] * main->grid[1] * arguments->batch;
-    work->workgroups = tiles * VALUE(K_GROUPS);
-    if (VALUE(EXPERTS) != EXPERTS_NONE) matrices *= 1 - pow(1 - 1 / matrices, all_tokens);
-    if (VALUE(EXPERTS) == EXPERTS_BY_MATRIX) {
-        double each = all_tokens / matrices / main->grid[0];
-        work->workgroups = matrices * main->grid[0] * main->grid[1];
-        tiles = work->workgroups * fmax(1, each / tokens + 0.5);
-    }
-    double slots = tiles * rows / 2 * ceil(k / STEP_COLUMNS) * STEP_RUNS;
-    bool matrix = tile->family->structure == PM_VK_MATRIX;
-    work->memory_bytes = matrices * arguments->m * row_bytes + all_tokens * arguments->m * 4;
-    work->cache_bytes = tiles * rows * row_bytes + main->grid[1] * all_tokens * token_bytes;
-    work->lane_ops = slots * (decoding_ops(tile, kernel) * (matrix ? VALUE(TOKEN_TEAMS) : 1) +
-                              multiplying_ops(tile) * tokens);
-    if (!VALUE(X_PREPARED))
-        work->lane_ops += tiles * tokens * k * 4 * (matrix ? VALUE(ROW_TEAMS) : 1);
-    work->matrix_flops = matrix ? slots * 64 * tokens : 0;
-
-    double needed = registers(tile, kernel), threads = VALUE(THREADS);
+    double k = (double)job->k, m = (double)job->m, threads = VALUE(THREADS);
+    effort each = tile_effort(tile->family, kernel, k / VALUE(K_GROUPS));
     double available = fmin(MOST_REGISTERS, CORE_REGISTERS / threads);
-    if (device->base.description.kind != PM_DEVICE_SOFTWARE_GPU && needed > 1.5 * available)
-        return "its registers would spill";
-    work->resident = fmax(1, floor(fmin(CORE_THREADS, CORE_REGISTERS / needed) / threads));
-    work->round_trips = 2 + tiles * VALUE(K_GROUPS) / work->workgroups *
-                                ceil(k / STEP_COLUMNS / VALUE(K_TEAMS) / VALUE(K_GROUPS)) /
-                                fmax(1, VALUE(W_STEPS));
-    work->passes = 1 + (launch->prepared_bytes > 0) + (launch->partial_bytes > 0);
-    work->side_bytes = 3.0 * (double)launch->prepared_bytes + 2.0 * (double)launch->partial_bytes;
+    double spilt = device->base.description.kind == PM_DEVICE_SOFTWARE_GPU
+                       ? 0
+                       : fmax(0, each.registers / available - 1);
+    if (spilt > 0.5) return "its registers would spill";
+
+    double tokens = (double)(job->n * job->batch), matrices = (double)job->w.count;
+    double tiles = (double)main->grid[0] * main->grid[1] * main->grid[2];
+    work->workgroups = tiles;
+    if (VALUE(EXPERTS) == EXPERTS_BY_MATRIX) {
+        double mean = tokens / matrices / main->grid[0],
+               scanned = ceil(main->arguments.repeat / threads);
+        tiles *= expected_tiles(mean, VALUE(TILE_TOKENS));
+        work->lane_ops = work->workgroups * threads * (60 + 12 * scanned);
+        work->round_trips = ceil(scanned / 8) + 0.5;
+        work->workgroups = fmax(main->grid[1], work->workgroups * (1 - exp(-mean)));
+    }
+    if (VALUE(EXPERTS) == EXPERTS_BY_SLOT) work->round_trips = 1;
+    if (VALUE(EXPERTS) != EXPERTS_NONE) matrices *= 1 - pow(1 - 1 / matrices, tokens);
+
+    double row_bytes = VALUE(W_PACKED) ? main->arguments.w_stride * 4.0 : k * VALUE(BITS) / 8;
+    double x_total = tokens * k * x_bytes(kernel), y_total = tokens * m * 4 * VALUE(K_GROUPS);
+    /* x and y are often in the cache already, or stay there. */
+    work->memory_bytes =
+        matrices * m * row_bytes +
+        ((job->x.batch_stride ? x_total : x_total / (double)job->batch) + y_total) / 2;
+    work->cache_bytes = tiles * fmin(m, VALUE(TILE_ROWS)) * row_bytes / VALUE(K_GROUPS) +
+                        main->grid[1] * x_total + 2 * y_total;
+    work->local_bytes = tiles * threads * each.local_bytes;
+    work->lane_ops += tiles * threads * each.ops;
+    work->matrix_flops = tiles * threads * each.matrix_flops;
+    double in_turn = tiles / work->workgroups;
+    work->round_trips += in_turn * each.round_trips;
+    work->serial_ops = in_turn * (each.ops + each.matrix_flops / 64);
+    double by_threads =
+        fmin(CORE_THREADS, CORE_REGISTERS / fmin(each.registers, available)) / threads;
+    double by_shared = CORE_SHARED_BYTES / (double)pm_vk_shared_bytes(kernel);
+    work->resident = fmax(1, floor(fmin(CORE_WORKGROUPS, fmin(by_threads, by_shared))));
+    work->slowdown = tile->slowdown * (1 + 3 * spilt);
+    /* A pass that prepares or reduces also waits for its own loads, which is half as long again. */
+    work->passes = 1 + 1.5 * ((launch->prepared_bytes > 0) + (launch->partial_bytes > 0));
+    work->side_bytes =
+        (launch->prepared_bytes > 0 ? 3 * x_total : 0) + (double)launch->partial_bytes;
     work->scratch_bytes = launch->prepared_bytes + launch->partial_bytes;
     return NULL;
 }

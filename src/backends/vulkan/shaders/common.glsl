@@ -20,10 +20,17 @@ CONSTANTS(DECLARE_CONSTANT)
 layout(local_size_x_id = 0) in;
 layout(push_constant) uniform Arguments { ARGUMENT_FIELDS } arguments;
 
-layout(buffer_reference, buffer_reference_align = 16) readonly buffer Words4 { uvec4 at[]; };
-layout(buffer_reference, buffer_reference_align = 8) readonly buffer Words2 { uvec2 at[]; };
-layout(buffer_reference, buffer_reference_align = 4) readonly buffer Words { uint at[]; };
-layout(buffer_reference, buffer_reference_align = 2) readonly buffer Halves { uint16_t at[]; };
+// NVIDIA's compiler moves read-only loads across barriers, which undoes a kernel's staging.
+#if STAGED
+#define READ_ONLY
+#else
+#define READ_ONLY readonly
+#endif
+
+layout(buffer_reference, buffer_reference_align = 16) READ_ONLY buffer Words4 { uvec4 at[]; };
+layout(buffer_reference, buffer_reference_align = 8) READ_ONLY buffer Words2 { uvec2 at[]; };
+layout(buffer_reference, buffer_reference_align = 4) READ_ONLY buffer Words { uint at[]; };
+layout(buffer_reference, buffer_reference_align = 2) READ_ONLY buffer Halves { uint16_t at[]; };
 layout(buffer_reference, buffer_reference_align = 16) writeonly buffer OutWords4 { uvec4 at[]; };
 layout(buffer_reference, buffer_reference_align = 8) writeonly buffer OutWords2 { uvec2 at[]; };
 layout(buffer_reference, buffer_reference_align = 4) writeonly buffer OutWords { uint at[]; };
@@ -110,9 +117,9 @@ uint first_column(uint run) {
 Eight load_eight(uint type, bool aligned, Address row, uint first, uint further) {
     if (aligned) {
         // A constant `further` goes into the load instruction.
-        Words4 place = Words4(advance(row, first << type_shift(type)));
-        if (type == TYPE_F32) return Eight(place.at[further / 4], place.at[(further + FOUR_GAP) / 4]);
-        return Eight(place.at[further / 8], uvec4(0));
+        Address place = advance(row, first << type_shift(type));
+        if (type == TYPE_F32) return Eight(Words4(place).at[further / 4], Words4(place).at[(further + FOUR_GAP) / 4]);
+        return Eight(Words4(place).at[further / 8], uvec4(0));
     }
     Eight eight = Eight(uvec4(0), uvec4(0));
     UNROLL for (uint i = 0; i < 8; i++) {

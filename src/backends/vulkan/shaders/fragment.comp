@@ -49,6 +49,11 @@ uvec2 hauls; // the workgroup's, from x up to y
 Pair pairs[LANE_PAIRS];
 uint gains[LANE_PAIRS];
 Slot slots[W_STEPS * LANE_PAIRS];
+#if STAGED
+Slot current_slots[W_STEPS * LANE_PAIRS]; // while `slots` are being loaded for the next haul
+#else
+#define current_slots slots
+#endif
 Sums sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
 
 // A part of each row, two columns at a time.
@@ -70,7 +75,7 @@ void load_slots(uint haul, uint pass) {
 
 void decode_part(uint pass, uint part) {
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
-        Slot slot = slots[pass * LANE_PAIRS + p];
+        Slot slot = current_slots[pass * LANE_PAIRS + p];
         if (part == 0) scales[p] = half_scales(slot, pairs[p].index, gains[p]);
         UNROLL for (uint four = 0; four < PART_TWOS / 2; four++) {
             f16mat2x4 both = half_weights(slot, scales[p], gains[p], 2 * part + four);
@@ -139,15 +144,8 @@ Eight load_activations(uint own, uint haul, uint pass, uint run, uint eight) {
     uint first = PASS_IS_STEP ? haul * W_STEPS * PREPARED_STEP_QUADS + run
                               : first_run / STEP_RUNS * PREPARED_STEP_QUADS + first_run % STEP_RUNS;
     uint further = pass * PREPARED_STEP_QUADS + eight * TILE_TOKENS * STEP_RUNS;
-#if STAGED
-    // Where a thread's tokens are evenly spaced, the spacing goes into the load instructions.
-    bool even = TEAM_THREADS % TOKEN_QUADS == 0 && TILE_TOKENS * TOKEN_QUADS % TEAM_THREADS == 0;
-    first += own_token(even ? 0 : own) * STEP_RUNS;
-    if (even) further += own * (TEAM_THREADS / TOKEN_QUADS) * STEP_RUNS;
-#else
     first += first_token * STEP_RUNS;
     further += own * TOKEN_CLASSES * STEP_RUNS;
-#endif
     return Eight(Words4(advance(x_block, 16 * first)).at[further], uvec4(0));
 }
 

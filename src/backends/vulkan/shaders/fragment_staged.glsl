@@ -1,5 +1,5 @@
-// The fragment kernel's main loop where the subgroups of a k team share their activations, which suits
-// many tokens. They load and narrow each part together, two parts ahead, and pass it through one half
+// The fragment kernel's main loop where the subgroups of a k team share their activations, which spares
+// experts a dispatch to gather them. They load and narrow each part together, two parts ahead, and pass it through one half
 // of `exchange` while they multiply from the other.
 
 const uint PART_QUADS = TILE_TOKENS * TOKEN_QUADS, HAUL_PARTS = W_STEPS * PARTS;
@@ -31,8 +31,8 @@ void multiply_part(uint haul, uint pass, uint part) {
     uint source = PARTS == 2 ? part : buffer_in_use;
     stage_part(haul, pass * PARTS + part + 1, source ^ 1);
     load_part(haul, pass * PARTS + part + 2);
+    subgroupBarrier(); // holds the loads up here, well ahead of their use
     decode_part(pass, part);
-    if (part == PARTS - 1) load_slots(existing_haul(haul + K_TEAMS), pass);
     uint first = (2 * k_team + source) * PART_QUADS + first_token * TOKEN_QUADS + x_run * PART_EIGHTS;
     UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
         UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
@@ -60,6 +60,9 @@ void multiply_hauls() {
     load_part(first, 1);
     barrier();
     [[dont_unroll]] for (uint round = hauls.x; round < hauls.y; round += K_TEAMS) {
+        UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++) current_slots[i] = slots[i];
+        EACH_STEP(load_slots, existing_haul(round + k_team + K_TEAMS))
+        subgroupBarrier();
         EACH_STEP(multiply_pass, round + k_team)
     }
 }

@@ -10,19 +10,33 @@ uint row_at(uint line) {
     return row_of(pair, in_lane % 2);
 }
 
+// The tile's token that lies at a column of them.
+uint token_in(uint fragment, uint column) {
+    uint first = fragment * FRAGMENT_TOKENS;
+    return TOKEN_TEAMS == 1 ? first + column : column / FRAGMENT_TOKENS * TEAM_TOKENS + first + column % FRAGMENT_TOKENS;
+}
+
 // Adds up the k teams' staged sums of one token fragment, in a fixed order, and stores them.
 void store_staged(uint fragment) {
     const uint STRIDE = FRAGMENT_SUMS_STRIDE / 4, FOURS = TILE_ROWS / 4;
     const uint TOKENS = TOKEN_TEAMS * FRAGMENT_TOKENS;
-    UNROLL for (uint first = 0; first < TOKENS * FOURS; first += THREADS) {
-        uint i = first + gl_LocalInvocationIndex, column = i / FOURS, four = i % FOURS;
+    const uint OWN = (TOKENS * FOURS + THREADS - 1) / THREADS;
+    // All reads come first, free of branches, so that they wait together.
+    vec4 results[OWN];
+    UNROLL for (uint own = 0; own < OWN; own++) {
+        uint i = own * THREADS + gl_LocalInvocationIndex, column = i / FOURS, four = i % FOURS;
         if (TOKENS * FOURS % THREADS != 0 && column >= TOKENS) continue;
-        uint token = column / FRAGMENT_TOKENS * TEAM_TOKENS + fragment * FRAGMENT_TOKENS + column % FRAGMENT_TOKENS;
-        if (token >= tile_token_count) continue;
         vec4 sum = uintBitsToFloat(exchange[column * STRIDE + four]);
         UNROLL for (uint team = 1; team < K_TEAMS; team++) sum += uintBitsToFloat(exchange[(team * TOKENS + column) * STRIDE + four]);
         // In this order no step overflows unless the result does.
-        precise vec4 values = sum * inverse_row_gains[four] * inverse_gain(token_gains[token]);
+        precise vec4 values = sum * inverse_row_gains[four] * inverse_gain(token_gains[token_in(fragment, column)]);
+        results[own] = values;
+    }
+    UNROLL for (uint own = 0; own < OWN; own++) {
+        uint i = own * THREADS + gl_LocalInvocationIndex, token = token_in(fragment, i / FOURS);
+        uint four = THREADS % FOURS == 0 ? gl_LocalInvocationIndex % FOURS : i % FOURS;
+        if ((TOKENS * FOURS % THREADS != 0 && i >= TOKENS * FOURS) || token >= tile_token_count) continue;
+        vec4 values = results[own];
         Token place = output_token(token);
         if (ROW_CLASSES % 4 == 0) {
             store_outputs(place, matrix_index, first_row + row_at(4 * four), values);

@@ -38,6 +38,9 @@ void load_haul(uint haul) {
 
 void multiply_hauls() {
     if (X_AHEAD != 0) load_haul(existing_haul(hauls.x + k_team));
+    // Without a fence here, NVIDIA's compiler merges these loads with those that run ahead, and puts
+    // them all at the top of the loop.
+    subgroupBarrier();
     fill_code_table(false);
     // With one exit at the top, the compiler cannot sink the loads that run ahead below it.
     [[dont_unroll]] for (uint haul = hauls.x + k_team; haul < hauls.y; haul += K_TEAMS) {

@@ -60,8 +60,7 @@ void report_guess() {
             bool in_word = SUITED_WORDS == 1 || own_token(t) / 32 == word;
             if (in_word && (x_bits[t] & LARGE_ENOUGH) != 0) suited |= 1u << own_token(t) % 32;
         }
-        suited = subgroupOr(suited);
-        if (subgroupElect()) shared_or(suited_tokens[word], suited);
+        shared_or(suited_tokens[word], suited);
     }
     barrier();
 }

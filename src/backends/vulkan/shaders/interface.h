@@ -12,24 +12,29 @@
     /* The weights' pm_scheme. */ \
     X(1, CODE) X(2, SCALE) X(3, BITS) X(4, GROUP) X(5, ZERO) X(6, HAS_OFFSET) \
     X(7, TABLE_0) X(8, TABLE_1) X(9, TABLE_2) X(10, TABLE_3) X(11, TABLE_COPIES) \
-    /* Operands. Aligned ones can be read in whole runs, and y written in fours, 16 bytes at a time. */ \
-    X(12, W_PACKED) X(13, W_ALIGNED) X(14, X_TYPE) X(15, X_ALIGNED) X(16, X_PREPARED) \
-    X(17, Y_TYPE) X(18, Y_ALIGNED) X(19, BIAS_TYPE) X(20, EXTRA_TYPE) X(21, EPILOGUE) \
-    X(22, EXPERTS) X(23, COLUMN_ORDER) X(53, BATCHED) X(54, TRICK) X(55, TEAMS_ARE_WHOLE) X(56, WHOLE_STEPS) X(57, EVEN_TEAMS) X(58, X_STAGED) X(59, EXACT) \
+    /* Operands. Aligned ones can be read, and y written, 16 bytes at a time. */ \
+    X(12, W_PACKED) X(13, W_ALIGNED) X(14, X_TYPE) X(15, X_ALIGNED) X(16, Y_TYPE) X(17, Y_ALIGNED) \
+    X(18, BIAS_TYPE) X(19, EXTRA_TYPE) X(20, EPILOGUE) X(21, EXPERTS) X(22, BATCHED) \
+    X(23, COLUMN_ORDER) \
+    X(24, WHOLE_STEPS) /* k ends with a step, so no load needs a bound */ \
+    X(25, ROUNDING)    /* pm_input_rounding */ \
     /* The tile: what one lane holds, how many teams lie along each axis, and the whole. */ \
-    X(24, LANE_PAIRS) X(25, LANE_TOKENS) X(26, ROW_TEAMS) X(27, TOKEN_TEAMS) X(28, K_TEAMS) \
-    X(29, TILE_ROWS) X(30, TILE_TOKENS) \
-    X(31, K_GROUPS)  /* workgroups that split k, and write partial sums for finish.comp */ \
-    X(32, W_STEPS)   /* consecutive steps that a team loads at once: a haul. It divides their count. */ \
-    X(33, X_AHEAD)   /* how far loads run ahead of their use; 0: not at all */ \
+    X(26, LANE_PAIRS) X(27, LANE_TOKENS) X(28, ROW_TEAMS) X(29, TOKEN_TEAMS) X(30, K_TEAMS) \
+    X(31, TILE_ROWS) X(32, TILE_TOKENS) \
+    X(33, K_GROUPS)        /* workgroups that split k, and write partial sums for finish.comp */ \
+    X(34, W_STEPS)         /* steps that a team loads at once: a haul. It divides their count. */ \
+    X(35, X_AHEAD)         /* how far loads run ahead of their use; 0: not at all */ \
+    X(36, TEAMS_ARE_WHOLE) /* each team lies in one subgroup */ \
+    X(37, EVEN_TEAMS)      /* each team along k has as many hauls */ \
+    X(38, X_PREPARED) X(39, X_STAGED) \
+    X(40, EXACT)           /* see halves.glsl */ \
     /* The matrix unit, and its element order: see fragment_order.h. */ \
-    X(34, FRAGMENT_ROWS) X(35, FRAGMENT_TOKENS) X(36, FRAGMENT_DEPTH) X(37, LANE_COLUMNS) \
-    X(38, A_LINES) X(39, A_LINE_PERIOD) X(40, A_COLUMN_PERIOD) \
-    X(41, A_ORDER_0) X(42, A_ORDER_1) X(43, A_ORDER_2) X(44, A_ORDER_3) \
-    X(45, B_LINES) X(46, B_LINE_PERIOD) X(47, B_COLUMN_PERIOD) \
-    X(48, B_ORDER_0) X(49, B_ORDER_1) X(50, B_ORDER_2) X(51, B_ORDER_3) \
-    X(52, ROUNDING)  /* pm_input_rounding */
-#define CONSTANT_COUNT 60
+    X(41, FRAGMENT_ROWS) X(42, FRAGMENT_TOKENS) X(43, FRAGMENT_DEPTH) X(44, LANE_COLUMNS) \
+    X(45, A_LINES) X(46, A_LINE_PERIOD) X(47, A_COLUMN_PERIOD) \
+    X(48, A_ORDER_0) X(49, A_ORDER_1) X(50, A_ORDER_2) X(51, A_ORDER_3) \
+    X(52, B_LINES) X(53, B_LINE_PERIOD) X(54, B_COLUMN_PERIOD) \
+    X(55, B_ORDER_0) X(56, B_ORDER_1) X(57, B_ORDER_2) X(58, B_ORDER_3)
+#define CONSTANT_COUNT 59
 
 /* Push constants: exactly the 128 bytes that every device has. Strides are in elements; those of
  * packed weights are in units of GAINS_BYTES, and w_stride then leads from band to band. */

@@ -13,19 +13,20 @@
 // Each thread keeps its first X_AHEAD eights in registers between the two sweeps. With WHOLE_STEPS
 // those are all, and k needs no padding.
 Eight held[X_AHEAD];
-shared float subgroup_peaks[THREADS / STEP_RUNS];
+shared uint subgroup_peaks[THREADS / STEP_RUNS];
 
 float peak_of(Eight eight) {
     vec4 sizes = max(abs(four_of(X_TYPE, eight, 0)), abs(four_of(X_TYPE, eight, 1)));
     return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
 }
 
-float workgroup_peak(float peak) {
-    peak = subgroupMax(peak);
-    if (subgroupElect()) subgroup_peaks[gl_SubgroupID] = peak;
+// As bits, since NVIDIA reduces integers in one instruction.
+float workgroup_peak(float own) {
+    uint peak = subgroupMax(floatBitsToUint(own));
+    if (gl_SubgroupInvocationID == 0) subgroup_peaks[gl_SubgroupID] = peak;
     barrier();
     for (uint i = gl_SubgroupInvocationID; i < gl_NumSubgroups; i += gl_SubgroupSize) peak = max(peak, subgroup_peaks[i]);
-    return subgroupMax(peak);
+    return uintBitsToFloat(subgroupMax(peak));
 }
 
 // Eights are numbered as they lie in x. Each is the first or second half of one lane's run.

@@ -165,34 +165,32 @@ void multiply_hauls(uvec2 hauls) {
 #define RESULT_FACTOR arguments.factor
 #endif
 
-void reduce_and_store(float factor) {
-    UNROLL for (uint first = 0; first < TILE_TOKENS; first += TOKENS_AT_ONCE) {
-        if (first > 0) barrier();
-        UNROLL for (uint i = 0; i < LANE_PAIRS * TOKENS_AT_ONCE; i++) {
-            uint p = i / TOKENS_AT_ONCE, t = i % TOKENS_AT_ONCE;
-            vec2 both = sums[p * TILE_TOKENS + first + t];
-            uint part = k_team * PARTS + run_in_step % PARTS, pair = first_pair + p * BAND_PAIRS;
-            uint place = (part * TOKENS_AT_ONCE + t) * TILE_ROWS;
+void reduce_and_store(uint first, float factor) {
+    if (first > 0) barrier();
+    UNROLL for (uint i = 0; i < LANE_PAIRS * TOKENS_AT_ONCE; i++) {
+        uint p = i / TOKENS_AT_ONCE, t = i % TOKENS_AT_ONCE;
+        vec2 both = sums[p * TILE_TOKENS + first + t];
+        uint part = k_team * PARTS + run_in_step % PARTS, pair = first_pair + p * BAND_PAIRS;
+        uint place = (part * TOKENS_AT_ONCE + t) * TILE_ROWS;
 #if SUBGROUPS
-            // Even runs collect the first row and odd runs the second, which halves the shuffles.
-            bool odd = run_in_step % 2 != 0;
-            float sum = (odd ? both.y : both.x) + subgroupShuffleXor(odd ? both.x : both.y, 1);
-            sum += subgroupShuffleXor(sum, 2);
-            if (run_in_step < 2) partial_sums[place + row_of(pair, run_in_step)] = sum;
+        // Even runs collect the first row and odd runs the second, which halves the shuffles.
+        bool odd = run_in_step % 2 != 0;
+        float sum = (odd ? both.y : both.x) + subgroupShuffleXor(odd ? both.x : both.y, 1);
+        sum += subgroupShuffleXor(sum, 2);
+        if (run_in_step < 2) partial_sums[place + row_of(pair, run_in_step)] = sum;
 #else
-            partial_sums[place + row_of(pair, 0)] = both.x;
-            partial_sums[place + row_of(pair, 1)] = both.y;
+        partial_sums[place + row_of(pair, 0)] = both.x;
+        partial_sums[place + row_of(pair, 1)] = both.y;
 #endif
-        }
-        barrier();
-        const uint OUTPUTS = TOKENS_AT_ONCE * TILE_ROWS;
-        for (uint i = thread_index; i < OUTPUTS; i += THREADS) {
-            uint token = first + i / TILE_ROWS;
-            if (token >= tile_token_count) break;
-            float sum = 0;
-            UNROLL for (uint part = 0; part < K_TEAMS * PARTS; part++) sum += partial_sums[part * OUTPUTS + i];
-            store_output(output_token(token), matrix_index, first_row + i % TILE_ROWS, sum * factor);
-        }
+    }
+    barrier();
+    const uint OUTPUTS = TOKENS_AT_ONCE * TILE_ROWS;
+    for (uint i = thread_index; i < OUTPUTS; i += THREADS) {
+        uint token = first + i / TILE_ROWS;
+        if (token >= tile_token_count) break;
+        float sum = 0;
+        UNROLL for (uint part = 0; part < K_TEAMS * PARTS; part++) sum += partial_sums[part * OUTPUTS + i];
+        store_output(output_token(token), matrix_index, first_row + i % TILE_ROWS, sum * factor);
     }
 }
 
@@ -205,5 +203,7 @@ void multiply_tile() {
         pairs[p] = find_pair(find_matrix(matrix_index), first_row / 2 + first_pair, p * BAND_PAIRS);
     UNROLL for (uint i = 0; i < LANE_PAIRS * TILE_TOKENS; i++) sums[i] = vec2(0);
     multiply_hauls(k_range(step_count() / W_STEPS));
-    reduce_and_store(RESULT_FACTOR);
+    // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live in memory.
+#define REDUCE(t) if (t * TOKENS_AT_ONCE < TILE_TOKENS) reduce_and_store(t % TILE_TOKENS, RESULT_FACTOR);
+    REDUCE(0) REDUCE(1) REDUCE(2) REDUCE(3) REDUCE(4) REDUCE(5) REDUCE(6) REDUCE(7)
 }

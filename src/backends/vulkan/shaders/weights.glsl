@@ -194,19 +194,20 @@ Scales slot_scales(Slot slot, uint pair_index) {
 shared uint code_table[TABLE_WORDS];
 const float TABLE_UNIT = 1.0 / 256; // of its f16 entries, as of e4m3_as_halves()
 
-int table_value(uint code) {
+uint table_half(uint code, bool as_byte) {
     uint word = code < 8 ? (code < 4 ? TABLE_0 : TABLE_1) : (code < 12 ? TABLE_2 : TABLE_3);
-    return bitfieldExtract(int(word), int(code % 4 * 8), 8);
+    int value = bitfieldExtract(int(word), int(code % 4 * 8), 8);
+    return as_byte ? value & 0xff : packHalf2x16(vec2(value * TABLE_UNIT, 0));
 }
 
 // Entries are two f16s, or two halves with a signed byte in each. The workgroup calls this together.
 void fill_code_table(bool as_bytes) {
     if (CODE != CODE_TABLE) return;
-    for (uint entry = gl_LocalInvocationIndex; entry < TABLE_ENTRIES; entry += THREADS) {
-        ivec2 values = ivec2(table_value(entry & ((1u << BITS) - 1)), table_value(entry >> BITS));
-        uint word = as_bytes ? (values.x & 0xff) | (values.y & 0xff) << 16 : packHalf2x16(values * TABLE_UNIT);
-        UNROLL for (uint copy = 0; copy < TABLE_COPIES; copy++)
-            code_table[entry * TABLE_COPIES + (entry + copy) % TABLE_COPIES] = word;
+    const uint CODES = 1u << BITS % 8;
+    for (uint i = gl_LocalInvocationIndex; i < CODES * TABLE_COPIES; i += THREADS) {
+        uint low = table_half(i / TABLE_COPIES, as_bytes);
+        UNROLL for (uint high = 0; high < CODES; high++)
+            code_table[high * CODES * TABLE_COPIES + i] = low | table_half(high, as_bytes) << 16;
     }
     barrier();
 }
@@ -217,8 +218,10 @@ uvec4 look_up(Slot slot, uint four) {
                              : quad_codes(slot, 0, four) | quad_codes(slot, 1, four) << BITS % 8;
     uvec4 entries;
     UNROLL for (uint column = 0; column < 4; column++) {
-        uint index = bitfieldExtract(indices, int(8 * quad_byte(column)), 8);
-        entries[column] = code_table[index * TABLE_COPIES + gl_LocalInvocationIndex % TABLE_COPIES];
+        // Worked out in bytes, the address takes a shift and one logic instruction.
+        uint from = 8 * quad_byte(column), to = findLSB(4 * TABLE_COPIES);
+        uint moved = from >= to ? indices >> (from - to) % 32 : indices << (to - from) % 32;
+        entries[column] = code_table[(moved & 0xffu << to | gl_LocalInvocationIndex % TABLE_COPIES * 4) / 4];
     }
     return entries;
 }
@@ -268,8 +271,8 @@ const int BYTE_ZERO = CODE == CODE_TABLE ? 0 : int(ZERO) - (BITS == 8 ? 128 : 0)
 uvec2 code_bytes(Slot slot, uint four) {
     if (CODE == CODE_TABLE) {
         uvec4 entries = look_up(slot, four);
-        uint even = entries.x | entries.z << 8, odd = entries.y | entries.w << 8;
-        return uvec2((even & 0xffff) | odd << 16, even >> 16 | (odd & 0xffff0000u));
+        uint even = entries.x + 256 * entries.z, odd = entries.y + 256 * entries.w;
+        return uvec2(bitfieldInsert(even, odd, 16, 16), bitfieldInsert(odd, even >> 16, 0, 16));
     }
     uvec2 codes = uvec2(quad_codes(slot, 0, four), quad_codes(slot, 1, four));
     return BITS == 8 ? codes ^ 0x80808080u : codes;
