@@ -45,9 +45,9 @@ static void the_cpu_works_in_wrapped_memory(void **state) {
     pm_buffer *all, *y;
     ASSERT_OK(f, pm_buffer_wrap(f->context, numbers, sizeof numbers, &all, &f->error));
     ASSERT_OK(f, pm_buffer_wrap(f->context, numbers + 6, 2 * sizeof(float), &y, &f->error));
-    pm_product product = {sizeof product,    .x = {all, 4 * sizeof(float)},
-                          .y = {y},          .n = 1,
-                          .unpacked = {all}, .unpacked_m = 2,
+    pm_product product = {sizeof product,         .x = {all, .offset = 4 * sizeof(float)},
+                          .y.buffer = y,          .n = 1,
+                          .unpacked.buffer = all, .unpacked_m = 2,
                           .unpacked_k = 2};
     ASSERT_OK(f, pm_multiply(f->context, &product, &f->error));
     assert_true(numbers[6] == 210 && numbers[7] == 430);

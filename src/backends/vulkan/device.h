@@ -60,8 +60,8 @@ static inline bool pm_vk_has(const pm_vk_device *device, pm_feature feature) {
 }
 
 /* queue.c */
-void pm_vk_lock_queue(void *device);
-void pm_vk_unlock_queue(void *device);
+void pm_vk_lock_queue(void *user);
+void pm_vk_unlock_queue(void *user);
 pm_status pm_vk_create_pool(pm_vk_device *device, VkCommandPool *pool, pm_error *error);
 pm_status pm_vk_create_commands(pm_vk_device *device, VkCommandPool pool, VkCommandBuffer *commands,
                                 pm_error *error);
@@ -113,7 +113,7 @@ pm_status pm_vk_probe(pm_vk_device *device, pm_error *error);
 pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error);
 
 /* program.c */
-pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **program,
+pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **compiled,
                         pm_error *error);
 pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *error);
 pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *seconds,
