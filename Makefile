@@ -11,6 +11,7 @@ build = cmake -S . -B $(1) --log-level=WARNING -DPACKMUL_TOOLS="$(PACKMUL_TOOLS)
         $(2) $(CMAKE_ARGS) && \
         cmake --build $(1) -j $(JOBS) $(if $(3),--target $(3))
 strict = -DPACKMUL_WERROR=ON -DPACKMUL_TESTS=ON
+sanitized = -DPACKMUL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DPACKMUL_TEST_RELEASE="$(CURDIR)/build/strict"
 
 .PHONY: all demo test lint format install clean help
 .NOTPARALLEL:
@@ -28,7 +29,7 @@ demo: ## build, list the devices, and time the built-in cases on the best one
 test: ## lint, then run the tests under ASan and UBSan (CTEST_ARGS='-L core' picks some)
 	@scripts/setup test
 	@$(MAKE) --no-print-directory lint
-	@$(call build,build/sanitize,$(strict) -DPACKMUL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug)
+	@$(call build,build/sanitize,$(strict) $(sanitized))
 	@ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 
 lint: ## build a release with warnings as errors, and run the formatters' checks and the linters

@@ -1,6 +1,15 @@
 # Each tests/DIR/test_NAME.c (cmocka) and tests/DIR/test_NAME.py (pytest) becomes a CTest test
 # named DIR/test_NAME.c or DIR/test_NAME.py, with the label DIR.
 
+# ASan slows a driver's compiler several times over, and cannot see into what it compiles. So the
+# tests that do little else use this build: the programs below, and invoke.py's release=True.
+set(PACKMUL_TEST_RELEASE ${PROJECT_BINARY_DIR} CACHE PATH
+    "A finished build without sanitizers, for the tests that compile many kernels")
+set(release_programs vulkan/test_amd_spills.c)
+
+# These start first, so that the cores finish together.
+set(longest_tests cli/test_check.py products/test_properties.c cli/test_gpt2.py cli/test_bench.py)
+
 set(environment ${PROJECT_BINARY_DIR}/test-env.sh)
 list(JOIN sanitizer_link_flags " " test_link_flags)
 if(PACKMUL_VULKAN AND PACKMUL_GLSLC)
@@ -11,13 +20,18 @@ configure_file(${PROJECT_SOURCE_DIR}/cmake/test-env.sh.in ${environment} @ONLY)
 function(pm_add_test name)
   get_filename_component(label ${name} DIRECTORY)
   add_test(NAME ${name} COMMAND ${PROJECT_SOURCE_DIR}/scripts/run-test ${environment} ${ARGN})
-  set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 900)
+  set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77 TIMEOUT 1800)
+  list(FIND longest_tests ${name} rank)
+  if(rank GREATER_EQUAL 0)
+    math(EXPR cost "10000 - ${rank}")
+    set_tests_properties(${name} PROPERTIES COST ${cost})
+  endif()
 endfunction()
 
 add_library(test_base INTERFACE)
 target_include_directories(test_base INTERFACE ${PROJECT_SOURCE_DIR}/src .)
 target_compile_definitions(test_base INTERFACE PM_SOURCE_DIR="${PROJECT_SOURCE_DIR}")
-target_link_libraries(test_base INTERFACE packmul_static cmocka::cmocka)
+target_link_libraries(test_base INTERFACE command_parts packmul_static cmocka::cmocka)
 if(PACKMUL_VULKAN_INCLUDE)
   target_include_directories(test_base SYSTEM INTERFACE ${PACKMUL_VULKAN_INCLUDE})
 endif()
@@ -51,14 +65,15 @@ pm_find_tests(c programs)
 foreach(source IN LISTS programs)
   get_filename_component(folder ${source} DIRECTORY)
   get_filename_component(name ${source} NAME_WE)
+  if(source IN_LIST release_programs AND NOT PACKMUL_TEST_RELEASE STREQUAL PROJECT_BINARY_DIR)
+    pm_add_test(${source} ${PACKMUL_TEST_RELEASE}/tests/${folder}/${name})
+    continue()
+  endif()
   pm_test_helpers(${folder} helpers)
   add_executable(${folder}_${name} ${source})
   set_target_properties(${folder}_${name} PROPERTIES OUTPUT_NAME ${name}
                                                      RUNTIME_OUTPUT_DIRECTORY ${folder})
   target_link_libraries(${folder}_${name} PRIVATE ${helpers} ${shared_helpers} test_base)
-  if(folder STREQUAL "products")
-    target_link_libraries(${folder}_${name} PRIVATE command_parts)
-  endif()
   pm_add_test(${source} $<TARGET_FILE:${folder}_${name}>)
 endforeach()
 
@@ -66,7 +81,6 @@ endforeach()
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)
 if(fuzz_sources)
   add_library(fuzz_targets OBJECT ${fuzz_sources})
-  target_include_directories(fuzz_targets PRIVATE ${PROJECT_SOURCE_DIR}/cli)
   target_link_libraries(fuzz_targets PRIVATE test_base)
 endif()
 

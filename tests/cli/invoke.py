@@ -15,21 +15,26 @@ Result = subprocess.CompletedProcess[bytes]
 NO_DRIVER = {"VK_DRIVER_FILES": "/nonexistent.json", "VK_ICD_FILENAMES": "/nonexistent.json"}
 
 
-def command_line(*arguments: Argument) -> list[str | bytes]:
-    return [os.environ["PACKMUL"], *(a if isinstance(a, bytes) else str(a) for a in arguments)]
+def command_line(*arguments: Argument, release: bool = False) -> list[str | bytes]:
+    """`release` takes the build without sanitizers, in which a driver compiles much faster."""
+    folder = os.environ.get("PACKMUL_TEST_RELEASE") if release else None
+    program = f"{folder}/packmul" if folder else os.environ["PACKMUL"]
+    return [program, *(a if isinstance(a, bytes) else str(a) for a in arguments)]
 
 
 def packmul(*arguments: Argument, env: dict[str, str] | None = None, **options: Any) -> Result:
     """Uses the CPU unless told otherwise, which keeps tests quick and alike on every machine."""
-    return subprocess.run(
-        command_line(*arguments),
+    result = subprocess.run(
+        command_line(*arguments, release=options.pop("release", False)),
         env={**os.environ, "PACKMUL_DEVICE": "cpu", **(env or {})},
         stdout=options.pop("stdout", subprocess.PIPE),
         stderr=options.pop("stderr", subprocess.PIPE),
-        timeout=600,
+        timeout=1500,
         check=False,
         **options,
     )
+    assert b"Vulkan validation" not in (result.stderr or b""), result.stderr.decode()
+    return result
 
 
 def succeeds(*arguments: Argument, **options: Any) -> bytes:

@@ -13,7 +13,7 @@ CASES = Path(__file__).parents[2] / "benchmarks" / "cases.tsv"
 BRIEFLY = ["--seconds", "0.02"]
 SHAPE = ["--type", "q4_K", "-m", "48", "-k", "256"]
 TOLERANCES = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
-ON_VULKAN = {"PACKMUL_DEVICE": "vulkan", "GGML_VK_VISIBLE_DEVICES": "0", "GALLIVM_PERF": "nopt"}
+ON_VULKAN = {"PACKMUL_DEVICE": "vulkan"}
 EVERY_CLASS = """\
 # class type m n k batch experts used other target floor
 decode\tq4_K\t48\t1\t256\t1\t0\t0\t-\t15.5\t12.5

@@ -11,8 +11,7 @@ from small_models import TENSORS, Type, write_gguf
 
 
 def on_lavapipe(width):
-    """Its optimizer would take ten times as long as all the rest."""
-    return {"LP_NATIVE_VECTOR_WIDTH": str(width), "GALLIVM_PERF": "nopt"}
+    return {"env": {"LP_NATIVE_VECTOR_WIDTH": str(width)}, "release": True}
 
 
 def reached(result, kind):
@@ -27,7 +26,9 @@ def assert_all_passed(result, unreached=()):
     assert result["passed"]
     assert result["failed"] == []
     assert sum(route["checks"] for route in result["routes"]) == result["checks"] > 0
-    assert reached(result, "routes") | set(unreached) == {route["name"] for route in result["routes"]}
+    assert reached(result, "routes") | set(unreached) == {
+        route["name"] for route in result["routes"]
+    }
     for route in result["routes"]:
         assert (
             route["largest_error"]
@@ -57,18 +58,18 @@ def test_quick_covers_every_route_format_and_case_on_vulkan(default_run):
     """lavapipe takes many seconds to compile a matrix kernel, so those get few cases here."""
     require_vulkan()
     options = ["check", "--quick", "--device", "vulkan"]
-    result = report(*options, "--disable", "matrix", env=on_lavapipe(256))
+    result = report(*options, "--disable", "matrix", **on_lavapipe(256))
     assert_all_passed(result)
     assert reached(result, "formats") == reached(default_run, "formats")
     assert reached(result, "cases") == cases_of("quick")
 
-    every_route = report(*options, "--case", "gather/bf16", env=on_lavapipe(256))["routes"]
+    every_route = report(*options, "--case", "gather/bf16", **on_lavapipe(256))["routes"]
     matrix_routes = {route["name"] for route in every_route} - reached(result, "routes")
     if not matrix_routes:
         pytest.skip("the device has no matrix units")
     cases = "tiles/*,hard/one-tile,hard/outlier-1e7,hard/scale-sweep,experts/invalid,batch/grouped"
     routes = ",".join(matrix_routes)
-    assert_all_passed(report(*options, "--route", routes, "--case", cases, env=on_lavapipe(256)))
+    assert_all_passed(report(*options, "--route", routes, "--case", cases, **on_lavapipe(256)))
 
 
 @pytest.mark.parametrize(("width", "subgroup"), [(128, 4), (512, 16)])
@@ -76,7 +77,7 @@ def test_other_subgroup_sizes(width, subgroup):
     require_vulkan()
     options = ["--device", "vulkan", "--disable", "matrix", "--quick"]
     cases = "tiles/tall,tiles/long,hard/subgroup,experts/invalid,thin/one-row"
-    result = report("check", *options, "--case", cases, env=on_lavapipe(width))
+    result = report("check", *options, "--case", cases, **on_lavapipe(width))
     assert_all_passed(result)
     if result["device"]["kind"] != "software_gpu":
         pytest.skip("only lavapipe can change its subgroup size")
@@ -135,7 +136,7 @@ def test_a_models_tensors(model, options, gathers):
 def test_a_model_on_vulkan(model):
     require_vulkan()
     options = ["--device", "vulkan", "--quick", "--type", "q8_0", "-n", "9"]
-    result = report("check", model, *options, env=on_lavapipe(256))
+    result = report("check", model, *options, **on_lavapipe(256))
     assert result["passed"]
     assert len(reached(result, "routes")) > 2
 

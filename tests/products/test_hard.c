@@ -224,8 +224,6 @@ static void nothing_is_touched_past_the_end(void **state) {
 }
 
 int main(void) {
-    /* lavapipe's optimizer would take ten times as long as all the rest. */
-    setenv("GALLIVM_PERF", "nopt", 0);
     const struct CMUnitTest tests[] = {
         ON_CPU(a_run_on_a_damaged_input_fails),
         ON_VULKAN(a_run_on_a_damaged_input_fails),

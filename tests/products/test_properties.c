@@ -149,8 +149,6 @@ static void random_products_repeat_their_bits(void **state) {
 }
 
 int main(void) {
-    /* lavapipe's optimizer would take ten times as long as all the rest. */
-    setenv("GALLIVM_PERF", "nopt", 0);
     const struct CMUnitTest tests[] = {
         ON_CPU(random_products_are_right),
         ON_VULKAN(random_products_are_right),
