@@ -114,7 +114,12 @@ static fixture *open_with_routes(void **state, const char *limits) {
     pm_device *device = f->context->device;
     device->routes = routes;
     device->route_count = PM_COUNT(routes);
-    device->rates = (pm_rates){1, 1e9, 1e9, 1e9, 1e9, 0, 1e-6};
+    device->rates = (pm_rates){.cores = 1,
+                               .memory_bytes = 1e9,
+                               .cache_bytes = 1e9,
+                               .lane_ops = 1e9,
+                               .matrix_flops = 1e9,
+                               .pass_seconds = 1e-6};
     return f;
 }
 
