@@ -8,5 +8,6 @@ int run_command(int argc, char **argv);
 int check_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
 int tune_command(int argc, char **argv);
+int explain_command(int argc, char **argv);
 
 #endif

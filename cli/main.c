@@ -14,6 +14,7 @@ static const struct {
     {"check", "Verify every route against float64", check_command},
     {"bench", "Time products, alone or against ggml", bench_command},
     {"tune", "Find and save the fastest routes for a model", tune_command},
+    {"explain", "Show how the route for a product is chosen", explain_command},
 };
 
 static void print_help(FILE *stream) {

@@ -102,14 +102,25 @@ static int refuse_option(const parser *state, const char *word) {
                       search.nearest);
 }
 
+/* In "--output --json" the value was forgotten; it is no wish for a file of that name. */
+static const char *take_value(parser *state) {
+    const char *unused;
+    bool is_value =
+        state->next < state->end && find_option(state, *state->next, &unused) == state->count;
+    return is_value ? *state->next++ : NULL;
+}
+
 static int take_option(parser *state, const char *word) {
-    const char *value = NULL, *unused;
+    const char *value = NULL;
     size_t index = find_option(state, word, &value);
     if (index == state->count) return refuse_option(state, word);
-    /* In "--output --json" the value was forgotten; it is no wish for a file of that name. */
-    if (!value && !state->options[index].flag && state->next < state->end &&
-        find_option(state, *state->next, &unused) == state->count)
-        value = *state->next++;
+    const option_spec *option = &state->options[index];
+    if (!value && !option->flag) value = take_value(state);
+    if (option->second_text) {
+        *option->second_text = take_value(state);
+        if (!*option->second_text)
+            return FAIL_USAGE(state->command, "%s needs two values", option->name);
+    }
     return store(state, index, value);
 }
 

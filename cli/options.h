@@ -14,6 +14,7 @@ typedef struct option_spec {
     const char *help;
     bool *flag;
     const char **text;
+    const char **second_text;   /* with `text`, for an option that takes two values */
     uint64_t *count;            /* from `least` to `most`; a `most` of 0 is no limit */
     double *number;             /* finite and above 0 */
     int *choice;                /* an index into `choices` */

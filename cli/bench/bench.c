@@ -1,30 +1,30 @@
 #include "bandwidth.h"
+#include "baseline.h"
 #include "commands.h"
+#include "compare.h"
+#include "floor.h"
+#include "model.h"
+#include "page.h"
 #include "problem/basics.h"
 #include "problem/workers.h"
 #include "progress.h"
 #include "request.h"
-#include "shared.h"
 #include "table.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-static const double USUAL_SECONDS = 3, DEMO_SECONDS = 0.3;
+static const double DEMO_SECONDS = 0.3, USUAL_TOLERANCE = 5;
 
 typedef struct bench_options {
     shared_options shared;
     case_options cases;
-    const char *routes, *ggml_folder;
-    double seconds, warmup;
+    const char *routes, *ggml_folder, *sides[2], *baseline, *saved, *html, *svg;
+    double seconds, warmup, tolerance;
     int peer;
-    bool has_peer;
+    bool has_peer, floor;
 } bench_options;
-
-static bool share_weights(const bench_case *a, const bench_case *b) {
-    return cases_share_shape(a, b) && a->tensor == b->tensor;
-}
 
 /* Hands a case's weights on to the next case that wants them. Those that wait for a distant one may
  * take a quarter of the device's memory. */
@@ -32,7 +32,8 @@ static void hand_on(const bench_settings *settings, const case_list *list, stock
                     size_t index) {
     size_t heir = index + 1;
     uint64_t kept = 0;
-    while (heir < list->count && !share_weights(&list->cases[index], &list->cases[heir])) heir++;
+    while (heir < list->count && !cases_share_weights(&list->cases[index], &list->cases[heir]))
+        heir++;
     for (size_t i = index; i < list->count; i++)
         kept += matrices_bytes(&stocks[i].host) * (1 + stocks[i].count + stocks[i].peer.count);
     if (heir < list->count && (heir == index + 1 || kept < settings->device.memory_bytes / 4)) {
@@ -42,36 +43,61 @@ static void hand_on(const bench_settings *settings, const case_list *list, stock
     stock_release(&stocks[index], settings);
 }
 
-static int run_cases(const bench_settings *settings, const case_list *list, bool as_json) {
-    stock *stocks = calloc(list->count, sizeof *stocks);
-    if (!stocks) return FAIL("out of memory");
-    table output = {.settings = settings, .as_json = as_json};
-    table_begin(&output, list);
+static void run_cases(const bench_settings *settings, const case_list *list, stock *stocks,
+                      table *output) {
+    table_begin(output, list);
     for (size_t i = 0; i < list->count; i++) {
         pm_error error;
         standings result;
         progress_show(list->cases[i].format.name, i, list->count);
         if (contest_run(settings, &list->cases[i], &stocks[i], &result, &error) == PM_OK)
-            table_add(&output, &list->cases[i], &result);
+            table_add(output, &list->cases[i], &result);
         else
-            table_add_failure(&output, &list->cases[i], &error);
+            table_add_failure(output, &list->cases[i], &error);
         free(result.entrants);
         hand_on(settings, list, stocks, i);
     }
+    table_end(output);
+}
+
+/* What follows the table. `json` is inside the outermost object, or NULL for text. */
+static int conclude(const bench_options *options, const results *run, const results *old,
+                    json_writer *json) {
+    double tolerance = options->tolerance > 0 ? options->tolerance : USUAL_TOLERANCE;
+    int status = options->baseline ? baseline_report(old, run, tolerance, json) : STATUS_OK;
+    if (json) json_end_object(json);
+    if (options->html && page_write_html(run, options->html) != STATUS_OK) status = STATUS_FAILED;
+    if (options->svg && page_write_svg(run, options->svg) != STATUS_OK) status = STATUS_FAILED;
+    return status;
+}
+
+static int measure(const bench_options *options, const bench_settings *settings,
+                   const case_list *list, const results *old) {
+    stock *stocks = calloc(list->count, sizeof *stocks);
+    if (!stocks) return FAIL("out of memory");
+    results run = results_begin(settings);
+    table output = {.settings = settings, .as_json = options->shared.json, .kept = &run};
+    json_writer *json = output.as_json ? &output.json : NULL;
+    run_cases(settings, list, stocks, &output);
     free(stocks);
-    table_end(&output);
+    if (settings->model) model_report(&run, json);
+    if (options->floor || options->html || options->svg) floor_measure(settings, &run);
+    floor_report(&run.floor, json);
+    int status = conclude(options, &run, old, json);
+    free(run.rows);
     if (!output.rows) return FAIL("nothing was timed: no route that matches applies to any case");
-    return output.failures ? STATUS_FAILED : STATUS_OK;
+    return output.failures ? STATUS_FAILED : status;
 }
 
 static int list_cases(const bench_options *options, bench_settings *settings, case_list *list) {
-    pm_device_kind kind = settings->device.kind;
-    bool real_gpu = kind == PM_DEVICE_DISCRETE_GPU || kind == PM_DEVICE_INTEGRATED_GPU;
-    if (!real_gpu && !case_options_given(&options->cases)) settings->seconds = DEMO_SECONDS;
+    bool real_gpu = is_real_gpu(settings);
+    double usual = real_gpu || case_options_given(&options->cases) ? METHOD_SECONDS : DEMO_SECONDS;
+    settings_set_times(settings, options->seconds > 0 ? options->seconds : usual, options->warmup);
     return case_options_list(&options->cases, real_gpu, list);
 }
 
-static int run_on_device(const bench_options *options, bench_settings settings) {
+static int run_on_device(const bench_options *options, bench_settings settings,
+                         const results *old) {
     case_list list = {0};
     ggml_library ggml = {0};
     TRY(require_routes("bench", settings.context, settings.routes));
@@ -81,34 +107,67 @@ static int run_on_device(const bench_options *options, bench_settings settings) 
         status = ggml_open(&ggml, options->ggml_folder, &settings.device, settings.threads,
                            options->shared.verbose);
     }
-    bool on_cpu = status == STATUS_OK && settings.device.kind == PM_DEVICE_CPU;
-    settings.read_bandwidth = on_cpu ? measure_read_bandwidth(settings.threads) : NAN;
-    if (options->seconds > 0) settings.seconds = options->seconds;
-    settings.warmup =
-        options->warmup > 0 ? options->warmup : fmin(METHOD_WARMUP, settings.seconds / 2);
-    if (status == STATUS_OK) status = run_cases(&settings, &list, options->shared.json);
+    if (status == STATUS_OK && settings.device.kind == PM_DEVICE_CPU && !options->sides[0])
+        settings.read_bandwidth = measure_read_bandwidth(settings.threads);
+    if (status == STATUS_OK)
+        status = options->sides[0] ? compare_run(&options->shared, &settings, options->sides, &list)
+                                   : measure(options, &settings, &list, old);
     ggml_close(&ggml);
     free(list.cases);
     return status;
 }
 
-static int run(bench_options *options) {
-    if (options->ggml_folder && !options->has_peer)
-        return FAIL_USAGE("bench", "--ggml-dir needs --vs ggml");
+static int run_anew(bench_options *options, const results *old) {
     TRY(case_options_open(&options->cases, "bench"));
-    bench_settings settings = {.device = PM_INIT(pm_device_info),
-                               .model = options->cases.file,
-                               .flags = shared_product_flags(&options->shared),
-                               .routes = options->routes,
-                               .precision = shared_precision(&options->shared),
-                               .seconds = USUAL_SECONDS,
-                               .threads = workers_count(options->shared.threads)};
     /* The library's own count may be lower than the peer's, under a container's quota. */
-    if (options->has_peer) options->shared.threads = settings.threads;
-    int status = shared_open_context(&options->shared, &settings.context, &settings.device);
-    if (status == STATUS_OK) status = run_on_device(options, settings);
+    if (options->has_peer) options->shared.threads = workers_count(options->shared.threads);
+    bench_settings settings;
+    int status = settings_open(&settings, &options->shared, options->cases.file);
+    settings.routes = options->routes;
+    if (status == STATUS_OK) status = run_on_device(options, settings, old);
     pm_context_release(settings.context);
     pm_file_release(options->cases.file);
+    return status;
+}
+
+static int run_from_saved(const bench_options *options, const results *old) {
+    results run;
+    json_writer json = {.stream = stdout};
+    int status = results_read(options->saved, &run);
+    if (status == STATUS_OK && options->shared.json) json_begin_object(&json, NULL);
+    if (status == STATUS_OK)
+        status = conclude(options, &run, old, options->shared.json ? &json : NULL);
+    free(run.rows);
+    return status;
+}
+
+static int check_options(const bench_options *options) {
+    bool reports = options->baseline || options->html || options->svg;
+    bool measures = options->routes || options->has_peer || options->floor;
+    const char *conflict = NULL;
+    if (options->ggml_folder && !options->has_peer)
+        conflict = "--ggml-dir needs --vs ggml";
+    else if (options->tolerance > 0 && !options->baseline)
+        conflict = "--tolerance needs --baseline";
+    else if (options->sides[0] && (reports || measures || options->saved))
+        conflict = "--compare does not go with --route, --vs, --floor, --baseline, --from, --html "
+                   "or --svg";
+    else if (options->saved && !reports)
+        conflict = "--from needs --html, --svg or --baseline";
+    else if (options->saved && (measures || case_options_given(&options->cases)))
+        conflict = "--from measures nothing, so it takes no cases, --route, --vs or --floor";
+    return conflict ? FAIL_USAGE("bench", "%s", conflict) : STATUS_OK;
+}
+
+static int run(bench_options *options) {
+    TRY(check_options(options));
+    if (options->html) TRY(page_check_path(options->html));
+    if (options->svg) TRY(page_check_path(options->svg));
+    results old = {0};
+    int status = options->baseline ? results_read(options->baseline, &old) : STATUS_OK;
+    if (status == STATUS_OK)
+        status = options->saved ? run_from_saved(options, &old) : run_anew(options, &old);
+    free(old.rows);
     return status;
 }
 
@@ -128,10 +187,24 @@ int bench_command(int argc, char **argv) {
          .number = &options.seconds},
         {"--warmup", "S", "Seconds of work before each case is timed (default: 0.4).",
          .number = &options.warmup},
+        {"--compare", "A B",
+         "Time two ways in pairs, with a control. Each is a list of a route, a precision, a "
+         "device, untuned, batch-invariant and chunk=N (tokens in one call), or default.",
+         .text = &options.sides[0], .second_text = &options.sides[1]},
+        {"--baseline", "FILE",
+         "Compare with the --json output of an earlier run, and fail on a regression.",
+         .text = &options.baseline},
+        {"--tolerance", "PERCENT", "The slowdown that --baseline lets pass (default: 5).",
+         .number = &options.tolerance},
+        {"--floor", NULL, "Also measure the device's floor, as --html and --svg do.",
+         .flag = &options.floor},
+        {"--html", "FILE", "Write a page with time against n, a roofline and the table.",
+         .text = &options.html},
+        {"--svg", "FILE", "Write the plots of time against n alone.", .text = &options.svg},
+        {"--from", "FILE", "Take the --json output of an earlier run, and measure nothing.",
+         .text = &options.saved},
     };
-    case_option_specs(&options.cases,
-                      "Tokens, as in 1,8..12,512 (default: 1,16,512). With --cases, a filter.",
-                      specs);
+    case_option_specs(&options.cases, BENCH_TOKENS_HELP, specs);
     const command_spec command = {
         .name = "bench",
         .usage = "[MODEL | --cases FILE | --type T -m M -n N -k K] [options]",
@@ -139,10 +212,12 @@ int bench_command(int argc, char **argv) {
                        "weights, the median of 7 runs. With no arguments, a few built-in cases. "
                        "Lists have commas between their items, and patterns may hold * and ?.",
         .examples = "packmul bench\n"
-                    "packmul bench model.gguf -n 1,512\n"
+                    "packmul bench model.gguf\n"
                     "packmul bench --type q4_K,q6_K -m 4096 -n 1,16,512 -k 14336 --vs ggml\n"
                     "packmul bench --type q4_K -m 4096 -n 16 -k 14336 --route '*'\n"
-                    "packmul bench --cases benchmarks/cases.tsv --class moe --json",
+                    "packmul bench --cases benchmarks/cases.tsv --class moe --json\n"
+                    "packmul bench --type q4_K -m 4096 -n 32 -k 14336 --compare default chunk=8\n"
+                    "packmul bench --type q4_K -m 4096 -n 1..64 -k 14336 --html sweep.html",
         .options = specs,
         .option_count = COUNT_OF(specs),
         .shared = &options.shared,

@@ -4,6 +4,7 @@
 #include "problem/tensors.h"
 
 #include <errno.h>
+#include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -12,6 +13,7 @@
 enum { USUAL_SLOTS = 8, LARGEST_BATCH = 128, MOST_COLUMNS = 64 };
 
 static const size_list USUAL_TOKENS = {{1, 16, 512}, 3};
+static const size_list MODEL_TOKENS = {{1, 512}, 2}, ONE_TOKEN = {{1}, 1};
 
 static bool is_dense(const pm_format_info *format) { return format->bits >= 16; }
 
@@ -51,6 +53,21 @@ void case_put_shape(json_writer *json, const bench_case *self, uint64_t n) {
     json_put_count(json, "batch", self->batch);
     json_put_count(json, "experts", self->experts);
     json_put_count(json, "used", self->used);
+}
+
+bool cases_share_weights(const bench_case *a, const bench_case *b) {
+    return cases_share_shape(a, b) && a->tensor == b->tensor;
+}
+
+void case_report(pm_log_level level, const bench_case *item, const char *who, const char *what) {
+    report(level, "%s m=%" PRIu64 " n=%" PRIu64 " k=%" PRIu64 "%s%s: %s", item->format.name,
+           item->m, item->n, item->k, who ? ", " : "", who ? who : "", what);
+}
+
+void case_print_shape(const bench_case *self) {
+    print_padded(stdout, self->format.name, CASE_FORMAT_WIDTH);
+    printf(" %6" PRIu64 " %5" PRIu64 " %6" PRIu64 " %6s", self->m, self->n, self->k,
+           case_batch(self).text);
 }
 
 static const char *class_of(const bench_case *self) {
@@ -131,6 +148,29 @@ int cases_from_shape(case_list *list, const case_request *request) {
     return STATUS_OK;
 }
 
+static const char EMBEDDINGS[] = "token_embd.weight,position_embd.weight,*embed_tokens.weight,"
+                                 "*tok_embeddings.weight,*wte.weight,*wpe.weight";
+static const char POSITIONS[] = "position_embd.weight,*wpe.weight";
+static const char HEADS[] = "output.weight,*lm_head.weight";
+
+/* Embeddings are looked up and not multiplied by, unless a model without a head ties the two. */
+static void count_uses(const pm_file *file, const pm_tensor_info *sample, bench_case *shape) {
+    uint64_t layers = 0, heads = 0, embeddings = 0;
+    bool has_head = false;
+    for (size_t i = 0; i < pm_file_tensor_count(file); i++) {
+        pm_tensor_info info = PM_INIT(pm_tensor_info);
+        pm_file_tensor(file, i, &info, NULL);
+        bool is_head = list_matches(HEADS, info.name);
+        has_head = has_head || is_head;
+        if (info.problem || info.rank < 2 || !tensors_alike(sample, &info) ||
+            list_matches(POSITIONS, info.name) || list_matches("*.bias", info.name))
+            continue;
+        ++*(is_head ? &heads : list_matches(EMBEDDINGS, info.name) ? &embeddings : &layers);
+    }
+    shape->uses = layers + (has_head ? heads : embeddings);
+    shape->is_head = !layers;
+}
+
 int cases_from_model(case_list *list, const case_request *request, const pm_file *file) {
     size_t *indices, count;
     tensor_filter filter = {.names = request->tensors, .formats = request->formats};
@@ -145,7 +185,12 @@ int cases_from_model(case_list *list, const case_request *request, const pm_file
             shape.experts = info.count;
             shape.used = smaller(request->used, info.count);
         }
-        status = append_each_n(list, request, info.format, &shape, tokens_of(request));
+        shape.uses = 1;
+        if (!request->tensors) count_uses(file, &info, &shape);
+        const size_list *usual = shape.is_head ? &ONE_TOKEN : &MODEL_TOKENS;
+        if (shape.uses)
+            status = append_each_n(list, request, info.format, &shape,
+                                   request->tokens.count ? &request->tokens : usual);
     }
     free(indices);
     return status;

@@ -14,6 +14,8 @@ typedef struct bench_case {
     double floor, target; /* microseconds, or NaN */
     const char *tensor;   /* its name, if the weight is a model's */
     size_t tensor_index;
+    uint64_t uses; /* products like it in one pass through the model; 0 without a model */
+    bool is_head;  /* it gives the logits, which a prompt needs for its last token alone */
 } bench_case;
 
 typedef struct case_list {
@@ -38,9 +40,16 @@ int cases_built_in(case_list *list, const case_request *request, bool large);
 problem case_problem(const bench_case *self);
 /* Whether they differ at most in n, and in the values of their weights. */
 bool cases_share_shape(const bench_case *a, const bench_case *b);
+bool cases_share_weights(const bench_case *a, const bench_case *b);
 /* "1", or "8/128" for experts. */
 short_text case_batch(const bench_case *self);
 /* The fields that stand for a case in every command's JSON. */
 void case_put_shape(json_writer *json, const bench_case *self, uint64_t n);
+/* The first columns of a table, on stdout. */
+enum { CASE_FORMAT_WIDTH = 16 };
+#define CASE_SHAPE_HEADING "type                  m     n      k  batch"
+void case_print_shape(const bench_case *self);
+/* A message that names the case, and `who` unless that is NULL. */
+void case_report(pm_log_level level, const bench_case *item, const char *who, const char *what);
 
 #endif

@@ -7,6 +7,9 @@
 
 enum { CASE_OPTION_COUNT = 11 };
 
+#define BENCH_TOKENS_HELP                                                                          \
+    "Tokens, as in 1,8..12,512 (default: 1,16,512, or 1,512 for MODEL). With --cases, a filter."
+
 /* Start it as {0}, and release `file`. */
 typedef struct case_options {
     case_request request;

@@ -21,7 +21,8 @@ typedef struct row {
 static bool is_cut(const table *self, const standings *result, const entrant *each) {
     return each && verdict_passed(&each->outcome) &&
            (each->products < METHOD_PRODUCTS || each->samples < METHOD_SAMPLES ||
-            result->copies < result->wanted_copies || self->settings->warmup < METHOD_WARMUP);
+            result->usage.copies < result->usage.wanted_copies ||
+            self->settings->warmup < METHOD_WARMUP);
 }
 
 static void begin_json(table *self) {
@@ -112,12 +113,15 @@ static void put_row(json_writer *json, const row *line) {
     json_put_text(json, "precision", route->name ? precision_name(route->precision) : NULL);
     json_put_bool(json, "chosen", line->ours->chosen);
     put_measurement(json, line->ours);
-    json_put_count(json, "copies", line->result->copies);
+    json_put_number(json, "low_microseconds", entrant_low_seconds(line->ours) * 1e6);
+    json_put_number(json, "high_microseconds", entrant_high_seconds(line->ours) * 1e6);
+    json_put_count(json, "copies", line->result->usage.copies);
     json_put_bool(json, "cut", line->cut);
     json_put_number(json, "device_microseconds", entrant_device_seconds(line->ours) * 1e6);
     json_put_number(json, "estimated_microseconds", route->estimated_seconds * 1e6);
-    json_put_number(json, "gigabytes_per_second", line->result->weight_bytes / line->seconds / 1e9);
-    json_put_number(json, "teraflops", line->result->operations / line->seconds / 1e12);
+    json_put_number(json, "gigabytes_per_second",
+                    line->result->usage.weight_bytes / line->seconds / 1e9);
+    json_put_number(json, "teraflops", line->result->usage.operations / line->seconds / 1e12);
     json_put_number(json, "target_microseconds", item->target);
     json_put_number(json, "floor_microseconds", item->floor);
     if (line->result->peer) {
@@ -156,8 +160,8 @@ static void print_row(const table *self, const row *line) {
     printf(" %-*s %6" PRIu64 " %5" PRIu64 " %6" PRIu64 " %6s", self->format_width,
            item->format.name, item->m, item->n, item->k, case_batch(item).text);
     print_time(self, line->result, ours);
-    print_number(7, line->result->weight_bytes / line->seconds / 1e9);
-    print_number(7, line->result->operations / line->seconds / 1e12);
+    print_number(7, line->result->usage.weight_bytes / line->seconds / 1e9);
+    print_number(7, line->result->usage.operations / line->seconds / 1e12);
     print_error(ours);
     printf("  %-*s", self->route_width, route);
     if (self->settings->routes) print_number(10, ours->route.estimated_seconds * 1e6);
@@ -175,18 +179,27 @@ static void print_row(const table *self, const row *line) {
     putchar('\n');
 }
 
-static void report_case(pm_log_level level, const bench_case *item, const char *who,
-                        const char *what) {
-    report(level, "%s m=%" PRIu64 " n=%" PRIu64 " k=%" PRIu64 "%s%s: %s", item->format.name,
-           item->m, item->n, item->k, who ? ", " : "", who ? who : "", what);
+static void keep_row(table *self, const row *line) {
+    const entrant *ours = line->ours, *peer = line->result->peer;
+    result_row kept = {.item = *line->item,
+                       .chosen = ours->chosen,
+                       .time = line->seconds * 1e6,
+                       .low = entrant_low_seconds(ours) * 1e6,
+                       .high = entrant_high_seconds(ours) * 1e6,
+                       .peer_time = peer ? entrant_seconds(peer) * 1e6 : NAN,
+                       .weight_bytes = line->result->usage.weight_bytes,
+                       .operations = line->result->usage.operations,
+                       .cut = line->cut};
+    snprintf(kept.route, sizeof kept.route, "%s", ours->route.name ? ours->route.name : "");
+    self->failures += results_add(self->kept, &kept) != STATUS_OK;
 }
 
 void table_add(table *self, const bench_case *item, const standings *result) {
     const entrant *peer = result->peer;
     progress_clear();
-    if (!result->routes) report_case(PM_LOG_WARNING, item, NULL, "no matching route applies");
+    if (!result->routes) case_report(PM_LOG_WARNING, item, NULL, "no matching route applies");
     if (peer && !verdict_passed(&peer->outcome))
-        report_case(PM_LOG_WARNING, item, "the peer", peer->outcome.fault);
+        case_report(PM_LOG_WARNING, item, "the peer", peer->outcome.fault);
     if (!self->as_json && self->rows && result->routes > 1) putchar('\n');
     for (size_t i = 0; i < result->routes; i++) {
         const entrant *ours = &result->entrants[i];
@@ -199,6 +212,13 @@ void table_add(table *self, const bench_case *item, const standings *result) {
             self->ratios++;
             self->ratio_logarithms += log(line.ratio);
         }
+        keep_row(self, &line);
+        if (ours->chosen && line.seconds > 0) {
+            double regret = line.seconds / entrant_seconds(result->entrants);
+            self->regrets++;
+            self->regret_logarithms += log(regret);
+            self->worst_regret = fmax(self->worst_regret, regret);
+        }
         if (self->as_json)
             put_row(&self->json, &line);
         else
@@ -206,7 +226,7 @@ void table_add(table *self, const bench_case *item, const standings *result) {
         fflush(stdout);
         if (verdict_passed(&ours->outcome)) continue;
         self->failures++;
-        report_case(PM_LOG_ERROR, item, ours->route.name, ours->outcome.fault);
+        case_report(PM_LOG_ERROR, item, ours->route.name, ours->outcome.fault);
     }
 }
 
@@ -218,12 +238,14 @@ void table_add_failure(table *self, const bench_case *item, const pm_error *erro
 void table_end(table *self) {
     const bench_settings *settings = self->settings;
     double mean = self->ratios ? exp(self->ratio_logarithms / (double)self->ratios) : NAN;
+    bool has_regret = settings->routes && self->regrets;
+    double regret = has_regret ? exp(self->regret_logarithms / (double)self->regrets) : NAN;
     progress_clear();
     if (self->as_json) {
         json_end_array(&self->json);
         json_put_number(&self->json, "mean_ratio", mean);
         json_put_count(&self->json, "failures", self->failures);
-        json_end_object(&self->json);
+        json_put_number(&self->json, "mean_regret", regret);
         return;
     }
     if (self->ratios || settings->routes || self->any_cut) putchar('\n');
@@ -232,6 +254,10 @@ void table_end(table *self) {
                settings->routes ? "the fastest route's" : "ours", mean, self->ratios,
                self->ratios == 1 ? "" : "s");
     if (settings->routes) puts("* The planner's choice.");
+    if (has_regret)
+        printf("  It takes %.2f× the fastest route's time in the geometric mean, and %.2f× at "
+               "worst.\n",
+               regret, self->worst_regret);
     if (self->any_cut)
         printf("~ The method was cut: fewer products, copies or samples, or less warm-up, to fit "
                "--seconds %g%s.\n",

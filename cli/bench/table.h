@@ -4,22 +4,25 @@
 
 #include "contest.h"
 #include "json.h"
+#include "results.h"
 
-/* Start it with the first two fields. */
+/* Start it with the first three fields. */
 typedef struct table {
     const bench_settings *settings;
     bool as_json;
+    results *kept; /* receives the rows */
     json_writer json;
     bool has_targets, any_cut;
     int format_width, route_width;
-    size_t rows, failures, ratios;
-    double ratio_logarithms;
+    size_t rows, failures, ratios, regrets;
+    double ratio_logarithms, regret_logarithms, worst_regret;
 } table;
 
 void table_begin(table *self, const case_list *list);
 /* Both also report each fault on stderr. */
 void table_add(table *self, const bench_case *item, const standings *result);
 void table_add_failure(table *self, const bench_case *item, const pm_error *error);
+/* It leaves the outermost JSON object open, for more fields. */
 void table_end(table *self);
 
 #endif

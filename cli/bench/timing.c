@@ -4,6 +4,7 @@
 #include "progress.h"
 
 #include <math.h>
+#include <stdlib.h>
 #include <string.h>
 
 /* In a first run of ours that is longer than this, start-up plays no part. The peer's includes
@@ -12,8 +13,7 @@ static const double LONG_RUN = 60;
 
 static bool is_running(const entrant *self) { return verdict_passed(&self->outcome); }
 
-/* Gives the seconds for one product. */
-static bool run(entrant *self, double *wall, double *device) {
+bool timing_run(entrant *self, double *wall, double *device) {
     if (!is_running(self)) return false;
     pm_error error;
     double start = seconds_now();
@@ -27,12 +27,12 @@ static bool run(entrant *self, double *wall, double *device) {
 }
 
 static void take_sample(entrant *self) {
-    if (run(self, &self->wall[self->samples], &self->device[self->samples])) self->samples++;
+    if (timing_run(self, &self->wall[self->samples], &self->device[self->samples])) self->samples++;
 }
 
 static void run_untimed(entrant *self) {
     double wall, device;
-    run(self, &wall, &device);
+    timing_run(self, &wall, &device);
 }
 
 void timing_first_run(entrant *self) {
@@ -128,18 +128,35 @@ void timing_measure(entrant *all, size_t count, double warmup) {
     }
 }
 
-static double median(const entrant *self, const double *values) {
-    if (!is_running(self) || !self->samples) return NAN;
-    double sorted[METHOD_SAMPLES];
-    for (size_t i = 0; i < self->samples; i++) {
-        size_t place = i;
-        for (; place > 0 && sorted[place - 1] > values[i]; place--)
-            sorted[place] = sorted[place - 1];
-        sorted[place] = values[i];
-    }
-    return (sorted[(self->samples - 1) / 2] + sorted[self->samples / 2]) / 2;
+static int compare_numbers(const void *a, const void *b) {
+    double left = *(const double *)a, right = *(const double *)b;
+    return (left > right) - (left < right);
 }
 
-double entrant_seconds(const entrant *self) { return median(self, self->wall); }
+double sorted_median(double *values, size_t count) {
+    qsort(values, count, sizeof *values, compare_numbers);
+    return (values[(count - 1) / 2] + values[count / 2]) / 2;
+}
 
-double entrant_device_seconds(const entrant *self) { return median(self, self->device); }
+typedef struct quartiles {
+    double low, median, high;
+} quartiles;
+
+static quartiles quartiles_of(const entrant *self, const double *values) {
+    size_t count = self->samples;
+    if (!is_running(self) || !count) return (quartiles){NAN, NAN, NAN};
+    double sorted[METHOD_SAMPLES];
+    memcpy(sorted, values, count * sizeof *values);
+    double median = sorted_median(sorted, count);
+    return (quartiles){sorted[count / 4], median, sorted[count - 1 - count / 4]};
+}
+
+double entrant_seconds(const entrant *self) { return quartiles_of(self, self->wall).median; }
+
+double entrant_low_seconds(const entrant *self) { return quartiles_of(self, self->wall).low; }
+
+double entrant_high_seconds(const entrant *self) { return quartiles_of(self, self->wall).high; }
+
+double entrant_device_seconds(const entrant *self) {
+    return quartiles_of(self, self->device).median;
+}

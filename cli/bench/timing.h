@@ -6,6 +6,7 @@
 
 enum { METHOD_PRODUCTS = 64, METHOD_SAMPLES = 7, METHOD_BYTES = 256 << 20, HOPELESS_RATIO = 3 };
 #define METHOD_WARMUP 0.4
+#define METHOD_SECONDS 3.0
 
 typedef struct entrant entrant;
 
@@ -30,11 +31,19 @@ struct entrant {
 void timing_first_run(entrant *self);
 /* Sets each entrant's products and samples to fit `seconds`. */
 void timing_plan(entrant *all, size_t count, double seconds);
+/* One run. It gives the seconds for one product, or false if the entrant has a fault. */
+bool timing_run(entrant *self, double *wall, double *device);
 /* Warms up, and takes the samples in turns. */
 void timing_measure(entrant *all, size_t count, double warmup);
 
 /* Medians for one product, or NaN if it has a fault. */
 double entrant_seconds(const entrant *self);
+/* The samples at the lower and the upper quartile, by the wall clock. */
+double entrant_low_seconds(const entrant *self);
+double entrant_high_seconds(const entrant *self);
 double entrant_device_seconds(const entrant *self);
+
+/* Sorts the values, of which there is at least one. */
+double sorted_median(double *values, size_t count);
 
 #endif

@@ -12,8 +12,9 @@ static pm_tensor_info tensor_at(const pm_file *file, size_t index) {
     return info;
 }
 
-static bool is_alike(const pm_tensor_info *a, pm_tensor_info b) {
-    return a->m == b.m && a->k == b.k && a->count == b.count && strcmp(a->format, b.format) == 0;
+bool tensors_alike(const pm_tensor_info *a, const pm_tensor_info *b) {
+    return a->m == b->m && a->k == b->k && a->count == b->count &&
+           strcmp(a->format, b->format) == 0;
 }
 
 /* A name that holds commas or a pattern's characters still stands for itself. */
@@ -53,8 +54,10 @@ int tensors_choose(const pm_file *file, const tensor_filter *filter, size_t **in
         wanted = wanted && formats_hold(filter->formats, info.format);
         left += wanted && info.problem;
         if (info.problem) continue;
-        for (size_t j = 0; wanted && !filter->names && !filter->all && j < used; j++)
-            wanted = !is_alike(&info, tensor_at(file, chosen[j]));
+        for (size_t j = 0; wanted && !filter->names && !filter->all && j < used; j++) {
+            pm_tensor_info other = tensor_at(file, chosen[j]);
+            wanted = !tensors_alike(&info, &other);
+        }
         if (wanted) chosen[used++] = i;
     }
     if (left)

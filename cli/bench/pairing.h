@@ -1,0 +1,20 @@
+/* Verifies two sides on one case, and times them in pairs beside a control. */
+#ifndef CLI_BENCH_PAIRING_H
+#define CLI_BENCH_PAIRING_H
+
+#include "ratio.h"
+#include "side.h"
+
+typedef struct pairing_result {
+    const char *routes[2];
+    double seconds[2];
+    ratio speedup; /* A's time over B's */
+    ratio control; /* A's time over that of a second recording of A */
+    size_t pairs;
+} pairing_result;
+
+/* `stocks` has one for each side; with one device, the second stays empty. */
+pm_status pairing_run(const side sides[2], const bench_case *item, stock stocks[2],
+                      pairing_result *result, pm_error *error);
+
+#endif
