@@ -47,7 +47,7 @@ static void write_around(FILE *stream, const char *before, const char *text, con
 }
 
 static void write_cell(FILE *stream, double value, const char *suffix) {
-    int decimals = value < 0.1 ? 4 : value < 10 ? 2 : value < 1000 ? 1 : 0;
+    int decimals = value < 0.1 ? 4 : value < 1 ? 3 : value < 10 ? 2 : value < 1000 ? 1 : 0;
     if (value > 0)
         fprintf(stream, "<td>%.*f%s", decimals, value, suffix);
     else
