@@ -37,8 +37,12 @@ typedef struct pm_rounded {
     uint8_t codes[];                  /* int8_t; if wide, int16_t in the order 0, 2, 1, 3 */
 } pm_rounded;
 
+/* Wide codes are followed by other starts, for the panel kernel. */
+enum { PM_CROSSED_STARTS = PM_TILE_COLUMNS * sizeof(int16_t) };
+
 static inline size_t pm_rounded_size(bool wide) {
-    return sizeof(pm_rounded) + (size_t)PM_TILE_COLUMNS * (wide ? 2 : 1);
+    return sizeof(pm_rounded) +
+           (wide ? PM_CROSSED_STARTS + PM_STRIP_GROUPS * sizeof(uint32_t) : PM_TILE_COLUMNS);
 }
 
 typedef float pm_band_sums[PM_TILE_ROWS];

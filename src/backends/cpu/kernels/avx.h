@@ -19,6 +19,15 @@ INLINE words load_shorts(const void *at) {
 INLINE floats load_halves(const void *at) { return _mm256_cvtph_ps(_mm_loadu_si128(at)); }
 INLINE floats multiply_add(floats a, floats b, floats sum) { return _mm256_fmadd_ps(a, b, sum); }
 
+INLINE ints larger(ints a, ints b) { return (ints)_mm256_max_epi32((__m256i)a, (__m256i)b); }
+
+INLINE int32_t largest_lane(ints values) {
+    __m128i most = _mm_max_epi32(_mm256_castsi256_si128((__m256i)values),
+                                 _mm256_extracti128_si256((__m256i)values, 1));
+    most = _mm_max_epi32(most, _mm_unpackhi_epi64(most, most));
+    return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_srli_epi64(most, 32)));
+}
+
 INLINE words look_up(const uint8_t *table, words codes) {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
     return (words)_mm256_shuffle_epi8(entries, (__m256i)codes);

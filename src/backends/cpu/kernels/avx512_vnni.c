@@ -21,6 +21,9 @@ INLINE words load_shorts(const void *at) {
 INLINE floats load_halves(const void *at) { return _mm512_cvtph_ps(_mm256_loadu_si256(at)); }
 INLINE floats multiply_add(floats a, floats b, floats sum) { return _mm512_fmadd_ps(a, b, sum); }
 
+INLINE ints larger(ints a, ints b) { return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
+INLINE int32_t largest_lane(ints values) { return _mm512_reduce_max_epi32((__m512i)values); }
+
 INLINE words look_up(const uint8_t *table, words codes) {
     __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
     return (words)_mm512_shuffle_epi8(entries, (__m512i)codes);

@@ -126,10 +126,7 @@ enum { PANEL_VECTORS = PM_TILE_COLUMNS / PM_STEP_COLUMNS * BAND_VECTORS };
 
 INLINE words even_bytes(words operands) { return operands & 0x00ff00ff; }
 
-INLINE words odd_bytes(words operands) {
-    typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
-    return (words)((shorts)operands >> 8);
-}
+INLINE words odd_bytes(words operands) { return (words)((shorts)operands >> 8); }
 
 INLINE void expand_codes_of(uint32_t bits, bool table, const pm_tile_product *product,
                             words *restrict panel) {

@@ -30,19 +30,58 @@ INLINE void arrange_panel(words *panel, size_t chunks);
 #else
 INLINE void dot_panel(variant is, const words *panel, const uint8_t *rounded, size_t step,
                       size_t steps, token_words *dots) {
-    size_t parts = is.wide ? 2 : 1;
-    EACH (i, steps * parts) {
-        size_t line = step * parts + i;
+    EACH (i, steps) {
         EACH (t, is.tokens) {
-            words x = repeat_from(token_at(is, rounded, t)->codes + line * sizeof(uint32_t));
+            words x = repeat_from(token_at(is, rounded, t)->codes + (step + i) * PM_STEP_COLUMNS);
             EACH (v, BAND_VECTORS)
-                dots[t][v] = dot(dots[t][v], panel[line * BAND_VECTORS + v], x, is.wide);
+                dots[t][v] = dot(dots[t][v], panel[(step + i) * BAND_VECTORS + v], x, false);
         }
     }
 }
 
 INLINE void arrange_panel(words *panel, size_t chunks) { (void)panel, (void)chunks; }
 #endif
+
+/* Wide panels use Winograd's inner product, which trades every other multiplication for an
+ * addition, as more units can add:  w0 x0 + w1 x1 = (w0 + x1) (w1 + x0) - w0 w1 - x0 x1. Each
+ * segment's w0 w1 follow the panel, and its x0 x1 are in the tokens' crossed starts. */
+enum {
+    CROSS_TERMS = 2 * PANEL_VECTORS,
+    WIDE_PANEL_VECTORS = CROSS_TERMS + PM_STRIP_GROUPS * BAND_VECTORS
+};
+
+INLINE void add_cross_terms(words *panel, size_t chunks, size_t steps) {
+    const words *step = panel;
+    for (size_t s = 0; s < chunks * PM_CHUNK_STEPS / steps; s++, step += 2 * steps * BAND_VECTORS) {
+        EACH (v, BAND_VECTORS) {
+            words sum = {0};
+            EACH (i, steps)
+                sum = dot(sum, step[2 * i * BAND_VECTORS + v], step[(2 * i + 1) * BAND_VECTORS + v],
+                          true);
+            panel[CROSS_TERMS + s * BAND_VECTORS + v] = sum;
+        }
+    }
+}
+
+INLINE void dot_crossed(variant is, const words *panel, const uint8_t *rounded, size_t segment,
+                        size_t steps, token_words *dots) {
+    EACH (t, is.tokens) {
+        words start = repeat_from(token_at(is, rounded, t)->codes + PM_CROSSED_STARTS +
+                                  segment * sizeof(uint32_t));
+        EACH (v, BAND_VECTORS) dots[t][v] = start - panel[CROSS_TERMS + segment * BAND_VECTORS + v];
+    }
+    EACH (i, steps) {
+        size_t step = segment * steps + i;
+        const words *even = panel + 2 * step * BAND_VECTORS, *odd = even + BAND_VECTORS;
+        EACH (t, is.tokens) {
+            const uint8_t *x = token_at(is, rounded, t)->codes + 8 * step;
+            shorts x_even = (shorts)repeat_from(x), x_odd = (shorts)repeat_from(x + 4);
+            EACH (v, BAND_VECTORS)
+                dots[t][v] = dot(dots[t][v], (words)((shorts)even[v] + x_odd),
+                                 (words)((shorts)odd[v] + x_even), true);
+        }
+    }
+}
 
 /* Adds half a chunk of packed codes, for one token. */
 INLINE void dot_packed(variant is, const pm_cpu_form *form, const uint8_t *chunk, size_t half,
@@ -131,11 +170,15 @@ INLINE void add_panel(variant is, const pm_tile_product *product, const tile_sca
            shift = product->form->group_shift;
     token_words dots[INTEGER_TOKENS];
     _Pragma("GCC unroll 1") for (size_t s = 0; s < segments; s++) {
-        start_segment(is, rounded, s, dots);
-        dot_panel(is, panel, rounded, s * steps, steps, dots);
-        end_segment(is, levels->scales + (s >> shift) * BAND_VECTORS, rounded, s, dots, totals);
+        if (is.wide) {
+            dot_crossed(is, panel, rounded, s, steps, dots);
+        } else {
+            start_segment(is, rounded, s, dots);
+            dot_panel(is, panel, rounded, s * steps, steps, dots);
+        }
         /* The totals stay in memory, where they take no register from the far busier dots. */
-        if (is.tokens > 1) __asm__("" : : "r"(totals) : "memory");
+        if (is.tokens > 1) __asm__ volatile("" : "+r"(totals) : : "memory");
+        end_segment(is, levels->scales + (s >> shift) * BAND_VECTORS, rounded, s, dots, totals);
     }
 }
 
@@ -198,7 +241,10 @@ APART void integer_vector(const pm_tile_product *product) {
 }
 
 INLINE void multiply_panel(variant is, const pm_tile_product *product, const tile_scales *levels,
-                           const words *panel) {
+                           words *panel) {
+    if (is.wide)
+        add_cross_terms(panel, product->plan->chunks,
+                        is.short_segments ? HALF_STEPS : PM_CHUNK_STEPS);
     size_t token = 0;
     is.tokens = INTEGER_TOKENS;
     for (; token + INTEGER_TOKENS <= product->tokens; token += INTEGER_TOKENS)
@@ -209,7 +255,7 @@ INLINE void multiply_panel(variant is, const pm_tile_product *product, const til
 
 APART void integer_panel(const pm_tile_product *product) {
     tile_scales levels;
-    words panel[PANEL_VECTORS * (DOT_KIND == PM_DOT_PAIRS ? 2 : 1)];
+    words panel[DOT_KIND == PM_DOT_PAIRS ? WIDE_PANEL_VECTORS : PANEL_VECTORS];
     decode_scales(product, &levels);
     expand_codes(product, panel);
     arrange_panel(panel, product->plan->chunks);

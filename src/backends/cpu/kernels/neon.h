@@ -29,6 +29,9 @@ INLINE floats multiply_add(floats a, floats b, floats sum) {
     return (floats)vfmaq_f32((float32x4_t)sum, (float32x4_t)a, (float32x4_t)b);
 }
 
+INLINE ints larger(ints a, ints b) { return (ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
+INLINE int32_t largest_lane(ints values) { return vmaxvq_s32((int32x4_t)values); }
+
 INLINE words look_up(const uint8_t *table, words codes) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
 }

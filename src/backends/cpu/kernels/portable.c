@@ -13,9 +13,9 @@ INLINE words load_bytes(const void *at) {
 }
 
 INLINE words load_shorts(const void *at) {
-    uint16_t shorts[LANES];
-    memcpy(shorts, at, sizeof shorts);
-    return (words){shorts[0], shorts[1], shorts[2], shorts[3]};
+    uint16_t each[LANES];
+    memcpy(each, at, sizeof each);
+    return (words){each[0], each[1], each[2], each[3]};
 }
 
 INLINE floats load_halves(const void *at) {
@@ -28,6 +28,13 @@ INLINE floats load_halves(const void *at) {
 
 INLINE floats multiply_add(floats a, floats b, floats sum) { return a * b + sum; }
 
+INLINE ints larger(ints a, ints b) { return (ints)choose(a > b, (words)a, (words)b); }
+
+INLINE int32_t largest_lane(ints values) {
+    values = larger(values, (ints){values[2], values[3]});
+    return values[0] > values[1] ? values[0] : values[1];
+}
+
 APART words look_up_bytes(const uint8_t *table, words codes) {
     uint8_t bytes[VECTOR_BYTES];
     memcpy(bytes, &codes, sizeof bytes);
@@ -39,11 +46,10 @@ INLINE words look_up(const uint8_t *table, words codes) { return look_up_bytes(t
 
 /* Two products fit in 16 bits, as x is never -128. */
 INLINE words dot(words sum, words w, words x, bool wide) {
-    typedef int16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
-    typedef uint16_t bits __attribute__((vector_size(VECTOR_BYTES)));
+    typedef int16_t signs __attribute__((vector_size(VECTOR_BYTES)));
     (void)wide;
-    bits even = (bits)((shorts)((bits)w << 8) >> 8) * (bits)((shorts)((bits)x << 8) >> 8);
-    words pairs = (words)(even + (bits)((shorts)w >> 8) * (bits)((shorts)x >> 8));
+    shorts even = (shorts)((signs)((shorts)w << 8) >> 8) * (shorts)((signs)((shorts)x << 8) >> 8);
+    words pairs = (words)(even + (shorts)((signs)w >> 8) * (shorts)((signs)x >> 8));
     return sum + (words)((ints)(pairs << 16) >> 16) + (words)((ints)pairs >> 16);
 }
 

@@ -5,6 +5,10 @@
  *     DOT_KIND         a pm_dot_kind
  *     INTEGER_TOKENS   tokens whose sums fit in the registers together
  *     FLOAT_TOKENS
+ *
+ * PM_DOT_PAIRS also needs ADD_HALVES, which adds a lane's two 16-bit halves; NARROW_TO_SHORTS, from
+ * two vectors of codes to one in the wide order; and SWAP_PAIRS, which exchanges neighbouring
+ * lanes.
  */
 #ifndef PM_BACKENDS_CPU_KERNELS_VECTORS_H
 #define PM_BACKENDS_CPU_KERNELS_VECTORS_H
@@ -30,6 +34,7 @@
 enum { VECTOR_BYTES = 4 * LANES, BAND_VECTORS = PM_TILE_ROWS / LANES };
 
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
+typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
 
@@ -38,6 +43,8 @@ INLINE words load_bytes(const void *at);
 INLINE words load_shorts(const void *at);
 INLINE floats load_halves(const void *at);
 INLINE floats multiply_add(floats a, floats b, floats sum);
+INLINE ints larger(ints a, ints b);
+INLINE int32_t largest_lane(ints values);
 /* Each byte of `codes` picks one of the table's 16. */
 INLINE words look_up(const uint8_t *table, words codes);
 /* Adds the products of each lane's four bytes, or if wide, of its two 16-bit halves. */
