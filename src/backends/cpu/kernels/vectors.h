@@ -22,7 +22,7 @@
 
 /* Unrolling keeps arrays of vectors in registers. Sanitizers keep them in memory anyway, and would
  * take minutes over the unrolled code. */
-#if defined(__SANITIZE_ADDRESS__) || defined(__clang_analyzer__)
+#if defined(__SANITIZE_ADDRESS__) || defined(__clang_analyzer__) || defined(PM_ROLLED)
 #define UNROLLED
 #elif defined(__clang__)
 #define UNROLLED _Pragma("unroll")

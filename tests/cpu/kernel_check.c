@@ -1,0 +1,266 @@
+#include "kernel_check.h"
+
+#include "core/numbers.h"
+
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+enum { TOKENS = 13 /* whole groups and a remainder, for every instruction set */ };
+
+/* Extreme data has the largest sums that a kernel's integers must hold. */
+typedef enum data_kind { RANDOM, LOWEST_CODES, HIGHEST_CODES, UNROUNDED, DATA_KINDS } data_kind;
+
+typedef struct trial {
+    const pm_cpu_kernels *kernels;
+    pm_scheme scheme;
+    pm_tile_plan plan;
+    data_kind data;
+    pm_dtype x_type;
+    pm_tile tile;
+    float w[PM_TILE_ROWS][PM_TILE_COLUMNS], x[TOKENS][PM_TILE_COLUMNS];
+    uint64_t seed;
+    size_t faults;
+} trial;
+
+static uint32_t next(trial *t, uint32_t bound) {
+    t->seed = t->seed * 6364136223846793005u + 1442695040888963407u;
+    return (uint32_t)(t->seed >> 33) % bound;
+}
+
+static float next_float(trial *t) { return (float)next(t, 20001) / 1e4f - 1; }
+
+/* Exactly this size, so that a sanitizer sees any access beyond it. */
+static void *allocate(size_t size) {
+    void *memory = calloc(size, 1);
+    if (!memory) abort();
+    return memory;
+}
+
+static uint32_t next_level(trial *t, pm_scale_kind kind) {
+    switch (kind) {
+    case PM_SCALE_F16: return pm_f32_to_f16(next_float(t));
+    case PM_SCALE_BF16: return pm_f32_to_bf16(next_float(t));
+    case PM_SCALE_F32: return pm_f32_bits(next_float(t));
+    case PM_SCALE_E8M0: return 120 + next(t, 8);
+    case PM_SCALE_UINT4: return next(t, 16);
+    default: return next(t, 256);
+    }
+}
+
+static void make_strip(trial *t, pm_strip *strip) {
+    const pm_scheme *scheme = &t->scheme;
+    bool dense = pm_scheme_is_dense(scheme);
+    *strip = (pm_strip){.outer_scale = pm_f32_to_f16(next_float(t)),
+                        .outer_offset = pm_f32_to_f16(next_float(t))};
+    for (size_t i = 0; i < t->plan.columns && dense; i++) {
+        pm_dtype type = scheme->code == PM_CODE_F32   ? PM_F32
+                        : scheme->code == PM_CODE_F16 ? PM_F16
+                                                      : PM_BF16;
+        pm_store_float(type, strip->words, i, next_float(t));
+    }
+    for (size_t i = 0; i < t->plan.columns && !dense; i++) {
+        uint32_t count = 1u << scheme->bits;
+        strip->codes[i] = (uint8_t)(t->data == LOWEST_CODES    ? 0
+                                    : t->data == HIGHEST_CODES ? count - 1
+                                                               : next(t, count));
+    }
+    for (size_t g = 0; g < t->plan.groups; g++) {
+        strip->scales[g] = next_level(t, scheme->scale);
+        strip->offsets[g] = next_level(t, scheme->scale);
+    }
+}
+
+/* Unless it is to be unrounded, x survives rounding to 8 bits in blocks of any size. */
+static float next_x(trial *t, size_t token, size_t column) {
+    float step = ldexpf(token % 2 ? 1 : -1, (int)token - 9), stored;
+    if (t->data == RANDOM && column % PM_SMALLEST_GROUP) return step * ((float)next(t, 255) - 127);
+    if (t->data != UNROUNDED) return step * 127;
+    pm_store_float(t->x_type, &stored, 0, step * next_float(t));
+    return pm_load_float(t->x_type, &stored, 0);
+}
+
+static void fault(trial *t, const char *what, size_t kernel) {
+    if (t->faults++ >= 20) return;
+    printf("kernel %zu %s: code %d, scale %d, %u bits, group %u, zero %u, %u columns, data %d\n",
+           kernel, what, t->scheme.code, t->scheme.scale, t->scheme.bits, t->scheme.group,
+           t->scheme.zero, t->plan.columns, t->data);
+}
+
+/* Rounding moves each x by at most half a step, which is 1/254 of the token's largest. */
+static bool is_right(const trial *t, pm_band_sums *sums, size_t rows, bool rounds) {
+    for (size_t token = 0; token < TOKENS; token++) {
+        double slack = rounds && t->data == UNROUNDED ? ldexp(1.0 / 254, (int)token - 9) : 0;
+        for (size_t row = 0; row < rows; row++) {
+            double sum = 0, allowed = 0;
+            for (size_t i = 0; i < t->plan.columns; i++) {
+                double w = t->w[row][i], x = t->x[token][i];
+                uint32_t group = (uint32_t)i / pm_scheme_strip_group(&t->scheme);
+                double offset = pm_strip_offset(&t->scheme, &t->tile.rows[row], group);
+                sum += w * x;
+                allowed += 1e-5 * (fabs(w) + fabs(offset)) * fabs(x) + slack * fabs(w);
+            }
+            if (!(fabs(sums[token][row] - sum) <= allowed)) return false;
+        }
+    }
+    return true;
+}
+
+static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_band_sums *sums) {
+    bool rounds = kernel <= PM_KERNEL_INTEGER_PANEL;
+    pm_cpu_form form = pm_cpu_form_of(&t->scheme, rounds ? t->kernels->dot : PM_DOT_SIGNED);
+    size_t size = pm_rounded_size(form.wide);
+    uint8_t *rounded = allocate(TOKENS * size);
+    for (size_t i = 0; i < TOKENS && rounds; i++)
+        t->kernels->round(&form, t->x_type, product.x[i], t->plan.columns,
+                          (pm_rounded *)(rounded + i * size));
+    memset(sums, 0, TOKENS * sizeof *sums);
+    product.form = &form;
+    product.rounded = rounded;
+    product.sums = sums;
+    t->kernels->multiply[kernel](&product);
+    if (!is_right(t, sums, product.rows, rounds)) fault(t, "is wrong", kernel);
+    free(rounded);
+}
+
+/* The vector kernel and the panel kernel after it. */
+static void run_twins(trial *t, pm_kernel vector, pm_tile_product product) {
+    pm_band_sums first[TOKENS], second[TOKENS];
+    run_kernel(t, vector, product, first);
+    run_kernel(t, vector + 1, product, second);
+    for (size_t i = 0; i < TOKENS * PM_TILE_ROWS; i++)
+        if (first[i / PM_TILE_ROWS][i % PM_TILE_ROWS] != second[i / PM_TILE_ROWS][i % PM_TILE_ROWS])
+            fault(t, "differs from its twin", vector);
+}
+
+static void run_unpacked(trial *t, pm_tile_product product) {
+    pm_band_sums sums[TOKENS];
+    product.packed = false;
+    product.rows = PM_TILE_ROWS - 3;
+    product.row_bytes = t->plan.columns * t->scheme.bits / 8;
+    uint8_t *rows = allocate(product.rows * product.row_bytes);
+    for (size_t row = 0; row < product.rows; row++)
+        memcpy(rows + row * product.row_bytes, t->tile.rows[row].words, product.row_bytes);
+    product.w = rows;
+    run_kernel(t, PM_KERNEL_FLOAT_PANEL, product, sums);
+    run_kernel(t, PM_KERNEL_FLOAT_DOTS, product, sums);
+    free(rows);
+}
+
+static void run_trial(trial *t) {
+    size_t columns = t->plan.columns;
+    for (size_t row = 0; row < PM_TILE_ROWS; row++) {
+        make_strip(t, &t->tile.rows[row]);
+        pm_strip_values(&t->scheme, &t->tile.rows[row], t->plan.columns, t->w[row]);
+    }
+    uint8_t *band = allocate(t->plan.bytes);
+    pm_cpu_layout.pack(&t->scheme, columns, 0, &t->tile, band);
+    char *x[TOKENS];
+    for (size_t token = 0; token < TOKENS; token++) {
+        x[token] = allocate(columns * pm_dtype_size(t->x_type));
+        for (size_t i = 0; i < columns; i++) {
+            t->x[token][i] = next_x(t, token, i);
+            pm_store_float(t->x_type, x[token], i, t->x[token][i]);
+        }
+    }
+    pm_tile_product product = {.plan = &t->plan,
+                               .w = band,
+                               .packed = true,
+                               .rows = PM_TILE_ROWS,
+                               .tokens = TOKENS,
+                               .x = (const char *const *)x,
+                               .x_type = t->x_type};
+    pm_band_sums sums[TOKENS];
+    if (t->scheme.code <= PM_CODE_TABLE) run_twins(t, PM_KERNEL_INTEGER_VECTOR, product);
+    if (pm_scheme_is_dense(&t->scheme)) {
+        run_twins(t, PM_KERNEL_FLOAT_VECTOR, product);
+        run_unpacked(t, product);
+    }
+    if (t->data == RANDOM) run_kernel(t, PM_KERNEL_FLOAT_PANEL, product, sums);
+    if (t->data == UNROUNDED) run_kernel(t, PM_KERNEL_FLOAT_DOTS, product, sums);
+    for (size_t token = 0; token < TOKENS; token++) free(x[token]);
+    free(band);
+}
+
+static void check_scheme(trial *t, pm_scheme scheme) {
+    const pm_dtype types[] = {PM_F32, PM_F32, PM_F16, PM_BF16};
+    t->scheme = scheme;
+    t->scheme.factor = 1;
+    for (t->data = RANDOM; t->data < DATA_KINDS; t->data++) {
+        t->plan =
+            pm_plan_tile(&scheme, next(t, 2) ? PM_TILE_COLUMNS : 1 + next(t, PM_TILE_COLUMNS));
+        t->x_type = types[next(t, PM_COUNT(types))];
+        run_trial(t);
+    }
+}
+
+/* The codes with each kind of scale, also in pairings that no format has yet. */
+static void check_codes(trial *t, pm_scheme scheme) {
+    for (scheme.scale = PM_SCALE_F16; scheme.scale <= PM_SCALE_UINT4; scheme.scale++) {
+        const uint32_t groups[] = {16, 32, 16, 32, 64, 128, 256, 0};
+        scheme.group = groups[next(t, PM_COUNT(groups))];
+        scheme.has_offset =
+            scheme.scale >= PM_SCALE_UINT8 || (scheme.scale <= PM_SCALE_F32 && next(t, 2));
+        check_scheme(t, scheme);
+    }
+}
+
+static void check_finish(trial *t, pm_epilogue epilogue, pm_dtype type, size_t rows) {
+    pm_job job = {.m = rows,
+                  .w.scheme.factor = 0.5f,
+                  .y.type = type,
+                  .bias.type = type,
+                  .extra.type = type,
+                  .epilogue = epilogue};
+    size_t size = rows * pm_dtype_size(type);
+    char *y = allocate(size), *bias = allocate(size), *extra = allocate(size);
+    pm_band_sums sums = {0};
+    for (size_t i = 0; i < rows; i++) {
+        sums[i] = 4 + next_float(t);
+        pm_store_float(type, bias, i, next_float(t));
+        pm_store_float(type, extra, i, next_float(t) * (type == PM_F32 ? 80.0f : 0.5f));
+    }
+    t->kernels->finish(&job, &(pm_token_rows){y, bias, epilogue ? extra : NULL}, 0, sums);
+    for (size_t i = 0; i < rows; i++) {
+        double want = sums[i] / 2.0 + pm_load_float(type, bias, i),
+               other = pm_load_float(type, extra, i);
+        if (epilogue)
+            want = epilogue == PM_EPILOGUE_ADD ? want + other : want * other / (1 + exp(-other));
+        double allowed = fabs(want) * (type == PM_F32 ? 1e-6 : 0x1p-8) +
+                         (epilogue == PM_EPILOGUE_ADD ? 1e-6 : 0);
+        if (!(fabs(pm_load_float(type, y, i) - want) <= allowed))
+            fault(t, "finishes wrongly", PM_KERNELS);
+    }
+    free(y), free(bias), free(extra);
+}
+
+size_t count_kernel_faults(const pm_cpu_kernels *kernels) {
+    trial *t = allocate(sizeof *t);
+    t->kernels = kernels;
+    for (uint32_t bits = 1; bits <= 8; bits += bits == 6 ? 2 : 1) {
+        check_codes(t, (pm_scheme){.bits = bits});
+        check_codes(t, (pm_scheme){.bits = bits, .zero = 1u << (bits - 1)});
+    }
+    /* Each side of the sizes at which 16-bit sums get shorter, and then give way. */
+    const int8_t sizes[] = {16, 17, 32, 33, 127};
+    for (uint32_t i = 0; i < 2 * PM_COUNT(sizes); i++) {
+        pm_scheme scheme = {.code = PM_CODE_TABLE, .bits = 1 + i % 4};
+        int8_t size = sizes[i / 2];
+        for (size_t code = 0; code < 1u << scheme.bits; code++)
+            scheme.table[code] = (int8_t)(2 * size * (int)code / ((1 << scheme.bits) - 1) - size);
+        check_codes(t, scheme);
+    }
+    check_scheme(t,
+                 (pm_scheme){.code = PM_CODE_E4M3, .scale = PM_SCALE_E8M0, .bits = 8, .group = 32});
+    const pm_dtype types[] = {PM_F32, PM_F16, PM_BF16};
+    for (size_t i = 0; i < PM_COUNT(types); i++) {
+        check_scheme(t, pm_dense_scheme(types[i]));
+        for (pm_epilogue e = PM_EPILOGUE_NONE; e <= PM_EPILOGUE_SILU_GATE; e++) {
+            check_finish(t, e, types[i], PM_TILE_ROWS);
+            check_finish(t, e, types[i], 11);
+        }
+    }
+    size_t faults = t->faults;
+    free(t);
+    return faults;
+}

@@ -1,0 +1,121 @@
+/* What the CPU promises of whole products beyond their accuracy, which `packmul check` covers. */
+#include "backends/backend.h"
+#include "support/fixture.h"
+
+#include <math.h>
+#include <string.h>
+
+enum { M = 83, N = 135, K = 768, EXPERTS = 3, SLOTS = 2, OUTPUTS = SLOTS * N * M };
+
+static pm_product make_product(fixture *f, const char *format, float *x) {
+    uint64_t seed = 1;
+    int32_t ids[N * SLOTS];
+    for (size_t i = 0; i < N * K; i++) x[i] = (float)fixture_random(&seed, 2001) / 999 - 1;
+    for (size_t i = 0; i < N * SLOTS; i++) ids[i] = (int32_t)fixture_random(&seed, EXPERTS);
+    fixture_rows rows = fixture_random_rows(f, format, M, K, EXPERTS, seed);
+    pm_product product = {sizeof product, .n = N, .batch = {SLOTS}};
+    product.weight = fixture_weight(f, &rows.desc, &rows.source, NULL);
+    product.experts.buffer = fixture_buffer(f, ids, sizeof ids);
+    product.x.buffer = fixture_buffer(f, x, sizeof(float) * N * K);
+    product.y = (pm_view){.buffer = fixture_buffer(f, NULL, sizeof(float) * OUTPUTS),
+                          .row_stride = SLOTS * M,
+                          .batch_stride = {M}};
+    return product;
+}
+
+static const float *multiply(fixture *f, const pm_product *product) {
+    ASSERT_OK(f, pm_multiply(f->context, product, &f->error));
+    return fixture_read(f, product->y.buffer);
+}
+
+static void assert_same_bits(void **state, const char *format, const char *const routes[3]) {
+    static float x[N * K], first[OUTPUTS];
+    for (size_t i = 0; i < 3; i++) {
+        ((fixture *)*state)->options.threads = 1 + 2 * i;
+        fixture *f = fixture_open(state, NULL);
+        pm_product product = make_product(f, format, x);
+        product.route = routes[i];
+        product.n = i == 2 ? 7 : N;
+        const float *y = multiply(f, &product);
+        if (i == 0) memcpy(first, y, sizeof first);
+        assert_memory_equal(y, first, product.n * SLOTS * M * sizeof(float));
+    }
+}
+
+static void bits_depend_on_neither_route_nor_threads_nor_n(void **state) {
+    const char *const integers[] = {"vector_int8", "blocked_int8", "tiled_int8"};
+    const char *const formats[] = {"q4_K", "q6_K", "q8_0", "q5_1", "iq4_xs"};
+    for (size_t i = 0; i < PM_COUNT(formats); i++) assert_same_bits(state, formats[i], integers);
+    assert_same_bits(state, "f16", (const char *const[]){"vector_f32", "blocked_f32", "tiled_f32"});
+}
+
+static void a_token_that_is_not_finite_spoils_itself_alone(void **state) {
+    static float x[N * K];
+    fixture *f = fixture_open(state, NULL);
+    const char *const formats[] = {"q4_K", "q8_0", "f16"};
+    for (size_t i = 0; i < PM_COUNT(formats); i++) {
+        pm_product product = make_product(f, formats[i], x);
+        x[K + 300] = NAN;
+        x[2 * K + 5] = INFINITY;
+        ASSERT_OK(f, pm_buffer_write(product.x.buffer, 0, x, sizeof x, &f->error));
+        const float *y = multiply(f, &product);
+        for (size_t j = 0; j < OUTPUTS; j++) {
+            size_t token = j / (SLOTS * M);
+            assert_int_equal(!isfinite(y[j]), token == 1 || token == 2);
+        }
+    }
+}
+
+static void the_portable_kernels_serve_when_all_is_disabled(void **state) {
+    static float x[N * K];
+    ((fixture *)*state)->options.disable = "avx2,dotprod";
+    fixture *f = fixture_open(state, NULL);
+    pm_device_info info = PM_INIT(pm_device_info);
+    ASSERT_OK(f, pm_context_device(f->context, &info, &f->error));
+    assert_string_equal(info.features, "");
+    pm_product product = make_product(f, "q6_K", x);
+    const float *y = multiply(f, &product);
+    product.route = "reference";
+    const float *want = multiply(f, &product);
+    double error = 0, size = 0;
+    for (size_t i = 0; i < OUTPUTS; i++) {
+        error += pow((double)y[i] - want[i], 2);
+        size += pow((double)want[i], 2);
+    }
+    assert_true(error > 0 && sqrt(error / size) < 1e-2);
+}
+
+typedef struct relay {
+    size_t stage, count;
+    atomic_size_t sum, faults;
+} relay;
+
+/* Each stage must have run each of its tasks once by now. */
+static size_t next_leg(void *argument) {
+    relay *race = argument;
+    race->faults += race->sum != race->count * (race->count + 1) / 2;
+    race->sum = 0;
+    race->count = ++race->stage < 2000 ? 1 + race->stage * 7 % 11 : 0;
+    return race->count;
+}
+
+static void run_leg(void *argument, size_t index) { ((relay *)argument)->sum += index + 1; }
+
+static void stages_never_overlap(void **state) {
+    (void)state;
+    for (size_t threads = 1; threads <= 5; threads++) {
+        relay race = {0};
+        pm_parallel_stages(&(pm_settings){.threads = threads},
+                           &(pm_stages){next_leg, run_leg, &race});
+        assert_int_equal(race.stage, 2000);
+        assert_int_equal(race.faults, 0);
+    }
+}
+
+int main(void) {
+    const struct CMUnitTest tests[] = {ON_CPU(bits_depend_on_neither_route_nor_threads_nor_n),
+                                       ON_CPU(a_token_that_is_not_finite_spoils_itself_alone),
+                                       ON_CPU(the_portable_kernels_serve_when_all_is_disabled),
+                                       cmocka_unit_test(stages_never_overlap)};
+    return cmocka_run_group_tests(tests, NULL, NULL);
+}
