@@ -11,11 +11,14 @@
 #include <sys/mman.h>
 
 /* Pieces are huge pages, as the library's weights are. Several sweeps hide the threads' start. */
-enum { PIECE = 2 << 20, PIECES = METHOD_BYTES / PIECE, SWEEPS = 2, LINE = 64 };
+enum { PIECE = 2 << 20, PIECES = METHOD_BYTES / PIECE, SWEEPS = 2, LINE = 64, AHEAD = 2048 };
 
 static void read_piece(void *memory, size_t index) {
     const volatile char *piece = (char *)memory + index % PIECES * PIECE;
-    for (size_t at = 0; at < PIECE; at += LINE) (void)piece[at];
+    for (size_t at = 0; at < PIECE; at += LINE) {
+        if (at + AHEAD < PIECE) __builtin_prefetch((const char *)piece + at + AHEAD);
+        (void)piece[at];
+    }
 }
 
 double measure_read_bandwidth(size_t threads) {

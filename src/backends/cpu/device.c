@@ -64,7 +64,7 @@ static pm_rates guess_rates(size_t threads) {
 static pm_status open_device(const pm_settings *settings, size_t index,
                              const pm_vulkan_device *engine, pm_device **device, pm_error *error) {
     (void)index, (void)engine;
-    pm_cpu_device *made = malloc(sizeof *made);
+    pm_cpu_device *made = calloc(1, sizeof *made);
     if (!made) return PM_NO_MEMORY(error, "a device");
     pm_device *cpu = &made->head;
     *cpu = (pm_device){.backend = &pm_cpu_backend,

@@ -6,6 +6,8 @@
 typedef struct pm_cpu_device {
     pm_device head;
     pm_cpu_kernels kernels;
+    /* How long a program last waited for a thread that had no core, and until when that counts. */
+    _Atomic double stall_seconds, stall_expiry;
 } pm_cpu_device;
 
 static inline const pm_cpu_kernels *pm_kernels_of(const pm_device *device) {

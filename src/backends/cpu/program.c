@@ -4,6 +4,7 @@
 #include "core/handle.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdlib.h>
 #include <time.h>
 
@@ -17,7 +18,7 @@ typedef struct host_program {
     double estimated_seconds, seconds;
     /* Where a submission stands. */
     size_t started;
-    double job_start;
+    double job_start, end;
     stage stage;
     pm_cpu_product product;
 } host_program;
@@ -63,7 +64,10 @@ static size_t next_stage(void *argument) {
     host_program *work = argument;
     if (work->stage != ROUNDING) {
         if (work->jobs->measured_seconds) time_last_job(work);
-        if (work->started == work->count) return 0;
+        if (work->started == work->count) {
+            work->end = now();
+            return 0;
+        }
         const pm_job *job = &work->jobs[work->started++];
         work->stage = method_of(job) ? ROUNDING : REFERENCE;
         if (work->stage == REFERENCE) return pm_reference_tasks(job);
@@ -85,18 +89,37 @@ static void run_task(void *argument, size_t task) {
         pm_reference_run(&pm_cpu_layout, &work->jobs[work->started - 1], task);
 }
 
+/* Waking other threads takes as long as a brief program does. And OpenMP waits for every thread,
+ * so on a crowded machine a team costs a time slice: for a while after such a stall, programs that
+ * are shorter than it run alone. */
+static bool is_better_alone(const pm_cpu_device *cpu, const host_program *work, double time) {
+    const double brief_seconds = 1e-5;
+    double alone = work->estimated_seconds * (double)cpu->head.settings->threads;
+    return work->estimated_seconds < brief_seconds ||
+           (time < cpu->stall_expiry && alone < cpu->stall_seconds);
+}
+
+static void note_stall(pm_cpu_device *cpu, double seconds, double time) {
+    const double shortest = 1e-3, longest = 1e-2, patience = 20;
+    if (seconds < shortest) return;
+    cpu->stall_seconds = fmin(seconds, longest);
+    cpu->stall_expiry = time + patience * fmin(seconds, longest);
+}
+
 pm_status pm_cpu_submit(pm_device *device, pm_program *program, pm_error *error) {
     (void)error;
-    /* Waking other threads would take as long as such a program does. */
-    const double brief_seconds = 1e-5;
     const pm_settings alone = {.threads = 1};
+    pm_cpu_device *cpu = (pm_cpu_device *)device;
     host_program *work = (host_program *)program;
     work->started = 0;
     work->stage = BETWEEN_JOBS;
     double start = now();
-    pm_parallel_stages(work->estimated_seconds < brief_seconds ? &alone : device->settings,
+    pm_parallel_stages(is_better_alone(cpu, work, start) ? &alone : device->settings,
                        &(pm_stages){next_stage, run_task, work});
-    work->seconds = now() - start;
+    double end = now();
+    if (!device->settings->parallel_for && device->settings->threads > 1)
+        note_stall(cpu, end - work->end, end);
+    work->seconds = end - start;
     return PM_OK;
 }
 

@@ -57,18 +57,22 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
                               : (double)job->m * k * job->w.scheme.bits / 8;
     bool rounds = pm_method_rounds(method);
     price each = price_of(device, method, job);
-    /* Memory and arithmetic overlap only in part, which also breaks ties between routes. */
-    const double ops_per_byte = 0.1, rounding_ops = 1.5;
-    *work = (pm_work){
-        .memory_bytes = matrices * matrix_bytes + items * (k + (double)job->m) * sizeof(float),
-        .cache_bytes = blocks * matrix_bytes + passes * items * k * (rounds ? 1.5 : sizeof(float)),
-        .lane_ops = rows * k * (blocks * each.block + items * each.item) +
-                    (rounds ? rounding_ops * items * k : 0),
-        .workgroups = blocks * passes,
-        .resident = 1,
-        .passes = rounds ? 2 : 1,
-        .scratch_bytes = pm_cpu_product_scratch(device, method, job)};
-    work->lane_ops += ops_per_byte * work->cache_bytes;
+    const double rounding_ops = 1.5;
+    *work =
+        (pm_work){.memory_bytes = matrices * matrix_bytes,
+                  .cache_bytes = blocks * matrix_bytes + items * (double)job->m * sizeof(float) +
+                                 passes * items * k * (rounds ? 1.5 : sizeof(float)),
+                  .lane_ops = rows * k * (blocks * each.block + items * each.item) +
+                              (rounds ? rounding_ops * items * k : 0),
+                  .workgroups = blocks * passes,
+                  .resident = 1,
+                  .passes = rounds ? 2 : 1,
+                  .scratch_bytes = pm_cpu_product_scratch(device, method, job)};
+    /* What does not set the pace still costs a little, which also breaks ties between routes. */
+    const double unhidden = 0.1;
+    work->side_bytes =
+        unhidden * device->rates.memory_bytes *
+        (work->lane_ops / device->rates.lane_ops + work->cache_bytes / device->rates.cache_bytes);
     return NULL;
 }
 
@@ -88,7 +92,8 @@ static const pm_route routes[] = {
     ROUTE("tiled_f32", "tiled", PM_PRECISION_F32, BY_COLUMNS, PM_KERNEL_FLOAT_PANEL, 48, 1),
     ROUTE("blocked_f32", "blocked", PM_PRECISION_F32, BY_COLUMNS, PM_KERNEL_FLOAT_PANEL,
           PM_MOST_BLOCK_ITEMS, PM_MOST_PASS_BANDS),
-    ROUTE("dots_f32", "dots", PM_PRECISION_F32, BY_DOTS, PM_KERNEL_FLOAT_DOTS, 64, 1),
+    ROUTE("dots_f32", "dots", PM_PRECISION_F32, BY_DOTS, PM_KERNEL_FLOAT_DOTS, PM_MOST_BLOCK_ITEMS,
+          1),
     {.name = "reference",
      .family = "reference",
      .precision = PM_PRECISION_F32,

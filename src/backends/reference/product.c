@@ -8,7 +8,7 @@
 enum {
     BLOCK = 64, /* tokens that share one decoding of a band, which costs as much as a few do */
     LANES = 16, /* independent sums, which the compiler may keep in vectors without reordering */
-    DECODE_OPS = 4
+    DECODE_OPS = 8
 };
 
 #define NO_MATRIX UINT64_MAX
@@ -153,7 +153,8 @@ const char *pm_reference_assess(const pm_device *device, const pm_route *route, 
         .memory_bytes =
             matrices * matrix_bytes + tokens * (double)(job->k + job->m) * sizeof(float),
         .cache_bytes = decodings * matrix_bytes + tokens * weights / PM_TILE_ROWS * sizeof(float),
-        .lane_ops = weights * (decodings * DECODE_OPS + tokens),
+        .lane_ops = weights * (decodings * DECODE_OPS + tokens) +
+                    tokens * (double)(pm_divide_up(job->m, PM_TILE_ROWS) * job->k),
         .workgroups = (double)pm_reference_product_tasks(job),
         .resident = 1,
         .passes = 1,

@@ -23,8 +23,15 @@ INLINE floats apply_gate(floats value, floats gate) {
     return value * shrink * (gate * shrink / (1 + root * root));
 }
 
-APART void finish_band(const pm_job *job, const pm_token_rows *token, size_t first_row,
-                       const float *sums) {
+INLINE void store_row(pm_dtype type, char *y, const float *values, size_t count) {
+    if (type == PM_F32 && count == PM_TILE_ROWS)
+        memcpy(y, values, sizeof(pm_band_sums));
+    else
+        for (size_t i = 0; i < count; i++) pm_store_float(type, y, i, values[i]);
+}
+
+APART void finish_fully(const pm_job *job, const pm_token_rows *token, size_t first_row,
+                        const float *sums) {
     size_t rows = pm_min(PM_TILE_ROWS, job->m - first_row);
     pm_band_sums bias, extra, results;
     if (token->bias)
@@ -33,8 +40,6 @@ APART void finish_band(const pm_job *job, const pm_token_rows *token, size_t fir
     if (token->extra)
         widen_row(job->extra.type, token->extra + first_row * pm_dtype_size(job->extra.type), rows,
                   extra);
-    bool direct = job->y.type == PM_F32 && rows == PM_TILE_ROWS;
-    char *target = direct ? token->y + first_row * sizeof(float) : (char *)results;
     for (size_t i = 0; i < rows; i += LANES) {
         floats value = load_floats(sums + i) * job->w.scheme.factor;
         if (token->bias) value += load_floats(bias + i);
@@ -42,10 +47,21 @@ APART void finish_band(const pm_job *job, const pm_token_rows *token, size_t fir
             value += load_floats(extra + i);
         else if (token->extra)
             value = apply_gate(value, load_floats(extra + i));
-        store_floats(target + i * sizeof(float), value);
+        store_floats(results + i, value);
     }
-    for (size_t i = 0; i < rows && !direct; i++)
-        pm_store_float(job->y.type, token->y, first_row + i, results[i]);
+    store_row(job->y.type, token->y + first_row * pm_dtype_size(job->y.type), results, rows);
+}
+
+/* The common case goes first, as a band of short rows takes little longer than finishing it. */
+APART void finish_band(const pm_job *job, const pm_token_rows *token, size_t first_row,
+                       const float *sums) {
+    if (token->bias || token->extra || job->y.type != PM_F32 || first_row + PM_TILE_ROWS > job->m) {
+        finish_fully(job, token, first_row, sums);
+        return;
+    }
+    EACH (v, BAND_VECTORS)
+        store_floats(token->y + (first_row + v * LANES) * sizeof(float),
+                     load_floats(sums + v * LANES) * job->w.scheme.factor);
 }
 
 #endif

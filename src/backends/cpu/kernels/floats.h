@@ -52,17 +52,34 @@ APART void expand_quantized(const pm_tile_product *product, tile_column *panel) 
     }
 }
 
+/* Four columns of four rows, into the panel's corner that `target` points at. */
+INLINE void transpose(tile_row *rows, size_t column, float *target) {
+    four_floats in[4], low[2], high[2];
+    EACH (i, 4) memcpy(&in[i], rows[i] + column, sizeof in[i]);
+    EACH (i, 2) {
+        low[i] = (four_floats){in[2 * i][0], in[2 * i + 1][0], in[2 * i][1], in[2 * i + 1][1]};
+        high[i] = (four_floats){in[2 * i][2], in[2 * i + 1][2], in[2 * i][3], in[2 * i + 1][3]};
+    }
+    EACH (i, 4) {
+        const four_floats *from = i < 2 ? low : high;
+        size_t at = i % 2 * 2;
+        four_floats out = {from[0][at], from[0][at + 1], from[1][at], from[1][at + 1]};
+        memcpy(target + i * PM_TILE_ROWS, &out, sizeof out);
+    }
+}
+
 APART void expand_unpacked(const pm_tile_product *product, tile_column *panel) {
-    enum { TOGETHER = 4 };
     size_t columns = product->plan->columns;
-    for (size_t first = 0; first < PM_TILE_ROWS; first += TOGETHER) {
-        tile_row rows[TOGETHER];
-        for (size_t i = 0; i < TOGETHER; i++) {
-            size_t row = pm_min(first + i, product->rows - 1);
-            widen_row(dense_type(product), product->w + row * product->row_bytes, columns, rows[i]);
+    for (size_t first = 0; first < PM_TILE_ROWS; first += 4) {
+        _Alignas(PM_LINE_BYTES) tile_row rows[4];
+        for (size_t i = 0; i < 4; i++) {
+            const uint8_t *row =
+                product->w + pm_min(first + i, product->rows - 1) * product->row_bytes;
+            fetch_lines(row, product->ahead, 4);
+            widen_row(dense_type(product), row, columns, rows[i]);
         }
-        for (size_t column = 0; column < columns; column++)
-            EACH (i, TOGETHER) panel[column][first + i] = rows[i][column];
+        for (size_t column = 0; column < columns; column += 4)
+            transpose(rows, column, (float *)panel + column * PM_TILE_ROWS + first);
     }
 }
 
@@ -75,7 +92,7 @@ INLINE void expand_floats(const pm_tile_product *product, tile_column *panel) {
         expand_quantized(product, panel);
 }
 
-/* `w` is [column][16 rows]. Meanwhile it fetches either the next tile or the next tokens. */
+/* `w` is [column][16 rows]. */
 INLINE void multiply_columns(size_t tokens, bool from_panel, pm_dtype type,
                              const pm_tile_product *product, const void *w, size_t first,
                              tile_row *spare) {
@@ -117,8 +134,10 @@ APART void float_panel(const pm_tile_product *product) {
     size_t token = 0;
     for (; token + FLOAT_TOKENS <= product->tokens; token += FLOAT_TOKENS)
         multiply_columns(FLOAT_TOKENS, true, PM_F32, product, panel, token, spare);
-    for (; token + FLOAT_TOKENS / 2 <= product->tokens; token += FLOAT_TOKENS / 2)
-        multiply_columns(FLOAT_TOKENS / 2, true, PM_F32, product, panel, token, spare);
+    for (; FLOAT_TOKENS > 4 && token + 4 <= product->tokens; token += 4)
+        multiply_columns(pm_min(4, FLOAT_TOKENS), true, PM_F32, product, panel, token, spare);
+    for (; token + 2 <= product->tokens; token += 2)
+        multiply_columns(2, true, PM_F32, product, panel, token, spare);
     for (; token < product->tokens; token++)
         multiply_columns(1, true, PM_F32, product, panel, token, spare);
 }
@@ -136,8 +155,7 @@ INLINE float dot_row(pm_dtype type, const void *w, const char *x, size_t columns
                                    load_typed(PM_F32, x, at + i * LANES), sums[i]);
         }
     }
-    typedef float four __attribute__((vector_size(4 * sizeof(float))));
-    four parts[LANES / 4];
+    four_floats parts[LANES / 4];
     store_floats(parts, (sums[0] + sums[1]) + (sums[2] + sums[3]));
     for (size_t i = 1; i < LANES / 4; i++) parts[0] += parts[i];
     float sum = (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
@@ -157,15 +175,23 @@ INLINE void dot_unpacked(pm_dtype type, const pm_tile_product *product) {
     }
 }
 
+/* One row of a packed tile. Plain f32 needs no panel. */
+INLINE void copy_row(const char *columns_first, size_t row, size_t columns, float *w) {
+    for (size_t column = 0; column < columns; column++)
+        w[column] = pm_load_float(PM_F32, columns_first, column * PM_TILE_ROWS + row);
+}
+
 APART void dot_packed_rows(const pm_tile_product *product) {
+    enum { TOKENS_AHEAD = 2 };
     _Alignas(PM_LINE_BYTES) tile_column panel[PM_TILE_COLUMNS];
     _Alignas(PM_LINE_BYTES) tile_row w, spare;
     size_t columns = product->plan->columns;
-    expand_floats(product, panel);
+    bool plain = product->form->scheme.code == PM_CODE_F32;
+    if (!plain) expand_floats(product, panel);
     for (size_t row = 0; row < product->rows; row++) {
-        for (size_t column = 0; column < columns; column++) w[column] = panel[column][row];
+        copy_row(plain ? (const char *)product->w : (const char *)panel, row, columns, w);
         for (size_t token = 0; token < product->tokens; token++) {
-            const char *next = product->x[pm_min(token + 2, product->tokens - 1)];
+            const char *next = product->x[pm_min(token + TOKENS_AHEAD, product->tokens - 1)];
             product->sums[token][row] += dot_row(PM_F32, w, token_floats(product, token, spare),
                                                  columns, next, product->x_offset);
         }

@@ -170,6 +170,11 @@ INLINE void add_panel(variant is, const pm_tile_product *product, const tile_sca
            shift = product->form->group_shift;
     token_words dots[INTEGER_TOKENS];
     _Pragma("GCC unroll 1") for (size_t s = 0; s < segments; s++) {
+        /* A share of the next tokens, which wait in the L2 cache. */
+        size_t size = is.tokens * pm_rounded_size(is.wide),
+               share = size * steps / (PM_TILE_COLUMNS / PM_STEP_COLUMNS);
+        if (is.tokens > 1)
+            fetch_lines(rounded, size + s * share, pm_divide_up(share, PM_LINE_BYTES));
         if (is.wide) {
             dot_crossed(is, panel, rounded, s, steps, dots);
         } else {

@@ -82,6 +82,7 @@ INLINE void round_segments(const pm_cpu_form *form, const char *x, size_t segmen
 APART void round_tile(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
                       pm_rounded *out) {
     _Alignas(VECTOR_BYTES) float padded[PM_TILE_COLUMNS];
+    fetch_lines(x, columns * pm_dtype_size(type), sizeof padded / PM_LINE_BYTES);
     if (type != PM_F32 || columns < PM_TILE_COLUMNS) {
         widen_row(type, x, columns, padded);
         memset(padded + columns, 0, (PM_TILE_COLUMNS - columns) * sizeof *padded);

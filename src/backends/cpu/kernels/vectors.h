@@ -37,6 +37,7 @@ typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
 typedef int32_t ints __attribute__((vector_size(VECTOR_BYTES)));
 typedef float floats __attribute__((vector_size(VECTOR_BYTES)));
+typedef float four_floats __attribute__((vector_size(4 * sizeof(float))));
 
 /* One value for each lane, widened. */
 INLINE words load_bytes(const void *at);
