@@ -17,6 +17,17 @@ pm_cpu_form pm_cpu_product_form(const pm_device *device, const pm_cpu_method *me
                           pm_method_rounds(method) ? pm_kernels_of(device)->dot : PM_DOT_SIGNED);
 }
 
+pm_cpu_method pm_cpu_fit_method(const pm_device *device, const pm_route *route, const pm_job *job) {
+    enum { SMALLEST_BLOCK = 16 };
+    pm_cpu_method method = *(const pm_cpu_method *)route->parameters;
+    uint64_t passes = pm_divide_up(job->m, (uint64_t)PM_TILE_ROWS * method.pass_bands);
+    while (method.block_items / 2 >= SMALLEST_BLOCK &&
+           passes * pm_divide_up(job->n * job->batch, method.block_items) <
+               2 * device->settings->threads)
+        method.block_items /= 2;
+    return method;
+}
+
 /* Where the parts of the scratch memory start. Sizes below 2^31 keep these far from overflowing. */
 typedef struct scratch_plan {
     uint64_t order, ends, blocks, size;
@@ -35,9 +46,9 @@ static scratch_plan plan_scratch(const pm_cpu_method *method, bool wide, const p
     return plan;
 }
 
-uint64_t pm_cpu_product_scratch(const pm_device *device, const pm_cpu_method *method,
-                                const pm_job *job) {
-    return plan_scratch(method, pm_cpu_product_form(device, method, job).wide, job).size;
+uint64_t pm_cpu_product_scratch(const pm_device *device, const pm_route *route, const pm_job *job) {
+    pm_cpu_method method = pm_cpu_fit_method(device, route, job);
+    return plan_scratch(&method, pm_cpu_product_form(device, &method, job).wide, job).size;
 }
 
 static uint32_t expert_of(const pm_job *job, uint64_t batch, uint64_t token) {
@@ -95,7 +106,7 @@ static void cut_into_tasks(pm_cpu_product *product, size_t threads) {
 
 void pm_cpu_product_start(pm_cpu_product *product, const pm_device *device, const pm_job *job,
                           void *scratch) {
-    const pm_cpu_method *method = job->route->parameters;
+    const pm_cpu_method fitted = pm_cpu_fit_method(device, job->route, job), *method = &fitted;
     size_t tiles = pm_divide_up(job->k, PM_TILE_COLUMNS);
     *product = (pm_cpu_product){
         .job = job,

@@ -44,10 +44,11 @@ typedef struct pm_cpu_product {
     pm_item_block *blocks;
 } pm_cpu_product;
 
+/* The route's method, with smaller blocks if few rows would leave threads idle. */
+pm_cpu_method pm_cpu_fit_method(const pm_device *device, const pm_route *route, const pm_job *job);
 pm_cpu_form pm_cpu_product_form(const pm_device *device, const pm_cpu_method *method,
                                 const pm_job *job);
-uint64_t pm_cpu_product_scratch(const pm_device *device, const pm_cpu_method *method,
-                                const pm_job *job);
+uint64_t pm_cpu_product_scratch(const pm_device *device, const pm_route *route, const pm_job *job);
 
 /* Reads the job's ids, so earlier jobs must have finished. */
 void pm_cpu_product_start(pm_cpu_product *product, const pm_device *device, const pm_job *job,

@@ -23,8 +23,8 @@ typedef struct host_program {
     pm_cpu_product product;
 } host_program;
 
-static const pm_cpu_method *method_of(const pm_job *job) {
-    return job->kind == PM_JOB_PRODUCT ? job->route->parameters : NULL;
+static bool uses_kernels(const pm_job *job) {
+    return job->kind == PM_JOB_PRODUCT && job->route->parameters;
 }
 
 pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
@@ -35,7 +35,7 @@ pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm
     uint64_t scratch = 0;
     for (const pm_job *job = jobs; job < jobs + count; job++) {
         made->estimated_seconds += job->estimated_seconds;
-        uint64_t bytes = method_of(job) ? pm_cpu_product_scratch(device, method_of(job), job) : 0;
+        uint64_t bytes = uses_kernels(job) ? pm_cpu_product_scratch(device, job->route, job) : 0;
         if (bytes > scratch) scratch = bytes;
     }
     made->scratch = scratch ? pm_cpu_allocate(scratch) : NULL;
@@ -69,7 +69,7 @@ static size_t next_stage(void *argument) {
             return 0;
         }
         const pm_job *job = &work->jobs[work->started++];
-        work->stage = method_of(job) ? ROUNDING : REFERENCE;
+        work->stage = uses_kernels(job) ? ROUNDING : REFERENCE;
         if (work->stage == REFERENCE) return pm_reference_tasks(job);
         pm_cpu_product_start(&work->product, work->device, job, work->scratch);
         size_t tasks = pm_cpu_rounding_tasks(&work->product);

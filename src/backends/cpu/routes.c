@@ -42,7 +42,7 @@ static price price_of(const pm_device *device, const pm_cpu_method *method, cons
 
 static const char *assess(const pm_device *device, const pm_route *route, const pm_job *job,
                           pm_work *work) {
-    const pm_cpu_method *method = route->parameters;
+    const pm_cpu_method fitted = pm_cpu_fit_method(device, route, job), *method = &fitted;
     const char *declined = decline(method, job);
     if (declined) return declined;
     double items = (double)(job->n * job->batch), count = (double)job->w.count;
@@ -67,7 +67,7 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
                   .workgroups = blocks * passes,
                   .resident = 1,
                   .passes = rounds ? 2 : 1,
-                  .scratch_bytes = pm_cpu_product_scratch(device, method, job)};
+                  .scratch_bytes = pm_cpu_product_scratch(device, route, job)};
     /* What does not set the pace still costs a little, which also breaks ties between routes. */
     const double unhidden = 0.1;
     work->side_bytes =
