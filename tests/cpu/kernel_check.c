@@ -19,6 +19,7 @@ typedef struct trial {
     pm_dtype x_type;
     pm_tile tile;
     float w[PM_TILE_ROWS][PM_TILE_COLUMNS], x[TOKENS][PM_TILE_COLUMNS];
+    float offsets[PM_TILE_ROWS][PM_TILE_COLUMNS];
     uint64_t seed;
     size_t faults;
 } trial;
@@ -95,10 +96,9 @@ static bool is_right(const trial *t, pm_band_sums *sums, size_t rows, bool round
             double sum = 0, allowed = 0;
             for (size_t i = 0; i < t->plan.columns; i++) {
                 double w = t->w[row][i], x = t->x[token][i];
-                uint32_t group = (uint32_t)i / pm_scheme_strip_group(&t->scheme);
-                double offset = pm_strip_offset(&t->scheme, &t->tile.rows[row], group);
                 sum += w * x;
-                allowed += 1e-5 * (fabs(w) + fabs(offset)) * fabs(x) + slack * fabs(w);
+                allowed +=
+                    1e-5 * (fabs(w) + fabs((double)t->offsets[row][i])) * fabs(x) + slack * fabs(w);
             }
             if (!(fabs(sums[token][row] - sum) <= allowed)) return false;
         }
@@ -152,6 +152,9 @@ static void run_trial(trial *t) {
     for (size_t row = 0; row < PM_TILE_ROWS; row++) {
         make_strip(t, &t->tile.rows[row]);
         pm_strip_values(&t->scheme, &t->tile.rows[row], t->plan.columns, t->w[row]);
+        for (uint32_t i = 0; i < columns; i++)
+            t->offsets[row][i] = pm_strip_offset(&t->scheme, &t->tile.rows[row],
+                                                 i / pm_scheme_strip_group(&t->scheme));
     }
     uint8_t *band = allocate(t->plan.bytes);
     pm_cpu_layout.pack(&t->scheme, columns, 0, &t->tile, band);
