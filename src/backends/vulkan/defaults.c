@@ -2,74 +2,52 @@
 #include "backends/vulkan/defaults.h"
 
 const pm_vk_listed_route pm_vk_scalar_routes[] = {
-    {"vector_f32.1x1.1x1x1.w1x0", 1.00},
-    {"vector_f32.1x1.1x1x16.w2x0", 1.13},
-    {"vector_f32.1x1.4x1x2.w1x0", 1.03},
-    {"vector_f32.2x4.1x1x8.w1x0", 1.00},
-    {"vector_f32.1x4.1x1x4.w1x0.k4", 1.00},
-    {"rowwise.1x1.1x1x4.w2x0", 0.78},
-    {"rowwise.2x1.1x1x8.w2x0", 0.91},
-    {"vector_i8.1x1.1x1x16.w4x0", 0.97},
-    {"vector_i8.1x1.1x1x8.w4x0", 0.92},
-    {"vector_i8.1x1.1x1x4.w4x0", 0.94},
-    {"vector_i8.2x1.1x1x32.w2x0", 0.80},
-    {"vector_i8.2x1.1x1x16.w4x0", 0.99},
-    {"vector_i8.2x1.1x1x8.w4x0", 0.91},
-    {"vector_i8.2x1.4x1x1.w4x0", 0.94},
-    {"vector_i8.2x2.1x1x16.w2x0", 1.00},
-    {"vector_i8.2x2.1x1x8.w4x0", 1.00},
-    {"vector_i8.2x4.1x1x8.w2x0", 0.82},
-    {"vector_i8.4x4.1x1x8.w2x0", 0.93},
-    {"tiled_f32.4x4.16x16x1.w1x1", 1.00},
-    {"tiled_f32.8x8.16x16x1.w1x1", 1.00},
-    {"tiled_f32.4x4.16x8x1.w1x1.k4", 1.00},
-    {"tiled_i8.4x4.16x16x1.w1x1", 1.01},
-    {"tiled_i8.8x8.16x16x1.w1x1", 1.00},
-    {"tiled_i8.4x4.16x16x1.w1x1.k4", 1.00},
-    {"tiled_i8.4x4.32x8x1.w1x1.k8", 1.00},
-    {"tiled_i8.4x4.32x4x1.w1x1.k8", 1.06},
-    {NULL, 0},
+    {"vector_f32.1x1.1x1x1.w1x0", 0.94},    {"vector_f32.1x1.1x1x16.w2x0", 1.06},
+    {"vector_f32.1x1.4x1x2.w1x0", 0.98},    {"vector_f32.2x4.1x1x8.w1x0", 1.13},
+    {"vector_f32.1x4.1x1x4.w1x0.k4", 0.95}, {"rowwise.1x1.1x1x4.w2x0", 0.82},
+    {"rowwise.2x1.1x1x8.w2x0", 0.90},       {"vector_i8.1x1.1x1x16.w4x0", 0.95},
+    {"vector_i8.1x1.1x1x8.w4x0", 0.95},     {"vector_i8.1x1.1x1x4.w4x0", 0.96},
+    {"vector_i8.2x1.1x1x32.w2x0", 0.84},    {"vector_i8.2x1.1x1x8.w4x0", 0.96},
+    {"vector_i8.2x1.4x1x1.w4x0", 0.98},     {"vector_i8.2x2.1x1x16.w2x0", 0.97},
+    {"vector_i8.2x2.1x1x8.w4x0", 0.97},     {"vector_i8.4x4.1x1x8.w2x0", 0.95},
+    {"tiled_f32.4x4.16x16x1.w1x1", 1.00},   {"tiled_f32.8x8.16x16x1.w1x1", 1.14},
+    {"tiled_f32.4x4.16x8x1.w1x1.k4", 1.00}, {"tiled_i8.4x4.16x16x1.w1x1", 1.43},
+    {"tiled_i8.8x8.16x16x1.w1x1", 1.22},    {"tiled_i8.4x4.16x16x1.w1x1.k4", 1.47},
+    {"tiled_i8.4x4.32x8x1.w1x1.k8", 1.61},  {NULL, 0},
 };
 
 const pm_vk_listed_route pm_vk_matrix_routes[] = {
-    {"direct.1x1.1x1x16.w1x0", 1.01},
-    {"direct.1x1.1x1x8.w2x4", 1.00},
-    {"direct.1x1.1x1x8.w1x0.k4", 1.00},
-    {"direct.2x1.1x1x32.w1x0", 0.68},
-    {"direct.2x1.1x1x16.w1x0", 0.87},
-    {"direct.2x1.1x1x8.w2x4", 1.00},
-    {"direct.2x2.1x1x16.w1x0", 0.91},
-    {"direct.2x2.1x1x8.w1x0", 1.00},
-    {"direct.2x4.1x1x8.w1x0", 1.09},
-    {"direct.4x1.1x1x4.w2x0", 0.98},
-    {"direct.4x2.1x1x16.w1x0", 0.82},
-    {"direct.4x4.1x2x1.w1x0", 1.11},
-    {"direct.4x4.1x1x8.w1x0", 1.00},
-    {"fragment.2x1.1x1x16.w2x4", 0.90},
-    {"fragment.2x2.1x1x16.w2x4", 0.90},
-    {"fragment.2x2.1x1x8.w2x4", 0.80},
-    {"fragment.2x3.1x1x16.w2x3", 1.00},
-    {"fragment.2x4.1x1x16.w2x4", 0.88},
+    {"direct.1x1.1x1x16.w1x0", 1.08},
+    {"direct.1x1.1x1x8.w1x0.k4", 1.05},
+    {"direct.2x1.1x1x32.w1x0", 1.10},
+    {"direct.2x1.1x1x16.w1x0", 1.07},
+    {"direct.2x1.1x1x8.w2x4", 1.09},
+    {"direct.2x2.1x1x16.w1x0", 1.17},
+    {"direct.4x1.1x1x4.w2x0", 1.06},
+    {"direct.4x4.1x2x1.w1x0", 1.17},
+    {"fragment.2x1.1x1x16.w2x4", 0.99},
+    {"fragment.2x2.1x1x16.w2x4", 1.00},
+    {"fragment.2x2.1x1x8.w2x4", 0.94},
+    {"fragment.2x3.1x1x16.w2x3", 1.02},
+    {"fragment.2x4.1x1x16.w2x4", 1.09},
     {"fragment.2x4.1x1x8.w2x8", 1.00},
-    {"fragment.2x4.1x1x8.w4x8", 0.82},
-    {"fragment.2x6.1x1x8.w2x6", 1.00},
-    {"fragment.2x8.1x1x8.w2x8", 0.80},
-    {"fragment.2x8.2x1x4.w2x8", 0.78},
-    {"fragment.2x8.2x1x4.w1x8", 1.00},
-    {"fragment.2x8.4x1x2.w2x8", 0.85},
-    {"fragment.2x8.4x1x2.w1x8", 0.76},
-    {"fragment.2x8.4x1x1.w2x8", 1.00},
-    {"fragment.3x8.4x1x2.w1x4", 1.00},
-    {"staged_direct.2x2.4x1x1.w2x0", 1.00},
-    {"staged_direct.2x4.4x1x2.w1x0", 1.00},
-    {"staged_direct.3x6.4x1x1.w1x0", 1.09},
-    {"direct_f16.1x1.1x1x16.w1x0", 1.00},
-    {"direct_f16.2x1.1x1x16.w1x0", 1.00},
-    {"direct_f16.4x4.1x2x1.w1x0", 1.00},
-    {"fragment_f16.2x2.1x1x16.w2x4", 1.00},
-    {"fragment_f16.2x8.1x1x8.w2x8", 1.00},
-    {"fragment_f16.2x8.4x1x2.w2x8", 1.00},
-    {"staged_direct_f16.3x6.4x1x1.w1x0", 1.00},
+    {"fragment.2x4.1x1x8.w4x8", 1.10},
+    {"fragment.2x6.1x1x8.w2x6", 1.03},
+    {"fragment.2x8.1x1x8.w2x8", 1.05},
+    {"fragment.2x8.2x1x4.w2x8", 0.94},
+    {"fragment.2x8.4x1x2.w2x8", 0.95},
+    {"fragment.2x8.4x1x2.w1x8", 0.79},
+    {"fragment.2x8.4x1x1.w2x8", 0.92},
+    {"staged_direct.2x2.4x1x1.w2x0", 1.07},
+    {"staged_direct.2x4.4x1x2.w1x0", 1.06},
+    {"staged_direct.3x6.4x1x1.w1x0", 1.13},
+    {"direct_f16.1x1.1x1x16.w1x0", 1.08},
+    {"direct_f16.2x1.1x1x16.w1x0", 1.09},
+    {"direct_f16.4x4.1x2x1.w1x0", 1.13},
+    {"fragment_f16.2x2.1x1x16.w2x4", 1.02},
+    {"fragment_f16.2x8.1x1x8.w2x8", 1.03},
+    {"fragment_f16.2x8.4x1x2.w2x8", 0.93},
+    {"staged_direct_f16.3x6.4x1x1.w1x0", 1.12},
     {NULL, 0},
 };
 
@@ -94,16 +72,16 @@ typedef struct profile {
 
 #define HOPPER_CORE(memory)                                                                        \
     {                                                                                              \
-        .cores = 132, .memory_bytes = (memory), .cache_bytes = 7.95e10, .local_bytes = 1.91e11,    \
-        .lane_ops = 3.03e11, .matrix_flops = 5.41e12, .round_trip_seconds = 3.83e-7,               \
-        .serial_op_seconds = 1.57e-9, .pass_seconds = 3.08e-6, .overlap = 2.52                     \
+        .cores = 132, .memory_bytes = (memory), .cache_bytes = 1e11, .local_bytes = 2.53e11,       \
+        .lane_ops = 2.14e11, .matrix_flops = 5.34e12, .round_trip_seconds = 5.45e-7,               \
+        .serial_op_seconds = 9.72e-10, .pass_seconds = 2.49e-6, .overlap = 2.77                    \
     }
 
 /* The first that matches counts: a device, an architecture, a vendor, and then any GPU. Those that
  * are not measured are round figures for a typical card. */
 static const profile gpus[] = {
-    {NVIDIA, 0x2330, 0x2330, true, HOPPER_CORE(2.28e10)}, /* H100 80GB HBM3 */
-    {NVIDIA, 0x2300, 0x237f, true, HOPPER_CORE(2.05e10)}, /* the other Hoppers: the same cores */
+    {NVIDIA, 0x2330, 0x2330, true, HOPPER_CORE(2.1e10)},  /* H100 80GB HBM3 */
+    {NVIDIA, 0x2300, 0x237f, true, HOPPER_CORE(1.89e10)}, /* the other Hoppers: the same cores */
     {NVIDIA,
      0,
      UINT32_MAX,
@@ -115,9 +93,9 @@ static const profile gpus[] = {
       .lane_ops = 1.8e11,
       .matrix_flops = 1e12,
       .round_trip_seconds = 5e-7,
-      .serial_op_seconds = 1.57e-9,
+      .serial_op_seconds = 9.72e-10,
       .pass_seconds = 2.2e-6,
-      .overlap = 2.52}},
+      .overlap = 2.77}},
     {AMD,
      0,
      UINT32_MAX,
@@ -129,9 +107,9 @@ static const profile gpus[] = {
       .lane_ops = 1.2e11,
       .matrix_flops = 1e12,
       .round_trip_seconds = 5e-7,
-      .serial_op_seconds = 1.57e-9,
+      .serial_op_seconds = 9.72e-10,
       .pass_seconds = 3e-6,
-      .overlap = 2.52}},
+      .overlap = 2.77}},
     {ANY_VENDOR,
      0,
      UINT32_MAX,
@@ -145,7 +123,7 @@ static const profile gpus[] = {
       .round_trip_seconds = 6e-7,
       .serial_op_seconds = 3e-9,
       .pass_seconds = 8e-6,
-      .overlap = 2.52}},
+      .overlap = 2.77}},
 };
 
 /* Lavapipe emulates its matrix unit, slowly. */

@@ -9,13 +9,14 @@ enum {
     CORE_REGISTERS = 65536,
     CORE_THREADS = 2048,
     CORE_WORKGROUPS = 32,
-    CORE_SHARED_BYTES = 128 << 10,
+    CORE_SHARED_BYTES = 64 << 10,
     MOST_REGISTERS = 255
 };
 
 /* What one thread does for one tile. */
 typedef struct effort {
-    double ops, round_trips, local_bytes, matrix_flops, registers;
+    double ops, round_trips, local_bytes, matrix_flops;
+    double registers, spare_registers; /* that it needs, and that the compiler takes if it may */
 } effort;
 
 static bool is_dense(const pm_vk_kernel *kernel) { return VALUE(CODE) >= CODE_F16; }
@@ -106,18 +107,25 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double pass = pairs * (unpacking_ops(kernel) + decoding) +
                   loaded * (run_ops(kernel) / 2 + (narrows ? 30 : 0)) +
                   2 * tokens * VALUE(X_STAGED);
-    double ring = VALUE(X_STAGED)  ? ceil(loaded)
+    /* Loads that do not run ahead are made as they are needed, into few registers. */
+    double words = VALUE(W_STEPS) * slot_words(kernel) * (1 + VALUE(X_STAGED));
+    double ring = VALUE(X_STAGED)  ? ceil(loaded) * 3
                   : VALUE(X_AHEAD) ? VALUE(X_AHEAD) * VALUE(B_LINES)
-                                   : 2 * tokens * VALUE(W_STEPS);
+                                   : tokens;
+    bool on_demand = !VALUE(X_AHEAD) && !VALUE(X_STAGED);
+    if (on_demand) words = fmin(words, 8.0 * VALUE(W_STEPS));
+    double trips = VALUE(X_STAGED) ? passes
+                   : on_demand     ? hauls * fmax(1, pairs * words / 32)
+                                   : hauls;
     return (effort){
         .ops = (narrows ? 280 : 150) + sums * (2.5 + 6.0 / VALUE(K_TEAMS)) + passes * pass,
-        .round_trips = 1.5 + (VALUE(X_STAGED) ? passes : hauls) + tokens / 8,
+        .round_trips = 1.5 + trips + tokens / 8,
         .local_bytes = passes * (pairs * slot_bytes(kernel) + loaded * run_bytes(kernel) +
                                  32 * (tokens + loaded) * VALUE(X_STAGED)) +
                        8 * sums,
         .matrix_flops = passes * sums * 2 * RUN_COLUMNS * pass_runs,
-        .registers = 16 + sums + pairs * (VALUE(W_STEPS) * slot_words(kernel) + 8) +
-                     2 * ring * x_bytes(kernel) + (VALUE(X_PREPARED) ? 0 : 4 * loaded)};
+        .registers = 20 + sums + pairs * (words + 6) + 2 * ring * x_bytes(kernel),
+        .spare_registers = VALUE(X_AHEAD) ? sums + 16 : 0};
 }
 
 static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel, double k) {
@@ -181,7 +189,9 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     work->round_trips += in_turn * each.round_trips;
     work->serial_ops = in_turn * (each.ops + each.matrix_flops / 64);
     double by_threads =
-        fmin(CORE_THREADS, CORE_REGISTERS / fmin(each.registers, available)) / threads;
+        fmin(CORE_THREADS,
+             CORE_REGISTERS / fmin(each.registers + each.spare_registers, available)) /
+        threads;
     double by_shared = CORE_SHARED_BYTES / (double)pm_vk_shared_bytes(kernel);
     work->resident = fmax(1, floor(fmin(CORE_WORKGROUPS, fmin(by_threads, by_shared))));
     work->slowdown = tile->slowdown * (1 + 3 * spilt);
