@@ -65,10 +65,11 @@ static pm_status measure(const bench_settings *settings, const bench_case *item,
     standings result;
     pm_status status = contest_run(settings, item, weights, &result, error);
     for (size_t i = 0; status == PM_OK && i < result.routes; i++) {
-        candidate *each = self->candidates;
-        while (strcmp(each->route.name, result.entrants[i].route.name) != 0) each++;
-        each->seconds = entrant_seconds(&result.entrants[i]);
-        each->outcome = result.entrants[i].outcome;
+        for (candidate *each = self->candidates; each < self->candidates + self->count; each++) {
+            if (each->route.name != result.entrants[i].route.name) continue;
+            each->seconds = entrant_seconds(&result.entrants[i]);
+            each->outcome = result.entrants[i].outcome;
+        }
     }
     free(result.entrants);
     return status;

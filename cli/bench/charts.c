@@ -66,6 +66,7 @@ static const series BACK_TO_FRONT[] = {SERIES_FLOOR, SERIES_PEER, SERIES_OURS};
 
 void chart_times(FILE *stream, const results *run, const result_row *first, int top) {
     plot chart = {.stream = stream, .x_counts = true};
+    label title = name_shape(&first->item);
     for (const result_row *row = first; row; row = next_point(run, first, row->item.n)) {
         axis_include(&chart.x, (double)row->item.n);
         for (series kind = SERIES_OURS; kind <= SERIES_FLOOR; kind++)
@@ -73,8 +74,7 @@ void chart_times(FILE *stream, const results *run, const result_row *first, int 
     }
     label x_name;
     snprintf(x_name.text, sizeof x_name.text, "tokens (n) on %.60s", run->device);
-    plot_begin(&chart, top, name_shape(&first->item).text, x_name.text,
-               "µs for one product (lower is better)");
+    plot_begin(&chart, top, title.text, x_name.text, "µs for one product (lower is better)");
     add_legend(&chart, run);
     for (size_t i = 0; i < sizeof BACK_TO_FRONT / sizeof *BACK_TO_FRONT; i++) {
         series kind = BACK_TO_FRONT[i];

@@ -98,7 +98,7 @@ static void write_introduction(FILE *stream, const results *run) {
         fprintf(
             stream,
             "<p>The floor is %.3g µs a product, plus the weights at %.4g GB/s or the arithmetic at "
-            "%.3g TFLOPS, whichever takes longer: the best that any product reached in this run.\n",
+            "%.3g TFLOPS, whichever takes longer: the best that this device reached in this run.\n",
             run->floor.launch, run->floor.bytes_per_second / 1e9,
             run->floor.operations_per_second / 1e12);
 }

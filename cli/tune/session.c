@@ -121,10 +121,11 @@ static int tune_shapes(tune_session *self, const shape_list *all) {
 }
 
 int tune_session_run(tune_session *self, const case_list *list) {
-    shape_list all = {.shapes = calloc(list->count, sizeof *all.shapes),
-                      .pointers = (const pm_tune_shape **)calloc(list->count, sizeof *all.pointers),
-                      .tokens = calloc(list->count, sizeof *all.tokens)};
-    self->firsts = (const bench_case **)calloc(list->count, sizeof *self->firsts);
+    shape_list all = {
+        .shapes = calloc(list->count, sizeof *all.shapes),
+        .pointers = (const pm_tune_shape **)calloc(list->count, sizeof(const pm_tune_shape *)),
+        .tokens = calloc(list->count, sizeof *all.tokens)};
+    self->firsts = (const bench_case **)calloc(list->count, sizeof(const bench_case *));
     bool allocated = all.shapes && all.pointers && all.tokens && self->firsts;
     if (allocated) gather_shapes(self, list, &all);
     int status = allocated ? tune_shapes(self, &all) : FAIL("out of memory");

@@ -152,6 +152,10 @@ static pm_status tune_shape(tuner *self, size_t shape, pm_error *error) {
     double start = pm_now(), share = (double)self->task->count / (double)(self->total - self->done);
     if (status == PM_OK) status = run_races(self, fmax(self->seconds_left, 0) * share, error);
     self->seconds_left -= pm_now() - start;
+    const pm_plan_key *key = &self->task->key;
+    if (status != PM_OK && error)
+        pm_set_error(error, status, "%s m=%" PRIu64 " k=%" PRIu64 ": %s", key->format, key->m,
+                     key->k, error->message);
     pm_status kept = keep_winners(self, shape, status == PM_OK ? error : NULL);
     pm_trial_close(&self->trial);
     free(self->races);

@@ -236,7 +236,7 @@ static pm_status read_seconds(pm_vk_device *device, const pm_program *program, s
 static pm_status measure_jobs(pm_vk_device *device, const pm_program *program, pm_error *error) {
     const step *end = program->steps + program->step_count;
     double before = 0, after = program->expected_seconds;
-    for (const step *wave = program->steps, *next; wave < end; wave = next, before = after) {
+    for (const step *wave = program->steps, *next; wave < end; wave = next) {
         double estimated = wave->job->estimated_seconds;
         for (next = wave + 1; next < end && !(program->timestamps && next->starts_wave); next++)
             estimated += next->job->estimated_seconds;
@@ -246,6 +246,7 @@ static pm_status measure_jobs(pm_vk_device *device, const pm_program *program, p
         for (const step *own = wave; own < next; own++)
             *own->job->measured_seconds =
                 (after - before) * own->job->estimated_seconds / estimated;
+        before = after;
     }
     return PM_OK;
 }
