@@ -4,7 +4,7 @@
 
 #include <math.h>
 
-enum { LEFT = 64, RIGHT = PLOT_WIDTH - 20, TOP = 60, BOTTOM = PLOT_HEIGHT - 48 };
+enum { LEFT = 76, RIGHT = PLOT_WIDTH - 20, TOP = 60, BOTTOM = PLOT_HEIGHT - 48 };
 
 static const char *const COLOURS[] = {"#0072b2", "#d55e00", "#666666"};
 
