@@ -57,7 +57,7 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
                               : (double)job->m * k * job->w.scheme.bits / 8;
     bool rounds = pm_method_rounds(method);
     price each = price_of(device, method, job);
-    const double rounding_ops = 1.5;
+    const double rounding_ops = 2.5;
     *work =
         (pm_work){.memory_bytes = matrices * matrix_bytes,
                   .cache_bytes = blocks * matrix_bytes + items * (double)job->m * sizeof(float) +

@@ -25,7 +25,7 @@ INLINE words dot(words sum, words w, words x, bool wide) {
 }
 
 bool pm_install_avx2(pm_cpu_kernels *kernels) {
-    install_integers(kernels, 28);
+    install_integers(kernels, 20);
     install_floats(kernels, 8);
     return true;
 }

@@ -76,7 +76,7 @@ INLINE void decode_scales_of(pm_scale_kind kind, bool has_offset, const pm_tile_
     const pm_tile_plan plan = *product->plan;
     const uint8_t *tile = product->w;
     bool two_levels = kind >= PM_SCALE_INT8;
-    bool paired = DOT_KIND == PM_DOT_PAIRS && two_levels && product->form->paired;
+    bool paired = IN_PAIRS && two_levels && product->form->paired;
     floats outer_offsets[BAND_VECTORS] = {0};
     EACH (v, BAND_VECTORS) {
         if (two_levels) out->outer[v] = load_typed(PM_F16, tile, v * LANES);
@@ -131,7 +131,7 @@ INLINE words odd_bytes(words operands) { return (words)((shorts)operands >> 8); 
 INLINE void expand_codes_of(uint32_t bits, bool table, const pm_tile_product *product,
                             words *restrict panel) {
     const pm_cpu_form *form = product->form;
-    bool wide = DOT_KIND == PM_DOT_PAIRS && (table || bits > 5) && form->wide;
+    bool wide = IN_PAIRS && (table || bits > 5) && form->wide;
     const uint8_t *codes = product->w + product->plan->codes;
     for (size_t chunk = 0; chunk < product->plan->chunks; chunk++, codes += bits * PM_LINE_BYTES) {
         fetch_chunk(product, bits, chunk);

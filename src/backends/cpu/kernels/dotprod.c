@@ -8,7 +8,7 @@
 #include "backends/cpu/kernels/integers.h"
 
 bool pm_install_dotprod(pm_cpu_kernels *kernels) {
-    install_integers(kernels, 14);
+    install_integers(kernels, 12);
     install_floats(kernels, 4);
     return true;
 }

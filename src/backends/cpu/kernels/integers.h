@@ -102,7 +102,7 @@ INLINE void dot_packed(variant is, const pm_cpu_form *form, const uint8_t *chunk
 
 /* Adds a segment's sum to a total: as an integer with two levels, and otherwise as a float. */
 INLINE words add_segment(variant is, words total, words sum, words scale, float x_scale) {
-    bool paired = DOT_KIND == PM_DOT_PAIRS && !is.wide;
+    bool paired = IN_PAIRS && !is.wide;
     if (is.two_levels) return paired ? dot(total, sum, scale, true) : total + sum * scale;
 #ifdef ADD_HALVES
     if (paired) sum = ADD_HALVES(sum);
@@ -213,7 +213,7 @@ INLINE void multiply_tokens(variant is, const pm_tile_product *product, const ti
 }
 
 INLINE variant variant_of(const pm_cpu_form *form) {
-    return (variant){.wide = DOT_KIND == PM_DOT_PAIRS && form->wide,
+    return (variant){.wide = IN_PAIRS && form->wide,
                      .two_levels = form->two_levels,
                      .short_segments = form->segment < PM_CHUNK_COLUMNS,
                      .tokens = 1};
@@ -225,7 +225,7 @@ INLINE void multiply_packed(uint32_t bits, bool table, const pm_tile_product *pr
     variant is = variant_of(product->form);
     is.bits = bits;
     is.table = table;
-    bool wide = DOT_KIND == PM_DOT_PAIRS && (bits == 8 || ((table || bits > 5) && is.wide));
+    bool wide = IN_PAIRS && (bits == 8 || ((table || bits > 5) && is.wide));
     for (size_t token = 0; token < product->tokens; token++) {
         if (wide) {
             is.wide = true;
@@ -260,7 +260,7 @@ INLINE void multiply_panel(variant is, const pm_tile_product *product, const til
 
 APART void integer_panel(const pm_tile_product *product) {
     tile_scales levels;
-    words panel[DOT_KIND == PM_DOT_PAIRS ? WIDE_PANEL_VECTORS : PANEL_VECTORS];
+    words panel[IN_PAIRS ? WIDE_PANEL_VECTORS : PANEL_VECTORS];
     decode_scales(product, &levels);
     expand_codes(product, panel);
     arrange_panel(panel, product->plan->chunks);
@@ -271,7 +271,7 @@ APART void integer_panel(const pm_tile_product *product) {
          : multiply_panel((variant){__VA_ARGS__}, product, &levels, panel))
     if (is.wide)
         is.two_levels ? MULTIPLY(.wide = true, .two_levels = true) : MULTIPLY(.wide = true);
-    else if (DOT_KIND == PM_DOT_PAIRS && is.two_levels && product->form->bias == 0)
+    else if (IN_PAIRS && is.two_levels && product->form->bias == 0)
         MULTIPLY(.two_levels = true, .unbiased = true); /* which saves an addition there */
     else
         is.two_levels ? MULTIPLY(.two_levels = true) : MULTIPLY(.two_levels = false);

@@ -32,6 +32,7 @@
 #define EACH(index, count) UNROLLED for (size_t index = 0; (index) < (count); (index)++)
 
 enum { VECTOR_BYTES = 4 * LANES, BAND_VECTORS = PM_TILE_ROWS / LANES };
+enum { IN_PAIRS = DOT_KIND == PM_DOT_PAIRS }; /* NOLINT(misc-redundant-expression) */
 
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
