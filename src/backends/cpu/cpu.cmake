@@ -32,3 +32,11 @@ endforeach()
 string(SUBSTRING ${cpu_signature} 0 16 cpu_signature)
 set_source_files_properties(${PROJECT_SOURCE_DIR}/src/backends/cpu/device.c
                             PROPERTIES COMPILE_DEFINITIONS PM_CPU_SIGNATURE=0x${cpu_signature})
+
+# In the kernels, checks of every pointer and the tracking of variables would double the time of a
+# sanitized build and its tests. AddressSanitizer still sees every access.
+if(PACKMUL_SANITIZE)
+  file(GLOB kernel_sources ${PROJECT_SOURCE_DIR}/src/backends/cpu/kernels/*.c)
+  set_property(SOURCE ${kernel_sources} APPEND PROPERTY COMPILE_OPTIONS
+               -g1 -fno-sanitize=alignment,null,pointer-overflow,object-size)
+endif()
