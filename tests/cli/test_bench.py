@@ -13,7 +13,8 @@ CASES = Path(__file__).parents[2] / "benchmarks" / "cases.tsv"
 BRIEFLY = ["--seconds", "0.02"]
 SHAPE = ["--type", "q4_K", "-m", "48", "-k", "256"]
 TOLERANCES = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
-ON_VULKAN = {"PACKMUL_DEVICE": "vulkan"}
+# Kernels for matrix units take lavapipe long to compile, and nothing here depends on them.
+ON_VULKAN = {"PACKMUL_DEVICE": "vulkan", "PACKMUL_DISABLE": "matrix"}
 EVERY_CLASS = """\
 # class type m n k batch experts used other target floor
 decode\tq4_K\t48\t1\t256\t1\t0\t0\t-\t15.5\t12.5

@@ -76,7 +76,7 @@ def test_quick_covers_every_route_format_and_case_on_vulkan(default_run):
 def test_other_subgroup_sizes(width, subgroup):
     require_vulkan()
     options = ["--device", "vulkan", "--disable", "matrix", "--quick"]
-    cases = "tiles/tall,tiles/long,hard/subgroup,experts/invalid,thin/one-row"
+    cases = "tiles/long,gather/bf16,limits/no-features,hard/subgroup,experts/invalid,thin/one-row"
     result = report("check", *options, "--case", cases, **on_lavapipe(width))
     assert_all_passed(result)
     if result["device"]["kind"] != "software_gpu":
@@ -135,7 +135,7 @@ def test_a_models_tensors(model, options, gathers):
 
 def test_a_model_on_vulkan(model):
     require_vulkan()
-    options = ["--device", "vulkan", "--quick", "--type", "q8_0", "-n", "9"]
+    options = ["--device", "vulkan", "--quick", "--type", "q8_0", "-n", "9", "--disable", "matrix"]
     result = report("check", model, *options, **on_lavapipe(256))
     assert result["passed"]
     assert len(reached(result, "routes")) > 2

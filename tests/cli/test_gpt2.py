@@ -68,6 +68,9 @@ def test_resident_size(model, device):
 def test_check(model, device):
     # The whole model takes minutes on lavapipe. ffn_down has rows with large outliers.
     choice = ["--tensor", "blk.0.ffn_down.weight,token_embd.weight", "-n", "1,9"]
-    result = report("check", model, *choice, "--quick", "--device", device)
+    if device == "vulkan":
+        # Of the families for matrix units, which are slow to compile, one quick and one exact.
+        choice += ["--route", "vector*,tiled*,gather,direct.*,fragment_f16.*"]
+    result = report("check", model, *choice, "--quick", "--device", device, release=True)
     assert result["passed"]
     assert {entry["name"] for entry in result["formats"] if entry["checks"]} >= {"q4_K", "q6_K"}

@@ -136,22 +136,35 @@ static void try_seeds(void **state, const char *limits, bool repeated, uint64_t 
     assert_int_equal(work.passed, count);
 }
 
-static void random_products_are_right(void **state) { try_seeds(state, NULL, false, 0, 1000, 24); }
+/* lavapipe compiles a kernel for matrix units ten times as slowly as any other. */
+static void **without_matrix_units(void **state) {
+    if (!getenv("PACKMUL_TEST_SEEDS")) ((fixture *)*state)->options.disable = "matrix";
+    return state;
+}
+
+static void random_products_are_right(void **state) {
+    try_seeds(without_matrix_units(state), NULL, false, 0, 1000, 20);
+}
+
+static void random_products_are_right_with_matrix_units(void **state) {
+    try_seeds(state, NULL, false, 20, 4, 4);
+}
 
 static void random_products_are_right_when_split(void **state) {
     char limits[64];
     snprintf(limits, sizeof limits, "allocation=%d,workgroups=2,submit=1", SMALL_ALLOCATION);
-    try_seeds(state, limits, false, 100000, 300, 8);
+    try_seeds(without_matrix_units(state), limits, false, 100000, 300, 8);
 }
 
 static void random_products_repeat_their_bits(void **state) {
-    try_seeds(state, NULL, true, 200000, 12, 4);
+    try_seeds(without_matrix_units(state), NULL, true, 200000, 12, 4);
 }
 
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_CPU(random_products_are_right),
         ON_VULKAN(random_products_are_right),
+        ON_VULKAN(random_products_are_right_with_matrix_units),
         ON_CPU(random_products_are_right_when_split),
         ON_VULKAN(random_products_are_right_when_split),
         ON_CPU(random_products_repeat_their_bits),
