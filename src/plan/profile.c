@@ -31,8 +31,8 @@ static pm_profile_row *find_or_add(pm_profile *profile, const pm_profile_row *wa
             pm_plan_keys_equal(&row->key, &wanted->key))
             return row;
     }
-    pm_profile_row **rows =
-        (pm_profile_row **)realloc((void *)profile->rows, (profile->count + 1) * sizeof *rows);
+    pm_profile_row **rows = (pm_profile_row **)realloc(
+        (void *)profile->rows, (profile->count + 1) * sizeof(pm_profile_row *));
     if (rows) profile->rows = rows;
     pm_profile_row *row = rows ? malloc(sizeof *row) : NULL;
     if (!row) return NULL;
@@ -83,7 +83,7 @@ static void print_table(pm_profile *profile, const char *device) {
     double total = 0;
     for (size_t i = 0; i < profile->count; i++) total += profile->rows[i]->seconds;
     if (total <= 0) return;
-    qsort((void *)profile->rows, profile->count, sizeof *profile->rows, longest_first);
+    qsort((void *)profile->rows, profile->count, sizeof(pm_profile_row *), longest_first);
     flockfile(stderr);
     fprintf(stderr, "packmul profile of %s: %.3f ms on the device\n", device, total * 1e3);
     fprintf(stderr, "%-16s %6s %5s %6s %6s %7s %10s %10s %6s  %s\n", "type", "m", "n", "k", "batch",

@@ -75,7 +75,7 @@ static uint64_t stretch_start(const judgement *self, uint64_t index) {
 static void judge_stretch(judgement *self, uint64_t start) {
     const pm_trial *trial = self->trial;
     const pm_plan_key *key = &trial->form.key;
-    for (uint64_t i = 0; i < self->length;) {
+    for (uint64_t i = 0; key->m && i < self->length;) {
         uint64_t line = (start + i) / key->m, row = (start + i) % key->m;
         uint64_t token = line, matrix = line / self->n;
         if (key->kind == PM_PLAN_EXPERTS) {

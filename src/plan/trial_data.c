@@ -66,6 +66,7 @@ static pm_status make_rows(pm_trial *trial, pattern *host, pm_error *error) {
         .struct_size = sizeof host->desc, .format = key->format, .m = trial->rows, .k = key->k};
     pm_target *target = &host->source;
     PM_TRY(pm_source_sizes(&host->desc, target, error));
+    if (!target->data_size) return PM_FAIL(error, PM_ERROR_ARGUMENT, "a trial has no weights");
     target->data = malloc(target->data_size + target->scales_size + target->offsets_size);
     host->values = malloc(trial->rows * key->k * sizeof *host->values);
     if (!target->data || !host->values) return PM_NO_MEMORY(error, "a trial");
