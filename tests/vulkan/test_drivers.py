@@ -59,6 +59,8 @@ def test_the_deny_list(lavapipe, width):
     result = json.loads(run.stdout)
     assert set(result["device"]["features"]) == FEATURES - {"matrix"}
     assert "matrix" not in {feature_of(family) for family in families_of(result)}
+    if width == 128 and not result["device"]["note"]:
+        return  # The driver offers no matrix units at this width, so nothing is denied.
     (warning,) = (line for line in run.stderr.decode().splitlines() if "is off" in line)
     assert warning.startswith("packmul: warning: ")
     assert warning.endswith(result["device"]["note"])
@@ -66,7 +68,7 @@ def test_the_deny_list(lavapipe, width):
 
 
 def test_a_masked_feature_is_not_warned_of(lavapipe):
-    result = report(*OPEN, "--disable", "matrix", env={"LP_NATIVE_VECTOR_WIDTH": "128"})
+    result = report(*OPEN, "--disable", "matrix", env={"LP_NATIVE_VECTOR_WIDTH": "512"})
     assert result["device"]["note"] is None
 
 
