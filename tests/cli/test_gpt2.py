@@ -46,12 +46,28 @@ def device(request):
     return request.param
 
 
+def rounded_as_q8_k(x):
+    """To 8 bits in blocks of 256, as ggml does for K-quants on a CPU."""
+    blocks = x.reshape(-1, 256).astype(np.float64)
+    steps = np.abs(blocks).max(axis=1, keepdims=True) / 127
+    return (np.round(blocks / steps) * steps).reshape(x.shape)
+
+
 @pytest.mark.parametrize("precision", BOUNDS)
 @pytest.mark.parametrize(("name", "n"), PRODUCTS)
 def test_run(model, weights, device, tmp_path, name, n, precision):
     x = np.random.default_rng(n).standard_normal((n, weights[name].shape[1]), np.float32)
     y = multiply(model, name, x, tmp_path, "--device", device, "--precision", precision)
-    assert_product(y, x @ weights[name].T, BOUNDS[precision])
+    exact = x @ weights[name].T
+    assert np.linalg.norm(y - exact) < BOUNDS[precision] * np.linalg.norm(exact)
+    if precision == "int8":
+        # The embeddings share one strong direction, so single tokens scatter around the whole
+        # output's error. One that passes the bound must be just what rounding x gives.
+        beyond = np.linalg.norm(y - exact, axis=1) >= BOUNDS["int8"] * np.linalg.norm(exact, axis=1)
+        if beyond.any():
+            assert_product(y[beyond], rounded_as_q8_k(x[beyond]) @ weights[name].T)
+    else:
+        assert_product(y, exact, BOUNDS[precision])
 
 
 def test_run_with_the_layers_bias(model, weights, device, tmp_path):
