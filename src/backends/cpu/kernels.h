@@ -21,9 +21,9 @@ typedef struct pm_cpu_form {
     int32_t bias;
     uint32_t segment;
     uint32_t group_shift; /* from a segment's index to its group's */
-    bool two_levels;
-    bool paired; /* a segment's sums fit in 16 bits, two for each row */
-    bool wide;   /* they do not, though the dot kind has no better, so x is held in 16 bits */
+    bool two_levels;      /* if cleared, the scheme's two levels are multiplied out */
+    bool paired;          /* a segment's sums fit in 16 bits, two for each row */
+    bool wide; /* they do not, though the dot kind has no better, so x is held in 16 bits */
 } pm_cpu_form;
 
 pm_cpu_form pm_cpu_form_of(const pm_scheme *scheme, pm_dot_kind dot);

@@ -13,8 +13,11 @@ enum {
 
 pm_cpu_form pm_cpu_product_form(const pm_device *device, const pm_cpu_method *method,
                                 const pm_job *job) {
-    return pm_cpu_form_of(&job->w.scheme,
-                          pm_method_rounds(method) ? pm_kernels_of(device)->dot : PM_DOT_SIGNED);
+    pm_cpu_form form = pm_cpu_form_of(
+        &job->w.scheme, pm_method_rounds(method) ? pm_kernels_of(device)->dot : PM_DOT_SIGNED);
+    /* With one block for the whole token, one large activation would set all of its error. */
+    if (job->k <= PM_TILE_COLUMNS) form.two_levels = false;
+    return form;
 }
 
 pm_cpu_method pm_cpu_fit_method(const pm_device *device, const pm_route *route, const pm_job *job) {

@@ -76,6 +76,7 @@ INLINE void decode_scales_of(pm_scale_kind kind, bool has_offset, const pm_tile_
     const pm_tile_plan plan = *product->plan;
     const uint8_t *tile = product->w;
     bool two_levels = kind >= PM_SCALE_INT8;
+    bool flattened = two_levels && !product->form->two_levels;
     bool paired = IN_PAIRS && two_levels && product->form->paired;
     floats outer_offsets[BAND_VECTORS] = {0};
     EACH (v, BAND_VECTORS) {
@@ -90,7 +91,10 @@ INLINE void decode_scales_of(pm_scale_kind kind, bool has_offset, const pm_tile_
                 scale &= 0xf;
             else if (has_offset)
                 offset = load_scales(kind, tile + plan.offsets, first + v);
-            if (paired) scale = (kind == PM_SCALE_INT8 ? scale & 0xffff : scale) | scale << 16;
+            if (flattened)
+                scale = (words)(to_floats(scale) * out->outer[v]);
+            else if (paired)
+                scale = (kind == PM_SCALE_INT8 ? scale & 0xffff : scale) | scale << 16;
             out->scales[first + v] = scale;
             if (has_offset)
                 out->offsets[first + v] =
