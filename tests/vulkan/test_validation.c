@@ -46,9 +46,11 @@ static void a_missing_barrier_is_reported(void **state) {
 /* Kernels reach memory by address, which only the layer's instrumented shaders can follow. */
 static void kernels_stay_inside_their_buffers(void **state) {
     require_layer();
+    /* Alone, as the layer recommends. No other test runs in this process. */
     setenv("VK_LAYER_GPUAV_ENABLE", "1", 1);
+    setenv("VK_LAYER_VALIDATE_CORE", "0", 1);
+    setenv("VK_LAYER_VALIDATE_SYNC", "0", 1);
     engine_start(state, (engine_options){.features = "integer_dot,subgroup"});
-    unsetenv("VK_LAYER_GPUAV_ENABLE");
     fixture *f = fixture_open(state, NULL);
     layer one = layer_make(f, NULL);
     const char *families[] = {"tiled_i8", "vector_f32"};
@@ -73,7 +75,10 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         ON_VULKAN(an_error_reaches_the_librarys_log),
         WITH_ENGINE(a_missing_barrier_is_reported),
-        WITH_ENGINE(kernels_stay_inside_their_buffers),
     };
+    /* On request only: layer 1.4.341 often aborts in this mode, with "Resource deadlock avoided".
+     */
+    const struct CMUnitTest assisted[] = {WITH_ENGINE(kernels_stay_inside_their_buffers)};
+    if (getenv("PACKMUL_TEST_GPU_ASSISTED")) return cmocka_run_group_tests(assisted, NULL, NULL);
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
