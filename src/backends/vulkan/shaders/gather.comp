@@ -26,6 +26,7 @@ void main() {
         mat2x4 both = code_values(slot, four);
         // The steps of pm_strip_values(), none fused.
         precise vec4 values = is_second ? both[1] : both[0];
+        if (LIFTS_SCALES) values *= is_second ? scales.code_unit.y : scales.code_unit.x;
         if (!DENSE) values *= scale;
         if (HAS_OFFSET != 0) values += offset;
         UNROLL for (uint i = 0; i < 4; i++) {

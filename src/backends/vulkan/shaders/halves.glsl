@@ -56,6 +56,7 @@ HalfScales half_scales(Slot slot, uint pair_index, uint gain_bits) {
     if (scales_stay_f16()) return scales_in_f16(slot, pair_index, unpackFloat2x16(gain_bits));
     Scales wide = slot_scales(slot, pair_index);
     vec2 gains = widen(TYPE_BF16, gain_bits), unit_gains = gains * vec2(row_unit(0), row_unit(1));
+    if (LIFTS_SCALES) gains *= wide.code_unit;
     if (HAS_OFFSET == 0) wide.offset = vec2(0);
     if (CODE != CODE_INTEGER || SUBNORMAL_CODES) {
         vec2 offset = ZERO != 0 ? wide.offset - wide.scale * ZERO : wide.offset;

@@ -162,32 +162,43 @@ float integer_minus(uint value, uint zero) {
     return difference;
 }
 
+// The two smallest E8M0 scales are subnormal, which GPUs flush to zero, yet E4M3 codes of up to 448 make
+// normal weights of them. Such a scale is taken this many times too large, and its codes too small.
+const float SCALE_LIFT = 4;
+const bool LIFTS_SCALES = CODE == CODE_E4M3 && SCALE == SCALE_E8M0;
+
 // S and O of both rows.
 struct Scales {
     vec2 scale, offset;
+    vec2 code_unit; // with LIFTS_SCALES, a factor for the codes
 };
 
+Scales e8m0_scales(uvec2 exponents) {
+    bvec2 subnormal = lessThan(exponents, uvec2(2));
+    uvec2 smallest = (exponents + 1) << (LIFTS_SCALES ? 23 : 21);
+    vec2 scale = uintBitsToFloat(mix((exponents - 1) << 23, smallest, subnormal));
+    return Scales(scale, vec2(0), mix(vec2(1), vec2(1 / SCALE_LIFT), subnormal));
+}
+
+Scales plain_scales(vec2 scale, vec2 offset) { return Scales(scale, offset, vec2(1)); }
+
 Scales slot_scales(Slot slot, uint pair_index) {
-    if (DENSE) return Scales(vec2(1), vec2(0));
+    if (DENSE) return plain_scales(vec2(1), vec2(0));
     if (SCALE == SCALE_F32)
-        return Scales(uintBitsToFloat(slot.record.xy), uintBitsToFloat(slot.record.zw));
+        return plain_scales(uintBitsToFloat(slot.record.xy), uintBitsToFloat(slot.record.zw));
     if (SCALE == SCALE_F16 || SCALE == SCALE_BF16) {
         uint type = SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16;
-        return Scales(widen(type, slot.record.x), widen(type, slot.record.y));
+        return plain_scales(widen(type, slot.record.x), widen(type, slot.record.y));
     }
     uvec2 bytes = record_bytes_of(slot, pair_index);
-    if (SCALE == SCALE_E4M3) return Scales(unpackHalf2x16(e4m3_as_halves(bytes.x)) * 256, vec2(0));
-    if (SCALE == SCALE_E8M0) {
-        uvec2 exponent = uvec2(bytes.x & 0xff, bytes.x >> 16);
-        uvec2 bits = mix((exponent - 1) << 23, (exponent + 1) << 21, lessThan(exponent, uvec2(2)));
-        return Scales(uintBitsToFloat(bits), vec2(0));
-    }
+    if (SCALE == SCALE_E4M3) return plain_scales(unpackHalf2x16(e4m3_as_halves(bytes.x)) * 256, vec2(0));
+    if (SCALE == SCALE_E8M0) return e8m0_scales(uvec2(bytes.x & 0xff, bytes.x >> 16));
     // A byte in a half is a subnormal f16 of 2^-24 times its value, and widens in one instruction.
     vec2 outer = unpackHalf2x16(slot.outer.x), outer_offset = unpackHalf2x16(slot.outer.y);
     vec2 offset = unpackHalf2x16(bytes.y) * (outer_offset * -16777216.0);
-    if (SCALE != SCALE_INT8) return Scales(unpackHalf2x16(bytes.x) * (outer * 16777216.0), offset);
+    if (SCALE != SCALE_INT8) return plain_scales(unpackHalf2x16(bytes.x) * (outer * 16777216.0), offset);
     uint word = slot.record.x >> pair_index % 2 * 8;
-    return Scales(vec2(bitfieldExtract(int(word), 0, 8), bitfieldExtract(int(word), 16, 8)) * outer, offset);
+    return plain_scales(vec2(bitfieldExtract(int(word), 0, 8), bitfieldExtract(int(word), 16, 8)) * outer, offset);
 }
 
 // One look-up serves a column of both rows. With a copy for each bank, look-ups never collide.
@@ -259,6 +270,10 @@ mat2x4 weight_values(Slot slot, Scales scales, uint four) {
     mat2x4 values = code_values(slot, four);
     if (DENSE) return values;
     UNROLL for (uint row = 0; row < 2; row++) {
+        if (LIFTS_SCALES) {
+            precise vec4 lowered = values[row] * scales.code_unit[row];
+            values[row] = lowered;
+        }
         values[row] *= scales.scale[row];
         if (HAS_OFFSET != 0) values[row] += scales.offset[row];
     }
