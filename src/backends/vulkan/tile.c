@@ -162,7 +162,7 @@ pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_ti
     }
     if (!tile->family || !read_numbers(name + length, &tile->kernel))
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
-                       "\"%.64s\" spells no Vulkan route, as fragment.4x8.4x1x2.w1x4 does", name);
+                       "\"%.64s\" spells no Vulkan route, as fragment.2x8.4x1x2.w2x8 does", name);
     *obstacle = shape_tile(device, tile);
     return PM_OK;
 }

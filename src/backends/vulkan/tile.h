@@ -1,11 +1,12 @@
 /* A route's tile. Its name spells it out:
  *
- *     family.RxT.AxBxC.wWxX[.kG]        fragment.4x8.4x1x2.w1x4
+ *     family.RxT.AxBxC.wWxX[.kG]        fragment.2x8.4x1x2.w2x8
  *
- * R, T     a team's rows and tokens. Vector kernels count bands and tokens, tiled ones rows and
- *          tokens, and those for matrix units count fragments.
+ * R, T     a team's rows and tokens. Vector kernels count bands and tokens, those for matrix units
+ *          count fragments, and the others count rows and tokens.
  * A, B, C  the workgroup's teams along the rows, the tokens and k
- * W, X     how far the loads of weights and of activations run ahead
+ * W        the steps of k that a team loads at once: 1, 2 or 4
+ * X        how far loads run ahead of their use
  * G        the workgroups that split k, if more than one */
 #ifndef PM_VULKAN_TILE_H
 #define PM_VULKAN_TILE_H

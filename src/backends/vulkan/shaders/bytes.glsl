@@ -1,8 +1,8 @@
 // Activations as signed bytes, for integer dot products.
 #extension GL_EXT_integer_dot_product : require
 
-// A block's largest magnitude becomes this. Blocks carry that magnitude and not its 127th part, which
-// could underflow, so results are divided by it at the end.
+// A block's largest magnitude becomes this. Blocks carry that magnitude and not its 127th part,
+// which could underflow, so results are divided by it at the end.
 const float LARGEST_BYTE = 127;
 
 // The smallest normal float keeps the reciprocal finite.

@@ -105,12 +105,14 @@ struct Eight {
 };
 
 // How far a lane's second eight of a step lies from its first, and an eight's second four likewise.
-const uint EIGHT_GAP = COLUMN_ORDER == ORDER_RUNS ? 8 : 32, FOUR_GAP = COLUMN_ORDER == ORDER_FOURS ? 16 : 4;
+const uint EIGHT_GAP = COLUMN_ORDER == ORDER_RUNS ? 8 : 32,
+           FOUR_GAP = COLUMN_ORDER == ORDER_FOURS ? 16 : 4;
 
 // Where a lane's columns start, if its run is counted through the row.
 uint first_column(uint run) {
     if (COLUMN_ORDER == ORDER_RUNS) return run * RUN_COLUMNS;
-    return run / STEP_RUNS * STEP_COLUMNS + run % STEP_RUNS * (COLUMN_ORDER == ORDER_EIGHTS ? 8 : 4);
+    return run / STEP_RUNS * STEP_COLUMNS +
+           run % STEP_RUNS * (COLUMN_ORDER == ORDER_EIGHTS ? 8 : 4);
 }
 
 // From column `first + further`. An aligned row must hold them; any other gives zeros past its k.
@@ -118,12 +120,14 @@ Eight load_eight(uint type, bool aligned, Address row, uint first, uint further)
     if (aligned) {
         // A constant `further` goes into the load instruction.
         Address place = advance(row, first << type_shift(type));
-        if (type == TYPE_F32) return Eight(Words4(place).at[further / 4], Words4(place).at[(further + FOUR_GAP) / 4]);
+        if (type == TYPE_F32)
+            return Eight(Words4(place).at[further / 4], Words4(place).at[(further + FOUR_GAP) / 4]);
         return Eight(Words4(place).at[further / 8], uvec4(0));
     }
     Eight eight = Eight(uvec4(0), uvec4(0));
     UNROLL for (uint i = 0; i < 8; i++) {
-        uint column = first + further + i / 4 * FOUR_GAP + i % 4, inside = min(column, arguments.k - 1);
+        uint column = first + further + i / 4 * FOUR_GAP + i % 4,
+             inside = min(column, arguments.k - 1);
         uint bits = type == TYPE_F32 ? Words(row).at[inside] : uint(Halves(row).at[inside]);
         if (column != inside) bits = 0;
         if (type != TYPE_F32) eight.low[i / 2] |= bits << (i % 2 * 16);

@@ -1,10 +1,10 @@
-// The kernel for matrix units. Codes decode in registers straight into the fragments, in the element
-// order that probe.comp found, so weights never pass through shared memory.
+// The kernel for matrix units. Codes decode in registers straight into the fragments, in the
+// element order that probe.comp found, so weights never pass through shared memory.
 //
 // A product's sum does not care about the order of k, as long as both operands agree on it. So the
-// lanes that hold different columns of a fragment simply take different runs, and each feeds its run
-// of 16 columns to the matrix unit LANE_COLUMNS at a time. That is a pass. K_TEAMS subgroups take
-// turns at passes.
+// lanes that hold different columns of a fragment simply take different runs, and each feeds its
+// run of 16 columns to the matrix unit LANE_COLUMNS at a time. That is a pass. K_TEAMS subgroups
+// take turns at hauls of W_STEPS passes.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define WIDE_ADDRESSES 1
@@ -21,12 +21,14 @@
 
 #define Weights coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_DEPTH, gl_MatrixUseA>
 #define Tokens coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_DEPTH, FRAGMENT_TOKENS, gl_MatrixUseB>
-#define Sums coopmat<float, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_TOKENS, gl_MatrixUseAccumulator>
+#define Sums                                                                                       \
+    coopmat<float, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_TOKENS, gl_MatrixUseAccumulator>
 
 const uint PASS_RUNS = FRAGMENT_DEPTH / LANE_COLUMNS;
 const uint ROW_CLASSES = FRAGMENT_ROWS / A_LINES, TOKEN_CLASSES = FRAGMENT_TOKENS / B_LINES;
 const uint ROW_FRAGMENTS = 2 * LANE_PAIRS / A_LINES, TOKEN_FRAGMENTS = LANE_TOKENS / B_LINES;
-const uint TEAM_ROWS = ROW_FRAGMENTS * FRAGMENT_ROWS, TEAM_TOKENS = TOKEN_FRAGMENTS * FRAGMENT_TOKENS;
+const uint TEAM_ROWS = ROW_FRAGMENTS * FRAGMENT_ROWS,
+           TEAM_TOKENS = TOKEN_FRAGMENTS * FRAGMENT_TOKENS;
 
 // A run is decoded in parts of 8 columns, or 16 where a fragment takes as many, to spare registers.
 // A piece is one part of one token fragment.
@@ -62,7 +64,9 @@ f16vec2 decoded[2 * LANE_PAIRS * PART_TWOS];
 HalfScales scales[LANE_PAIRS];
 
 // Loads for a haul past the end read the last one again.
-uint existing_haul(uint haul) { return min(haul, divide_up(arguments.k, W_STEPS * PASS_RUNS * RUN_COLUMNS) - 1); }
+uint existing_haul(uint haul) {
+    return min(haul, divide_up(arguments.k, W_STEPS * PASS_RUNS * RUN_COLUMNS) - 1);
+}
 
 void load_slots(uint haul, uint pass) {
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
@@ -88,7 +92,9 @@ void decode_part(uint pass, uint part) {
 }
 
 // An element's line in its lane, times LANE_COLUMNS, plus its column.
-uint element_place(uvec4 order, uint element) { return order[element / 4 % 4] >> element % 4 * 8 & 0xff; }
+uint element_place(uvec4 order, uint element) {
+    return order[element / 4 % 4] >> element % 4 * 8 & 0xff;
+}
 
 uvec4 piece_halves[PIECE_EIGHTS]; // [line][eight of the part]
 
@@ -104,7 +110,8 @@ void multiply_columns(uint token_fragment, uint first_column) {
         Weights weights;
         UNROLL for (uint e = 0; e < A_LINES * LANE_COLUMNS; e++) {
             uint place = element_place(uvec4(A_ORDER_0, A_ORDER_1, A_ORDER_2, A_ORDER_3), e);
-            uint row = r * A_LINES + place / LANE_COLUMNS, column = first_column + place % LANE_COLUMNS;
+            uint row = r * A_LINES + place / LANE_COLUMNS,
+                 column = first_column + place % LANE_COLUMNS;
             weights[e] = decoded[row * PART_TWOS + column / 2][column % 2];
         }
         uint i = token_fragment * ROW_FRAGMENTS + r;
@@ -115,19 +122,28 @@ void multiply_columns(uint token_fragment, uint first_column) {
 // The decoded part times piece_halves.
 void multiply_piece(uint token_fragment) {
     if (PART_PRODUCTS <= 2) {
-        UNROLL for (uint i = 0; i < PART_PRODUCTS; i++) multiply_columns(token_fragment, i * LANE_COLUMNS);
+        UNROLL for (uint i = 0; i < PART_PRODUCTS; i++)
+            multiply_columns(token_fragment, i * LANE_COLUMNS);
         return;
     }
     // Lavapipe's lanes hold one column, and each product in the code takes it 0.4 s to compile.
-    [[dont_unroll]] for (uint i = 0; i < PART_PRODUCTS; i++) multiply_columns(token_fragment, i * LANE_COLUMNS);
+    [[dont_unroll]] for (uint i = 0; i < PART_PRODUCTS; i++)
+        multiply_columns(token_fragment, i * LANE_COLUMNS);
 }
 
 // The tokens that this thread loads: those of its fragments, or its share of the staging.
 #if STAGED
 const uint TEAM_THREADS = THREADS / K_TEAMS, TOKEN_QUADS = PASS_RUNS * PART_EIGHTS;
 const uint OWN_TOKENS = (TILE_TOKENS * TOKEN_QUADS + TEAM_THREADS - 1) / TEAM_THREADS;
-uint own_quad(uint i) { return (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID) % TEAM_THREADS + i * TEAM_THREADS; }
-uint own_token(uint i) { return TILE_TOKENS * TOKEN_QUADS % TEAM_THREADS == 0 ? own_quad(i) / TOKEN_QUADS : min(own_quad(i) / TOKEN_QUADS, TILE_TOKENS - 1); }
+uint own_quad(uint i) {
+    return (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID) % TEAM_THREADS +
+           i * TEAM_THREADS;
+}
+uint own_token(uint i) {
+    return TILE_TOKENS * TOKEN_QUADS % TEAM_THREADS == 0
+               ? own_quad(i) / TOKEN_QUADS
+               : min(own_quad(i) / TOKEN_QUADS, TILE_TOKENS - 1);
+}
 #else
 const uint OWN_TOKENS = LANE_TOKENS;
 uint own_token(uint i) { return first_token + i * TOKEN_CLASSES; }
@@ -139,8 +155,11 @@ Address x_block, x_rows[OWN_TOKENS];
 Eight load_activations(uint own, uint haul, uint pass, uint run, uint eight) {
     uint first_run = haul * W_STEPS * PASS_RUNS + run;
     if (X_PREPARED == 0)
-        return load_x(x_rows[own], PASS_IS_STEP ? haul * W_STEPS * STEP_COLUMNS + first_column(run) : first_column(first_run),
-                      pass * STEP_COLUMNS + eight * EIGHT_GAP, WHOLE_STEPS != 0 && PASS_RUNS <= STEP_RUNS);
+        return load_x(x_rows[own],
+                      PASS_IS_STEP ? haul * W_STEPS * STEP_COLUMNS + first_column(run)
+                                   : first_column(first_run),
+                      pass * STEP_COLUMNS + eight * EIGHT_GAP,
+                      WHOLE_STEPS != 0 && PASS_RUNS <= STEP_RUNS);
     uint first = PASS_IS_STEP ? haul * W_STEPS * PREPARED_STEP_QUADS + run
                               : first_run / STEP_RUNS * PREPARED_STEP_QUADS + first_run % STEP_RUNS;
     uint further = pass * PREPARED_STEP_QUADS + eight * TILE_TOKENS * STEP_RUNS;
@@ -177,20 +196,24 @@ void multiply_tile() {
     Address matrix = find_matrix(matrix_index);
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
         pairs[p] = find_pair(matrix, first_row / 2 + first_pair, p * ROW_CLASSES);
-        gains[p] = load_gains(matrix, first_row + row_of(first_pair + p * ROW_CLASSES, 0), scales_stay_f16() ? F16_ROOTS : BF16_GAINS);
+        gains[p] = load_gains(matrix, first_row + row_of(first_pair + p * ROW_CLASSES, 0),
+                              scales_stay_f16() ? F16_ROOTS : BF16_GAINS);
     }
     // Wanted only after the main loop, but asked for now, so that nothing waits for them.
     const uint OWN_ROWS = (TILE_ROWS + THREADS - 1) / THREADS;
     uint row_gains[OWN_ROWS];
     float token_gain = 1;
     UNROLL for (uint i = 0; i < OWN_ROWS; i++)
-        row_gains[i] = load_gains(matrix, first_row + row_at((gl_LocalInvocationIndex + i * THREADS) % TILE_ROWS), BF16_GAINS);
+        row_gains[i] = load_gains(
+            matrix, first_row + row_at((gl_LocalInvocationIndex + i * THREADS) % TILE_ROWS),
+            BF16_GAINS);
 
     if (X_PREPARED != 0) {
-        x_block = find_row(arguments.x, TYPE_F32, Token(workgroup().x, batch_index()), arguments.x_stride,
-                           arguments.x_batch_stride);
+        x_block = find_row(arguments.x, TYPE_F32, Token(workgroup().x, batch_index()),
+                           arguments.x_stride, arguments.x_batch_stride);
         uint first_gain = prepared_steps(arguments.k) * PREPARED_STEP_QUADS * 4;
-        token_gain = load_float(TYPE_F32, x_block, first_gain + gl_LocalInvocationIndex % TILE_TOKENS);
+        token_gain =
+            load_float(TYPE_F32, x_block, first_gain + gl_LocalInvocationIndex % TILE_TOKENS);
     } else {
         UNROLL for (uint t = 0; t < OWN_TOKENS; t++) x_rows[t] = find_x(tile_token(own_token(t)));
     }
@@ -203,19 +226,23 @@ void multiply_tile() {
         }
     } else {
         multiply_all();
-        if (gl_LocalInvocationIndex < TILE_TOKENS) token_gains[gl_LocalInvocationIndex] = token_gain;
+        if (gl_LocalInvocationIndex < TILE_TOKENS)
+            token_gains[gl_LocalInvocationIndex] = token_gain;
     }
 
     UNROLL for (uint i = 0; i < OWN_ROWS; i++) {
         uint line = gl_LocalInvocationIndex + i * THREADS;
         vec2 both = widen(TYPE_BF16, row_gains[i]);
         bool is_first = row_at(line) % BAND_ROWS < BAND_PAIRS;
-        float gain = is_first ? both.x : both.y, inverse_unit = is_first ? 1 / row_unit(0) : 1 / row_unit(1);
+        float gain = is_first ? both.x : both.y,
+              inverse_unit = is_first ? 1 / row_unit(0) : 1 / row_unit(1);
         // A gain of 0 stands for a row of zeros.
-        if (line < TILE_ROWS) inverse_row_gains[line / 4][line % 4] = gain == 0 ? 0 : inverse_gain(gain) * inverse_unit * arguments.factor;
+        if (line < TILE_ROWS)
+            inverse_row_gains[line / 4][line % 4] =
+                gain == 0 ? 0 : inverse_gain(gain) * inverse_unit * arguments.factor;
     }
-    // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live in
-    // memory, which makes the whole kernel ten times slower.
+    // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live
+    // in memory, which makes the whole kernel ten times slower.
 #define STORE(t) if (t < TOKEN_FRAGMENTS) store_fragment(t % TOKEN_FRAGMENTS);
     STORE(0) STORE(1) STORE(2) STORE(3) STORE(4) STORE(5) STORE(6) STORE(7)
     STORE(8) STORE(9) STORE(10) STORE(11) STORE(12) STORE(13) STORE(14) STORE(15)

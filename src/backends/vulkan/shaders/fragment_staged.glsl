@@ -1,6 +1,6 @@
-// The fragment kernel's main loop where the subgroups of a k team share their activations, which spares
-// experts a dispatch to gather them. They load and narrow each part together, two parts ahead, and pass it through one half
-// of `exchange` while they multiply from the other.
+// The fragment kernel's main loop where the subgroups of a k team share their activations, which
+// spares experts a dispatch to gather them. They load and narrow each part together, two parts
+// ahead, and pass it through one half of `exchange` while they multiply from the other.
 
 const uint PART_QUADS = TILE_TOKENS * TOKEN_QUADS, HAUL_PARTS = W_STEPS * PARTS;
 
@@ -13,7 +13,8 @@ void load_part(uint haul, uint part) {
     UNROLL for (uint i = 0; i < OWN_TOKENS; i++) {
         uint in_token = own_quad(TEAM_THREADS % TOKEN_QUADS == 0 ? 0 : i) % TOKEN_QUADS;
         uint eight = part % PARTS * PART_EIGHTS + in_token % PART_EIGHTS;
-        loaded[i] = load_activations(i, haul, part % HAUL_PARTS / PARTS, in_token / PART_EIGHTS, eight);
+        loaded[i] =
+            load_activations(i, haul, part % HAUL_PARTS / PARTS, in_token / PART_EIGHTS, eight);
     }
 }
 
@@ -23,7 +24,8 @@ void stage_part(uint haul, uint part, uint target) {
     UNROLL for (uint i = 0; i < OWN_TOKENS; i++) {
         uvec4 halves = narrow_eight(loaded[i], i);
         if (PART_QUADS % TEAM_THREADS == 0 || own_quad(i) < PART_QUADS)
-            exchange[(2 * k_team + target) * PART_QUADS + own_quad(i)] = is_idle ? uvec4(0) : halves;
+            exchange[(2 * k_team + target) * PART_QUADS + own_quad(i)] =
+                is_idle ? uvec4(0) : halves;
     }
 }
 
@@ -33,7 +35,8 @@ void multiply_part(uint haul, uint pass, uint part) {
     load_part(haul, pass * PARTS + part + 2);
     subgroupBarrier(); // holds the loads up here, well ahead of their use
     decode_part(pass, part);
-    uint first = (2 * k_team + source) * PART_QUADS + first_token * TOKEN_QUADS + x_run * PART_EIGHTS;
+    uint first =
+        (2 * k_team + source) * PART_QUADS + first_token * TOKEN_QUADS + x_run * PART_EIGHTS;
     UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
         UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
             uint token = (t * B_LINES + i / PART_EIGHTS) * TOKEN_CLASSES;

@@ -1,8 +1,8 @@
-// The fragment kernel's main loop where each lane loads its own activations. It has no barrier, which
-// suits few tokens.
+// The fragment kernel's main loop where each lane loads its own activations. It has no barrier,
+// which suits few tokens.
 //
-// Without X_AHEAD, a haul's loads all go out at its start and other subgroups hide the wait. With it,
-// weights run a haul ahead and activations that many pieces, in a ring.
+// Without X_AHEAD, a haul's loads all go out at its start and other subgroups hide the wait. With
+// it, weights run a haul ahead and activations that many pieces, in a ring.
 
 const uint HAUL_PIECES = W_STEPS * PASS_PIECES, RING = X_AHEAD == 0 ? HAUL_PIECES : X_AHEAD;
 Eight pieces[RING * PIECE_EIGHTS];
@@ -13,7 +13,8 @@ void load_piece(uint haul, uint piece) {
     if (piece >= HAUL_PIECES) haul = existing_haul(haul + K_TEAMS);
     UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
         uint own = piece % TOKEN_FRAGMENTS * B_LINES + i / PART_EIGHTS;
-        pieces[piece % RING * PIECE_EIGHTS + i] = load_activations(own, haul, pass, x_run, part * PART_EIGHTS + i % PART_EIGHTS);
+        pieces[piece % RING * PIECE_EIGHTS + i] =
+            load_activations(own, haul, pass, x_run, part * PART_EIGHTS + i % PART_EIGHTS);
     }
 }
 
@@ -24,7 +25,8 @@ void multiply_pass(uint haul, uint pass) {
         UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
             uint piece = (pass * PARTS + part) * TOKEN_FRAGMENTS + t;
             UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++)
-                piece_halves[i] = narrow_eight(pieces[piece % RING * PIECE_EIGHTS + i], t * B_LINES + i / PART_EIGHTS);
+                piece_halves[i] = narrow_eight(pieces[piece % RING * PIECE_EIGHTS + i],
+                                               t * B_LINES + i / PART_EIGHTS);
             if (X_AHEAD != 0) load_piece(haul, piece + X_AHEAD);
             multiply_piece(t);
         }
@@ -38,8 +40,8 @@ void load_haul(uint haul) {
 
 void multiply_hauls() {
     if (X_AHEAD != 0) load_haul(existing_haul(hauls.x + k_team));
-    // Without a fence here, NVIDIA's compiler merges these loads with those that run ahead, and puts
-    // them all at the top of the loop.
+    // Without a fence here, NVIDIA's compiler merges these loads with those that run ahead, and
+    // puts them all at the top of the loop.
     subgroupBarrier();
     fill_code_table(false);
     // With one exit at the top, the compiler cannot sink the loads that run ahead below it.

@@ -10,7 +10,8 @@ void main() {
     fill_code_table(false);
     uint run = workgroup().y * THREADS + gl_LocalInvocationIndex;
     uint id = Words(advance(arguments.ids, workgroup().x, arguments.ids_stride, 2)).at[0];
-    uint matrix = id / arguments.gather_rows, row = id % arguments.gather_rows - arguments.gather_first_row;
+    uint matrix = id / arguments.gather_rows,
+         row = id % arguments.gather_rows - arguments.gather_first_row;
     bool names_a_row = int(id) >= 0 && matrix < arguments.matrices;
     if (run >= run_count() || (names_a_row && row >= arguments.m)) return;
     if (!names_a_row) matrix = row = 0;

@@ -1,8 +1,8 @@
 // Narrowing activations to f16 inside the fragment kernel, before their size is known.
 //
-// The kernel multiplies with the usual gain, and notes whether it suited each token. If one overflowed or
-// sank toward the subnormals, the workgroup finds its true gain and multiplies again. So extreme inputs
-// cost twice the time, and ordinary ones no dispatch of their own.
+// The kernel multiplies with the usual gain, and notes whether it suited each token. If one
+// overflowed or sank toward the subnormals, the workgroup finds its true gain and multiplies again.
+// So extreme inputs cost twice the time, and ordinary ones no dispatch of their own.
 
 const uint SUITED_WORDS = (TILE_TOKENS + 31) / 32;
 shared uint suited_tokens[SUITED_WORDS]; // a bit for each that has a large enough element
@@ -47,7 +47,8 @@ bool correct_gain(uint token) {
 }
 
 void report_guess() {
-    // An activation that overflowed has spoilt every sum of its token, so one row fragment shows it.
+    // An activation that overflowed has spoilt every sum of its token, so one row fragment shows
+    // it.
     uint largest = 0;
     UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
         UNROLL for (uint e = 0; e < sums[0].length(); e++)
@@ -79,7 +80,8 @@ bool guess_held() {
 
     bool changed = false;
     [[dont_unroll]] for (uint token = 0; token < tile_token_count; token++) {
-        if ((doubtful_tokens(token / 32) >> token % 32 & 1) != 0) changed = correct_gain(token) || changed;
+        if ((doubtful_tokens(token / 32) >> token % 32 & 1) != 0)
+            changed = correct_gain(token) || changed;
     }
     barrier();
     UNROLL for (uint t = 0; t < OWN_TOKENS; t++) x_gains[t] = token_gains[own_token(t)];

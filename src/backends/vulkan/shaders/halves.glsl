@@ -1,12 +1,17 @@
-// Decoding slots to f16, two weights an instruction. A row comes out times its gain and its row_unit().
+// Decoding slots to f16, two weights an instruction. A row comes out times its gain and its
+// row_unit().
 //
 // Integer codes decode in one of two ways:
 //
-// Quick   Masked where they lie, the codes are subnormal f16s, and one multiply-add gives the weights.
-//         Scale and offset are each rounded to f16, and weights under 2^-6 of their row's largest lose
-//         bits to the subnormals' step. That is far inside the int8 precision, but not the f16 one.
-// EXACT   The group's code nearest to zero is subtracted first and the scales are worked out in f32, so
-//         each weight's error is in proportion to that weight. It takes half as many instructions again.
+// Quick   Masked where they lie, the codes are subnormal f16s, and one multiply-add gives the
+// weights.
+//         Scale and offset are each rounded to f16, and weights under 2^-6 of their row's largest
+//         lose bits to the subnormals' step. That is far inside the int8 precision, but not the f16
+//         one.
+// EXACT   The group's code nearest to zero is subtracted first and the scales are worked out in
+// f32, so
+//         each weight's error is in proportion to that weight. It takes half as many instructions
+//         again.
 
 const bool SUBNORMAL_CODES = CODE == CODE_INTEGER && EXACT == 0;
 
@@ -17,17 +22,20 @@ bool scales_stay_f16() {
     return TWO_LEVELS;
 }
 
-// Where in a half each row's codes are put. Those of one field go to the top of their byte, where the
-// two rows lie side by side and so share their shifts.
+// Where in a half each row's codes are put. Those of one field go to the top of their byte, where
+// the two rows lie side by side and so share their shifts.
 uint code_shift(uint row) { return HIGH_BITS == 0 && BITS < 8 ? 8 - (2 - row) * BITS : 0; }
 
 // The gain brings scales to the top of f16's range, so codes must shrink to keep the weights in it.
 float row_unit(uint row) {
     if (DENSE) return 1;
-    return SUBNORMAL_CODES ? float(1u << code_shift(row)) / 16777216 : CODE == CODE_INTEGER ? 1.0 / 512 : TABLE_UNIT;
+    return SUBNORMAL_CODES        ? float(1u << code_shift(row)) / 16777216
+           : CODE == CODE_INTEGER ? 1.0 / 512
+                                  : TABLE_UNIT;
 }
 
-// The last place of 1024 is worth 1, so setting its exponent over two integers gives 1024 more than each.
+// The last place of 1024 is worth 1, so setting its exponent over two integers gives 1024 more than
+// each.
 const uint TWO_1024S = 0x64006400u;
 
 struct HalfScales {
@@ -36,15 +44,17 @@ struct HalfScales {
 };
 
 HalfScales scales_in_f16(Slot slot, uint pair_index, f16vec2 root) {
-    precise f16vec2 scale = unpackFloat2x16(TWO_LEVELS ? slot.outer.x : slot.record.x) * root * root;
+    precise f16vec2 scale =
+        unpackFloat2x16(TWO_LEVELS ? slot.outer.x : slot.record.x) * root * root;
     precise f16vec2 offset = f16vec2(0);
     vec2 units = vec2(row_unit(0), row_unit(1));
     if (TWO_LEVELS) {
         uvec2 bytes = record_bytes_of(slot, pair_index);
         uint biased = TWO_1024S | (SCALE == SCALE_INT8 ? 0x00800080u : 0);
         scale *= unpackFloat2x16(bytes.x ^ opaque(biased)) - unpackFloat2x16(biased);
-        f16vec2 small_offset = SUBNORMAL_CODES ? unpackFloat2x16(bytes.y) * f16vec2(units * 16777216)
-                                               : (unpackFloat2x16(bytes.y | TWO_1024S) - 1024.0hf) * f16vec2(units);
+        f16vec2 small_offset =
+            SUBNORMAL_CODES ? unpackFloat2x16(bytes.y) * f16vec2(units * 16777216)
+                            : (unpackFloat2x16(bytes.y | TWO_1024S) - 1024.0hf) * f16vec2(units);
         if (HAS_OFFSET != 0) offset = unpackFloat2x16(slot.outer.y) * root * -root * small_offset;
     }
     if (ZERO != 0 && HAS_OFFSET != 0) offset -= scale * f16vec2(units * ZERO);
@@ -68,22 +78,28 @@ HalfScales half_scales(Slot slot, uint pair_index, uint gain_bits) {
         nearest = mix(nearest, vec2(0), lessThan(abs(wide.scale), vec2(1e-37)));
     }
     precise vec2 offset = wide.offset + nearest * wide.scale;
-    return HalfScales(f16vec2(wide.scale * unit_gains), f16vec2(offset * unit_gains), f16vec2(nearest + (1024 + ZERO)));
+    return HalfScales(f16vec2(wide.scale * unit_gains), f16vec2(offset * unit_gains),
+                      f16vec2(nearest + (1024 + ZERO)));
 }
 
 // A quad's first two codes, or with a `byte` of 1 its last two, `shift` bits up in their halves.
 uint code_fields(Slot slot, uint row, uint four, uint byte, uint shift) {
     if (HIGH_BITS != 0 || BITS == 8) return quad_codes(slot, row, four) >> 8 * byte & 0x00ff00ffu;
-    uint quad = 2 * four + row, from = quad * BITS % 8 + 8 * byte, word = slot.low[quad * BITS / 8 % 4];
+    uint quad = 2 * four + row, from = quad * BITS % 8 + 8 * byte,
+         word = slot.low[quad * BITS / 8 % 4];
     word = from >= shift ? word >> (from - shift) % 32 : word << (shift - from) % 32;
     return word & (((1u << BITS % 16) - 1) << shift) * 0x00010001u;
 }
 
 f16vec2 two_weights(Slot slot, HalfScales scales, uint row, uint four, uint byte) {
     precise f16vec2 codes;
-    if (CODE == CODE_E4M3) codes = unpackFloat2x16(e4m3_as_halves(quad_codes(slot, row, four) >> 8 * byte));
-    else if (SUBNORMAL_CODES) codes = unpackFloat2x16(code_fields(slot, row, four, byte, code_shift(row)));
-    else codes = unpackFloat2x16(code_fields(slot, row, four, byte, 0) ^ opaque(TWO_1024S)) - scales.zero[row];
+    if (CODE == CODE_E4M3)
+        codes = unpackFloat2x16(e4m3_as_halves(quad_codes(slot, row, four) >> 8 * byte));
+    else if (SUBNORMAL_CODES)
+        codes = unpackFloat2x16(code_fields(slot, row, four, byte, code_shift(row)));
+    else
+        codes = unpackFloat2x16(code_fields(slot, row, four, byte, 0) ^ opaque(TWO_1024S)) -
+                scales.zero[row];
     f16vec2 scale = f16vec2(scales.scale[row]);
     if (HAS_OFFSET == 0 && !(SUBNORMAL_CODES && ZERO != 0)) return codes * scale;
     return fma(codes, scale, f16vec2(scales.offset[row]));
@@ -105,11 +121,14 @@ f16mat2x4 half_weights(Slot slot, HalfScales scales, uint gain_bits, uint four) 
     UNROLL for (uint row = 0; row < 2; row++) {
         Eight eight = slot.dense[2 * row + four / 2];
         if (CODE == CODE_F16)
-            weights[row] = f16vec4(unpackFloat2x16(eight.low[four % 2 * 2]), unpackFloat2x16(eight.low[four % 2 * 2 + 1]));
+            weights[row] = f16vec4(unpackFloat2x16(eight.low[four % 2 * 2]),
+                                   unpackFloat2x16(eight.low[four % 2 * 2 + 1]));
         else if (DENSE)
-            weights[row] = f16vec4(four_of(DENSE_TYPE, eight, four % 2) * widen(TYPE_BF16, gain_bits)[row]);
+            weights[row] =
+                f16vec4(four_of(DENSE_TYPE, eight, four % 2) * widen(TYPE_BF16, gain_bits)[row]);
         else
-            weights[row] = f16vec4(two_weights(slot, scales, row, four, 0), two_weights(slot, scales, row, four, 1));
+            weights[row] = f16vec4(two_weights(slot, scales, row, four, 0),
+                                   two_weights(slot, scales, row, four, 1));
     }
     return weights;
 }

@@ -19,13 +19,15 @@ Address find_y(Token token) {
 
 // Zeros past k. With `inside`, the caller knows that an aligned row holds these elements.
 Eight load_x(Address row, uint first, uint further, bool inside) {
-    if (X_ALIGNED != 0 && !inside && first + further >= arguments.k) return Eight(uvec4(0), uvec4(0));
+    if (X_ALIGNED != 0 && !inside && first + further >= arguments.k)
+        return Eight(uvec4(0), uvec4(0));
     return load_eight(X_TYPE, X_ALIGNED != 0, row, first, further);
 }
 
 float apply_epilogue(Token token, uint matrix, uint feature, float value) {
     if (BIAS_TYPE != TYPE_ABSENT && matrix < arguments.matrices) {
-        Address bias = advance(arguments.bias, matrix, arguments.bias_stride, type_shift(BIAS_TYPE));
+        Address bias =
+            advance(arguments.bias, matrix, arguments.bias_stride, type_shift(BIAS_TYPE));
         value += load_float(BIAS_TYPE, bias, feature);
     }
     if (EPILOGUE == EPILOGUE_NONE) return value;
@@ -54,7 +56,8 @@ void store_outputs(Token token, uint matrix, uint first, vec4 values) {
         return;
     }
     if (first >= arguments.m) return;
-    UNROLL for (uint i = 0; i < 4; i++) values[i] = apply_epilogue(token, matrix, first + i, values[i]);
+    UNROLL for (uint i = 0; i < 4; i++)
+        values[i] = apply_epilogue(token, matrix, first + i, values[i]);
     if (Y_TYPE == TYPE_F32) {
         OutWords4(find_y(token)).at[first / 4] = floatBitsToUint(values);
         return;

@@ -1,5 +1,5 @@
-// Narrows activations to f16 for the fragment kernel, in the order of interface.h. A workgroup takes
-// one token, and y is the prepared copy.
+// Narrows activations to f16 for the fragment kernel, in the order of interface.h. A workgroup
+// takes one token, and y is the prepared copy.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define WIDE_ADDRESSES 1
@@ -25,7 +25,8 @@ float workgroup_peak(float own) {
     uint peak = subgroupMax(floatBitsToUint(own));
     if (gl_SubgroupInvocationID == 0) subgroup_peaks[gl_SubgroupID] = peak;
     barrier();
-    for (uint i = gl_SubgroupInvocationID; i < gl_NumSubgroups; i += gl_SubgroupSize) peak = max(peak, subgroup_peaks[i]);
+    for (uint i = gl_SubgroupInvocationID; i < gl_NumSubgroups; i += gl_SubgroupSize)
+        peak = max(peak, subgroup_peaks[i]);
     return uintBitsToFloat(subgroupMax(peak));
 }
 
@@ -34,7 +35,10 @@ uint half_of(uint eight) { return (COLUMN_ORDER == ORDER_RUNS ? eight : eight / 
 uint lane_of(uint eight) { return (COLUMN_ORDER == ORDER_RUNS ? eight / 2 : eight) % STEP_RUNS; }
 
 // Where it goes among a token's quads.
-uint place_of(uint eight) { return eight / 8 * PREPARED_STEP_QUADS + half_of(eight) * TILE_TOKENS * STEP_RUNS + lane_of(eight); }
+uint place_of(uint eight) {
+    return eight / 8 * PREPARED_STEP_QUADS + half_of(eight) * TILE_TOKENS * STEP_RUNS +
+           lane_of(eight);
+}
 
 Eight load_place(Address row, uint eight, bool inside) {
     uint run = eight / 8 * STEP_RUNS + lane_of(eight);
@@ -48,19 +52,23 @@ void main() {
     Address row = find_x(Token(workgroup().x, workgroup().y));
     Address block = find_y(Token(workgroup().x / TILE_TOKENS, workgroup().y));
 
-    UNROLL for (uint i = 0; i < X_AHEAD; i++) held[i] = load_place(row, min(thread + i * THREADS, eights - 1), WHOLE_STEPS != 0);
+    UNROLL for (uint i = 0; i < X_AHEAD; i++)
+        held[i] = load_place(row, min(thread + i * THREADS, eights - 1), WHOLE_STEPS != 0);
     float gain = 1;
     if (X_TYPE != TYPE_F16) {
         float peak = 0;
-        for (uint i = rest; i < eights; i += THREADS) peak = max(peak, peak_of(load_place(row, i, false)));
+        for (uint i = rest; i < eights; i += THREADS)
+            peak = max(peak, peak_of(load_place(row, i, false)));
         UNROLL for (uint i = 0; i < X_AHEAD; i++) peak = max(peak, peak_of(held[i]));
         gain = token_gain_for(workgroup_peak(peak));
     }
 
     OutWords4 quads = OutWords4(advance(block, 16 * (token * STEP_RUNS + place_of(thread))));
     UNROLL for (uint i = 0; i < X_AHEAD; i++) {
-        if (thread + i * THREADS < eights) quads.at[place_of(i * THREADS)] = narrow_eight(held[i], gain);
+        if (thread + i * THREADS < eights)
+            quads.at[place_of(i * THREADS)] = narrow_eight(held[i], gain);
     }
-    for (uint i = rest; i < eights; i += THREADS) quads.at[place_of(i - thread)] = narrow_eight(load_place(row, i, false), gain);
+    for (uint i = rest; i < eights; i += THREADS)
+        quads.at[place_of(i - thread)] = narrow_eight(load_place(row, i, false), gain);
     if (thread == 0) store_float(TYPE_F32, block, steps * PREPARED_STEP_QUADS * 4 + token, gain);
 }

@@ -1,8 +1,9 @@
-// Reads the driver's order of a fragment's elements, by loading matrices that hold their own indices.
-// It then changes the elements one by one, as the fragment kernel would, and multiplies. The
-// weights are subnormal, as that kernel's codes are, so a driver that flushes them fails.
+// Reads the driver's order of a fragment's elements, by loading matrices that hold their own
+// indices. It then changes the elements one by one, as the fragment kernel would, and multiplies.
+// The weights are subnormal, as that kernel's codes are, so a driver that flushes them fails.
 //
-// y receives [operand][lane][MOST_ELEMENTS] indices, the two lengths, and the product as [token][row].
+// y receives [operand][lane][MOST_ELEMENTS] indices, the two lengths, and the product as
+// [token][row].
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
@@ -11,7 +12,8 @@
 
 #include "common.glsl"
 
-const uint INDICES = (FRAGMENT_ROWS > FRAGMENT_TOKENS ? FRAGMENT_ROWS : FRAGMENT_TOKENS) * FRAGMENT_DEPTH;
+const uint INDICES =
+    (FRAGMENT_ROWS > FRAGMENT_TOKENS ? FRAGMENT_ROWS : FRAGMENT_TOKENS) * FRAGMENT_DEPTH;
 const uint RESULTS = FRAGMENT_ROWS * FRAGMENT_TOKENS;
 shared float16_t indices[INDICES];
 shared uvec4 results[RESULTS / 4];
@@ -39,9 +41,11 @@ void main() {
     if (lane < 2) y.at[lengths + lane] = lane == 0 ? a.length() : b.length();
 
     coopmat<float, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_TOKENS, gl_MatrixUseAccumulator> sums =
-        coopmat<float, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_TOKENS, gl_MatrixUseAccumulator>(0);
+        coopmat<float, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_TOKENS, gl_MatrixUseAccumulator>(
+            0);
     sums = coopMatMulAdd(a, b, sums);
     coopMatStore(sums, results, 0, FRAGMENT_ROWS / 4, gl_CooperativeMatrixLayoutColumnMajor);
     barrier();
-    for (uint i = lane; i < RESULTS; i += THREADS) y.at[lengths + 2 + i] = uint(uintBitsToFloat(results[i / 4][i % 4]) * 8388608);
+    for (uint i = lane; i < RESULTS; i += THREADS)
+        y.at[lengths + 2 + i] = uint(uintBitsToFloat(results[i / 4][i % 4]) * 8388608);
 }

@@ -1,6 +1,6 @@
-// The kernel for dense weights with few rows or one token. All threads lie along k, so both operands are
-// read in plain order and play the same part: one row of W against many tokens is the product of many
-// rows and one token with the operands swapped, and runs as fast.
+// The kernel for dense weights with few rows or one token. All threads lie along k, so both
+// operands are read in plain order and play the same part: one row of W against many tokens is the
+// product of many rows and one token with the operands swapped, and runs as fast.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define WIDE_ADDRESSES 1
@@ -22,8 +22,10 @@ void multiply_eights(uint column, uint count) {
     Eight w[4 * TILE_ROWS], x[4 * TILE_TOKENS];
     UNROLL for (uint i = 0; i < count; i++) {
         UNROLL for (uint r = 0; r < TILE_ROWS; r++)
-            w[4 * r + i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, w_rows[r], column, 8 * THREADS * i);
-        UNROLL for (uint t = 0; t < TILE_TOKENS; t++) x[4 * t + i] = load_x(x_rows[t], column, 8 * THREADS * i, true);
+            w[4 * r + i] =
+                load_eight(DENSE_TYPE, W_ALIGNED != 0, w_rows[r], column, 8 * THREADS * i);
+        UNROLL for (uint t = 0; t < TILE_TOKENS; t++)
+            x[4 * t + i] = load_x(x_rows[t], column, 8 * THREADS * i, true);
     }
     UNROLL for (uint i = 0; i < count; i++) {
         UNROLL for (uint o = 0; o < OUTPUTS; o++) {
@@ -35,13 +37,16 @@ void multiply_eights(uint column, uint count) {
 }
 
 void multiply_tile() {
-    UNROLL for (uint r = 0; r < TILE_ROWS; r++) w_rows[r] = find_dense_row(find_matrix(matrix_index), first_row + r);
+    UNROLL for (uint r = 0; r < TILE_ROWS; r++)
+        w_rows[r] = find_dense_row(find_matrix(matrix_index), first_row + r);
     UNROLL for (uint t = 0; t < TILE_TOKENS; t++) x_rows[t] = find_x(tile_token(t));
     UNROLL for (uint o = 0; o < OUTPUTS; o++) sums[o] = 0;
     uint column = 8 * gl_LocalInvocationIndex;
-    [[dont_unroll]] for (; column + 8 * THREADS * (W_STEPS - 1) < arguments.k; column += 8 * THREADS * W_STEPS)
+    [[dont_unroll]] for (; column + 8 * THREADS * (W_STEPS - 1) < arguments.k;
+                          column += 8 * THREADS * W_STEPS)
         multiply_eights(column, W_STEPS);
-    [[dont_unroll]] for (; W_STEPS > 1 && column < arguments.k; column += 8 * THREADS) multiply_eights(column, 1);
+    [[dont_unroll]] for (; W_STEPS > 1 && column < arguments.k; column += 8 * THREADS)
+        multiply_eights(column, 1);
 
     UNROLL for (uint o = 0; o < OUTPUTS; o++) {
         float sum = subgroupAdd(sums[o]);

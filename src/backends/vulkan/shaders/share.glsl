@@ -1,7 +1,7 @@
 // A workgroup's share of a product, and the main() that calls a kernel's multiply_tile() for it.
 //
-// The grid is token tiles by row tiles by batches times K_GROUPS. With EXPERTS_BY_MATRIX it is ranges
-// of slots by row tiles by matrices, and one layer more for the slots that name no matrix.
+// The grid is token tiles by row tiles by batches times K_GROUPS. With EXPERTS_BY_MATRIX it is
+// ranges of slots by row tiles by matrices, and one layer more for the slots that name no matrix.
 
 uint matrix_index, first_row;
 uint tile_token_count; // from 1 to TILE_TOKENS
@@ -18,7 +18,9 @@ Token token_at(uint index) {
 }
 
 // Tokens past the tile's last read that one again, and are never stored.
-Token tile_token(uint index) { return token_at(TILE_TOKENS == 1 ? 0 : min(index, tile_token_count - 1)); }
+Token tile_token(uint index) {
+    return token_at(TILE_TOKENS == 1 ? 0 : min(index, tile_token_count - 1));
+}
 
 // Where a token's results go: partial sums have a batch of their own for each part of k.
 Token output_token(uint index) {

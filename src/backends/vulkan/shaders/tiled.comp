@@ -1,8 +1,8 @@
 // The kernel for many tokens on a GPU with no matrix units. It uses no subgroup operation.
 //
-// The workgroup decodes a slice of k into shared memory, as floats or with INTEGER_DOT as bytes. Each
-// thread then keeps 2 * LANE_PAIRS rows by LANE_TOKENS tokens of sums. Its rows and its tokens come in
-// fours, a team's width apart, so that neighbours read consecutive 16 bytes.
+// The workgroup decodes a slice of k into shared memory, as floats or with INTEGER_DOT as bytes.
+// Each thread then keeps 2 * LANE_PAIRS rows by LANE_TOKENS tokens of sums. Its rows and its tokens
+// come in fours, a team's width apart, so that neighbours read consecutive 16 bytes.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 
@@ -47,11 +47,13 @@ void stage_slot(Slot slot, uint pair, uint run) {
         uint row = row_of(pair, which), place = run * TILE_ROWS + row;
         // Subtracts from each byte, with no borrow between them.
         uvec4 centred = codes[which];
-        if (BITS < 8 && BYTE_ZERO != 0) centred = (centred + (128 - BYTE_ZERO) * 0x01010101u) ^ 0x80808080u;
+        if (BITS < 8 && BYTE_ZERO != 0)
+            centred = (centred + (128 - BYTE_ZERO) * 0x01010101u) ^ 0x80808080u;
         w_bytes[run * TILE_ROWS + spread(row, TILE_ROWS)] = ivec4(centred);
         w_scales[place / 4][place % 4] = scales.scale[which];
         float offset = HAS_OFFSET != 0 ? scales.offset[which] : 0;
-        w_offsets[place / 4][place % 4] = offset - (BITS == 8 ? BYTE_ZERO * scales.scale[which] : 0);
+        w_offsets[place / 4][place % 4] =
+            offset - (BITS == 8 ? BYTE_ZERO * scales.scale[which] : 0);
     }
 }
 
@@ -66,7 +68,8 @@ void stage_piece(Eight eights[PIECE_EIGHTS], uint token, uint block) {
     int sum = 0;
     UNROLL for (uint run = 0; run < 2; run++) {
         ivec4 bytes;
-        UNROLL for (uint i = 0; i < 4; i++) bytes[i] = round_to_bytes(values[4 * run + i], 1 / peak);
+        UNROLL for (uint i = 0; i < 4; i++)
+            bytes[i] = round_to_bytes(values[4 * run + i], 1 / peak);
         uint place = (2 * block + run) * TILE_TOKENS + token;
         x_bytes[place] = bytes;
         sum = sum_run(bytes) + (RUNS_PER_SCALE == 2 ? sum : 0);
@@ -80,14 +83,16 @@ void multiply_slice() {
         UNROLL for (uint r = 0; r < ROW_FOURS; r++) {
             ivec4 codes[4 * RUNS_PER_SCALE];
             UNROLL for (uint i = 0; i < 4 * RUNS_PER_SCALE; i++)
-                codes[i] = w_bytes[(run + i / 4) * TILE_ROWS + spread(4 * row_four(r) + i % 4, TILE_ROWS)];
+                codes[i] =
+                    w_bytes[(run + i / 4) * TILE_ROWS + spread(4 * row_four(r) + i % 4, TILE_ROWS)];
             vec4 scale = w_scales[run * TILE_ROWS / 4 + row_four(r)];
             vec4 offset = w_offsets[run * TILE_ROWS / 4 + row_four(r)];
             UNROLL for (uint t = 0; t < LANE_TOKENS; t++) {
                 uint place = run * TILE_TOKENS + 4 * token_four(t / 4) + t % 4;
                 ivec4 dots = ivec4(0);
                 UNROLL for (uint i = 0; i < 4 * RUNS_PER_SCALE; i++)
-                    dots[i % 4] = dot_run(codes[i], x_bytes[place + i / 4 * TILE_TOKENS], dots[i % 4]);
+                    dots[i % 4] =
+                        dot_run(codes[i], x_bytes[place + i / 4 * TILE_TOKENS], dots[i % 4]);
                 vec2 block = x_blocks[place + (RUNS_PER_SCALE - 1) * TILE_TOKENS];
                 sums[r * LANE_TOKENS + t] += vec4(dots) * scale * block.x;
                 if (OFFSETS) sums[r * LANE_TOKENS + t] += offset * block.y;
@@ -141,7 +146,8 @@ void multiply_slice() {
 
 // What each thread stages. It loads the next slice's while the workgroup multiplies this one.
 const uint W_PIECES = TILE_PAIRS * SLICE_RUNS;
-const uint OWN_SLOTS = (W_PIECES + THREADS - 1) / THREADS, OWN_PIECES = (X_PIECES + THREADS - 1) / THREADS;
+const uint OWN_SLOTS = (W_PIECES + THREADS - 1) / THREADS,
+           OWN_PIECES = (X_PIECES + THREADS - 1) / THREADS;
 const uint TOKEN_PIECES = X_PIECES / TILE_TOKENS;
 
 struct Piece {
@@ -163,7 +169,8 @@ void load_slice(uint slice) {
         if (X_PIECES % THREADS != 0 && own(i) >= X_PIECES) continue;
         Address row = find_x(tile_token(own(i) % TILE_TOKENS));
         uint first = (slice * TOKEN_PIECES + own(i) / TILE_TOKENS) * PIECE_EIGHTS;
-        UNROLL for (uint e = 0; e < PIECE_EIGHTS; e++) pieces[i].eights[e] = load_x(row, 8 * first, 8 * e, false);
+        UNROLL for (uint e = 0; e < PIECE_EIGHTS; e++)
+            pieces[i].eights[e] = load_x(row, 8 * first, 8 * e, false);
     }
 }
 
@@ -172,7 +179,8 @@ void stage_slice() {
         if (own(i) < W_PIECES) stage_slot(slots[i], own(i) / SLICE_RUNS, own(i) % SLICE_RUNS);
     }
     UNROLL for (uint i = 0; i < OWN_PIECES; i++) {
-        if (own(i) < X_PIECES) stage_piece(pieces[i].eights, own(i) % TILE_TOKENS, own(i) / TILE_TOKENS);
+        if (own(i) < X_PIECES)
+            stage_piece(pieces[i].eights, own(i) % TILE_TOKENS, own(i) / TILE_TOKENS);
     }
 }
 

@@ -1,8 +1,8 @@
 // The kernel for few tokens: it reads each weight once, for all of the tile's tokens.
 //
 // A team of 32 threads takes one step of LANE_PAIRS bands at a time, a slot of each band for each
-// thread, so its loads are contiguous whatever the subgroup size. K_TEAMS teams take turns at hauls.
-// With INTEGER_DOT each team rounds its part of x to bytes itself, which saves a dispatch.
+// thread, so its loads are contiguous whatever the subgroup size. K_TEAMS teams take turns at
+// hauls. With INTEGER_DOT each team rounds its part of x to bytes itself, which saves a dispatch.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #if SUBGROUPS
@@ -47,7 +47,8 @@ const uint ROUND_HAULS = STEP_SLOTS / STEP_RUNS / W_STEPS;
 shared ivec4 staged_bytes[VECTOR_STAGED_RUNS];
 shared uvec2 staged_blocks[VECTOR_STAGED_RUNS]; // the peak, and the sum of the bytes
 
-// A barrier for the whole workgroup would let the memory run dry while its last team waits for loads.
+// A barrier for the whole workgroup would let the memory run dry while its last team waits for
+// loads.
 void team_barrier() {
 #if SUBGROUPS
     if (TEAMS_ARE_WHOLE != 0) subgroupBarrier();
@@ -66,7 +67,8 @@ Run load_run(uint token, uint first_haul) {
     uint lane = thread_index % STEP_SLOTS;
     uint run = (first_haul + lane / HAUL_RUNS * K_TEAMS) * HAUL_RUNS + lane % HAUL_RUNS;
     if (WHOLE_STEPS != 0) run = min(run, run_count() - 1);
-    return Run(Eight[2](load_x(row, first_column(run), 0, WHOLE_STEPS != 0), load_x(row, first_column(run), EIGHT_GAP, WHOLE_STEPS != 0)));
+    return Run(Eight[2](load_x(row, first_column(run), 0, WHOLE_STEPS != 0),
+                        load_x(row, first_column(run), EIGHT_GAP, WHOLE_STEPS != 0)));
 }
 
 void stage_run(uint token, Run run) {
@@ -97,13 +99,15 @@ void multiply_step(uint staged, uint ahead) {
         }
     }
     UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-        uint place = t * THREADS + thread_index / STEP_SLOTS * STEP_SLOTS + (staged * W_STEPS + ahead) * STEP_RUNS + run_in_step;
+        uint place = t * THREADS + thread_index / STEP_SLOTS * STEP_SLOTS +
+                     (staged * W_STEPS + ahead) * STEP_RUNS + run_in_step;
         ivec4 bytes = staged_bytes[place];
         uvec2 block = staged_blocks[place];
         float peak = uintBitsToFloat(block.x);
         int sum = int(block.y), start = -BYTE_ZERO * sum;
         UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
-            vec2 dots = vec2(dot_run(codes[2 * p], bytes, start), dot_run(codes[2 * p + 1], bytes, start));
+            vec2 dots =
+                vec2(dot_run(codes[2 * p], bytes, start), dot_run(codes[2 * p + 1], bytes, start));
             dots *= scales[p].scale;
             if (HAS_OFFSET != 0) dots += scales[p].offset * float(sum);
             sums[p * TILE_TOKENS + t] += dots * peak;
@@ -141,10 +145,12 @@ void multiply_step(uint haul, uint ahead) {
         mat2x4 weights[2 * LANE_PAIRS];
         UNROLL for (uint i = 0; i < 2 * LANE_PAIRS; i++) {
             Slot slot = slots[ahead * LANE_PAIRS + i / 2];
-            weights[i] = weight_values(slot, slot_scales(slot, pairs[i / 2].index), 2 * eight + i % 2);
+            weights[i] =
+                weight_values(slot, slot_scales(slot, pairs[i / 2].index), 2 * eight + i % 2);
         }
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-            Eight x = load_x(find_x(tile_token(t)), haul * W_STEPS * STEP_COLUMNS + first_column(run_in_step),
+            Eight x = load_x(find_x(tile_token(t)),
+                             haul * W_STEPS * STEP_COLUMNS + first_column(run_in_step),
                              ahead * STEP_COLUMNS + eight * EIGHT_GAP, WHOLE_STEPS != 0);
             UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
                 vec2 dots = four_of(X_TYPE, x, 0) * weights[2 * p];
@@ -189,7 +195,8 @@ void reduce_and_store(uint first, float factor) {
         uint token = first + i / TILE_ROWS;
         if (token >= tile_token_count) break;
         float sum = 0;
-        UNROLL for (uint part = 0; part < K_TEAMS * PARTS; part++) sum += partial_sums[part * OUTPUTS + i];
+        UNROLL for (uint part = 0; part < K_TEAMS * PARTS; part++)
+            sum += partial_sums[part * OUTPUTS + i];
         store_output(output_token(token), matrix_index, first_row + i % TILE_ROWS, sum * factor);
     }
 }
@@ -203,7 +210,9 @@ void multiply_tile() {
         pairs[p] = find_pair(find_matrix(matrix_index), first_row / 2 + first_pair, p * BAND_PAIRS);
     UNROLL for (uint i = 0; i < LANE_PAIRS * TILE_TOKENS; i++) sums[i] = vec2(0);
     multiply_hauls(k_range(step_count() / W_STEPS));
-    // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live in memory.
-#define REDUCE(t) if (t * TOKENS_AT_ONCE < TILE_TOKENS) reduce_and_store(t % TILE_TOKENS, RESULT_FACTOR);
+    // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live
+    // in memory.
+#define REDUCE(t)                                                                                  \
+    if (t * TOKENS_AT_ONCE < TILE_TOKENS) reduce_and_store(t % TILE_TOKENS, RESULT_FACTOR);
     REDUCE(0) REDUCE(1) REDUCE(2) REDUCE(3) REDUCE(4) REDUCE(5) REDUCE(6) REDUCE(7)
 }

@@ -41,10 +41,12 @@ Address find_band(Address matrix, uint row) {
 Address find_dense_row(Address matrix, uint row) {
     if (W_PACKED == 0)
         return advance(matrix, min(row, arguments.m - 1), arguments.w_stride, W_STRIDE_SHIFT);
-    return advance(find_band(matrix, row), row % BAND_ROWS * run_count() * (RUN_COLUMNS * BITS / 8));
+    return advance(find_band(matrix, row),
+                   row % BAND_ROWS * run_count() * (RUN_COLUMNS * BITS / 8));
 }
 
-// Pair `first + further`. Where `further` is whole bands, the compiler then sees that they share an index.
+// Pair `first + further`. Where `further` is whole bands, the compiler then sees that they share an
+// index.
 Pair find_pair(Address matrix, uint first, uint further) {
     uint row = row_of(first, 0) + 2 * further, index = first % BAND_PAIRS;
     if (further % BAND_PAIRS != 0) {
@@ -88,23 +90,28 @@ Slot load_slot(Pair pair, uint first, uint further, uint run_in_step) {
         }
         UNROLL for (uint i = 0; i < 4; i++) {
             Address row = i < 2 ? pair.band : pair.second_row;
-            slot.dense[i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, row, first_column(run), columns + i % 2 * EIGHT_GAP);
+            slot.dense[i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, row, first_column(run),
+                                       columns + i % 2 * EIGHT_GAP);
         }
         return slot;
     }
     uint place = pair.index * STEP_RUNS + run_in_step, codes_at = first * step_bytes(BITS);
     uint low_words = first_plane_words(BITS), high_words = BITS - low_words;
-    slot.low = load_words(pair.band, low_words, codes_at + 4 * low_words * place, further * step_bytes(BITS));
+    slot.low = load_words(pair.band, low_words, codes_at + 4 * low_words * place,
+                          further * step_bytes(BITS));
     if (high_words != 0) {
         uint after_low = further * step_bytes(BITS) + step_bytes(low_words);
         slot.high = load_words(pair.band, high_words, codes_at + 4 * high_words * place, after_low);
     }
 
     uint bytes = record_bytes(SCALE, HAS_OFFSET != 0), groups_at = step_count() * step_bytes(BITS);
-    uint group_runs = max(GROUP / RUN_COLUMNS, 1), group_bytes = GROUP == 0 ? 0 : BAND_PAIRS * bytes;
-    uint group = group_runs > STEP_RUNS ? first / (group_runs / STEP_RUNS)
-                                        : first * (STEP_RUNS / group_runs) + run_in_step / group_runs;
-    slot.record = load_words(pair.band, max(bytes / 4, 1), groups_at + group * group_bytes + (pair.index * bytes & ~3u),
+    uint group_runs = max(GROUP / RUN_COLUMNS, 1),
+         group_bytes = GROUP == 0 ? 0 : BAND_PAIRS * bytes;
+    uint group = group_runs > STEP_RUNS
+                     ? first / (group_runs / STEP_RUNS)
+                     : first * (STEP_RUNS / group_runs) + run_in_step / group_runs;
+    slot.record = load_words(pair.band, max(bytes / 4, 1),
+                             groups_at + group * group_bytes + (pair.index * bytes & ~3u),
                              further * STEP_RUNS / group_runs * group_bytes);
     if (TWO_LEVELS) {
         uint outer_at = groups_at + group_count(GROUP, arguments.k) * group_bytes;
@@ -115,8 +122,8 @@ Slot load_slot(Pair pair, uint first, uint further, uint run_in_step) {
     return slot;
 }
 
-// Calls function(first, i) for each step of a haul. Written out, since NVIDIA's compiler leaves a large
-// loop rolled whatever it is told, and the slots then live in memory.
+// Calls function(first, i) for each step of a haul. Written out, since NVIDIA's compiler leaves a
+// large loop rolled whatever it is told, and the slots then live in memory.
 #define EACH_STEP(function, first)                                                                 \
     function(first, 0);                                                                            \
     if (W_STEPS > 1) function(first, 1 % W_STEPS);                                                 \
@@ -125,7 +132,8 @@ Slot load_slot(Pair pair, uint first, uint further, uint run_in_step) {
 
 // Any run. One past the row's end reads the last step again: the activations are zero there.
 Slot load_slot(Pair pair, uint run) {
-    uint step = DENSE && WHOLE_STEPS == 0 ? run / STEP_RUNS : min(run / STEP_RUNS, step_count() - 1);
+    uint step =
+        DENSE && WHOLE_STEPS == 0 ? run / STEP_RUNS : min(run / STEP_RUNS, step_count() - 1);
     return load_slot(pair, step, 0, run % STEP_RUNS);
 }
 
@@ -158,12 +166,14 @@ uint e4m3_as_halves(uint bytes) { return (bytes & 0x00800080u) << 8 | (bytes & 0
 
 // The last place of 2^23 is worth 1. This is cheaper than a conversion, which has few units.
 float integer_minus(uint value, uint zero) {
-    precise float difference = uintBitsToFloat(opaque(0x4b000000u) | value) - float(0x800000u + zero);
+    precise float difference =
+        uintBitsToFloat(opaque(0x4b000000u) | value) - float(0x800000u + zero);
     return difference;
 }
 
-// The two smallest E8M0 scales are subnormal, which GPUs flush to zero, yet E4M3 codes of up to 448 make
-// normal weights of them. Such a scale is taken this many times too large, and its codes too small.
+// The two smallest E8M0 scales are subnormal, which GPUs flush to zero, yet E4M3 codes of up to 448
+// make normal weights of them. Such a scale is taken this many times too large, and its codes too
+// small.
 const float SCALE_LIFT = 4;
 const bool LIFTS_SCALES = CODE == CODE_E4M3 && SCALE == SCALE_E8M0;
 
@@ -191,14 +201,17 @@ Scales slot_scales(Slot slot, uint pair_index) {
         return plain_scales(widen(type, slot.record.x), widen(type, slot.record.y));
     }
     uvec2 bytes = record_bytes_of(slot, pair_index);
-    if (SCALE == SCALE_E4M3) return plain_scales(unpackHalf2x16(e4m3_as_halves(bytes.x)) * 256, vec2(0));
+    if (SCALE == SCALE_E4M3)
+        return plain_scales(unpackHalf2x16(e4m3_as_halves(bytes.x)) * 256, vec2(0));
     if (SCALE == SCALE_E8M0) return e8m0_scales(uvec2(bytes.x & 0xff, bytes.x >> 16));
     // A byte in a half is a subnormal f16 of 2^-24 times its value, and widens in one instruction.
     vec2 outer = unpackHalf2x16(slot.outer.x), outer_offset = unpackHalf2x16(slot.outer.y);
     vec2 offset = unpackHalf2x16(bytes.y) * (outer_offset * -16777216.0);
-    if (SCALE != SCALE_INT8) return plain_scales(unpackHalf2x16(bytes.x) * (outer * 16777216.0), offset);
+    if (SCALE != SCALE_INT8)
+        return plain_scales(unpackHalf2x16(bytes.x) * (outer * 16777216.0), offset);
     uint word = slot.record.x >> pair_index % 2 * 8;
-    return plain_scales(vec2(bitfieldExtract(int(word), 0, 8), bitfieldExtract(int(word), 16, 8)) * outer, offset);
+    return plain_scales(
+        vec2(bitfieldExtract(int(word), 0, 8), bitfieldExtract(int(word), 16, 8)) * outer, offset);
 }
 
 // One look-up serves a column of both rows. With a copy for each bank, look-ups never collide.
@@ -211,7 +224,8 @@ uint table_half(uint code, bool as_byte) {
     return as_byte ? value & 0xff : packHalf2x16(vec2(value * TABLE_UNIT, 0));
 }
 
-// Entries are two f16s, or two halves with a signed byte in each. The workgroup calls this together.
+// Entries are two f16s, or two halves with a signed byte in each. The workgroup calls this
+// together.
 void fill_code_table(bool as_bytes) {
     if (CODE != CODE_TABLE) return;
     const uint CODES = 1u << BITS % 8;
@@ -232,7 +246,8 @@ uvec4 look_up(Slot slot, uint four) {
         // Worked out in bytes, the address takes a shift and one logic instruction.
         uint from = 8 * quad_byte(column), to = findLSB(4 * TABLE_COPIES);
         uint moved = from >= to ? indices >> (from - to) % 32 : indices << (to - from) % 32;
-        entries[column] = code_table[(moved & 0xffu << to | gl_LocalInvocationIndex % TABLE_COPIES * 4) / 4];
+        entries[column] =
+            code_table[(moved & 0xffu << to | gl_LocalInvocationIndex % TABLE_COPIES * 4) / 4];
     }
     return entries;
 }
