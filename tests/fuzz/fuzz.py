@@ -17,7 +17,7 @@ import numpy as np
 from safetensors.numpy import save
 
 ROOT = Path(__file__).resolve().parents[2]
-COMMON_SOURCES = ["src/core/error.c", "src/core/convert.c"]
+COMMON_SOURCES = ["src/core/error.c", "src/core/convert.c", "src/core/version.c"]
 MODEL_SOURCES = ["src/files/*.c", "src/formats/*.c", "src/core/tile.c", "tests/fuzz/harness.c"]
 NPY_SOURCES = ["cli/npy*.c", "cli/report.c", "cli/progress.c", "cli/text.c"]
 FLAGS = [
