@@ -9,7 +9,7 @@ set(release_programs vulkan/test_amd_spills.c)
 
 # These start first, so that the cores finish together.
 set(longest_tests cli/test_check.py products/test_properties.c cpu/test_foreign.py cli/test_gpt2.py
-                  cli/test_bench.py vulkan/test_amd_spills.c plan/test_invariance.c)
+                  products/test_hard.c cli/test_bench.py vulkan/test_amd_spills.c)
 
 set(environment ${PROJECT_BINARY_DIR}/test-env.sh)
 list(JOIN sanitizer_link_flags " " test_link_flags)
