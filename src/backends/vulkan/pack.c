@@ -62,21 +62,31 @@ static uint32_t swap_middle_bytes(uint32_t word) {
     return (word & 0xff0000ff) | (word >> 8 & 0xff00) | (word << 8 & 0xff0000);
 }
 
+/* A row's run: its four quads. Being a vector, it takes one instruction where there are any. */
+typedef uint32_t run_quads __attribute__((vector_size(RUN_COLUMNS)));
+
 /* The `width` bits of each code from bit `from`, as `width` words. */
-ALWAYS_INLINE void join_field(const uint32_t quads[SLOT_QUADS], uint32_t from, uint32_t width,
+ALWAYS_INLINE void join_field(const run_quads rows[2], uint32_t from, uint32_t width,
                               uint32_t *words) {
+    if (width == 8) {
+        run_quads in_turn[2] = {{rows[0][0], rows[1][0], rows[0][1], rows[1][1]},
+                                {rows[0][2], rows[1][2], rows[0][3], rows[1][3]}};
+        memcpy(words, in_turn, sizeof in_turn);
+        return;
+    }
     uint32_t mask = ((1U << width) - 1) * EACH_BYTE;
-#pragma GCC unroll 8
-    for (uint32_t quad = 0; quad < SLOT_QUADS; quad++)
-        words[quad * width / 8] |= (quads[quad] >> from & mask) << quad * width % 8;
+    run_quads both = (rows[0] >> from & mask) | (rows[1] >> from & mask) << width;
+#pragma GCC unroll 4
+    for (uint32_t quad = 0; quad < SLOT_QUADS; quad += 2)
+        words[quad * width / 8] |= both[quad / 2] << quad * width % 8;
 }
 
 ALWAYS_INLINE void split_field(const uint32_t *words, uint32_t from, uint32_t width,
-                               uint32_t quads[SLOT_QUADS]) {
+                               uint32_t quads[2][4]) {
     uint32_t mask = ((1U << width) - 1) * EACH_BYTE;
 #pragma GCC unroll 8
     for (uint32_t quad = 0; quad < SLOT_QUADS; quad++)
-        quads[quad] |= (words[quad * width / 8] >> quad * width % 8 & mask) << from;
+        quads[quad % 2][quad / 2] |= (words[quad * width / 8] >> quad * width % 8 & mask) << from;
 }
 
 /* Moves a tile's codes to the band or from it. Inlined for each width and way, every shift and size
@@ -92,11 +102,10 @@ ALWAYS_INLINE void move_codes(uint32_t bits, bool to_band, uint32_t steps, pm_ti
                             tile->rows[slot / STEP_RUNS + BAND_PAIRS].codes + column};
         char *low = band + step * step_bytes(bits) + slot * low_bytes;
         char *high = band + step * step_bytes(bits) + STEP_SLOTS * low_bytes + slot * high_bytes;
-        uint32_t quads[SLOT_QUADS] = {0}, words[SLOT_QUADS + 1] = {0};
+        uint32_t words[SLOT_QUADS + 1] = {0};
         if (to_band) {
-#pragma GCC unroll 8
-            for (size_t quad = 0; quad < SLOT_QUADS; quad++)
-                memcpy(&quads[quad], rows[quad % 2] + quad / 2 * 4, 4);
+            run_quads quads[2];
+            for (size_t row = 0; row < 2; row++) memcpy(&quads[row], rows[row], RUN_COLUMNS);
             join_field(quads, 0, low_bits, words);
             if (bits > low_bits) join_field(quads, low_bits, bits - low_bits, words + low_bits);
 #pragma GCC unroll 8
@@ -106,13 +115,13 @@ ALWAYS_INLINE void move_codes(uint32_t bits, bool to_band, uint32_t steps, pm_ti
             memcpy(high, words + low_words, high_bytes);
             continue;
         }
+        uint32_t quads[2][4] = {{0}};
         memcpy(words, low, low_bytes);
         memcpy(words + low_words, high, high_bytes);
         for (uint32_t word = 0; word < bits; word++) words[word] = swap_middle_bytes(words[word]);
         split_field(words, 0, low_bits, quads);
         if (bits > low_bits) split_field(words + low_bits, low_bits, bits - low_bits, quads);
-        for (size_t quad = 0; quad < SLOT_QUADS; quad++)
-            memcpy(rows[quad % 2] + quad / 2 * 4, &quads[quad], 4);
+        for (size_t row = 0; row < 2; row++) memcpy(rows[row], &quads[row], RUN_COLUMNS);
     }
 }
 
@@ -155,9 +164,10 @@ ALWAYS_INLINE void move_record(const pm_scheme *scheme, bool to_band, uint32_t *
     }
 }
 
-ALWAYS_INLINE void move_scales(const pm_scheme *scheme, bool to_band, const sections *at,
+/* `own` is a copy, which the stores to the band cannot alias. */
+ALWAYS_INLINE void move_scales(pm_scheme own, pm_scale_kind kind, bool to_band, const sections *at,
                                uint64_t column, pm_tile *tile, char *band) {
-    const pm_scheme own = *scheme; /* a copy, which the stores to the band cannot alias */
+    own.scale = kind;
     size_t group_bytes = (size_t)BAND_PAIRS * at->record, groups = at->groups;
     char *records = band + at->groups_at + at->first_group * group_bytes;
     char *outer = band + at->outer_at + column / OUTER_COLUMNS * BAND_PAIRS * at->outer_record;
@@ -195,7 +205,14 @@ ALWAYS_INLINE void move_tile(const pm_scheme *scheme, bool to_band, const sectio
     case 6: move_codes(6, to_band, at->steps, tile, codes); break;
     default: move_codes(8, to_band, at->steps, tile, codes);
     }
-    move_scales(scheme, to_band, at, column, tile, band);
+    /* Groups of 16 have a record for every 16 weights, so their kinds get loops of their own. */
+    switch (scheme->scale) {
+    case PM_SCALE_UINT4:
+        move_scales(*scheme, PM_SCALE_UINT4, to_band, at, column, tile, band);
+        break;
+    case PM_SCALE_INT8: move_scales(*scheme, PM_SCALE_INT8, to_band, at, column, tile, band); break;
+    default: move_scales(*scheme, scheme->scale, to_band, at, column, tile, band);
+    }
 }
 
 /* ---- Gains ---------------------------------------------------------------------------------- */
@@ -214,30 +231,49 @@ static float largest_dense_weight(const pm_scheme *scheme, const pm_strip *strip
     return pm_f32_from_bits((uint32_t)largest);
 }
 
+/* The group whose entry is largest in size, of the finite ones. The bits of floats sort as they do.
+ */
+static uint32_t largest_group(pm_scale_kind kind, const uint32_t *entries, uint32_t groups) {
+    static const struct {
+        uint32_t size_mask, infinity;
+    } kinds[] = {[PM_SCALE_F16] = {0x7fff, 0x7c00},
+                 [PM_SCALE_BF16] = {0x7fff, 0x7f80},
+                 [PM_SCALE_F32] = {0x7fffffff, 0x7f800000},
+                 [PM_SCALE_E8M0] = {0xff, 0x100},
+                 [PM_SCALE_E4M3] = {0x7f, 0x80}};
+    uint32_t largest = 0, found = 0;
+    for (uint32_t group = 0; group < groups; group++) {
+        uint32_t size = entries[group] & kinds[kind].size_mask;
+        size = size < kinds[kind].infinity ? size + 1 : 0;
+        found = size > largest ? group : found;
+        largest = size > largest ? size : largest;
+    }
+    return found;
+}
+
 /* What the gain must keep within f16's range: the strip's scales, those on the way to them, and its
  * offsets, for which halves.glsl has eight bits to spare. */
 static float largest_scale(const pm_scheme *scheme, const sections *at, const pm_strip *strip) {
     if (pm_scheme_is_dense(scheme)) return largest_dense_weight(scheme, strip, at->columns);
+    float scale, offset = 0;
     if (pm_scheme_has_two_levels(scheme)) {
+        uint32_t sign = scheme->scale == PM_SCALE_INT8 ? 0x80 : 0;
         int largest = 1;
         for (uint32_t group = 0; group < at->groups; group++) {
-            uint32_t bits = strip->scales[group];
-            int size = scheme->scale == PM_SCALE_INT8 ? abs((int8_t)bits) : (int)bits;
+            int size = abs((int)(strip->scales[group] ^ sign) - (int)sign);
             largest = size > largest ? size : largest;
         }
-        float scale = finite_size(pm_f16_to_f32(strip->outer_scale)) * (float)largest;
-        float offset = scheme->has_offset ? finite_size(pm_f16_to_f32(strip->outer_offset)) : 0;
-        return scale > offset ? scale : offset;
+        scale = pm_f16_to_f32(strip->outer_scale) * (float)largest;
+        if (scheme->has_offset) offset = pm_f16_to_f32(strip->outer_offset);
+    } else {
+        scale =
+            pm_strip_scale(scheme, strip, largest_group(scheme->scale, strip->scales, at->groups));
+        if (scheme->has_offset)
+            offset = pm_strip_offset(scheme, strip,
+                                     largest_group(scheme->scale, strip->offsets, at->groups)) /
+                     256;
     }
-    float largest = 0;
-    for (uint32_t group = 0; group < at->groups; group++) {
-        float scale = finite_size(pm_strip_scale(scheme, strip, group));
-        float offset =
-            scheme->has_offset ? finite_size(pm_strip_offset(scheme, strip, group)) / 256 : 0;
-        largest = scale > largest ? scale : largest;
-        largest = offset > largest ? offset : largest;
-    }
-    return largest;
+    return finite_size(scale) > finite_size(offset) ? finite_size(scale) : finite_size(offset);
 }
 
 /* Lowers each row's gain to what this tile allows. A gain of 0 stands for a row of zeros so far. */
