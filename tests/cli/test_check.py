@@ -72,6 +72,14 @@ def test_quick_covers_every_route_format_and_case_on_vulkan(default_run):
     assert_all_passed(report(*options, "--route", routes, "--case", cases, **on_lavapipe(256)))
 
 
+def test_a_subnormal_scale_of_normal_weights_is_not_flushed():
+    """MXFP8's smallest scale is 2^-127, and its codes reach 448."""
+    require_vulkan()
+    options = ["--case", "formats/zero-weights", "--type", "mlx_mxfp8", "--device", "vulkan"]
+    result = report("check", *options, "--route", "vector_f32*,direct_f16*", **on_lavapipe(256))
+    assert_all_passed(result, unreached={route["name"] for route in result["routes"]})
+
+
 @pytest.mark.parametrize(("width", "subgroup"), [(128, 4), (512, 16)])
 def test_other_subgroup_sizes(width, subgroup):
     require_vulkan()
