@@ -29,11 +29,12 @@ def assert_all_passed(result, unreached=()):
     assert reached(result, "routes") | set(unreached) == {
         route["name"] for route in result["routes"]
     }
+    bounds = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
     for route in result["routes"]:
-        assert (
-            route["largest_error"]
-            < 2 * {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}[route["precision"]]
-        )
+        if route["checks"]:
+            assert route["largest_error"] < 2 * bounds[route["precision"]]
+        else:
+            assert route["largest_error"] is None
 
 
 @pytest.fixture(scope="module")
