@@ -1,11 +1,11 @@
 #include "plan/race.h"
 
+#include "core/clock.h"
 #include "core/numbers.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
-#include <time.h>
 
 /* A sample this long hides the clock's grain and a submission's start. */
 static const double SAMPLE_SECONDS = 1.5e-3;
@@ -25,12 +25,6 @@ typedef struct heat {
     pm_track *track;
     size_t products; /* in a sample */
 } heat;
-
-double pm_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
 
 void pm_race_enter(pm_race *race, const pm_route *route, double estimate) {
     for (size_t i = 0; i < race->count; i++) {

@@ -31,8 +31,6 @@ typedef struct pm_race {
     size_t winner; /* `count` if none was right */
 } pm_race;
 
-double pm_now(void);
-
 /* Adds the route, unless it is there or the race is full. */
 void pm_race_enter(pm_race *race, const pm_route *route, double estimate);
 /* It aims to take `allowance` seconds, by shorter samples and by leaving the last runners out. */

@@ -2,6 +2,7 @@
 #include "plan/candidates.h"
 #include "plan/tune_shape.h"
 
+#include "core/clock.h"
 #include "core/views.h"
 
 #include <inttypes.h>

@@ -1,12 +1,12 @@
 /* A program is its jobs' stages in order, all run by one team of threads. */
 #include "backends/cpu/product.h"
 #include "backends/reference/reference.h"
+#include "core/clock.h"
 #include "core/handle.h"
 
 #include <inttypes.h>
 #include <math.h>
 #include <stdlib.h>
-#include <time.h>
 
 typedef enum stage { BETWEEN_JOBS, ROUNDING, MULTIPLYING, REFERENCE } stage;
 
@@ -48,14 +48,8 @@ pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm
     return PM_OK;
 }
 
-static double now(void) {
-    struct timespec time;
-    clock_gettime(CLOCK_MONOTONIC, &time);
-    return (double)time.tv_sec + 1e-9 * (double)time.tv_nsec;
-}
-
 static void time_last_job(host_program *work) {
-    double time = now();
+    double time = pm_now();
     if (work->started) *work->jobs[work->started - 1].measured_seconds = time - work->job_start;
     work->job_start = time;
 }
@@ -65,7 +59,7 @@ static size_t next_stage(void *argument) {
     if (work->stage != ROUNDING) {
         if (work->jobs->measured_seconds) time_last_job(work);
         if (work->started == work->count) {
-            work->end = now();
+            work->end = pm_now();
             return 0;
         }
         const pm_job *job = &work->jobs[work->started++];
@@ -113,10 +107,10 @@ pm_status pm_cpu_submit(pm_device *device, pm_program *program, pm_error *error)
     host_program *work = (host_program *)program;
     work->started = 0;
     work->stage = BETWEEN_JOBS;
-    double start = now();
+    double start = pm_now();
     pm_parallel_stages(is_better_alone(cpu, work, start) ? &alone : device->settings,
                        &(pm_stages){next_stage, run_task, work});
-    double end = now();
+    double end = pm_now();
     if (!device->settings->parallel_for && device->settings->threads > 1)
         note_stall(cpu, end - work->end, end);
     work->seconds = end - start;

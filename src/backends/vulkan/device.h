@@ -71,9 +71,8 @@ pm_status pm_vk_begin(pm_vk_device *device, VkCommandBuffer commands, pm_error *
  */
 pm_status pm_vk_submit(pm_vk_device *device, const VkCommandBuffer *commands, size_t count,
                        VkFence fence, pm_error *error);
-/* `expected_at` is when the work should end, by pm_vk_now(). */
+/* `expected_at` is when the work should end, by pm_now(). */
 pm_status pm_vk_wait(pm_vk_device *device, VkFence fence, double expected_at, pm_error *error);
-double pm_vk_now(void);
 /* Orders what follows after all earlier shaders and transfers, and shows their writes to the host.
  */
 void pm_vk_full_barrier(const pm_vk_device *device, VkCommandBuffer commands);

@@ -47,7 +47,6 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     uint64_t stride = w->packed ? pm_vk_layout.band_bytes(&w->scheme, job->k) : w->row_bytes;
     dispatch->arguments.w_stride = (uint32_t)(stride / unit);
     dispatch->arguments.w_matrix_stride = (uint32_t)(w->matrix_bytes / unit);
-    dispatch->arguments.matrices = (uint32_t)w->count;
     dispatch->arguments.factor = w->scheme.factor;
 }
 

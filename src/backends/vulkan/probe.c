@@ -1,6 +1,8 @@
 /* Runs probe.comp when a device opens. */
 #include "backends/vulkan/device.h"
 
+#include "core/clock.h"
+
 #include <stdio.h>
 
 /* Nothing else runs yet, so it borrows a staging buffer with its commands and fence. */
@@ -20,7 +22,7 @@ static pm_status run_probe(pm_vk_device *device, pm_vk_stage *stage, pm_error *e
     pm_vk_full_barrier(device, stage->commands);
     PM_VK_TRY(device->vk.EndCommandBuffer(stage->commands), "record the probe");
     PM_TRY(pm_vk_submit(device, &stage->commands, 1, stage->fence, error));
-    return pm_vk_wait(device, stage->fence, pm_vk_now(), error);
+    return pm_vk_wait(device, stage->fence, pm_now(), error);
 }
 
 static void log_order(const pm_vk_device *device, const char *name,

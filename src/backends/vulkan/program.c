@@ -5,6 +5,7 @@
 #include "backends/vulkan/launch.h"
 
 #include "backends/vulkan/interop.h"
+#include "core/clock.h"
 #include "core/numbers.h"
 
 #include <stdlib.h>
@@ -212,7 +213,7 @@ pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_pr
 }
 
 pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *error) {
-    program->submitted_at = pm_vk_now();
+    program->submitted_at = pm_now();
     return pm_vk_submit((pm_vk_device *)base, program->submissions, program->submission_count,
                         program->fence, error);
 }
@@ -256,7 +257,7 @@ pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *secon
     pm_vk_device *device = (pm_vk_device *)base;
     PM_TRY(pm_vk_wait(device, program->fence, program->submitted_at + program->expected_seconds,
                       error));
-    program->expected_seconds = pm_vk_now() - program->submitted_at;
+    program->expected_seconds = pm_now() - program->submitted_at;
     if (program->timestamps)
         PM_TRY(read_seconds(device, program, PROGRAM_END, &program->expected_seconds, error));
     if (is_profiled(program)) PM_TRY(measure_jobs(device, program, error));

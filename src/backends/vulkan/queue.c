@@ -1,7 +1,7 @@
 /* Command buffers, barriers and the one queue. */
 #include "backends/vulkan/device.h"
 
-#include <time.h>
+#include "core/clock.h"
 
 void pm_vk_lock_queue(void *user) {
     pm_vk_device *device = user;
@@ -64,24 +64,18 @@ pm_status pm_vk_submit(pm_vk_device *device, const VkCommandBuffer *commands, si
     return pm_vk_status(result, "submit work", error);
 }
 
-double pm_vk_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
-}
-
 /* Waking from a driver's wait takes up to 0.2 ms, as long as ten products for one token. So this
  * sleeps until shortly before the expected end, and polls for a while around it. */
 pm_status pm_vk_wait(pm_vk_device *device, VkFence fence, double expected_at, pm_error *error) {
     const double polling_seconds = 2e-3;
     VkResult result = VK_NOT_READY;
     if (device->physical.description.kind != PM_DEVICE_SOFTWARE_GPU) {
-        double sleep = expected_at - polling_seconds - pm_vk_now();
+        double sleep = expected_at - polling_seconds - pm_now();
         if (sleep > 0)
             result = device->vk.WaitForFences(device->handle, 1, &fence, VK_TRUE,
                                               (uint64_t)(sleep * 1e9));
         while ((result == VK_NOT_READY || result == VK_TIMEOUT) &&
-               pm_vk_now() < expected_at + polling_seconds)
+               pm_now() < expected_at + polling_seconds)
             result = device->vk.GetFenceStatus(device->handle, fence);
     }
     if (result == VK_NOT_READY || result == VK_TIMEOUT)

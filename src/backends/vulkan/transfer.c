@@ -1,6 +1,7 @@
 /* Copies between the host and the device, through two staging buffers. */
 #include "backends/vulkan/device.h"
 
+#include "core/clock.h"
 #include "core/numbers.h"
 
 /* At PCIe speed this takes a few hundred microseconds, against some twenty for a submission. */
@@ -61,7 +62,7 @@ static pm_status start_piece(pm_vk_device *device, pm_vk_stage *stage, const tra
 static pm_status finish_piece(pm_vk_device *device, pm_vk_stage *stage, const transfer *whole,
                               uint64_t at, pm_error *error) {
     stage->running = false;
-    PM_TRY(pm_vk_wait(device, stage->fence, pm_vk_now(), error));
+    PM_TRY(pm_vk_wait(device, stage->fence, pm_now(), error));
     if (whole->target)
         memcpy(whole->target + at, stage->mapped, pm_min(whole->size - at, STAGE_BYTES));
     return PM_OK;
