@@ -11,7 +11,8 @@ fail() {
 }
 
 has_command() { command -v "$1"; }
-has_header() { echo "#include <$1>" | ${CC:-cc} -E -; }
+# Not through a pipe, whose writer dies of SIGPIPE if the compiler is done first.
+has_header() { ${CC:-cc} -E - <<<"#include <$1>"; }
 has_library() { grep -F "$1 " <(PATH=$PATH:/sbin ldconfig -p); }
 
 # want PACKAGE PROBE...: notes a system package for install_wanted if the probe command fails.
