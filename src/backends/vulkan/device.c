@@ -161,7 +161,7 @@ void pm_vk_export_device(pm_device *base, pm_vulkan_device *handles) {
 }
 
 const pm_backend pm_vulkan_backend = {.name = "vulkan",
-                                      .layout = &pm_vk_layout,
+                                      .layout = &pm_gpu_layout,
                                       .list = list_devices,
                                       .open = open_device,
                                       .close = close_device,

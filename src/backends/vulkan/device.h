@@ -2,6 +2,7 @@
 #ifndef PM_VULKAN_DEVICE_H
 #define PM_VULKAN_DEVICE_H
 
+#include "backends/gpu/pack.h"
 #include "backends/vulkan/fragment_order.h"
 #include "backends/vulkan/kernels.h"
 #include "backends/vulkan/physical.h"
@@ -118,8 +119,5 @@ pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *e
 pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *seconds,
                              pm_error *error);
 void pm_vk_program_discard(pm_device *base, pm_program *program);
-
-/* pack.c */
-extern const pm_layout pm_vk_layout;
 
 #endif

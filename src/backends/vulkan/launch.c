@@ -44,7 +44,7 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     VALUE(W_ALIGNED) = w->packed || ((w->offset | strides) % 16 == 0 && job->k % RUN_COLUMNS == 0);
 
     uint64_t unit = w->packed ? GAINS_BYTES : w->scheme.bits / 8;
-    uint64_t stride = w->packed ? pm_vk_layout.band_bytes(&w->scheme, job->k) : w->row_bytes;
+    uint64_t stride = w->packed ? pm_gpu_layout.band_bytes(&w->scheme, job->k) : w->row_bytes;
     dispatch->arguments.w_stride = (uint32_t)(stride / unit);
     dispatch->arguments.w_matrix_stride = (uint32_t)(w->matrix_bytes / unit);
     dispatch->arguments.factor = w->scheme.factor;

@@ -1,6 +1,6 @@
 #include "backends/vulkan/physical.h"
 
-#include "backends/vulkan/shaders/layout.h"
+#include "backends/gpu/layout.h"
 #include "core/numbers.h"
 
 #include <stdio.h>

@@ -2,7 +2,7 @@
 #ifndef PM_VULKAN_INTERFACE_H
 #define PM_VULKAN_INTERFACE_H
 
-#include "layout.h"
+#include "../../gpu/layout.h"
 
 /* Specialization constants. A team is the threads that work on one tile together: a subgroup in the
  * fragment kernel, the 32 slots of a step in the vector kernel, one thread in the tiled kernel. */

@@ -1,6 +1,7 @@
-/* Canonical tiles to the resident layout of shaders/layout.h, and back. */
-#include "backends/vulkan/device.h"
+/* Canonical tiles to the resident layout of layout.h, and back. */
+#include "backends/gpu/pack.h"
 
+#include "backends/gpu/layout.h"
 #include "core/numbers.h"
 
 #include <math.h>
@@ -252,7 +253,7 @@ static uint32_t largest_group(pm_scale_kind kind, const uint32_t *entries, uint3
 }
 
 /* What the gain must keep within f16's range: the strip's scales, those on the way to them, and its
- * offsets, for which halves.glsl has eight bits to spare. */
+ * offsets, for which the kernels have eight bits to spare. */
 static float largest_scale(const pm_scheme *scheme, const sections *at, const pm_strip *strip) {
     if (pm_scheme_is_dense(scheme)) return largest_dense_weight(scheme, strip, at->columns);
     float scale, offset = 0;
@@ -308,4 +309,4 @@ static void unpack(const pm_scheme *scheme, uint64_t k, uint64_t column, const v
     move_tile(scheme, false, &at, column, tile, (char *)band);
 }
 
-const pm_layout pm_vk_layout = {.band_bytes = band_bytes, .pack = pack, .unpack = unpack};
+const pm_layout pm_gpu_layout = {.band_bytes = band_bytes, .pack = pack, .unpack = unpack};

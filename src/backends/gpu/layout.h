@@ -1,4 +1,4 @@
-/* The resident layout, in the subset of C and GLSL that both the packer and the kernels read.
+/* The resident layout on GPUs, in the subset of C, GLSL and Metal that packer and kernels read.
  *
  * A band holds 16 rows. Rows j and j + 8 are a pair, 16 columns are a run, and four runs are a
  * step. A slot is one pair's run: 32 codes, which fill `bits` words and are what one lane decodes
@@ -17,12 +17,14 @@
  * lies in word quad * b / 8, shifted by quad * b % 8.
  *
  * Dense weights are plain rows, padded to whole runs, and then the gains. */
-#ifndef PM_VULKAN_LAYOUT_H
-#define PM_VULKAN_LAYOUT_H
+#ifndef PM_BACKENDS_GPU_LAYOUT_H
+#define PM_BACKENDS_GPU_LAYOUT_H
 
 #ifdef GL_core_profile
 #define SHARED_FUNCTION
 #define uint32_t uint
+#elif defined(__METAL_VERSION__)
+#define SHARED_FUNCTION static inline
 #else
 #include <stdbool.h>
 #include <stdint.h>
