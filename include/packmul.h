@@ -169,6 +169,18 @@ PM_API pm_status pm_context_device(const pm_context *context, pm_device_info *in
                                    pm_error *error);
 PM_API void pm_context_release(pm_context *context);
 
+/* The lower of the device's own limits and those of pm_context_options.limits. */
+typedef struct pm_device_limits {
+    size_t struct_size;
+    uint64_t allocation; /* bytes; a larger buffer is made of several allocations */
+    uint64_t shared;     /* bytes of a workgroup's memory */
+    uint64_t workgroups; /* along one axis */
+    uint64_t threads;    /* in one workgroup */
+} pm_device_limits;
+
+PM_API pm_status pm_context_limits(const pm_context *context, pm_device_limits *limits,
+                                   pm_error *error);
+
 /* ---- Buffers -------------------------------------------------------------------------------- */
 
 typedef struct pm_buffer pm_buffer; /* bytes on the device */
@@ -602,6 +614,23 @@ PM_API pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buff
  * compute shaders and transfers. It changes the bound compute pipeline and the push constants. The
  * recording must stay alive and unchanged until the command buffer is reset or freed. */
 PM_API pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_error *error);
+
+/* The other way round: an engine's own dispatches, such as a norm, as one call of a recording. */
+typedef struct pm_vulkan_dispatches {
+    size_t struct_size;
+    /* Writes compute dispatches into a VkCommandBuffer, each time that the recording is prepared or
+     * encoded. They see what earlier calls wrote, and later calls see what they write. It must not
+     * call the library. It is kept, with `user`, until the recording is reset or released. */
+    void (*write)(void *user, void *command_buffer);
+    void *user;
+    const char *name; /* their row in the profile; NULL: none */
+    /* About how long they take, so that long work is cut into short submissions. */
+    double estimated_seconds;
+} pm_vulkan_dispatches;
+
+PM_API pm_status pm_vulkan_record_dispatches(pm_recording *recording,
+                                             const pm_vulkan_dispatches *dispatches,
+                                             pm_error *error);
 
 #ifdef __cplusplus
 }

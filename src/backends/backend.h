@@ -150,6 +150,11 @@ struct pm_job {
         float scale;
         int32_t zero_point;
     } rounding;
+    /* An engine's own Vulkan dispatches. If `write` is set, the job has no kind and no operands. */
+    struct {
+        void (*write)(void *user, void *command_buffer);
+        void *user;
+    } engine;
 };
 
 /* A band is PM_TILE_ROWS rows by all k columns. Zero bytes are a valid band of zero strips. */

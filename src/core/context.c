@@ -43,6 +43,16 @@ pm_status pm_context_device(const pm_context *context, pm_device_info *info, pm_
     return pm_device_report(&context->device->description, info, error);
 }
 
+pm_status pm_context_limits(const pm_context *context, pm_device_limits *limits, pm_error *error) {
+    PM_REQUIRE(context, error);
+    const pm_limits *own = &context->device->limits;
+    pm_device_limits ours = {.allocation = own->allocation,
+                             .shared = own->shared,
+                             .workgroups = own->workgroups,
+                             .threads = own->threads};
+    return PM_WRITE_STRUCT(pm_device_limits, limits, &ours, error);
+}
+
 void pm_context_release(pm_context *context) { pm_release(context); }
 
 pm_status pm_context_check(const pm_context *context, pm_error *error) {

@@ -49,6 +49,19 @@ static pm_profile_entry profile_entry(const pm_lowering *lowering, const pm_bloc
                               block->kind == whole->kind ? share : 1, 0};
 }
 
+pm_status pm_job_list_append(pm_job_list *list, const pm_job *job, pm_error *error) {
+    if (list->count == list->capacity) {
+        size_t capacity = pm_max(2 * list->capacity, 4);
+        pm_job *jobs =
+            capacity <= SIZE_MAX / sizeof *job ? realloc(list->jobs, capacity * sizeof *job) : NULL;
+        if (!jobs) return PM_NO_MEMORY(error, "a recording's jobs");
+        list->jobs = jobs;
+        list->capacity = capacity;
+    }
+    list->jobs[list->count++] = *job;
+    return PM_OK;
+}
+
 static pm_status append(pm_lowering *lowering, const pm_block *block, pm_choice choice,
                         pm_error *error) {
     pm_summary *summary = &lowering->summary;
@@ -61,22 +74,13 @@ static pm_status append(pm_lowering *lowering, const pm_block *block, pm_choice 
 
     pm_job_list *list = lowering->list;
     pm_job job = pm_block_job(block);
-    if (list->count == list->capacity) {
-        size_t capacity = pm_max(2 * list->capacity, 4);
-        pm_job *jobs =
-            capacity <= SIZE_MAX / sizeof job ? realloc(list->jobs, capacity * sizeof job) : NULL;
-        if (!jobs) return PM_NO_MEMORY(error, "a recording's jobs");
-        list->jobs = jobs;
-        list->capacity = capacity;
-    }
     job.waits = lowering->waits;
     job.call = list->call;
     job.route = choice.route;
     job.estimated_seconds = choice.seconds;
     if (list->profile) job.profile = profile_entry(lowering, block, choice.route);
-    list->jobs[list->count++] = job;
     lowering->waits = false;
-    return PM_OK;
+    return pm_job_list_append(list, &job, error);
 }
 
 /* Merged axes may be longer, and their strides wider, than a job's may be. */

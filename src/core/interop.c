@@ -3,6 +3,8 @@
 #include "core/recording.h"
 
 #include <inttypes.h>
+#include <math.h>
+#include <stdio.h>
 
 enum { WRAP_ALIGNMENT = 16 };
 
@@ -83,5 +85,37 @@ pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_err
     PM_TRY(pm_recording_prepare(recording, error));
     if (recording->program)
         vulkan.encode(recording->context->device, recording->program, command_buffer);
+    return PM_OK;
+}
+
+static pm_profile_entry profile_entry(pm_profile *profile, const char *name) {
+    if (!profile || !name) return (pm_profile_entry){0};
+    pm_plan_key key = {0};
+    snprintf(key.format, sizeof key.format, "%s", name);
+    return (pm_profile_entry){.row = pm_profile_row_for(profile, &key, 0, "(the engine's)"),
+                              .products = 1};
+}
+
+pm_status pm_vulkan_record_dispatches(pm_recording *recording,
+                                      const pm_vulkan_dispatches *dispatches, pm_error *error) {
+    PM_REQUIRE(recording, error);
+    PM_TRY(check_vulkan(recording->context, error));
+    pm_vulkan_dispatches ours;
+    PM_TRY(PM_READ_STRUCT(pm_vulkan_dispatches, &ours, dispatches, error));
+    if (!ours.write) return PM_FAIL(error, PM_ERROR_ARGUMENT, "dispatches->write is NULL");
+    if (!isfinite(ours.estimated_seconds) || ours.estimated_seconds < 0)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "estimated_seconds is %g; it must be finite and not negative",
+                       ours.estimated_seconds);
+    PM_TRY(pm_recording_settle(recording, error));
+    pm_job_list *list = &recording->list;
+    pm_job job = {.waits = true,
+                  .call = ++list->call,
+                  .estimated_seconds =
+                      ours.estimated_seconds + recording->context->device->rates.pass_seconds,
+                  .profile = profile_entry(list->profile, ours.name),
+                  .engine = {ours.write, ours.user}};
+    PM_TRY(pm_job_list_append(list, &job, error));
+    pm_recording_discard_program(recording);
     return PM_OK;
 }

@@ -48,6 +48,7 @@ typedef struct pm_lowering {
 
 /* The list must not move afterwards. */
 void pm_job_list_init(pm_job_list *list);
+pm_status pm_job_list_append(pm_job_list *list, const pm_job *job, pm_error *error);
 
 pm_lowering pm_lowering_start(const pm_context *context, pm_job_list *list, bool dry);
 /* Both append to the list, also some jobs if they fail. */

@@ -68,15 +68,17 @@ static int longest_first(const void *a, const void *b) {
 
 static void print_row(const pm_profile_row *row, double total) {
     const pm_plan_key *key = &row->key;
-    char batch[48];
+    char batch[48], shape[192] = "";
     snprintf(batch, sizeof batch,
              key->kind == PM_PLAN_EXPERTS ? "%" PRIu64 "/%" PRIu64 : "%" PRIu64, key->batch,
              key->matrices);
-    fprintf(stderr,
-            "%-16s %6" PRIu64 " %5" PRIu64 " %6" PRIu64 " %6s %7.0f %10.1f %10.3f %5.1f%%  %s\n",
-            key->format, key->m, row->n, key->k, batch, row->products,
-            row->seconds / row->products * 1e6, row->seconds * 1e3, 100 * row->seconds / total,
-            row->route);
+    /* An engine's dispatches have a name alone. */
+    if (key->m)
+        snprintf(shape, sizeof shape, "%-16s %6" PRIu64 " %5" PRIu64 " %6" PRIu64 " %6s",
+                 key->format, key->m, row->n, key->k, batch);
+    fprintf(stderr, "%-43s %7.0f %10.1f %10.3f %5.1f%%  %s\n", key->m ? shape : key->format,
+            row->products, row->seconds / row->products * 1e6, row->seconds * 1e3,
+            100 * row->seconds / total, row->route);
 }
 
 static void print_table(pm_profile *profile, const char *device) {

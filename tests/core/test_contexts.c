@@ -107,6 +107,9 @@ static void options_add_to_the_environment(void **state) {
     const pm_settings *settings = &f->context->settings;
     const pm_limits want = {4096, 50, 7, UINT64_MAX, UINT64_MAX};
     assert_memory_equal(&settings->limits, &want, sizeof want);
+    pm_device_limits told = PM_INIT(pm_device_limits);
+    ASSERT_OK(f, pm_context_limits(f->context, &told, &f->error));
+    assert_int_equal(told.allocation, 4096);
     char features[32];
     pm_features_print(settings->disabled, features, sizeof features);
     assert_string_equal(features, "matrix,subgroup");

@@ -199,6 +199,33 @@ static void the_engines_commands_replay_with_new_inputs(void **state) {
     }
 }
 
+static void count_call(void *calls, void *command_buffer) {
+    assert_non_null(command_buffer);
+    ++*(int *)calls;
+}
+
+/* tests/plugin has real dispatches between products. */
+static void an_engines_dispatches_are_written_once_for_many_submissions(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    pm_recording *recording = fixture_recording(f);
+    int calls = 0;
+    pm_vulkan_dispatches own = {sizeof own, .user = &calls};
+    ASSERT_FAILS(f, pm_vulkan_record_dispatches(recording, &own, &f->error), PM_ERROR_ARGUMENT,
+                 "write is NULL");
+    own.write = count_call;
+    own.estimated_seconds = -1;
+    ASSERT_FAILS(f, pm_vulkan_record_dispatches(recording, &own, &f->error), PM_ERROR_ARGUMENT,
+                 "estimated_seconds is -1");
+    own.estimated_seconds = 0;
+    ASSERT_OK(f, pm_vulkan_record_dispatches(recording, &own, &f->error));
+    fixture_run(f, recording);
+    fixture_run(f, recording);
+    assert_int_equal(calls, 1);
+    ASSERT_OK(f, pm_vulkan_record_dispatches(recording, &own, &f->error));
+    fixture_run(f, recording);
+    assert_int_equal(calls, 3);
+}
+
 /* The second context reads the first one's x, and goes before it. */
 static void two_contexts_share_the_librarys_device(void **state) {
     fixture *first = fixture_open(state, NULL);
@@ -240,6 +267,7 @@ int main(void) {
         WITH_ENGINE(a_product_lives_in_the_engines_buffer),
         WITH_ENGINE(a_range_past_the_engines_buffer_is_refused),
         WITH_ENGINE(the_engines_commands_replay_with_new_inputs),
+        ON_VULKAN(an_engines_dispatches_are_written_once_for_many_submissions),
         ON_VULKAN(two_contexts_share_the_librarys_device),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

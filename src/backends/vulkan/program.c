@@ -87,6 +87,7 @@ static uint64_t arrange(const pm_vk_device *device, pm_program *program) {
 }
 
 static pm_status bind_step(pm_vk_device *device, Address scratch, step *own, pm_error *error) {
+    if (own->job->engine.write) return PM_OK;
     pm_vk_launch_bind(own->job, scratch + own->prepared_at, scratch + own->partials_at,
                       &own->launch);
     bool runs[PM_VK_PHASES] = {own->prepares, true, own->launch.partial_bytes > 0};
@@ -113,6 +114,20 @@ static void write_timestamp(const pm_vk_device *device, VkCommandBuffer commands
                                      program->timestamps, (uint32_t)index);
 }
 
+static bool takes_part(const step *own, pm_vk_phase phase) {
+    return own->job->engine.write ? phase == PM_VK_MAIN : own->pipelines[phase] != VK_NULL_HANDLE;
+}
+
+static void encode_phase(const pm_vk_device *device, VkCommandBuffer commands, const step *own,
+                         pm_vk_phase phase) {
+    const pm_vk_dispatch *dispatch = &own->launch.phases[phase];
+    if (own->job->engine.write)
+        own->job->engine.write(own->job->engine.user, commands);
+    else
+        pm_vk_encode_dispatch(device, commands, own->pipelines[phase], &dispatch->arguments,
+                              dispatch->grid);
+}
+
 /* `profiled` is the steps' program if each wave is to be timed, or else NULL. */
 static void encode_steps(const pm_vk_device *device, VkCommandBuffer commands, const step *first,
                          const step *end, const pm_program *profiled) {
@@ -123,13 +138,11 @@ static void encode_steps(const pm_vk_device *device, VkCommandBuffer commands, c
         for (pm_vk_phase phase = 0; phase < PM_VK_PHASES; phase++) {
             bool has_begun = false;
             for (const step *own = wave; own < next; own++) {
-                if (!own->pipelines[phase]) continue;
+                if (!takes_part(own, phase)) continue;
                 if (!has_begun && !is_ordered) pm_vk_compute_barrier(device, commands);
                 has_begun = true;
                 is_ordered = false;
-                const pm_vk_dispatch *dispatch = &own->launch.phases[phase];
-                pm_vk_encode_dispatch(device, commands, own->pipelines[phase], &dispatch->arguments,
-                                      dispatch->grid);
+                encode_phase(device, commands, own, phase);
             }
         }
         if (profiled)
@@ -181,6 +194,7 @@ static pm_status build(pm_vk_device *device, const pm_job *jobs, pm_program *pro
         step *own = &program->steps[i];
         own->job = &jobs[i];
         program->expected_seconds += jobs[i].estimated_seconds;
+        if (jobs[i].engine.write) continue;
         const pm_vk_tile *tile = jobs[i].route ? jobs[i].route->parameters : NULL;
         const char *declined = pm_vk_launch_plan(device, tile, own->job, &own->launch);
         if (declined) return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "on Vulkan, %s", declined);
