@@ -157,3 +157,38 @@ def test_damage_is_named(tmp_path, cause):
     message = fails("inspect", tmp_path / "model.safetensors")
     assert "model.safetensors" in message
     assert cause in message
+
+
+NAMES = ['"\\/\b\f\n\r\t', "é€😀", "\x7f\x80\u07ff\u0800\uffff\U00010000\U0010ffff", "{[,:]}"]
+
+
+@pytest.mark.parametrize("escaped", [False, True])
+def test_names_are_read_as_python_wrote_them(tmp_path, escaped):
+    header = json.dumps({name: entry() for name in NAMES}, ensure_ascii=escaped, indent="\t")
+    (tmp_path / "m").write_bytes(raw(header.replace("/", "\\/")))
+    assert set(tensors_of(tmp_path / "m")) == set(NAMES)
+
+
+def test_lone_surrogates_and_equal_keys(tmp_path):
+    good, bad = json.dumps(entry()), json.dumps(entry(dtype="I64", shape=[1]))
+    header = rf'{{"w": {bad}, "\uD83D\u0041\ude00": {good}, "w": {good}}}'
+    (tmp_path / "m").write_bytes(raw(header))
+    problems = {name: tensor["problem"] for name, tensor in tensors_of(tmp_path / "m").items()}
+    assert problems == {"w": None, "\ufffdA\ufffd": None}
+
+
+VALID = ["-0.5e-3", "1E+9", "-Infinity", "NaN", "null", "[true,false,[],{}]", '"\\u0000"', "9" * 30]
+INVALID = ["01", "1.", ".5", "+1", "1e", "-", "tru", "[1,]", "[,1]", "[1 2]", '{"a":1,}', "{1:2}"]
+INVALID += ['"\\x"', '"\\u12g4"', '"a\nb"', "'a'", "1 // note"]
+
+
+@pytest.mark.parametrize("value", VALID + INVALID)
+def test_json_is_valid_where_python_says_so(tmp_path, value):
+    header = f'{{"__metadata__": {value}, "w": {json.dumps(entry())}}}'
+    (tmp_path / "m").write_bytes(raw(header))
+    try:
+        json.loads(header)
+    except ValueError:
+        assert "invalid JSON" in fails("inspect", tmp_path / "m")
+    else:
+        assert list(tensors_of(tmp_path / "m")) == ["w"]

@@ -81,7 +81,7 @@ def build(target: str, program: Path) -> None:
     sources = [str(path) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
     compiler = os.environ.get("FUZZ_CC", "clang")
     # Recent kernels may load a position-independent program where an older ASan keeps its heap.
-    libraries = ["-no-pie", "-ljson-c", "-lm"]
+    libraries = ["-no-pie", "-lm"]
     subprocess.run([compiler, *FLAGS, *sources, *libraries, "-o", program], cwd=ROOT, check=True)
 
 
