@@ -104,6 +104,10 @@ endif()
 add_custom_target(packmul_products)
 add_dependencies(packmul_products packmul packmul_static packmul_command)
 
+if(NOT APPLE)
+  include(integrations/ggml/plugin.cmake)
+endif()
+
 file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
 foreach(source IN LISTS example_sources)
   get_filename_component(name ${source} NAME_WE)

@@ -1,0 +1,134 @@
+/* ggml's tables for a device's buffers and their type. */
+#include "storage.h"
+
+static storage *ours(gg_buffer *buffer) { return fields_of(buffer)->context; }
+
+static range part_of(const gg_tensor *tensor, size_t offset, size_t size) {
+    return (range){tensor->data + offset, tensor->data + offset + size};
+}
+
+static void free_buffer(gg_buffer *buffer) {
+    device *own = ours(buffer)->device;
+    if (!device_enter(own)) return;
+    storage_destroy(ours(buffer));
+    device_leave_for_good(own);
+}
+
+static void *get_base(gg_buffer *buffer) { return ours(buffer)->base; }
+
+/* Packing a model's matrix as it arrives saves reading it back at its first product. Those of f32
+ * are small, and as often something else than a product's weight. */
+static bool is_packed_on_arrival(gg_buffer *buffer, const gg_tensor *tensor, size_t size) {
+    return fields_of(buffer)->usage == GG_USAGE_WEIGHTS && tensor->type != GG_F32 &&
+           size == ggml.tensor_bytes(tensor) && is_whole_weight(tensor) &&
+           can_pack_in_place(ours(buffer)->device, tensor);
+}
+
+static void write_tensor(gg_buffer *buffer, gg_tensor *tensor, const void *data, size_t offset,
+                         size_t size) {
+    storage *self = ours(buffer);
+    if (!device_enter(self->device)) return;
+    pm_error error;
+    pm_status status = is_packed_on_arrival(buffer, tensor, size)
+                           ? storage_write_packed(self, tensor, data, &error)
+                           : storage_write(self, part_of(tensor, offset, size), data, 0, &error);
+    device_note(self->device, status, &error);
+    device_leave(self->device);
+}
+
+static void fill_range(storage *self, range place, uint8_t value) {
+    if (!device_enter(self->device)) return;
+    pm_error error;
+    device_note(self->device, storage_write(self, place, NULL, value, &error), &error);
+    device_leave(self->device);
+}
+
+static void fill_tensor(gg_buffer *buffer, gg_tensor *tensor, uint8_t value, size_t offset,
+                        size_t size) {
+    fill_range(ours(buffer), part_of(tensor, offset, size), value);
+}
+
+static void clear_buffer(gg_buffer *buffer, uint8_t value) {
+    storage *self = ours(buffer);
+    fill_range(self, (range){self->base, self->base + fields_of(buffer)->size}, value);
+}
+
+static void read_tensor(gg_buffer *buffer, const gg_tensor *tensor, void *data, size_t offset,
+                        size_t size) {
+    storage *self = ours(buffer);
+    if (!device_enter(self->device)) return;
+    pm_error error;
+    pm_status status = storage_read(self, part_of(tensor, offset, size), data, &error);
+    /* NaNs, which nobody takes for a result. */
+    if (status != PM_OK) memset(data, 0xff, size);
+    device_note(self->device, status, &error);
+    device_leave(self->device);
+}
+
+static gg_buffer *wrap_storage(gg_buffer_type *type, storage *self, size_t size) {
+    typedef gg_buffer *version_2(gg_buffer_type *, gg_buffer_calls_2, void *, size_t);
+    typedef gg_buffer *version_3(gg_buffer_type *, gg_buffer_calls_3, void *, size_t);
+    gg_buffer_calls_3 calls = {.older = {.free = free_buffer,
+                                         .base = get_base,
+                                         .fill = fill_tensor,
+                                         .write = write_tensor,
+                                         .read = read_tensor,
+                                         .clear = clear_buffer}};
+    if (ggml.interface_version == 2)
+        return ((version_2 *)ggml.new_buffer)(type, calls.older, self, size);
+    return ((version_3 *)ggml.new_buffer)(type, calls, self, size);
+}
+
+static device *device_of(gg_buffer_type *type) {
+    return (device *)((char *)type - offsetof(device, buffer_type));
+}
+
+static gg_buffer *allocate(gg_buffer_type *type, size_t size) {
+    device *own = device_of(type);
+    if (!device_enter(own)) return NULL;
+    storage *created = NULL;
+    pm_error error;
+    if (storage_create(own, size, &created, &error) == PM_OK)
+        own->users++;
+    else
+        device_log_error(own, &error);
+    device_leave(own);
+    return created ? wrap_storage(type, created, size) : NULL;
+}
+
+static const char *get_name(gg_buffer_type *type) { return device_of(type)->name; }
+
+static size_t get_alignment(gg_buffer_type *type) {
+    (void)type;
+    return PM_WEIGHT_ALIGNMENT;
+}
+
+/* Kernels take a tensor's address, so a buffer must be one allocation. */
+static size_t get_largest_buffer(gg_buffer_type *type) {
+    device *own = device_of(type);
+    if (!device_enter(own)) return SIZE_MAX;
+    size_t largest = own->limits.allocation;
+    device_leave(own);
+    return largest;
+}
+
+static size_t get_room_for(gg_buffer_type *type, const gg_tensor *tensor) {
+    device *own = device_of(type);
+    if (!is_quantized(tensor) || !device_enter(own)) return ggml.tensor_bytes(tensor);
+    size_t room = storage_room_for(own, tensor);
+    device_leave(own);
+    return room;
+}
+
+#define BUFFER_TYPE_OF(self)                                                                       \
+    {                                                                                              \
+        .name = get_name, .allocate = allocate, .alignment = get_alignment,                        \
+        .largest_buffer = get_largest_buffer, .room_for = get_room_for, .device = &(self)->theirs  \
+    }
+
+void buffer_type_describe(device *self) {
+    if (ggml.interface_version == 2)
+        self->buffer_type.version_2 = (gg_buffer_type_2)BUFFER_TYPE_OF(self);
+    else
+        self->buffer_type.version_3 = (gg_buffer_type_3)BUFFER_TYPE_OF(self);
+}

@@ -1,0 +1,100 @@
+/* One of the devices that the plug-in offers to ggml. */
+#ifndef PLUGIN_DEVICE_H
+#define PLUGIN_DEVICE_H
+
+#include "tensor.h"
+
+#include <pthread.h>
+
+typedef struct device device;
+typedef struct storage storage;
+
+/* What ggml calls a back end: one user's way to compute on a device. */
+typedef struct stream {
+    gg_backend theirs;
+    device *device;
+    int threads;             /* as ggml sets them; 0 until it does */
+    pm_recording *recording; /* the CPU's */
+} stream;
+
+/* How the CPU and a GPU differ. */
+typedef struct device_kind {
+    pm_parallel_for_fn parallel_for; /* or NULL */
+    bool reads_host_memory;
+    bool (*supports)(device *, const gg_tensor *node); /* of a node that is not passive */
+    pm_status (*compute)(stream *, const gg_graph *, pm_error *);
+    void (*optimize)(gg_backend *, gg_graph *); /* or NULL */
+
+    /* The rest is NULL for the CPU. All are called with the lock held. */
+    pm_status (*open)(device *, pm_error *); /* `close` follows it, also if it fails */
+    void (*close)(device *);
+    uint64_t (*free_bytes)(device *);
+    /* Lets go of all recorded work, since buffers or weights that it may use are changing. */
+    void (*forget)(device *);
+    /* Whether it has taken on a write, for later. NULL `data` stands for `value` in every byte. */
+    bool (*defer_write)(storage *, uint64_t offset, const void *data, uint8_t value, uint64_t size);
+    pm_status (*finish_writes)(device *, pm_error *);
+} device_kind;
+
+struct device {
+    gg_device theirs;
+    gg_device twin; /* the same with ggml's CPU buffers: see stream.c */
+    union {
+        gg_buffer_type_2 version_2;
+        gg_buffer_type_3 version_3;
+    } buffer_type;
+    const device_kind *kind;
+    int type;
+    char name[32], id[32], description[256];
+    char bus_id[16];  /* empty if it is unknown */
+    bool is_repeated; /* an earlier device is on the same card */
+    uint64_t total_bytes;
+
+    /* Guards all that follows, and the device's storage. */
+    pthread_mutex_t lock;
+    pm_context *context; /* NULL while it is closed */
+    pm_device_limits limits;
+    size_t users; /* buffers and streams */
+    uint64_t allocated_bytes;
+    /* ggml's reads and writes return no status. If one fails, all graphs fail with its error until
+     * the last user has gone. */
+    pm_error failure;
+    struct gpu *gpu;
+};
+
+extern const device_kind cpu_kind, gpu_kind;
+
+void device_describe(device *self, const device_kind *kind, const pm_device_info *info,
+                     gg_registry *registry);
+
+/* Locks the device, and opens it if it is closed. If that fails, it is logged and nothing is held.
+ */
+bool device_enter(device *self);
+void device_leave(device *self);
+/* The same for a user that is done with the device. */
+void device_leave_for_good(device *self);
+/* Logs a failure that cannot be returned, and keeps it for the next graph. */
+void device_note(device *self, pm_status status, const pm_error *error);
+void device_log_error(const device *self, const pm_error *error);
+
+static inline gg_buffer_type *buffer_type_of(device *self) {
+    return (gg_buffer_type *)&self->buffer_type;
+}
+
+/* Whether the tensor is in a buffer of this device. llama.cpp asks with an empty one, too. */
+static inline bool is_on(device *self, const gg_tensor *tensor) {
+    const gg_buffer *buffer = owner_of(tensor)->buffer;
+    return buffer && fields_of(buffer)->type == buffer_type_of(self);
+}
+
+/* buffer.c */
+void buffer_type_describe(device *self);
+
+/* stream.c */
+gg_backend *stream_start(gg_device *theirs, const char *parameters);
+void stream_set_threads(gg_backend *theirs, int threads);
+
+/* rivals.c. Takes other back ends off the cards of these devices. */
+void unload_rivals(device *devices, size_t count);
+
+#endif

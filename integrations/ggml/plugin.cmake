@@ -1,0 +1,15 @@
+# libggml-packmul.so, the back end that llama.cpp loads from $GGML_BACKEND_PATH. It holds its own
+# copy of the library, and finds ggml's functions at run time.
+set(plugin ${CMAKE_CURRENT_LIST_DIR})
+file(GLOB plugin_sources CONFIGURE_DEPENDS ${plugin}/*.c)
+add_library(ggml_packmul MODULE ${plugin_sources})
+set_target_properties(ggml_packmul PROPERTIES OUTPUT_NAME ggml-packmul C_VISIBILITY_PRESET hidden
+                                              LINK_DEPENDS ${plugin}/exports.map)
+target_include_directories(ggml_packmul PRIVATE ${plugin})
+target_link_libraries(ggml_packmul PRIVATE packmul_static)
+# ggml may close it while OpenMP's threads, or buffers of a static model, still need its code.
+target_link_options(ggml_packmul PRIVATE LINKER:--version-script=${plugin}/exports.map
+                                         LINKER:-z,nodelete)
+# With the shared OpenMP library, so that it has the same threads as ggml.
+target_compile_options(ggml_packmul PRIVATE ${openmp_flags})
+add_dependencies(packmul_products ggml_packmul)

@@ -1,0 +1,247 @@
+#include "product.h"
+
+bool fits_a_view(const gg_tensor *tensor) {
+    size_t element = ggml.type_size(tensor->type);
+    for (int axis = 1; axis < GG_AXES; axis++) {
+        if (tensor->ne[axis] == 1) continue;
+        size_t stride = tensor->nb[axis];
+        if (stride % element != 0 || stride / element > UINT32_MAX || stride == 0) return false;
+    }
+    return has_dense_rows(tensor) && tensor->ne[0] <= INT32_MAX && row_count(tensor) <= INT32_MAX;
+}
+
+static bool can_be_packed(device *own, const gg_tensor *weight) {
+    bool is_elsewhere = owner_of(weight)->buffer && !is_on(own, weight);
+    return is_whole_weight(weight) && !is_elsewhere;
+}
+
+bool product_is_supported(device *own, const gg_tensor *node) {
+    const gg_tensor *weight = node->src[0], *x = node->src[1], *ids = node->src[2];
+    if (node->type != GG_F32 || !is_float(x) || weight->ne[0] == 0) return false;
+    if (element_count(node) > 0 && !(fits_a_view(node) && fits_a_view(x))) return false;
+    if (op_of(node) == OP_MUL_MAT)
+        return has_at_most(node, 2, 4) &&
+               (can_be_packed(own, weight) || (is_float(weight) && fits_a_view(weight)));
+    return has_at_most(node, 3, 4) && can_be_packed(own, weight) && has_dense_rows(ids) &&
+           (x->ne[1] == 1 || x->ne[1] == ids->ne[0]);
+}
+
+bool gather_is_supported(const gg_tensor *node) {
+    const gg_tensor *weight = node->src[0], *ids = node->src[1];
+    return is_whole_weight(weight) && weight->ne[2] * weight->ne[3] == 1 && is_float(node) &&
+           is_contiguous(node) && ids->type == GG_I32 && has_dense_rows(ids) &&
+           has_at_most(node, 2, 0);
+}
+
+/* ---- The form of each tensor ---- */
+
+static bool must_be_packed(const gg_tensor *node) {
+    if (op_of(node) == OP_GET_ROWS) return is_quantized(node->src[0]) && gather_is_supported(node);
+    return op_of(node) == OP_MUL_MAT_ID ||
+           (op_of(node) == OP_MUL_MAT && is_quantized(node->src[0]));
+}
+
+static bool may_be_packed(const gg_tensor *node) {
+    return is_product(node) || (op_of(node) == OP_GET_ROWS && gather_is_supported(node));
+}
+
+bool reads_packed(device *own, const gg_tensor *node) {
+    if (!may_be_packed(node)) return false;
+    const storage *home = storage_of(own, node->src[0]);
+    return must_be_packed(node) ||
+           (home && is_contiguous(node->src[0]) && storage_find(home, node->src[0]));
+}
+
+/* The i-th tensor that a node uses as ggml lays it out, or NULL. It is the node itself at -1. */
+static const gg_tensor *plain_operand(device *own, const gg_tensor *node, int i) {
+    if (i < 0) return node;
+    return i == 0 && reads_packed(own, node) ? NULL : node->src[i];
+}
+
+static bool is_used_plain(device *own, const gg_graph *graph, const gg_tensor *weight) {
+    for (int n = 0; n < graph->node_count; n++) {
+        for (int i = -1; i < FIRST_PIN && has_work(graph->nodes[n]); i++) {
+            const gg_tensor *tensor = plain_operand(own, graph->nodes[n], i);
+            if (tensor && owner_of(tensor)->buffer == owner_of(weight)->buffer &&
+                ranges_overlap(range_of(tensor), range_of(weight)))
+                return true;
+        }
+    }
+    return false;
+}
+
+static pm_status unpack_operands(device *own, const gg_tensor *node, pm_error *error) {
+    for (int i = -1; i < FIRST_PIN; i++) {
+        const gg_tensor *tensor = plain_operand(own, node, i);
+        storage *home = tensor ? storage_of(own, tensor) : NULL;
+        if (home && home->packed_count) TRY(storage_unpack(home, range_of(tensor), error));
+    }
+    return PM_OK;
+}
+
+/* In a buffer for results, a graph's later nodes may take over the weight's memory. */
+static pm_status pack_weight(device *own, const gg_graph *graph, const gg_tensor *weight,
+                             pm_error *error) {
+    storage *home = storage_of(own, weight);
+    if (!home || storage_find(home, weight) || !can_pack_in_place(own, weight) ||
+        fields_of(owner_of(weight)->buffer)->usage == GG_USAGE_COMPUTE ||
+        is_used_plain(own, graph, weight))
+        return PM_OK;
+    return storage_pack(home, weight, error);
+}
+
+pm_status prepare_tensors(device *own, const gg_graph *graph, pm_error *error) {
+    for (int n = 0; n < graph->node_count; n++) {
+        if (has_work(graph->nodes[n])) TRY(unpack_operands(own, graph->nodes[n], error));
+    }
+    for (int n = 0; n < graph->node_count; n++) {
+        const gg_tensor *node = graph->nodes[n];
+        if (has_work(node) && must_be_packed(node))
+            TRY(pack_weight(own, graph, node->src[0], error));
+    }
+    return PM_OK;
+}
+
+/* ---- Recording ---- */
+
+/* The handles that one call makes, and releases once the recording holds them. */
+typedef struct operands {
+    recorder *recorder;
+    pm_buffer *wrapped[MOST_SIDE_BY_SIDE * 6];
+    pm_weight *copies[MOST_SIDE_BY_SIDE * 2];
+    size_t wrapped_count, copy_count;
+} operands;
+
+static void release_operands(operands *self) {
+    for (size_t i = 0; i < self->wrapped_count; i++) pm_buffer_release(self->wrapped[i]);
+    for (size_t i = 0; i < self->copy_count; i++) pm_weight_release(self->copies[i]);
+}
+
+static pm_status weight_of(operands *self, const gg_tensor *tensor, const pm_weight **weight,
+                           pm_error *error) {
+    device *own = self->recorder->device;
+    const storage *home = storage_of(own, tensor);
+    *weight = home ? storage_find(home, tensor) : NULL;
+    if (*weight) return PM_OK;
+    TRY(storage_pack_copy(own, tensor, &self->copies[self->copy_count], error));
+    *weight = self->copies[self->copy_count++];
+    self->recorder->holds_copies = true;
+    return PM_OK;
+}
+
+/* An absent tensor gives an absent view. */
+static pm_status view_of(operands *self, const gg_tensor *tensor, pm_view *view, pm_error *error) {
+    if (!tensor) return PM_OK;
+    size_t element = ggml.type_size(tensor->type), strides[GG_AXES];
+    for (int axis = 1; axis < GG_AXES; axis++)
+        strides[axis] = tensor->ne[axis] > 1 ? tensor->nb[axis] / element : 0;
+    *view = (pm_view){.row_stride = strides[1],
+                      .batch_stride = {strides[2], strides[3]},
+                      .type = tensor->type == GG_F16    ? PM_F16
+                              : tensor->type == GG_BF16 ? PM_BF16
+                                                        : PM_F32};
+    device *own = self->recorder->device;
+    const storage *home = storage_of(own, tensor);
+    if (home) {
+        view->buffer = home->buffer;
+        view->offset = (uint64_t)(tensor->data - home->base);
+        return PM_OK;
+    }
+    TRY(pm_buffer_wrap(own->context, tensor->data, ggml.tensor_bytes(tensor), &view->buffer,
+                       error));
+    self->wrapped[self->wrapped_count++] = view->buffer;
+    return PM_OK;
+}
+
+static pm_status ids_of(operands *self, const gg_tensor *tensor, pm_indices *ids, pm_error *error) {
+    pm_view view;
+    TRY(view_of(self, tensor, &view, error));
+    *ids = (pm_indices){view.buffer, view.offset, view.row_stride};
+    return PM_OK;
+}
+
+/* Since ggml 1.0 a node may say how far x can be rounded. Sums are f32 whatever it says. */
+static pm_precision precision_of(const gg_tensor *node) {
+    enum { ROUNDING_OF_X = 3, TO_F32 = 10, TO_F16 = 20 };
+    int32_t least = node->parameters[ROUNDING_OF_X];
+    if (least == 0 || least > TO_F16) return PM_PRECISION_DEFAULT;
+    return least == TO_F32 ? PM_PRECISION_F32 : PM_PRECISION_F16;
+}
+
+/* The result with the axes of the product's node. */
+static gg_tensor unpermuted_result(const product *from) {
+    gg_tensor y = *from->result;
+    memcpy(y.ne, from->node->ne, sizeof y.ne);
+    for (int axis = 0; axis < GG_AXES; axis++) {
+        y.nb[axis] = ggml.type_size(y.type);
+        for (int inner = 0; inner < from->permuted->parameters[axis]; inner++)
+            y.nb[axis] *= (size_t)from->permuted->ne[inner];
+    }
+    return y;
+}
+
+/* With experts, ggml's axis 1 is the slots and its axis 2 the tokens. */
+static void put_tokens_in_rows(pm_view *view) {
+    *view = (pm_view){
+        view->buffer, view->offset, view->batch_stride[0], {view->row_stride}, view->type};
+}
+
+static pm_status describe_product(operands *self, const product *from, pm_product *to,
+                                  pm_error *error) {
+    const gg_tensor *node = from->node, *weight = node->src[0];
+    *to = (pm_product){.struct_size = sizeof *to, .precision = precision_of(node)};
+    if (reads_packed(self->recorder->device, node)) {
+        TRY(weight_of(self, weight, &to->weight, error));
+    } else {
+        TRY(view_of(self, weight, &to->unpacked, error));
+        to->unpacked_k = (uint64_t)weight->ne[0];
+        to->unpacked_m = (uint64_t)weight->ne[1];
+    }
+    if (from->gate) TRY(weight_of(self, from->gate->src[0], &to->gate, error));
+    gg_tensor y = from->permuted ? unpermuted_result(from) : *from->result;
+    TRY(view_of(self, node->src[1], &to->x, error));
+    TRY(view_of(self, &y, &to->y, error));
+    TRY(view_of(self, from->bias, &to->bias, error));
+    TRY(view_of(self, from->residual, &to->residual, error));
+    if (op_of(node) == OP_MUL_MAT_ID) {
+        to->batch[0] = (uint64_t)node->ne[1];
+        to->n = (uint64_t)node->ne[2];
+        put_tokens_in_rows(&to->x);
+        put_tokens_in_rows(&to->y);
+        return ids_of(self, node->src[2], &to->experts, error);
+    }
+    to->n = (uint64_t)node->ne[1];
+    for (int axis = 0; axis < 2; axis++) {
+        to->batch[axis] = (uint64_t)node->ne[2 + axis];
+        to->weight_batch[axis] = (uint64_t)weight->ne[2 + axis];
+    }
+    return PM_OK;
+}
+
+pm_status record_products(recorder *self, const product *products, size_t count, pm_error *error) {
+    operands made = {.recorder = self};
+    pm_product described[MOST_SIDE_BY_SIDE];
+    const pm_product *list[MOST_SIDE_BY_SIDE];
+    pm_status status = PM_OK;
+    for (size_t i = 0; i < count && status == PM_OK; i++) {
+        status = describe_product(&made, &products[i], &described[i], error);
+        list[i] = &described[i];
+        /* The library prepares x once only if it is in the same buffer. */
+        if (i > 0 && products[i].node->src[1] == products[i - 1].node->src[1])
+            described[i].x.buffer = described[i - 1].x.buffer;
+    }
+    if (status == PM_OK) status = pm_record_products(self->recording, list, count, error);
+    release_operands(&made);
+    return status;
+}
+
+pm_status record_gather(recorder *self, const gg_tensor *node, pm_error *error) {
+    operands made = {.recorder = self};
+    pm_gather gather = {.struct_size = sizeof gather, .n = (uint64_t)node->ne[1]};
+    pm_status status = weight_of(&made, node->src[0], &gather.weight, error);
+    if (status == PM_OK) status = ids_of(&made, node->src[1], &gather.ids, error);
+    if (status == PM_OK) status = view_of(&made, node, &gather.y, error);
+    if (status == PM_OK) status = pm_record_gather(self->recording, &gather, error);
+    release_operands(&made);
+    return status;
+}

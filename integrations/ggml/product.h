@@ -1,0 +1,42 @@
+/* ggml's MUL_MAT, MUL_MAT_ID and GET_ROWS of a weight, as calls of the library. */
+#ifndef PLUGIN_PRODUCT_H
+#define PLUGIN_PRODUCT_H
+
+#include "storage.h"
+
+/* A product, with what has been fused into it. All but `node` and `result` may be NULL. */
+typedef struct product {
+    const gg_tensor *node;
+    const gg_tensor *bias, *residual;
+    const gg_tensor *gate;     /* a product of the same x, which passes through SiLU */
+    const gg_tensor *result;   /* with as many elements as `node` */
+    const gg_tensor *permuted; /* a PERMUTE of `node`, in whose order `result` is contiguous */
+} product;
+
+/* Enough for Q, K and V, twice over. */
+enum { MOST_SIDE_BY_SIDE = 6 };
+
+/* Where products are recorded. The device's lock must be held. */
+typedef struct recorder {
+    device *device;
+    pm_recording *recording;
+    /* Set when a weight had to be copied, so that the recording would miss changes to it. */
+    bool holds_copies;
+} recorder;
+
+/* Whether the library can address the tensor's rows. */
+bool fits_a_view(const gg_tensor *tensor);
+bool product_is_supported(device *own, const gg_tensor *node);
+bool gather_is_supported(const gg_tensor *node);
+/* Whether the node's first source is read in packed form. */
+bool reads_packed(device *own, const gg_tensor *node);
+
+/* Puts each tensor of the graph in the form that it is read in. It comes before any recording,
+ * because a change of form makes the device forget its recorded work. */
+pm_status prepare_tensors(device *own, const gg_graph *graph, pm_error *error);
+
+/* None of them may write what another reads or writes. */
+pm_status record_products(recorder *self, const product *products, size_t count, pm_error *error);
+pm_status record_gather(recorder *self, const gg_tensor *node, pm_error *error);
+
+#endif

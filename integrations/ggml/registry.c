@@ -1,0 +1,138 @@
+/* The way in: which devices the plug-in offers, by $PACKMUL_DEVICE. */
+#include "device.h"
+
+enum { MOST_DEVICES = 16 }; /* llama.cpp's own limit */
+
+static device devices[MOST_DEVICES];
+static size_t device_count;
+
+static const char *get_name(gg_registry *self) {
+    (void)self;
+    return "Packmul";
+}
+
+static size_t get_device_count(gg_registry *self) {
+    (void)self;
+    return device_count;
+}
+
+static gg_device *get_device(gg_registry *self, size_t index) {
+    (void)self;
+    return index < device_count ? &devices[index].theirs : NULL;
+}
+
+static void *get_function(gg_registry *self, const char *name) {
+    (void)self;
+    return strcmp(name, "ggml_backend_set_n_threads") == 0 ? (void *)stream_set_threads : NULL;
+}
+
+static gg_registry registry = {.name = get_name,
+                               .device_count = get_device_count,
+                               .device = get_device,
+                               .function = get_function};
+
+/* Why the plug-in cannot use a device, or NULL. */
+static const char *problem_of(const pm_device_info *info) {
+    if (!info->usable) return info->note;
+    if (info->kind == PM_DEVICE_CPU) return NULL;
+    if (strcmp(info->backend, "vulkan") != 0) return "the plug-in runs on Vulkan or on the CPU";
+    return strstr(info->features, "subgroup") ? NULL : "the plug-in needs the feature \"subgroup\"";
+}
+
+static void offer(const pm_device_info *info) {
+    if (device_count == MOST_DEVICES) return;
+    device *self = &devices[device_count];
+#ifdef PLUGIN_HAS_GPU
+    device_describe(self, info->kind == PM_DEVICE_CPU ? &cpu_kind : &gpu_kind, info, &registry);
+#else
+    device_describe(self, &cpu_kind, info, &registry);
+#endif
+    snprintf(self->name, sizeof self->name,
+             info->kind == PM_DEVICE_CPU ? "PackmulCPU" : "Packmul%zu", device_count);
+    for (size_t i = 0; i < device_count; i++) self->is_repeated |= !strcmp(devices[i].id, self->id);
+    device_count++;
+}
+
+static pm_device_info info_at(const pm_device_list *list, size_t index) {
+    pm_device_info info = PM_INIT(pm_device_info);
+    pm_device_list_get(list, index, &info, NULL);
+    return info;
+}
+
+static void offer_all(const pm_device_list *list, pm_device_kind kind) {
+    for (size_t i = 0; i < pm_device_list_count(list); i++) {
+        pm_device_info info = info_at(list, i);
+        if (info.kind != kind) continue;
+        if (problem_of(&info))
+            ggml.log(GG_LOG_WARNING, "packmul: passing over %s: %s\n", info.name,
+                     problem_of(&info));
+        else
+            offer(&info);
+    }
+}
+
+static pm_status offer_by_id(const pm_device_list *list, const char *id, int length,
+                             pm_error *error) {
+    for (size_t i = 0; i < pm_device_list_count(list); i++) {
+        pm_device_info info = info_at(list, i);
+        if (info.kind == PM_DEVICE_CPU || strncmp(info.id, id, (size_t)length) != 0 ||
+            info.id[length])
+            continue;
+        if (problem_of(&info))
+            return FAIL(error, PM_ERROR_NO_DEVICE, "%s cannot be used: %s", info.id,
+                        problem_of(&info));
+        offer(&info);
+        return PM_OK;
+    }
+    return FAIL(error, PM_ERROR_NO_DEVICE,
+                "PACKMUL_DEVICE names \"%.*s\". It takes auto, cpu, vulkan, or GPUs as `packmul "
+                "devices` lists them, such as vulkan:0,vulkan:1",
+                length, id);
+}
+
+static pm_status choose(const pm_device_list *list, const char *wanted, pm_error *error) {
+    bool is_auto = strcmp(wanted, "auto") == 0, is_vulkan = strcmp(wanted, "vulkan") == 0;
+    if (is_auto || is_vulkan) {
+        offer_all(list, PM_DEVICE_DISCRETE_GPU);
+        offer_all(list, PM_DEVICE_INTEGRATED_GPU);
+        if (device_count == 0) offer_all(list, is_auto ? PM_DEVICE_CPU : PM_DEVICE_SOFTWARE_GPU);
+        if (device_count > 0) return PM_OK;
+        return FAIL(error, PM_ERROR_NO_DEVICE,
+                    "no Vulkan device can be used; `packmul devices` says why");
+    }
+    if (strcmp(wanted, "cpu") == 0) {
+        offer_all(list, PM_DEVICE_CPU);
+        return PM_OK;
+    }
+    for (const char *id = wanted; *id; id += *id == ',') {
+        size_t length = strcspn(id, ",");
+        TRY(offer_by_id(list, id, (int)smaller(length, 64), error));
+        id += length;
+    }
+    return PM_OK;
+}
+
+static pm_status start(const void *caller, pm_error *error) {
+    TRY(host_attach(caller, error));
+    registry.interface_version = ggml.interface_version;
+    const char *wanted = getenv("PACKMUL_DEVICE");
+    pm_context_options options = {.struct_size = sizeof options, .device = "auto", .log = host_log};
+    pm_device_list *list;
+    TRY(pm_device_list_create(&options, &list, error));
+    pm_status status = choose(list, wanted && *wanted ? wanted : "auto", error);
+    pm_device_list_release(list);
+    return status;
+}
+
+/* ggml loads its back ends on one thread, and some programs have it do so twice. */
+gg_registry *ggml_backend_init(void) {
+    pm_error error;
+    if (device_count == 0 && start(__builtin_return_address(0), &error) != PM_OK) {
+        /* Not through ggml's log, which may be unknown to us, and which llama-bench silences. */
+        fprintf(stderr, "packmul: the plug-in is not used: %s\n", error.message);
+        device_count = 0;
+        return NULL;
+    }
+    if (devices->kind != &cpu_kind) unload_rivals(devices, device_count);
+    return &registry;
+}

@@ -1,0 +1,52 @@
+/* The memory behind one of ggml's buffers.
+ *
+ * To ggml it holds bytes in ggml's own layouts. A tensor that products read is packed in place, and
+ * is turned back whenever its plain bytes are needed. Everything goes by address, since a caller
+ * may describe the same bytes by views or by new tensors. The device's lock must be held. */
+#ifndef PLUGIN_STORAGE_H
+#define PLUGIN_STORAGE_H
+
+#include "device.h"
+
+typedef struct packed_tensor packed_tensor;
+
+struct storage {
+    device *device;
+    pm_buffer *buffer;
+    char *base;            /* what ggml is told: a GPU's device address, or a made-up one */
+    packed_tensor *packed; /* by address */
+    size_t packed_count;
+};
+
+/* NULL if the tensor is not in a buffer of this device. */
+storage *storage_of(device *own, const gg_tensor *tensor);
+
+pm_status storage_create(device *own, uint64_t size, storage **created, pm_error *error);
+void storage_destroy(storage *self);
+
+/* Whether the library has a format for the tensor, and it is all of a leaf of the graph. */
+bool is_whole_weight(const gg_tensor *tensor);
+/* For a whole weight: whether its room in a buffer will hold it packed. */
+bool can_pack_in_place(device *own, const gg_tensor *tensor);
+/* What a tensor takes in a buffer. */
+uint64_t storage_room_for(device *own, const gg_tensor *tensor);
+
+/* NULL `data` writes `value` to every byte. */
+pm_status storage_write(storage *self, range place, const void *data, uint8_t value,
+                        pm_error *error);
+pm_status storage_read(storage *self, range place, void *data, pm_error *error);
+/* Writes all of a tensor that can be packed in place, straight in that form. */
+pm_status storage_write_packed(storage *self, const gg_tensor *tensor, const void *data,
+                               pm_error *error);
+
+/* Turns whatever is packed there back to ggml's layout. */
+pm_status storage_unpack(storage *self, range place, pm_error *error);
+/* The tensor's weight if it is packed now, or else NULL. It belongs to the storage. */
+const pm_weight *storage_find(const storage *self, const gg_tensor *tensor);
+/* Packs, in place, a tensor that can be. */
+pm_status storage_pack(storage *self, const gg_tensor *tensor, pm_error *error);
+/* Packs a whole weight into memory of its own. It may also be in host memory. */
+pm_status storage_pack_copy(device *own, const gg_tensor *tensor, pm_weight **copy,
+                            pm_error *error);
+
+#endif
