@@ -37,6 +37,8 @@ if(PACKMUL_VULKAN_INCLUDE)
   target_include_directories(test_base SYSTEM INTERFACE ${PACKMUL_VULKAN_INCLUDE})
 endif()
 
+include(lavapipe/specializer.cmake)
+
 # Sets `result` to the test files with this extension, less those of a back end that is left out.
 function(pm_find_tests extension result)
   file(GLOB files RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS */test_*.${extension})
