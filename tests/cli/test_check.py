@@ -1,6 +1,7 @@
 """packmul check: its coverage, filters and failures, and the built-in suite on each device."""
 
 import json
+import os
 import shlex
 
 import gguf
@@ -71,6 +72,21 @@ def test_quick_covers_every_route_format_and_case_on_vulkan(default_run):
     cases = "tiles/*,hard/one-tile,hard/outlier-1e7,hard/scale-sweep,experts/invalid,batch/grouped"
     routes = ",".join(matrix_routes)
     assert_all_passed(report(*options, "--route", routes, "--case", cases, **on_lavapipe(256)))
+
+
+def test_each_kernel_on_the_driver_as_users_have_it(tmp_path):
+    """Elsewhere tests/lavapipe/ specializes the shaders. Here the driver must."""
+    require_vulkan()
+    env = {"MESA_SHADER_CACHE_DIR": str(tmp_path)}
+    if "PACKMUL_TEST_PLAIN_DRIVER" in os.environ:
+        env["VK_DRIVER_FILES"] = os.environ["PACKMUL_TEST_PLAIN_DRIVER"]
+    options = ["check", "--device", "vulkan", "--case"]
+    routes = report(*options, "gather/bf16")["routes"]
+    first_of = {route["family"]: route["name"] for route in reversed(routes)}
+    kernels = ["vector_i8", "tiled_f32", "fragment", "staged_direct"]
+    names = ",".join(first_of[family] for family in kernels if family in first_of)
+    options += ["hard/one-tile", "-n", "2", "--route", names]
+    assert_all_passed(report(*options, env=env, release=True))
 
 
 def test_a_subnormal_scale_of_normal_weights_is_not_flushed():

@@ -4,7 +4,7 @@ if(NOT PACKMUL_VULKAN_INCLUDE OR NOT EXISTS ${prefix}/lib/libvulkan_lvp.so)
   return()
 endif()
 
-add_library(lavapipe_specializer MODULE ${CMAKE_CURRENT_LIST_DIR}/specializer.c)
+add_library(lavapipe_specializer MODULE lavapipe/specializer.c lavapipe/llvm.c)
 target_include_directories(lavapipe_specializer SYSTEM PRIVATE ${PACKMUL_VULKAN_INCLUDE}
                                                                ${prefix}/include)
 # Programs without sanitizers load it too.
