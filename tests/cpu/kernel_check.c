@@ -8,12 +8,14 @@
 
 enum { TOKENS = 13 /* whole groups and a remainder, for every instruction set */ };
 
-/* Extreme data has the largest sums that a kernel's integers must hold. */
-typedef enum data_kind { RANDOM, LOWEST_CODES, HIGHEST_CODES, UNROUNDED, DATA_KINDS } data_kind;
+/* Extreme data has the largest sums that a kernel's integers must hold. HOSTILE is for kernels that
+ * fit x to those: extreme codes, and unrounded x of one sign. */
+typedef enum data_kind { RANDOM, LOWEST_CODES, HIGHEST_CODES, UNROUNDED, HOSTILE } data_kind;
 
 typedef struct trial {
     const pm_cpu_kernels *kernels;
     pm_scheme scheme;
+    pm_cpu_form form; /* for the integer kernels */
     pm_tile_plan plan;
     data_kind data;
     pm_dtype x_type;
@@ -54,17 +56,21 @@ static void make_strip(trial *t, pm_strip *strip) {
     bool dense = pm_scheme_is_dense(scheme);
     *strip = (pm_strip){.outer_scale = pm_f32_to_f16(next_float(t)),
                         .outer_offset = pm_f32_to_f16(next_float(t))};
+    data_kind data = t->data == HOSTILE ? LOWEST_CODES + next(t, 2) : t->data;
     for (size_t i = 0; i < t->plan.columns && dense; i++) {
         pm_dtype type = scheme->code == PM_CODE_F32   ? PM_F32
                         : scheme->code == PM_CODE_F16 ? PM_F16
                                                       : PM_BF16;
-        pm_store_float(type, strip->words, i, next_float(t));
+        pm_store_float(type, strip->words, i,
+                       data == HIGHEST_CODES  ? 1
+                       : data == LOWEST_CODES ? -1
+                                              : next_float(t));
     }
     for (size_t i = 0; i < t->plan.columns && !dense; i++) {
         uint32_t count = 1u << scheme->bits;
-        strip->codes[i] = (uint8_t)(t->data == LOWEST_CODES    ? 0
-                                    : t->data == HIGHEST_CODES ? count - 1
-                                                               : next(t, count));
+        strip->codes[i] = (uint8_t)(data == LOWEST_CODES    ? 0
+                                    : data == HIGHEST_CODES ? count - 1
+                                                            : next(t, count));
     }
     for (size_t g = 0; g < t->plan.groups; g++) {
         strip->scales[g] = next_level(t, scheme->scale);
@@ -72,12 +78,24 @@ static void make_strip(trial *t, pm_strip *strip) {
     }
 }
 
-/* Unless it is to be unrounded, x survives rounding to 8 bits in blocks of any size. */
+/* In steps. Each strand starts with its largest code, and every other chunk has half the scale. */
+static float next_in_strand(trial *t, size_t column) {
+    size_t run = t->form.segment < PM_CHUNK_COLUMNS ? 8 : 12,
+           place = column % PM_CHUNK_COLUMNS % run;
+    float code = place == 0 || place == 2 ? 126
+                 : place < 4              ? -(float)next(t, 26)
+                                          : (float)next(t, 51) - 25;
+    return column / PM_CHUNK_COLUMNS % 2 ? code / 2 : code;
+}
+
+/* Unless it is to be unrounded, x survives rounding to 8 bits in blocks of any size, or in runs. */
 static float next_x(trial *t, size_t token, size_t column) {
     float step = ldexpf(token % 2 ? 1 : -1, (int)token - 9), stored;
+    if (t->data == RANDOM && t->form.in_runs) return step * next_in_strand(t, column);
     if (t->data == RANDOM && column % PM_SMALLEST_GROUP) return step * ((float)next(t, 255) - 127);
-    if (t->data != UNROUNDED) return step * 127;
-    pm_store_float(t->x_type, &stored, 0, step * next_float(t));
+    if (t->data < UNROUNDED) return step * 127;
+    float value = t->data == HOSTILE ? fabsf(next_float(t)) : next_float(t);
+    pm_store_float(t->x_type, &stored, 0, step * value);
     return pm_load_float(t->x_type, &stored, 0);
 }
 
@@ -88,10 +106,13 @@ static void fault(trial *t, const char *what, size_t kernel) {
            t->scheme.zero, t->plan.columns, t->data);
 }
 
-/* Rounding moves each x by at most half a step, which is 1/254 of the token's largest. */
+/* Rounding moves each x by at most half a step, which is 1/254 of the token's largest. In runs, a
+ * step is at most 6/252 of that, and only the average over a chunk or more is as small. */
 static bool is_right(const trial *t, pm_band_sums *sums, size_t rows, bool rounds) {
+    double half_step =
+        t->form.in_runs && t->plan.columns < PM_CHUNK_COLUMNS ? 3.0 / 252 : 1.0 / 254;
     for (size_t token = 0; token < TOKENS; token++) {
-        double slack = rounds && t->data == UNROUNDED ? ldexp(1.0 / 254, (int)token - 9) : 0;
+        double slack = rounds && t->data >= UNROUNDED ? ldexp(half_step, (int)token - 9) : 0;
         for (size_t row = 0; row < rows; row++) {
             double sum = 0, allowed = 0;
             for (size_t i = 0; i < t->plan.columns; i++) {
@@ -108,8 +129,8 @@ static bool is_right(const trial *t, pm_band_sums *sums, size_t rows, bool round
 
 static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_band_sums *sums) {
     bool rounds = kernel <= PM_KERNEL_INTEGER_PANEL;
-    pm_cpu_form form = pm_cpu_form_of(&t->scheme, rounds ? t->kernels->dot : PM_DOT_SIGNED);
-    size_t size = pm_rounded_size(form.wide);
+    pm_cpu_form form = rounds ? t->form : pm_cpu_form_of(&t->scheme, PM_DOT_SIGNED);
+    size_t size = pm_rounded_size(form.in_runs);
     uint8_t *rounded = allocate(TOKENS * size);
     for (size_t i = 0; i < TOKENS && rounds; i++)
         t->kernels->round(&form, t->x_type, product.x[i], t->plan.columns,
@@ -131,6 +152,31 @@ static void run_twins(trial *t, pm_kernel vector, pm_tile_product product) {
     for (size_t i = 0; i < TOKENS * PM_TILE_ROWS; i++)
         if (first[i / PM_TILE_ROWS][i % PM_TILE_ROWS] != second[i / PM_TILE_ROWS][i % PM_TILE_ROWS])
             fault(t, "differs from its twin", vector);
+}
+
+/* Half a step is 2^-14 of the largest weight, which is 1 at most, and under 2^-10 of the largest x.
+ */
+static void run_shorts(trial *t, pm_tile_product product) {
+    pm_band_sums sums[TOKENS] = {0};
+    pm_shorts *rounded = allocate(TOKENS * sizeof *rounded);
+    for (size_t i = 0; i < TOKENS; i++)
+        t->kernels->round_to_shorts(t->x_type, product.x[i], t->plan.columns, rounded + i);
+    product.form = &t->form;
+    product.rounded = (const uint8_t *)rounded;
+    product.sums = sums;
+    t->kernels->multiply[PM_KERNEL_SHORT_PANEL](&product);
+    for (size_t i = 0; i < TOKENS * PM_TILE_ROWS; i++) {
+        const float *w = t->w[i % PM_TILE_ROWS], *x = t->x[i / PM_TILE_ROWS];
+        double sum = 0, sizes = 0, largest = 0;
+        for (size_t j = 0; j < t->plan.columns; j++) {
+            sum += (double)w[j] * x[j];
+            sizes += fabsf(w[j]) * 0x1p-10 + 0x1p-14;
+            largest = fmax(largest, fabsf(x[j]));
+        }
+        if (!(fabs(sums[i / PM_TILE_ROWS][i % PM_TILE_ROWS] - sum) <= sizes * largest))
+            fault(t, "is wrong", PM_KERNEL_SHORT_PANEL);
+    }
+    free(rounded);
 }
 
 static void run_unpacked(trial *t, pm_tile_product product) {
@@ -178,6 +224,7 @@ static void run_trial(trial *t) {
     if (pm_scheme_is_dense(&t->scheme)) {
         run_twins(t, PM_KERNEL_FLOAT_VECTOR, product);
         run_unpacked(t, product);
+        if (t->kernels->multiply[PM_KERNEL_SHORT_PANEL]) run_shorts(t, product);
     }
     if (t->data == RANDOM) run_kernel(t, PM_KERNEL_FLOAT_PANEL, product, sums);
     if (t->data == UNROUNDED) run_kernel(t, PM_KERNEL_FLOAT_DOTS, product, sums);
@@ -189,9 +236,13 @@ static void check_scheme(trial *t, pm_scheme scheme) {
     const pm_dtype types[] = {PM_F32, PM_F32, PM_F16, PM_BF16};
     t->scheme = scheme;
     t->scheme.factor = 1;
-    for (t->data = RANDOM; t->data < DATA_KINDS; t->data++) {
-        t->plan =
-            pm_plan_tile(&scheme, next(t, 2) ? PM_TILE_COLUMNS : 1 + next(t, PM_TILE_COLUMNS));
+    t->form = pm_cpu_form_of(&t->scheme, t->kernels->dot);
+    data_kind last = t->form.in_runs || pm_scheme_is_dense(&scheme) ? HOSTILE : UNROUNDED;
+    for (t->data = RANDOM; t->data <= last; t->data++) {
+        size_t columns = next(t, 2) ? PM_TILE_COLUMNS : 1 + next(t, PM_TILE_COLUMNS);
+        /* Five equal elements in a strand would not survive rounding. */
+        if (t->form.in_runs && t->data != RANDOM && t->data < UNROUNDED) columns += columns % 2;
+        t->plan = pm_plan_tile(&scheme, columns);
         t->x_type = types[next(t, PM_COUNT(types))];
         run_trial(t);
     }

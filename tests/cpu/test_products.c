@@ -1,5 +1,6 @@
 /* What the CPU promises of whole products beyond their accuracy, which `packmul check` covers. */
 #include "backends/backend.h"
+#include "backends/cpu/schedule.h"
 #include "support/fixture.h"
 
 #include <math.h>
@@ -112,10 +113,29 @@ static void stages_never_overlap(void **state) {
     }
 }
 
+static void assert_schedule(size_t units, size_t threads, size_t least, size_t most) {
+    pm_schedule schedule = pm_schedule_make(units, threads, least, most);
+    assert_int_equal(pm_schedule_start(&schedule, 0), 0);
+    assert_int_equal(pm_schedule_start(&schedule, schedule.tasks), units);
+    for (size_t task = 0; task < schedule.tasks; task++) {
+        size_t size = pm_schedule_start(&schedule, task + 1) - pm_schedule_start(&schedule, task);
+        assert_in_range(size, 1, task + threads >= schedule.tasks || least > most ? least : most);
+    }
+}
+
+static void tasks_cover_all_work_and_end_small(void **state) {
+    (void)state;
+    for (size_t units = 1; units < 200; units++)
+        for (size_t threads = 1; threads <= 5; threads++)
+            for (size_t most = 0; most < 40; most += 3)
+                assert_schedule(units, threads, 1 + units % 3, most);
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {ON_CPU(bits_depend_on_neither_route_nor_threads_nor_n),
                                        ON_CPU(a_token_that_is_not_finite_spoils_itself_alone),
                                        ON_CPU(the_portable_kernels_serve_when_all_is_disabled),
-                                       cmocka_unit_test(stages_never_overlap)};
+                                       cmocka_unit_test(stages_never_overlap),
+                                       cmocka_unit_test(tasks_cover_all_work_and_end_small)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

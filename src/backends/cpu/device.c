@@ -72,8 +72,8 @@ static pm_status open_device(const pm_settings *settings, size_t index,
                        .kernel_signature = PM_CPU_SIGNATURE,
                        .limits = settings->limits,
                        .rates = guess_rates(settings->threads)};
-    pm_cpu_list_routes(cpu);
     describe(settings, &cpu->description, &made->kernels);
+    pm_cpu_list_routes(cpu);
     /* The system may promise more than it has, and then ends the process when it is used. */
     uint64_t installed = cpu->description.memory_bytes;
     cpu->limits.allocation = pm_min(cpu->limits.allocation, installed ? installed : PTRDIFF_MAX);
@@ -81,7 +81,10 @@ static pm_status open_device(const pm_settings *settings, size_t index,
     return PM_OK;
 }
 
-static void close_device(pm_device *device) { free(device); }
+static void close_device(pm_device *device) {
+    free(((pm_cpu_device *)device)->spare_scratch);
+    free(device);
+}
 
 static pm_status wrap(pm_device *device, void *host, uint64_t size, pm_memory **memory,
                       pm_error *error) {

@@ -3,11 +3,19 @@
 
 #include "backends/cpu/kernels.h"
 
+typedef struct pm_cpu_scratch {
+    uint64_t size;
+    _Alignas(PM_LINE_BYTES) uint8_t bytes[];
+} pm_cpu_scratch;
+
 typedef struct pm_cpu_device {
     pm_device head;
     pm_cpu_kernels kernels;
     /* How long a program last waited for a thread that had no core, and until when that counts. */
     _Atomic double stall_seconds, stall_expiry;
+    /* The last discarded program's, or NULL. Faulting in new pages can take as long as a product.
+     */
+    _Atomic(pm_cpu_scratch *) spare_scratch;
 } pm_cpu_device;
 
 static inline const pm_cpu_kernels *pm_kernels_of(const pm_device *device) {

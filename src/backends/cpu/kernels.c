@@ -17,6 +17,7 @@ uint64_t pm_cpu_choose_kernels(uint64_t disabled, pm_cpu_kernels *kernels) {
         {PM_FEATURE_I8MM, PM_FEATURE_DOTPROD, pm_install_i8mm},
     };
     uint64_t allowed = pm_cpu_features() & ~disabled, used = 0;
+    *kernels = (pm_cpu_kernels){0};
     pm_install_portable(kernels);
     for (size_t i = 0; i < PM_COUNT(sets); i++) {
         bool usable = (allowed & sets[i].feature) && !(sets[i].needs & ~used);
@@ -57,7 +58,9 @@ pm_cpu_form pm_cpu_form_of(const pm_scheme *scheme, pm_dot_kind dot) {
          * fit, as the bias wraps around and back. */
         uint32_t longest = 2 * (INT16_MAX / (INT8_MAX * (uint32_t)pm_max(magnitude(scheme), 1)));
         form.paired = longest >= PM_SMALLEST_GROUP;
-        form.wide = !form.paired;
+        form.in_runs = !form.paired;
+        if (form.in_runs) form.two_levels = false;
+        if (scheme->bits == 8) form.excess = 0x80 - form.bias;
         if (form.paired && longest < form.segment) form.segment = PM_SMALLEST_GROUP;
     }
     form.group_shift = (uint32_t)__builtin_ctz(group / form.segment);

@@ -9,7 +9,7 @@
 typedef enum pm_dot_kind {
     PM_DOT_SIGNED,   /* four signed weights into 32 bits */
     PM_DOT_UNSIGNED, /* four unsigned weights into 32 bits */
-    PM_DOT_PAIRS     /* two unsigned weights into 16 bits, or two of 16 bits into 32 */
+    PM_DOT_PAIRS     /* two unsigned weights into 16 bits */
 } pm_dot_kind;
 
 /* A scheme as the kernels see it. They multiply operands, which are bytes worth T(code) + bias. A
@@ -19,11 +19,12 @@ typedef struct pm_cpu_form {
     uint8_t operands[16]; /* of a table's codes */
     uint8_t flip;         /* turns an 8-bit code into its operand */
     int32_t bias;
+    int32_t excess; /* in runs: what is added to the bias to centre the 16-bit sums */
     uint32_t segment;
     uint32_t group_shift; /* from a segment's index to its group's */
     bool two_levels;      /* if cleared, the scheme's two levels are multiplied out */
     bool paired;          /* a segment's sums fit in 16 bits, two for each row */
-    bool wide; /* they do not, though the dot kind has no better, so x is held in 16 bits */
+    bool in_runs;         /* they do not, though the dot kind has no better: see kernels/runs.h */
 } pm_cpu_form;
 
 pm_cpu_form pm_cpu_form_of(const pm_scheme *scheme, pm_dot_kind dot);
@@ -34,16 +35,36 @@ typedef struct pm_rounded {
     float scales[PM_STRIP_GROUPS];
     float totals[PM_STRIP_GROUPS];    /* each segment's sum, for the weights' offsets */
     uint32_t starts[PM_STRIP_GROUPS]; /* what its integer sum starts from, to cancel the bias */
-    uint8_t codes[];                  /* int8_t; if wide, int16_t in the order 0, 2, 1, 3 */
+    int8_t codes[PM_TILE_COLUMNS];
 } pm_rounded;
 
-/* Wide codes are followed by other starts, for the panel kernel. */
-enum { PM_CROSSED_STARTS = PM_TILE_COLUMNS * sizeof(int16_t) };
+enum { PM_TILE_CHUNKS = PM_TILE_COLUMNS / PM_CHUNK_COLUMNS, PM_MOST_RUNS = 4 };
 
-static inline size_t pm_rounded_size(bool wide) {
-    return sizeof(pm_rounded) +
-           (wide ? PM_CROSSED_STARTS + PM_STRIP_GROUPS * sizeof(uint32_t) : PM_TILE_COLUMNS);
+/* The same for a form in runs. Its head has one scale, starts that cancel the excess, and codes as
+ * [step][chunk][4]. */
+typedef struct pm_rounded_runs {
+    pm_rounded head;
+    uint32_t starts[PM_MOST_RUNS][PM_TILE_CHUNKS], factors[PM_MOST_RUNS][PM_TILE_CHUNKS];
+} pm_rounded_runs;
+
+static inline size_t pm_rounded_size(bool in_runs) {
+    return in_runs ? sizeof(pm_rounded_runs) : sizeof(pm_rounded);
 }
+
+/* One token's 256 columns, rounded to 16 bits. */
+typedef struct pm_shorts {
+    int16_t codes[PM_TILE_COLUMNS];
+    float scale;
+} pm_shorts;
+
+/* The packed weights that a kernel fetches while it works, which need not exist. From `at` to `end`
+ * in steps, it fetches PM_FETCH_LINES lines that lie `stride` apart. */
+enum { PM_FETCH_LINES = 4 };
+
+typedef struct pm_fetch {
+    uintptr_t at, end;
+    size_t step, stride;
+} pm_fetch;
 
 typedef float pm_band_sums[PM_TILE_ROWS];
 
@@ -51,12 +72,14 @@ typedef float pm_band_sums[PM_TILE_ROWS];
 typedef struct pm_tile_product {
     const pm_cpu_form *form;
     const pm_tile_plan *plan;
+    size_t whole_tiles; /* for PM_KERNEL_FLOAT_DOTS: more tiles, before that of `plan` */
     const uint8_t *w;
-    size_t ahead;     /* bytes from w to what to fetch meanwhile, which need not exist */
-    size_t row_bytes; /* if w is not packed */
+    pm_fetch fetch;
+    size_t row_bytes; /* if w is not packed, */
+    size_t ahead;     /* and the bytes from a row to what to fetch then, which need not exist */
     bool packed;
     size_t rows, tokens;
-    const uint8_t *rounded; /* for integer kernels: a pm_rounded for each token */
+    const uint8_t *rounded; /* for integer kernels: a pm_rounded or the like for each token */
     const char *const *x;   /* for float kernels: each token's row, */
     size_t x_offset;        /* and the tile's place in it, in bytes */
     pm_dtype x_type;
@@ -72,17 +95,21 @@ typedef struct pm_token_rows {
 typedef enum pm_kernel {
     PM_KERNEL_INTEGER_VECTOR, /* decodes in registers, anew for each token */
     PM_KERNEL_INTEGER_PANEL,  /* expands the tile once; gives the vector kernel's bits */
+    PM_KERNEL_SHORT_PANEL,    /* for packed dense weights, in 16-bit integers; may be NULL */
     PM_KERNEL_FLOAT_VECTOR,   /* for packed dense weights */
     PM_KERNEL_FLOAT_PANEL,    /* gives the float vector kernel's bits */
     PM_KERNEL_FLOAT_DOTS,     /* its lanes run along k, so it neither pads nor transposes rows */
     PM_KERNELS
 } pm_kernel;
 
+enum { PM_MOST_DOTS_TILES = 16 };
+
 typedef struct pm_cpu_kernels {
     pm_dot_kind dot;
     double integer_macs, float_macs; /* that one instruction does, for the cost model */
     void (*round)(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
                   pm_rounded *rounded);
+    void (*round_to_shorts)(pm_dtype type, const char *x, size_t columns, pm_shorts *rounded);
     void (*multiply[PM_KERNELS])(const pm_tile_product *product);
     /* Applies the scheme's factor, the bias and the epilogue to one band, and stores it. */
     void (*finish)(const pm_job *job, const pm_token_rows *token, size_t first_row,

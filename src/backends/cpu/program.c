@@ -6,6 +6,7 @@
 
 #include <inttypes.h>
 #include <math.h>
+#include <stdatomic.h>
 #include <stdlib.h>
 
 typedef enum stage { BETWEEN_JOBS, ROUNDING, MULTIPLYING, REFERENCE } stage;
@@ -14,7 +15,7 @@ typedef struct host_program {
     const pm_device *device;
     const pm_job *jobs;
     size_t count;
-    void *scratch; /* jobs run one after another, so they share it */
+    pm_cpu_scratch *scratch; /* jobs run one after another, so they share it */
     double estimated_seconds, seconds;
     /* Where a submission stands. */
     size_t started;
@@ -27,6 +28,29 @@ static bool uses_kernels(const pm_job *job) {
     return job->kind == PM_JOB_PRODUCT && job->route->parameters;
 }
 
+static uint64_t scratch_of(const pm_device *device, const pm_job *job) {
+    if (!uses_kernels(job)) return 0;
+    pm_cpu_method method = pm_cpu_fit_method(device, job->route, job);
+    pm_cpu_form form = pm_cpu_product_form(device, &method, job);
+    return pm_cpu_product_scratch(&method, &form, job);
+}
+
+static pm_cpu_scratch *take_scratch(pm_cpu_device *cpu, uint64_t size) {
+    pm_cpu_scratch *scratch = atomic_exchange(&cpu->spare_scratch, NULL);
+    if (scratch && scratch->size >= size) return scratch;
+    free(scratch);
+    scratch = pm_cpu_allocate(sizeof *scratch + size);
+    if (scratch) scratch->size = size;
+    return scratch;
+}
+
+static void leave_scratch(pm_cpu_device *cpu, pm_cpu_scratch *scratch) {
+    enum { LARGEST_KEPT = 64 << 20 };
+    if (scratch && scratch->size <= LARGEST_KEPT)
+        scratch = atomic_exchange(&cpu->spare_scratch, scratch);
+    free(scratch);
+}
+
 pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
                          pm_error *error) {
     host_program *made = malloc(sizeof *made);
@@ -35,10 +59,10 @@ pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm
     uint64_t scratch = 0;
     for (const pm_job *job = jobs; job < jobs + count; job++) {
         made->estimated_seconds += job->estimated_seconds;
-        uint64_t bytes = uses_kernels(job) ? pm_cpu_product_scratch(device, job->route, job) : 0;
+        uint64_t bytes = scratch_of(device, job);
         if (bytes > scratch) scratch = bytes;
     }
-    made->scratch = scratch ? pm_cpu_allocate(scratch) : NULL;
+    made->scratch = scratch ? take_scratch((pm_cpu_device *)device, scratch) : NULL;
     if (scratch && !made->scratch) {
         free(made);
         return PM_FAIL(error, PM_ERROR_DEVICE_MEMORY,
@@ -65,12 +89,13 @@ static size_t next_stage(void *argument) {
         const pm_job *job = &work->jobs[work->started++];
         work->stage = uses_kernels(job) ? ROUNDING : REFERENCE;
         if (work->stage == REFERENCE) return pm_reference_tasks(job);
-        pm_cpu_product_start(&work->product, work->device, job, work->scratch);
+        pm_cpu_product_start(&work->product, work->device, job,
+                             work->scratch ? work->scratch->bytes : NULL);
         size_t tasks = pm_cpu_rounding_tasks(&work->product);
         if (tasks) return tasks;
     }
     work->stage = MULTIPLYING;
-    return pm_cpu_multiplying_tasks(&work->product);
+    return work->product.schedule.tasks;
 }
 
 static void run_task(void *argument, size_t task) {
@@ -124,7 +149,6 @@ pm_status pm_cpu_wait(pm_device *device, pm_program *program, double *seconds, p
 }
 
 void pm_cpu_discard(pm_device *device, pm_program *program) {
-    (void)device;
-    free(((host_program *)program)->scratch);
+    leave_scratch((pm_cpu_device *)device, ((host_program *)program)->scratch);
     free(program);
 }

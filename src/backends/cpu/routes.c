@@ -6,13 +6,14 @@
 
 #include <math.h>
 
-enum { BY_REFERENCE = 1, BY_INTEGERS, BY_COLUMNS, BY_DOTS };
+enum { BY_REFERENCE = 1, BY_INTEGERS, BY_SHORTS, BY_COLUMNS, BY_DOTS };
 
-static const char *decline(const pm_cpu_method *method, const pm_job *job) {
+static const char *decline(pm_kernel kernel, const pm_job *job) {
     const pm_scheme *scheme = &job->w.scheme;
-    if (pm_method_rounds(method) && scheme->code > PM_CODE_TABLE)
+    if (kernel <= PM_KERNEL_INTEGER_PANEL && scheme->code > PM_CODE_TABLE)
         return "the weights are not integers";
-    if (method->kernel == PM_KERNEL_FLOAT_VECTOR && !(job->w.packed && pm_scheme_is_dense(scheme)))
+    if ((kernel == PM_KERNEL_FLOAT_VECTOR || kernel == PM_KERNEL_SHORT_PANEL) &&
+        !(job->w.packed && pm_scheme_is_dense(scheme)))
         return "the weights are not packed plain floats";
     return NULL;
 }
@@ -22,29 +23,29 @@ typedef struct price {
     double block, item;
 } price;
 
-static price price_of(const pm_device *device, const pm_cpu_method *method, const pm_job *job) {
-    const pm_cpu_kernels *kernels = pm_kernels_of(device);
-    double integer =
-        (pm_cpu_product_form(device, method, job).wide ? 2 : 1) / kernels->integer_macs;
+static price price_of(const pm_cpu_kernels *kernels, pm_kernel kernel, const pm_cpu_form *form,
+                      const pm_job *job) {
+    const pm_scheme *scheme = &form->scheme;
+    double integer = (form->in_runs ? 1.35 : 1) / kernels->integer_macs;
     double decoding = 1.5 / kernels->integer_macs, real = 1 / kernels->float_macs;
-    double expanding = !job->w.packed ? 1.5 : (pm_scheme_is_dense(&job->w.scheme) ? 2 : 5) * real;
-    switch (method->kernel) {
+    double expanding = !job->w.packed ? 1.5 : (pm_scheme_is_dense(scheme) ? 2 : 5) * real;
+    switch (kernel) {
     case PM_KERNEL_INTEGER_VECTOR: return (price){decoding / 2, integer + decoding};
     case PM_KERNEL_INTEGER_PANEL: return (price){2.2 * decoding, integer};
-    case PM_KERNEL_FLOAT_VECTOR: return (price){0, 2.5 * real};
+    case PM_KERNEL_SHORT_PANEL: return (price){0.45, 0.08};
+    case PM_KERNEL_FLOAT_VECTOR: return (price){0, 3 * real};
     case PM_KERNEL_FLOAT_PANEL: return (price){expanding + 2 * real, real};
     default: break;
     }
     if (!job->w.packed) return (price){0, 3 * real};
-    double padding = (double)pm_round_up(job->m, PM_TILE_ROWS) / (double)job->m;
-    return (price){expanding * padding + 2, 3 * real};
+    return (price){(scheme->code == PM_CODE_F32 ? 0 : PM_TILE_ROWS * expanding) + 3, 2 * real};
 }
 
 static const char *assess(const pm_device *device, const pm_route *route, const pm_job *job,
                           pm_work *work) {
-    const pm_cpu_method fitted = pm_cpu_fit_method(device, route, job), *method = &fitted;
-    const char *declined = decline(method, job);
+    const char *declined = decline(((const pm_cpu_method *)route->parameters)->kernel, job);
     if (declined) return declined;
+    const pm_cpu_method fitted = pm_cpu_fit_method(device, route, job), *method = &fitted;
     double items = (double)(job->n * job->batch), count = (double)job->w.count;
     double matrices = job->ids.memory ? count * (1 - pow(1 - 1 / count, items))
                                       : (double)pm_divide_up(job->batch, job->repeat);
@@ -56,7 +57,8 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
                               ? bands * (double)pm_cpu_layout.band_bytes(&job->w.scheme, job->k)
                               : (double)job->m * k * job->w.scheme.bits / 8;
     bool rounds = pm_method_rounds(method);
-    price each = price_of(device, method, job);
+    pm_cpu_form form = pm_cpu_product_form(device, method, job);
+    price each = price_of(pm_kernels_of(device), method->kernel, &form, job);
     const double rounding_ops = 2.5;
     *work =
         (pm_work){.memory_bytes = matrices * matrix_bytes,
@@ -67,7 +69,7 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
                   .workgroups = blocks * passes,
                   .resident = 1,
                   .passes = rounds ? 2 : 1,
-                  .scratch_bytes = pm_cpu_product_scratch(device, route, job)};
+                  .scratch_bytes = pm_cpu_product_scratch(method, &form, job)};
     /* What does not set the pace still costs a little, which also breaks ties between routes. */
     const double unhidden = 0.1;
     work->side_bytes =
@@ -84,11 +86,13 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
     }
 
 static const pm_route routes[] = {
-    ROUTE("vector_int8", "vector", PM_PRECISION_INT8, BY_INTEGERS, PM_KERNEL_INTEGER_VECTOR, 8, 1),
+    ROUTE("vector_int8", "vector", PM_PRECISION_INT8, BY_INTEGERS, PM_KERNEL_INTEGER_VECTOR, 8,
+          PM_MOST_PASS_BANDS),
     ROUTE("tiled_int8", "tiled", PM_PRECISION_INT8, BY_INTEGERS, PM_KERNEL_INTEGER_PANEL, 32, 1),
     ROUTE("blocked_int8", "blocked", PM_PRECISION_INT8, BY_INTEGERS, PM_KERNEL_INTEGER_PANEL,
           PM_MOST_BLOCK_ITEMS, PM_MOST_PASS_BANDS),
-    ROUTE("vector_f32", "vector", PM_PRECISION_F32, BY_COLUMNS, PM_KERNEL_FLOAT_VECTOR, 8, 1),
+    ROUTE("vector_f32", "vector", PM_PRECISION_F32, BY_COLUMNS, PM_KERNEL_FLOAT_VECTOR, 8,
+          PM_MOST_PASS_BANDS),
     ROUTE("tiled_f32", "tiled", PM_PRECISION_F32, BY_COLUMNS, PM_KERNEL_FLOAT_PANEL, 48, 1),
     ROUTE("blocked_f32", "blocked", PM_PRECISION_F32, BY_COLUMNS, PM_KERNEL_FLOAT_PANEL,
           PM_MOST_BLOCK_ITEMS, PM_MOST_PASS_BANDS),
@@ -99,9 +103,13 @@ static const pm_route routes[] = {
      .precision = PM_PRECISION_F32,
      .summation = BY_REFERENCE,
      .assess = pm_reference_assess},
+    /* Last, as only some instruction sets have its kernel. */
+    ROUTE("blocked_int16", "blocked", PM_PRECISION_INT8, BY_SHORTS, PM_KERNEL_SHORT_PANEL,
+          PM_MOST_BLOCK_ITEMS, PM_MOST_PASS_BANDS),
 };
 
 void pm_cpu_list_routes(pm_device *device) {
     device->routes = routes;
-    device->route_count = PM_COUNT(routes);
+    device->route_count =
+        PM_COUNT(routes) - !pm_kernels_of(device)->multiply[PM_KERNEL_SHORT_PANEL];
 }

@@ -28,6 +28,10 @@ INLINE int32_t largest_lane(ints values) {
     return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_srli_epi64(most, 32)));
 }
 
+INLINE words join_halves(words low, words high) {
+    return (words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
+}
+
 INLINE words look_up(const uint8_t *table, words codes) {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
     return (words)_mm256_shuffle_epi8(entries, (__m256i)codes);

@@ -3,29 +3,40 @@
 
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define DOT_KIND PM_DOT_PAIRS
-#define ADD_HALVES(sums) ((words)_mm256_madd_epi16((__m256i)(sums), _mm256_set1_epi16(1)))
-/* 0xd8 is the order 0, 2, 1, 3. */
-#define NARROW_TO_SHORTS(a, b)                                                                     \
-    ((words)_mm256_permute4x64_epi64(_mm256_packs_epi32(_mm256_shuffle_epi32((__m256i)(a), 0xd8),  \
-                                                        _mm256_shuffle_epi32((__m256i)(b), 0xd8)), \
-                                     0xd8))
-#define SWAP_PAIRS(x) ((words)_mm256_shuffle_epi32((__m256i)(x), 0xb1))
+#define MULTIPLY_HALVES(a, b) ((words)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
 
 #include "backends/cpu/kernels/avx.h"
 #include "backends/cpu/kernels/floats.h"
-#include "backends/cpu/kernels/integers.h"
+#include "backends/cpu/kernels/runs.h"
+#include "backends/cpu/kernels/shorts.h"
 
-INLINE words dot(words sum, words w, words x, bool wide) {
-    __m256i total =
-        wide ? _mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)w, (__m256i)x))
-             : _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
+INLINE words dot(words sum, words w, words x) {
+    __m256i total = _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
     /* Or the compiler would do all the multiplications first, and run out of registers. */
     __asm__("" : "+x"(total));
     return (words)total;
 }
 
+static void round_any(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
+                      pm_rounded *out) {
+    (form->in_runs ? round_runs : round_tile)(form, type, x, columns, out);
+}
+
+static void any_vector(const pm_tile_product *product) {
+    (product->form->in_runs ? runs_vector : integer_vector)(product);
+}
+
+static void any_panel(const pm_tile_product *product) {
+    (product->form->in_runs ? runs_panel : integer_panel)(product);
+}
+
 bool pm_install_avx2(pm_cpu_kernels *kernels) {
     install_integers(kernels, 20);
+    kernels->round = round_any;
+    kernels->multiply[PM_KERNEL_INTEGER_VECTOR] = any_vector;
+    kernels->multiply[PM_KERNEL_INTEGER_PANEL] = any_panel;
+    kernels->round_to_shorts = round_to_shorts;
+    kernels->multiply[PM_KERNEL_SHORT_PANEL] = shorts_panel;
     install_floats(kernels, 8);
     return true;
 }

@@ -29,8 +29,7 @@ INLINE words look_up(const uint8_t *table, words codes) {
     return (words)_mm512_shuffle_epi8(entries, (__m512i)codes);
 }
 
-INLINE words dot(words sum, words w, words x, bool wide) {
-    (void)wide;
+INLINE words dot(words sum, words w, words x) {
     return (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 

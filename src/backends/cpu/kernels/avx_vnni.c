@@ -7,8 +7,7 @@
 #include "backends/cpu/kernels/avx.h"
 #include "backends/cpu/kernels/integers.h"
 
-INLINE words dot(words sum, words w, words x, bool wide) {
-    (void)wide;
+INLINE words dot(words sum, words w, words x) {
     return (words)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
 }
 

@@ -5,13 +5,10 @@
 #include "backends/cpu/kernels/vectors.h"
 
 /* The operands of one step of a chunk, for the rows of one vector. */
-INLINE words load_operands(const pm_cpu_form *form, uint32_t bits, bool table, const uint8_t *chunk,
-                           size_t step, size_t vector) {
+INLINE words load_operands(const pm_cpu_form *form, uint32_t bits, bool table, uint8_t flip,
+                           const uint8_t *chunk, size_t step, size_t vector) {
     const uint8_t *plane = chunk + vector * VECTOR_BYTES;
-    if (bits == 8) {
-        words codes = load_words(plane + step * PM_LINE_BYTES);
-        return codes ^ form->flip * 0x01010101u;
-    }
+    if (bits == 8) return load_words(plane + step * PM_LINE_BYTES) ^ flip * 0x01010101u;
     words codes = {0};
     uint32_t shift = 0;
     EACH (i, 3) {
@@ -118,42 +115,27 @@ APART void decode_scales(const pm_tile_product *product, tile_scales *out) {
     }
 }
 
-/* A chunk's share of the next tile: its codes, and a line for the scales. */
-INLINE void fetch_chunk(const pm_tile_product *product, uint32_t bits, size_t chunk) {
-    fetch_lines(product->w, product->ahead + chunk * (product->plan->bytes / PM_CHUNK_STEPS),
-                bits + 1);
-}
-
-/* A panel is a tile's operands as [step][BAND_VECTORS]. If wide, each step is two: its even bytes,
- * then its odd ones, as 16-bit numbers. */
+/* A panel is a tile's operands as [step][BAND_VECTORS], just as 8-bit codes are packed. */
 enum { PANEL_VECTORS = PM_TILE_COLUMNS / PM_STEP_COLUMNS * BAND_VECTORS };
 
-INLINE words even_bytes(words operands) { return operands & 0x00ff00ff; }
-
-INLINE words odd_bytes(words operands) { return (words)((shorts)operands >> 8); }
-
 INLINE void expand_codes_of(uint32_t bits, bool table, const pm_tile_product *product,
-                            words *restrict panel) {
+                            fetcher *fetch, words *restrict panel) {
     const pm_cpu_form *form = product->form;
-    bool wide = IN_PAIRS && (table || bits > 5) && form->wide;
     const uint8_t *codes = product->w + product->plan->codes;
     for (size_t chunk = 0; chunk < product->plan->chunks; chunk++, codes += bits * PM_LINE_BYTES) {
-        fetch_chunk(product, bits, chunk);
-        EACH (step, PM_CHUNK_STEPS) {
-            EACH (v, BAND_VECTORS) {
-                words operands = load_operands(form, bits, table, codes, step, v);
-                panel[v] = wide ? even_bytes(operands) : operands;
-                if (wide) panel[BAND_VECTORS + v] = odd_bytes(operands);
-            }
-            panel += wide ? 2 * BAND_VECTORS : BAND_VECTORS;
-        }
+        keep_fetching(fetch, 1);
+        EACH (step, PM_CHUNK_STEPS)
+            EACH (v, BAND_VECTORS)
+                *panel++ = load_operands(form, bits, table, form->flip, codes, step, v);
     }
 }
 
-APART void expand_codes(const pm_tile_product *product, words *panel) {
-#define EXPAND(bits, table) expand_codes_of(bits, table, product, panel)
+/* It is one sweep. The fetcher goes by value, so that the caller's can stay in registers. */
+APART fetcher expand_codes(const pm_tile_product *product, fetcher fetch, words *restrict panel) {
+#define EXPAND(bits, table) expand_codes_of(bits, table, product, &fetch, panel)
     FOR_CODES(product->form, EXPAND);
 #undef EXPAND
+    return fetch;
 }
 
 #endif

@@ -41,9 +41,8 @@ INLINE void dot_panel(variant is, const words *panel, const uint8_t *rounded, si
         EACH (i, steps / 2) {
             size_t column = (step + 2 * i) * PM_STEP_COLUMNS;
             const words *w = panel + (step + 2 * i) * BAND_VECTORS;
-            int8x16_t x =
-                (int8x16_t)vcombine_u8(vld1_u8(token_at(is, rounded, t)->codes + column),
-                                       vld1_u8(token_at(is, rounded, other)->codes + column));
+            int8x16_t x = vcombine_s8(vld1_s8(token_at(is, rounded, t)->codes + column),
+                                      vld1_s8(token_at(is, rounded, other)->codes + column));
             EACH (v, BAND_VECTORS) {
                 low[v] = (words)vmmlaq_s32((int32x4_t)low[v], x, (int8x16_t)w[v]);
                 high[v] = (words)vmmlaq_s32((int32x4_t)high[v], x, (int8x16_t)w[BAND_VECTORS + v]);

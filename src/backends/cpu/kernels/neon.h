@@ -36,8 +36,7 @@ INLINE words look_up(const uint8_t *table, words codes) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
 }
 
-INLINE words dot(words sum, words w, words x, bool wide) {
-    (void)wide;
+INLINE words dot(words sum, words w, words x) {
     return (words)vdotq_s32((int32x4_t)sum, (int8x16_t)w, (int8x16_t)x);
 }
 

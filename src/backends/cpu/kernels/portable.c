@@ -45,9 +45,8 @@ APART words look_up_bytes(const uint8_t *table, words codes) {
 INLINE words look_up(const uint8_t *table, words codes) { return look_up_bytes(table, codes); }
 
 /* Two products fit in 16 bits, as x is never -128. */
-INLINE words dot(words sum, words w, words x, bool wide) {
+INLINE words dot(words sum, words w, words x) {
     typedef int16_t signs __attribute__((vector_size(VECTOR_BYTES)));
-    (void)wide;
     shorts even = (shorts)((signs)((shorts)w << 8) >> 8) * (shorts)((signs)((shorts)x << 8) >> 8);
     words pairs = (words)(even + (shorts)((signs)w >> 8) * (shorts)((signs)x >> 8));
     return sum + (words)((ints)(pairs << 16) >> 16) + (words)((ints)pairs >> 16);

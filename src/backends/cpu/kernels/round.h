@@ -8,7 +8,7 @@
 INLINE float round_block(const char *x, size_t columns, words *codes) {
     ints most = {0};
     for (size_t i = 0; i < columns; i += LANES)
-        most = larger(most, (ints)load_typed(PM_F32, x, i) & INT32_MAX);
+        most = larger(most, size_of(load_typed(PM_F32, x, i)));
     int32_t top = largest_lane(most);
     float largest = pm_f32_from_bits((uint32_t)top);
     /* Lifting a tiny block keeps its reciprocal finite. */
@@ -44,23 +44,6 @@ INLINE void sum_segment(const pm_cpu_form *form, const words *codes, size_t segm
     out->totals[index] = out->scales[index] * (float)(low + high);
 }
 
-/* Stores a segment's codes as 16-bit numbers, and its start less Winograd's x0 x1. */
-INLINE void store_wide(const words *codes, size_t segment, size_t index, pm_rounded *out) {
-#ifdef NARROW_TO_SHORTS
-    words crossed = {0};
-    EACH (i, segment / LANES / 2) {
-        words x = NARROW_TO_SHORTS(codes[2 * i], codes[2 * i + 1]);
-        memcpy(out->codes + index * segment * sizeof(int16_t) + i * sizeof x, &x, sizeof x);
-        crossed = dot(crossed, x, SWAP_PAIRS(x), true);
-    }
-    four_ints sums = fold_steps(crossed);
-    uint32_t start = out->starts[index] - (uint32_t)(sums[0] + sums[2]);
-    memcpy(out->codes + PM_CROSSED_STARTS + index * sizeof start, &start, sizeof start);
-#else
-    (void)codes, (void)segment, (void)index, (void)out;
-#endif
-}
-
 INLINE void round_segments(const pm_cpu_form *form, const char *x, size_t segment,
                            pm_rounded *out) {
     words codes[PM_TILE_COLUMNS / LANES];
@@ -70,24 +53,24 @@ INLINE void round_segments(const pm_cpu_form *form, const char *x, size_t segmen
         out->scales[i] = form->two_levels ? shared
                                           : round_block(x + i * segment * sizeof(float), segment,
                                                         codes + i * vectors);
-    for (size_t i = 0; i < count; i++) {
-        sum_segment(form, codes + i * vectors, segment, i, out);
-        if (form->wide) store_wide(codes + i * vectors, segment, i, out);
-    }
-    if (form->wide) return;
+    for (size_t i = 0; i < count; i++) sum_segment(form, codes + i * vectors, segment, i, out);
     const int32_t *plain = (const int32_t *)codes;
-    for (size_t i = 0; i < PM_TILE_COLUMNS; i++) out->codes[i] = (uint8_t)plain[i];
+    for (size_t i = 0; i < PM_TILE_COLUMNS; i++) out->codes[i] = (int8_t)plain[i];
+}
+
+/* A whole tile of f32: in place, or else in `padded`. */
+INLINE const char *whole_tile(pm_dtype type, const char *x, size_t columns, float *padded) {
+    fetch_lines(x, columns * pm_dtype_size(type), PM_TILE_COLUMNS * sizeof(float) / PM_LINE_BYTES);
+    if (type == PM_F32 && columns == PM_TILE_COLUMNS) return x;
+    widen_row(type, x, columns, padded);
+    memset(padded + columns, 0, (PM_TILE_COLUMNS - columns) * sizeof *padded);
+    return (const char *)padded;
 }
 
 APART void round_tile(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
                       pm_rounded *out) {
     _Alignas(VECTOR_BYTES) float padded[PM_TILE_COLUMNS];
-    fetch_lines(x, columns * pm_dtype_size(type), sizeof padded / PM_LINE_BYTES);
-    if (type != PM_F32 || columns < PM_TILE_COLUMNS) {
-        widen_row(type, x, columns, padded);
-        memset(padded + columns, 0, (PM_TILE_COLUMNS - columns) * sizeof *padded);
-        x = (const char *)padded;
-    }
+    x = whole_tile(type, x, columns, padded);
     if (form->segment == PM_CHUNK_COLUMNS)
         round_segments(form, x, PM_CHUNK_COLUMNS, out);
     else

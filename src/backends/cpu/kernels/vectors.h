@@ -6,9 +6,7 @@
  *     INTEGER_TOKENS   tokens whose sums fit in the registers together
  *     FLOAT_TOKENS
  *
- * PM_DOT_PAIRS also needs ADD_HALVES, which adds a lane's two 16-bit halves; NARROW_TO_SHORTS, from
- * two vectors of codes to one in the wide order; and SWAP_PAIRS, which exchanges neighbouring
- * lanes.
+ * PM_DOT_PAIRS also needs MULTIPLY_HALVES, which adds the products of a lane's two 16-bit halves.
  */
 #ifndef PM_BACKENDS_CPU_KERNELS_VECTORS_H
 #define PM_BACKENDS_CPU_KERNELS_VECTORS_H
@@ -29,6 +27,7 @@
 #else
 #define UNROLLED _Pragma("GCC unroll 16")
 #endif
+#define ROLLED _Pragma("GCC unroll 1")
 #define EACH(index, count) UNROLLED for (size_t index = 0; (index) < (count); (index)++)
 
 enum { VECTOR_BYTES = 4 * LANES, BAND_VECTORS = PM_TILE_ROWS / LANES };
@@ -49,8 +48,8 @@ INLINE ints larger(ints a, ints b);
 INLINE int32_t largest_lane(ints values);
 /* Each byte of `codes` picks one of the table's 16. */
 INLINE words look_up(const uint8_t *table, words codes);
-/* Adds the products of each lane's four bytes, or if wide, of its two 16-bit halves. */
-INLINE words dot(words sum, words w, words x, bool wide);
+/* Adds the products of each lane's four bytes. */
+INLINE words dot(words sum, words w, words x);
 
 INLINE words load_words(const void *at) {
     words value;
@@ -69,6 +68,9 @@ INLINE words repeat_from(const void *at) {
     memcpy(&value, at, sizeof value);
     return (words)repeat_float(value);
 }
+
+/* As integers, among which a NaN is the largest. */
+INLINE ints size_of(floats values) { return (ints)values & INT32_MAX; }
 
 INLINE words choose(ints condition, words yes, words no) {
     return ((words)condition & yes) | (~(words)condition & no);
@@ -92,6 +94,30 @@ APART void widen_row(pm_dtype type, const void *row, size_t columns, float *valu
 INLINE void fetch_lines(const void *base, size_t offset, size_t lines) {
     EACH (i, lines)
         __builtin_prefetch((const void *)((uintptr_t)base + offset + i * PM_LINE_BYTES));
+}
+
+/* Spreads a tile's fetches evenly over its work, and keeps them in order. Bursts stall the core,
+ * and gaps throw the processor's own prefetching off. */
+typedef struct fetcher {
+    pm_fetch left;
+    uintptr_t due;
+    size_t pace; /* for one chunk of one sweep */
+} fetcher;
+
+/* The kernel will go over the tile `sweeps` times. A few of them leave memory time enough. */
+INLINE fetcher start_fetching(const pm_tile_product *product, size_t sweeps) {
+    enum { MOST_SWEEPS = 6 };
+    pm_fetch all = product->fetch;
+    uint32_t turns = product->plan->chunks * (uint32_t)pm_min(sweeps, MOST_SWEEPS);
+    return (fetcher){all, all.at, (uint32_t)(all.end - all.at) / turns + 1};
+}
+
+/* After one in `parts` of a chunk. */
+INLINE void keep_fetching(fetcher *self, size_t parts) {
+    self->due = pm_min(self->due + (self->pace + parts - 1) / parts, self->left.end);
+    for (; self->left.at < self->due; self->left.at += self->left.step)
+        EACH (i, PM_FETCH_LINES)
+            __builtin_prefetch((const void *)(self->left.at + i * self->left.stride));
 }
 
 #endif

@@ -1,0 +1,144 @@
+/* Plain floats as 16-bit integers, which AVX2 multiplies and adds 1.6 times as fast. Each row of a
+ * tile and each token's tile get the finest steps with which no sum can leave 32 bits. The error is
+ * about that of rounding x to f16. */
+#ifndef PM_BACKENDS_CPU_KERNELS_SHORTS_H
+#define PM_BACKENDS_CPU_KERNELS_SHORTS_H
+
+#include "backends/cpu/kernels/avx.h"
+#include "backends/cpu/kernels/expand.h"
+#include "backends/cpu/kernels/integers.h"
+
+enum {
+    LARGEST_WEIGHT = 8191,
+    LARGEST_SIZES = 262000, /* of a token's codes together, to which rounding adds up to 128 */
+    SHORT_TOKENS = 4,
+    SHORT_STRETCH = 8, /* columns or pairs from one fetch to the next */
+    TILE_PAIRS = PM_TILE_COLUMNS / 2
+};
+
+/* Below it, a step's reciprocal would not be finite. */
+#define SMALLEST_STEP 0x1p-126f
+
+APART void round_to_shorts(pm_dtype type, const char *x, size_t columns, pm_shorts *out) {
+    _Alignas(VECTOR_BYTES) float padded[PM_TILE_COLUMNS];
+    x = whole_tile(type, x, columns, padded);
+    ints most = {0};
+    floats shares = {0};
+    for (size_t i = 0; i < PM_TILE_COLUMNS; i += LANES) {
+        ints size = size_of(load_typed(PM_F32, x, i));
+        most = larger(most, size);
+        shares = multiply_add((floats)size, repeat_float(1.0f / LARGEST_SIZES), shares);
+    }
+    float step = SMALLEST_STEP;
+    EACH (i, LANES) step += shares[i];
+    float for_largest = pm_f32_from_bits((uint32_t)largest_lane(most)) * (1.0f / INT16_MAX);
+    out->scale = for_largest > step ? for_largest : step;
+    float inverse = 1 / out->scale;
+    for (size_t i = 0; i < PM_TILE_COLUMNS; i += 2 * LANES) {
+        __m256i low = _mm256_cvtps_epi32(load_typed(PM_F32, x, i) * inverse);
+        __m256i high = _mm256_cvtps_epi32(load_typed(PM_F32, x, i + LANES) * inverse);
+        store_floats(out->codes + i,
+                     (floats)_mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8));
+    }
+}
+
+typedef struct short_panel {
+    words pairs[TILE_PAIRS][BAND_VECTORS]; /* two columns in each lane */
+    floats steps[BAND_VECTORS];
+} short_panel;
+
+INLINE void note_sizes(pm_dtype type, const uint8_t *column, ints *most) {
+    if (type == PM_F32)
+        EACH (v, BAND_VECTORS)
+            most[v] = larger(most[v], size_of(load_typed(type, column, v * LANES)));
+    else
+        *most = (ints)_mm256_max_epi16((__m256i)*most, (__m256i)(load_words(column) & 0x7fff7fff));
+}
+
+INLINE void round_pair(pm_dtype type, const uint8_t *first, const uint8_t *second,
+                       const floats *inverses, words *pair) {
+    const floats rounder = repeat_float(0x1.8p23f); /* its last place is worth 1 */
+    EACH (v, BAND_VECTORS)
+        pair[v] = join_halves(
+            (words)multiply_add(load_typed(type, first, v * LANES), inverses[v], rounder),
+            (words)multiply_add(load_typed(type, second, v * LANES), inverses[v], rounder));
+}
+
+/* It is two sweeps. A NaN or an infinity is its row's largest size, and spoils the step. */
+INLINE void expand_to_shorts(pm_dtype type, const pm_tile_product *product, fetcher *fetch,
+                             short_panel *restrict panel) {
+    const uint8_t *w = product->w;
+    size_t columns = product->plan->columns, whole = columns - columns % SHORT_STRETCH;
+    size_t size = PM_TILE_ROWS * pm_dtype_size(type);
+    ints most[BAND_VECTORS] = {0};
+    for (size_t column = 0; column < whole; column += SHORT_STRETCH) {
+        keep_fetching(fetch, PM_CHUNK_COLUMNS / SHORT_STRETCH);
+        EACH (i, SHORT_STRETCH) note_sizes(type, w + (column + i) * size, most);
+    }
+    ROLLED for (size_t column = whole; column < columns; column++)
+        note_sizes(type, w + column * size, most);
+    floats inverses[BAND_VECTORS];
+    EACH (v, BAND_VECTORS) {
+        panel->steps[v] =
+            load_typed(type, most, v * LANES) * (1.0f / LARGEST_WEIGHT) + SMALLEST_STEP;
+        inverses[v] = 1 / panel->steps[v];
+    }
+    for (size_t column = 0; column < whole; column += SHORT_STRETCH) {
+        keep_fetching(fetch, PM_CHUNK_COLUMNS / SHORT_STRETCH);
+        EACH (i, SHORT_STRETCH / 2)
+            round_pair(type, w + (column + 2 * i) * size, w + (column + 2 * i + 1) * size, inverses,
+                       panel->pairs[column / 2 + i]);
+    }
+    /* An odd last column is paired with itself, and meets a 0 of x. */
+    ROLLED for (size_t column = whole; column < columns; column += 2)
+        round_pair(type, w + column * size, w + pm_min(column + 1, columns - 1) * size, inverses,
+                   panel->pairs[column / 2]);
+}
+
+INLINE void add_pair(size_t tokens, const short_panel *panel, const pm_shorts *x, size_t pair,
+                     words (*sums)[BAND_VECTORS]) {
+    EACH (t, tokens) {
+        words value = repeat_from(x[t].codes + 2 * pair);
+        EACH (v, BAND_VECTORS) {
+            sums[t][v] += MULTIPLY_HALVES(panel->pairs[pair][v], value);
+            __asm__("" : "+x"(sums[t][v])); /* as in dot() */
+        }
+    }
+}
+
+INLINE void multiply_shorts(size_t tokens, const pm_tile_product *product, const short_panel *panel,
+                            fetcher *fetch, size_t first) {
+    enum { STRETCHES = TILE_PAIRS / SHORT_STRETCH };
+    const pm_shorts *x = (const pm_shorts *)product->rounded + first;
+    words sums[SHORT_TOKENS][BAND_VECTORS];
+    EACH (t, tokens)
+        EACH (v, BAND_VECTORS) sums[t][v] = (words){0};
+    size_t pair = 0, pairs = pm_divide_up(product->plan->columns, 2),
+           share = tokens * sizeof *x / STRETCHES;
+    for (; pair + SHORT_STRETCH <= pairs; pair += SHORT_STRETCH) {
+        keep_fetching(fetch, STRETCHES / PM_TILE_CHUNKS);
+        fetch_lines(x + tokens, pair / SHORT_STRETCH * share, pm_divide_up(share, PM_LINE_BYTES));
+        EACH (i, SHORT_STRETCH) add_pair(tokens, panel, x, pair + i, sums);
+    }
+    ROLLED for (; pair < pairs; pair++) add_pair(tokens, panel, x, pair, sums);
+    EACH (t, tokens)
+        EACH (v, BAND_VECTORS) {
+            float *sum = product->sums[first + t] + v * LANES;
+            store_floats(sum, multiply_add(to_floats(sums[t][v]) * panel->steps[v],
+                                           repeat_float(x[t].scale), load_floats(sum)));
+        }
+}
+
+APART void shorts_panel(const pm_tile_product *product) {
+    short_panel panel;
+    size_t token = 0, count = product->tokens;
+    fetcher fetch = start_fetching(product, 2 + count_sweeps(count, SHORT_TOKENS));
+#define EXPAND(type) expand_to_shorts(type, product, &fetch, &panel)
+    FOR_TYPE(product, EXPAND);
+#undef EXPAND
+    for (; token + SHORT_TOKENS <= count; token += SHORT_TOKENS)
+        multiply_shorts(SHORT_TOKENS, product, &panel, &fetch, token);
+    for (; token < count; token++) multiply_shorts(1, product, &panel, &fetch, token);
+}
+
+#endif
