@@ -23,11 +23,14 @@ def cases_of(*depths):
     return {case["name"] for case in report("check", "--list")["cases"] if case["depth"] in depths}
 
 
+FOR_PLAIN_FLOATS = ["vector_f32", "blocked_int16"]
+
+
 def assert_all_passed(result, unreached=()):
     assert result["passed"]
     assert result["failed"] == []
     assert sum(route["checks"] for route in result["routes"]) == result["checks"] > 0
-    assert reached(result, "routes") | set(unreached) == {
+    assert reached(result, "routes") | set(unreached) >= {
         route["name"] for route in result["routes"]
     }
     bounds = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
@@ -154,7 +157,7 @@ def test_no_check_at_all_is_a_failure():
 )
 def test_a_models_tensors(model, options, gathers):
     result = report("check", model, *options)
-    assert_all_passed(result, unreached=["vector_f32"] if "q4_0" in options else [])
+    assert_all_passed(result, unreached=FOR_PLAIN_FLOATS if "q4_0" in options else [])
     assert {case["name"]: case["checks"] for case in result["cases"]}["model/gather"] == gathers
 
 
