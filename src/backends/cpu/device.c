@@ -1,6 +1,7 @@
 /* The CPU as a device, and its memory. */
 #include "backends/cpu/device.h"
 
+#include "backends/host_memory.h"
 #include "core/handle.h"
 #include "core/numbers.h"
 
@@ -127,23 +128,6 @@ static void free_memory(pm_device *device, pm_memory *memory) {
     free(memory);
 }
 
-static pm_status write_memory(pm_device *device, pm_memory *memory, uint64_t offset,
-                              const void *data, uint64_t size, pm_error *error) {
-    (void)device, (void)error;
-    if (data)
-        memmove((char *)memory->host + offset, data, size);
-    else
-        memset((char *)memory->host + offset, 0, size);
-    return PM_OK;
-}
-
-static pm_status read_memory(pm_device *device, const pm_memory *memory, uint64_t offset,
-                             void *data, uint64_t size, pm_error *error) {
-    (void)device, (void)error;
-    memmove(data, (const char *)memory->host + offset, size);
-    return PM_OK;
-}
-
 const pm_backend pm_cpu_backend = {
     .name = "cpu",
     .layout = &pm_cpu_layout,
@@ -153,8 +137,8 @@ const pm_backend pm_cpu_backend = {
     .allocate = allocate,
     .wrap = wrap,
     .free = free_memory,
-    .write = write_memory,
-    .read = read_memory,
+    .write = pm_host_memory_write,
+    .read = pm_host_memory_read,
     .compile = pm_cpu_compile,
     .submit = pm_cpu_submit,
     .wait = pm_cpu_wait,

@@ -7,11 +7,6 @@ _Static_assert(TYPE_F32 == PM_F32 && TYPE_F16 == PM_F16 && TYPE_BF16 == PM_BF16 
                    ROUNDING_PER_TOKEN == PM_INPUT_INT8_PER_TOKEN,
                "the kernels number these as the core does");
 
-/* Kernels find a place within a band by a 32-bit count of bytes. */
-#define LONGEST_K ((uint64_t)1 << 25)
-/* A tiled kernel's sum is one chain of roundings, whose error passes 1e-5 at about twice this. */
-#define LONGEST_CHAIN 65536
-
 static uint32_t helper_threads(const pm_vk_device *device, uint64_t wanted) {
     return (uint32_t)pm_min(wanted, device->base.limits.threads);
 }
@@ -204,7 +199,7 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     const pm_vk_kernel *kernel = &tile->kernel;
     const pm_vk_family *family = tile->family;
     pm_code_kind code = job->w.scheme.code;
-    if (job->k > LONGEST_K) return "k is beyond 2^25";
+    if (job->k > PM_GPU_LONGEST_K) return "k is beyond 2^25";
     if (pm_vk_uses_integer_dot(family) && code != PM_CODE_INTEGER && code != PM_CODE_TABLE)
         return "the weights are not integers";
     if (family->structure == PM_VK_ROWWISE_DOT && !pm_scheme_is_dense(&job->w.scheme))
@@ -212,7 +207,7 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     if (family->structure == PM_VK_MATRIX && !job->w.packed && code != PM_CODE_F16)
         return "unpacked weights may not fit f16's range";
     if (family->structure == PM_VK_TILED && family->precision == PM_PRECISION_F32 &&
-        job->k / VALUE(K_GROUPS) > LONGEST_CHAIN)
+        job->k / VALUE(K_GROUPS) > PM_GPU_LONGEST_CHAIN)
         return "its sums would be too long to stay precise";
     if (job->ids.memory && family->prepares) return "experts gather their own tokens";
     if (VALUE(K_GROUPS) == 1) return NULL;
@@ -277,7 +272,7 @@ const char *pm_vk_launch_plan(const pm_vk_device *device, const pm_vk_tile *tile
                               pm_vk_launch *launch) {
     memset(launch, 0, sizeof *launch);
     if (job->kind == PM_JOB_PRODUCT) return plan_product(device, tile, job, launch);
-    if (job->kind == PM_JOB_GATHER && job->k > LONGEST_K) return "k is beyond 2^25";
+    if (job->kind == PM_JOB_GATHER && job->k > PM_GPU_LONGEST_K) return "k is beyond 2^25";
     plan_rows(device, job, &launch->phases[PM_VK_MAIN]);
     return NULL;
 }
