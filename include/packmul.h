@@ -104,12 +104,12 @@ typedef enum pm_device_kind {
 /* Its strings live as long as the list or the context that they came from, and are never NULL. */
 typedef struct pm_device_info {
     size_t struct_size;
-    const char *id;       /* what pm_context_options.device takes: "cpu", "vulkan:0" */
-    const char *backend;  /* "cpu", "vulkan" */
+    const char *id;       /* what pm_context_options.device takes: "cpu", "vulkan:0", "metal" */
+    const char *backend;  /* "cpu", "vulkan", "metal" */
     const char *name;     /* "NVIDIA H100 80GB HBM3" */
     const char *driver;   /* name and version */
     const char *features; /* those in use, with commas between: see pm_context_options.disable */
-    const char *note;     /* why it is unusable or a feature is off; empty if all is well */
+    const char *note;     /* why it is unusable or untried, or a feature is off; or empty */
     uint64_t memory_bytes;
     pm_device_kind kind;
     uint32_t subgroup_size; /* 0 on the CPU */
@@ -134,8 +134,9 @@ typedef struct pm_context_options {
      * nothing else. */
     const char *device;
     /* Features to leave unused, with commas between, on top of those in $PACKMUL_DISABLE.
-     * Vulkan has "matrix", "integer_dot" and "subgroup". An x86 CPU has "avx2" and, on top of it,
-     * "avx_vnni" and "avx512_vnni"; an Arm CPU has "dotprod" and, on top of it, "i8mm". */
+     * Vulkan has "matrix", "integer_dot" and "subgroup"; Metal has the first and the last. An x86
+     * CPU has "avx2" and, on top of it, "avx_vnni" and "avx512_vnni"; an Arm CPU has "dotprod" and,
+     * on top of it, "i8mm". */
     const char *disable;
     /* Limits to lower, as in "allocation=134217728,workgroups=65535", on top of those in
      * $PACKMUL_LIMITS: "allocation" and "shared" in bytes, "workgroups" along one axis, "threads"

@@ -172,6 +172,7 @@ typedef struct pm_layout {
 struct pm_backend {
     const char *name;
     const pm_layout *layout;
+    bool is_unproven; /* it has never run on its hardware, so pm_vet_routes() comes first */
 
     /* Returns a malloc'd array. With no driver or no device it fails, saying what to install. */
     pm_status (*list)(const pm_settings *settings, pm_description **devices, size_t *count,
@@ -203,6 +204,7 @@ struct pm_backend {
 };
 
 extern const pm_backend pm_cpu_backend;
+extern const pm_backend pm_metal_backend;
 extern const pm_backend pm_vulkan_backend;
 
 #endif

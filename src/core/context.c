@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
+#include <string.h>
 
 static void destroy_context(void *object) {
     pm_context *context = object;
@@ -12,6 +13,32 @@ static void destroy_context(void *object) {
     pm_planner_close(&context->planner);
     context->device->backend->close(context->device);
     free(context);
+}
+
+static void start_planner(pm_context *context, const pm_context_options *options) {
+    const pm_description *description = &context->device->description;
+    atomic_init(&context->lost, false);
+    pm_log(&context->settings.log, PM_LOG_INFO, "opened %s (%s), with %zu host threads",
+           description->id, description->name, context->settings.threads);
+    pm_planner_open(context, options->cache, !(options->flags & PM_CONTEXT_UNTUNED));
+}
+
+/* A device that was asked for by name is kept, so that its faults can be looked into. */
+static pm_status vet_device(pm_context *context, const pm_context_options *options,
+                            pm_error *error) {
+    pm_error fault;
+    pm_device *gpu = context->device;
+    if (!gpu->backend->is_unproven || pm_vet_routes(context, &fault) == PM_OK) return PM_OK;
+    bool is_kept = strcmp(options->device, "auto") != 0;
+    pm_device_tell_fault(&context->settings, &gpu->description,
+                         is_kept ? "some routes run only if forced" : PM_CPU_TAKES_OVER, &fault);
+    if (is_kept) return pm_context_check(context, error);
+    PM_TRY(pm_cpu_backend.open(&context->settings, 0, NULL, &context->device, error));
+    pm_planner_close(&context->planner);
+    gpu->backend->close(gpu);
+    memset(&context->planner, 0, sizeof context->planner);
+    start_planner(context, options);
+    return PM_OK;
 }
 
 pm_status pm_context_open(const pm_context_options *options, pm_context **context,
@@ -28,11 +55,12 @@ pm_status pm_context_open(const pm_context_options *options, pm_context **contex
         return status;
     }
     pm_handle_init(&opened->handle, destroy_context);
-    atomic_init(&opened->lost, false);
-    const pm_description *description = &opened->device->description;
-    pm_log(&opened->settings.log, PM_LOG_INFO, "opened %s (%s), with %zu host threads",
-           description->id, description->name, opened->settings.threads);
-    pm_planner_open(opened, ours.cache, !(ours.flags & PM_CONTEXT_UNTUNED));
+    start_planner(opened, &ours);
+    status = vet_device(opened, &ours, error);
+    if (status != PM_OK) {
+        pm_release(opened);
+        return status;
+    }
     if (pm_environment_flag("PACKMUL_PROFILE")) opened->profile = pm_profile_open();
     *context = opened;
     return PM_OK;

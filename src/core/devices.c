@@ -47,6 +47,17 @@ static listing list_any_gpus(const pm_settings *settings) {
     return gpus;
 }
 
+/* Only on a Mac is its absence worth a word. */
+static listing list_any_metal(const pm_settings *settings) {
+    listing found = {.backend = &pm_metal_backend};
+    pm_error reason;
+    if (found.backend->list(settings, &found.devices, &found.count, &reason) == PM_OK) return found;
+#ifdef __APPLE__
+    pm_log(&settings->log, PM_LOG_INFO, "no Metal device: %s", reason.message);
+#endif
+    return (listing){0};
+}
+
 static int rank(const pm_description *device, bool software_too) {
     if (!device->usable) return 0;
     if (device->kind == PM_DEVICE_DISCRETE_GPU) return 3;
@@ -66,7 +77,25 @@ size_t pm_best_device(const pm_description *devices, size_t count, bool software
     return best;
 }
 
-static pm_status open_auto(const pm_settings *settings, pm_device **device, pm_error *error) {
+void pm_device_tell_fault(const pm_settings *settings, const pm_description *device,
+                          const char *consequence, const pm_error *fault) {
+    pm_log(&settings->log, PM_LOG_WARNING,
+           "%s failed its self-check, so %s. For a bug report: packmul %s; %s; driver %s; features "
+           "%s; %s",
+           device->id, consequence, pm_version(), device->name, device->driver,
+           device->features[0] ? device->features : "none", fault->message);
+}
+
+static pm_status open_metal_or_cpu(const pm_settings *settings, const pm_description *gpu,
+                                   pm_device **device, pm_error *error) {
+    pm_error fault;
+    if (pm_metal_backend.open(settings, 0, NULL, device, &fault) == PM_OK) return PM_OK;
+    pm_device_tell_fault(settings, gpu, PM_CPU_TAKES_OVER, &fault);
+    return pm_cpu_backend.open(settings, 0, NULL, device, error);
+}
+
+static pm_status open_vulkan_or_cpu(const pm_settings *settings, pm_device **device,
+                                    pm_error *error) {
     listing gpus = list_any_gpus(settings);
     pm_status status = PM_ERROR_NO_DEVICE;
     while (status != PM_OK) {
@@ -83,6 +112,29 @@ static pm_status open_auto(const pm_settings *settings, pm_device **device, pm_e
     return status == PM_OK ? PM_OK : pm_cpu_backend.open(settings, 0, NULL, device, error);
 }
 
+static pm_status open_auto(const pm_settings *settings, pm_device **device, pm_error *error) {
+    listing metal = list_any_metal(settings);
+    pm_status status = metal.count && metal.devices->usable
+                           ? open_metal_or_cpu(settings, metal.devices, device, error)
+                           : open_vulkan_or_cpu(settings, device, error);
+    free(metal.devices);
+    return status;
+}
+
+static pm_status check_usable(const pm_description *gpu, pm_error *error) {
+    if (gpu->usable) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_NO_DEVICE, "%s (%s) is not usable: %s", gpu->id, gpu->name,
+                   gpu->note);
+}
+
+static pm_status open_metal(const pm_settings *settings, pm_device **device, pm_error *error) {
+    listing metal;
+    PM_TRY(pm_metal_backend.list(settings, &metal.devices, &metal.count, error));
+    pm_status status = check_usable(metal.devices, error);
+    free(metal.devices);
+    return status == PM_OK ? pm_metal_backend.open(settings, 0, NULL, device, error) : status;
+}
+
 /* `number` is the text after "vulkan:", or NULL for the best device. */
 static pm_status pick_gpu(const listing *gpus, const char *number, size_t *index, pm_error *error) {
     if (gpus->count == 0) return PM_FAIL(error, PM_ERROR_NO_DEVICE, "Vulkan lists no device");
@@ -93,10 +145,7 @@ static pm_status pick_gpu(const listing *gpus, const char *number, size_t *index
                        gpus->count - 1);
     /* If none is usable, the first one's note says why. */
     if (*index >= gpus->count) *index = 0;
-    const pm_description *gpu = &gpus->devices[*index];
-    if (gpu->usable) return PM_OK;
-    return PM_FAIL(error, PM_ERROR_NO_DEVICE, "%s (%s) is not usable: %s", gpu->id, gpu->name,
-                   gpu->note);
+    return check_usable(&gpus->devices[*index], error);
 }
 
 static pm_status open_vulkan(const pm_settings *settings, const char *number, pm_device **device,
@@ -138,8 +187,7 @@ pm_status pm_device_open(const pm_context_options *options, const pm_settings *s
     if (!strcmp(name, "vulkan")) return open_vulkan(settings, NULL, device, error);
     if (!strncmp(name, "vulkan:", prefix) && is_number(name + prefix))
         return open_vulkan(settings, name + prefix, device, error);
-    if (!strcmp(name, "metal"))
-        return PM_FAIL(error, PM_ERROR_NO_DEVICE, "this packmul was built without Metal");
+    if (!strcmp(name, "metal")) return open_metal(settings, device, error);
     return PM_FAIL(error, PM_ERROR_ARGUMENT,
                    "unknown device \"%.64s\"%s; valid are auto, cpu, vulkan, vulkan:N and metal",
                    name, name == getenv("PACKMUL_DEVICE") ? " in PACKMUL_DEVICE" : "");
@@ -176,12 +224,16 @@ pm_status pm_device_list_create(const pm_context_options *options, pm_device_lis
     listing cpus = {0};
     PM_TRY(pm_cpu_backend.list(&settings, &cpus.devices, &cpus.count, error));
     listing gpus = list_any_gpus(&settings);
-    *list = calloc(1, sizeof **list + (cpus.count + gpus.count) * sizeof(pm_description));
+    listing metal = list_any_metal(&settings);
+    size_t count = cpus.count + metal.count + gpus.count;
+    *list = calloc(1, sizeof **list + count * sizeof(pm_description));
     if (*list) {
         append(*list, &cpus);
+        append(*list, &metal);
         append(*list, &gpus);
     }
     free(cpus.devices);
+    free(metal.devices);
     free(gpus.devices);
     return *list ? PM_OK : PM_NO_MEMORY(error, "the list of devices");
 }

@@ -64,4 +64,8 @@ pm_status pm_self_check(pm_context *context, const pm_plan_key *key, const pm_jo
 /* Warns, once in a context, if the route's family is known to miscompute. */
 void pm_self_check_warn(pm_context *context, const char *family);
 
+/* vetting.c. Tries every route, unless an earlier context has. Those that fail are no longer
+ * chosen, and `fault`, which is not NULL, tells of the first. */
+pm_status pm_vet_routes(pm_context *context, pm_error *fault);
+
 #endif

@@ -29,8 +29,8 @@ static pm_trial_form miniature(const pm_plan_key *key, const pm_job *job) {
     return form;
 }
 
-static pm_status try_route(pm_context *context, const pm_trial_form *form, const pm_route *route,
-                           pm_finding *finding, pm_error *error) {
+pm_status pm_self_check_route(pm_context *context, const pm_trial_form *form, const pm_route *route,
+                              pm_finding *finding, pm_error *error) {
     pm_trial trial;
     pm_recording *recording = NULL;
     pm_trial_verdict verdict;
@@ -57,7 +57,7 @@ static pm_status check_family(pm_context *context, const pm_plan_key *key, const
     pm_finding finding = {.wrong = false};
     snprintf(finding.family, sizeof finding.family, "%s", route->family);
     pm_error reason;
-    pm_status status = try_route(context, &form, route, &finding, &reason);
+    pm_status status = pm_self_check_route(context, &form, route, &finding, &reason);
     if (status == PM_ERROR_DEVICE_LOST) return PM_FAIL(error, status, "%s", reason.message);
     /* A check that could not run is no evidence. The next context tries again. */
     pm_log(&context->settings.log, PM_LOG_INFO, "self-check of %s: %s", route->name,

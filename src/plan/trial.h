@@ -49,6 +49,10 @@ pm_status pm_trial_run(pm_recording *recording, double *seconds, pm_error *error
 pm_status pm_trial_verify(const pm_trial *trial, uint64_t n, const pm_route *route,
                           pm_recording *recording, pm_trial_verdict *verdict, pm_error *error);
 
+/* self_check.c. Runs the route on such a trial. A wrong answer is a finding, and no failure. */
+pm_status pm_self_check_route(pm_context *context, const pm_trial_form *form, const pm_route *route,
+                              pm_finding *finding, pm_error *error);
+
 /* ---- Between trial.c and trial_data.c ---- */
 
 enum { PM_TRIAL_TOKENS = 7 }; /* the period of x's rows */

@@ -1,0 +1,108 @@
+/* What the host tells the kernels, in the subset of C and Metal that both read. */
+#ifndef PM_METAL_INTERFACE_H
+#define PM_METAL_INTERFACE_H
+
+#ifndef __METAL_VERSION__ /* Metal gets one text, with the layout in front. */
+#include "backends/gpu/layout.h"
+
+#include <assert.h>
+#endif
+
+/* Function constants, all of type uint. */
+/* clang-format off */
+#define CONSTANTS(X) \
+    /* The weights' pm_scheme. */ \
+    X(0, CODE) X(1, SCALE) X(2, BITS) X(3, GROUP) X(4, ZERO) X(5, HAS_OFFSET) \
+    /* Operands. Aligned ones can be read four elements at a time. */ \
+    X(6, W_PACKED) X(7, W_ALIGNED) X(8, X_TYPE) X(9, X_ALIGNED) X(10, Y_TYPE) \
+    X(11, BIAS_TYPE) X(12, EXTRA_TYPE) X(13, EPILOGUE) X(14, EXPERTS) \
+    X(15, IN_BOUNDS) /* no load passes k, so none needs a bound */ \
+    X(16, ROUNDING)  /* pm_input_rounding */ \
+    /* The tile. A team is a SIMD-group's share of k. */ \
+    X(17, ROWS) X(18, TOKENS) X(19, TEAMS) \
+    X(20, SHUFFLES)  /* lanes may add their sums without threadgroup memory */
+#define CONSTANT_COUNT 21
+/* clang-format on */
+
+/* Buffer indices. Every kernel has them all. */
+#define BIND_W 0
+#define BIND_X 1
+#define BIND_Y 2
+#define BIND_BIAS 3
+#define BIND_EXTRA 4
+#define BIND_IDS 5
+#define OPERAND_COUNT 6
+#define BIND_ARGUMENTS 6
+
+/* Indices of threadgroup memory, likewise. */
+#define LOCAL_FLOATS 0
+#define LOCAL_TABLE 1
+#define LOCAL_WEIGHTS 2
+#define LOCAL_COUNT 3
+
+/* Buffers are bound whole, since Metal restricts a binding's offset and a view's is free. Strides
+ * are in elements, except those of W. */
+typedef struct Arguments {
+    uint64_t offsets[OPERAND_COUNT]; /* bytes */
+    uint64_t w_stride;               /* bytes from band to band, or else from row to row */
+    uint64_t w_matrix_stride;
+    uint32_t m, n, k, batch;
+    uint32_t matrices, repeat;
+    uint32_t x_stride, x_batch_stride, y_stride, y_batch_stride;
+    uint32_t extra_stride, extra_batch_stride, bias_stride, ids_stride;
+    uint32_t splits; /* threadgroups that share k, and write partial sums */
+    uint32_t gather_first_row, gather_rows;
+    uint32_t first_group[3]; /* of this piece of a grid that passes the limit */
+    int32_t zero_point;
+    float factor; /* of the weights, or the scale of a static rounding */
+    int8_t table[16];
+} Arguments;
+
+static_assert(sizeof(Arguments) == 168, "host and kernels must agree on every field's place");
+
+/* pm_dtype */
+#define TYPE_F32 0U
+#define TYPE_F16 1U
+#define TYPE_BF16 2U
+#define TYPE_ABSENT 3U
+
+/* pm_epilogue */
+#define EPILOGUE_NONE 0U
+#define EPILOGUE_ADD 1U
+#define EPILOGUE_SILU_GATE 2U
+
+/* pm_input_rounding */
+#define ROUNDING_PER_TOKEN 1U
+
+#define EXPERTS_NONE 0U
+#define EXPERTS_BY_SLOT 1U /* a threadgroup takes one slot of one token */
+#define EXPERTS_BY_LIST 2U /* a threadgroup takes one of the lists that list_slots wrote */
+
+/* A list is an expert, a count, and room for a tile's tokens, each as its row and its batch. */
+SHARED_FUNCTION uint32_t list_words(uint32_t tokens) { return 2U + 2U * tokens; }
+
+#define SIMD_LANES 32U
+
+#define VECTOR_MOST_TOKENS 16U
+#define VECTOR_MOST_BANDS 2U
+
+#define ROWWISE_ROWS 4U
+#define ROWWISE_MOST_TOKENS 4U
+
+/* The matrix kernel stages half a step at a time. A SIMD-group then takes 32 rows by half of the
+ * tokens, in blocks of 8 by 8. */
+#define STAGED_COLUMNS 32U
+#define BLOCK_SIDE 8U
+#define MATRIX_TEAM_ROWS 32U
+
+/* Elements from one staged row to the next. 16 bytes of padding spread the rows over the banks. */
+SHARED_FUNCTION uint32_t staged_stride(uint32_t element_bytes) {
+    return STAGED_COLUMNS + 16U / element_bytes;
+}
+
+/* One entry, of two f16s, serves a column of both rows of a pair. */
+SHARED_FUNCTION uint32_t table_entries(uint32_t code, uint32_t bits) {
+    return code == CODE_TABLE ? 1U << (2U * bits) : 0U;
+}
+
+#endif

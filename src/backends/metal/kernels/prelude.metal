@@ -1,0 +1,12 @@
+// The start of the one text that the host compiles. metal.cmake lists what follows.
+#include <metal_stdlib>
+
+using namespace metal;
+
+#define INLINE static inline __attribute__((always_inline))
+#define UNROLL _Pragma("clang loop unroll(full)")
+
+// A loop up to a function constant. Those are known only after the first stage of compiling, so it
+// is unrolled to a fixed bound: arrays that it indexes then become registers, and specializing
+// drops the turns that are left over.
+#define EACH(i, count, most) UNROLL for (uint i = 0; i < (most); i++) if (i < (count))

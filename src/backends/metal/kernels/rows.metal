@@ -1,0 +1,93 @@
+// The jobs that are no products.
+
+// Metal may fuse a product with a later sum. It cannot once the product has been an integer and
+// met a value that is not known to be zero.
+INLINE float4 kept_apart(thread const Call &call, float4 product) {
+    return as_type<float4>(as_type<uint4>(product) | uint4(call.args->k >> 31));
+}
+
+// PM_JOB_GATHER. The grid is runs by rows of y, and a thread takes one run.
+kernel void gather_rows(KERNEL_PARAMETERS) {
+    const Call call = THIS_CALL;
+    constant Arguments *args = call.args;
+    fill_table(call);
+    uint run = call.group.x * call.threads + call.number, id = call.ids[call.group.y];
+    uint expert = id / args->gather_rows, row = id % args->gather_rows - args->gather_first_row;
+    bool names_a_row = id < 0x80000000U && expert < args->matrices;
+    if (run >= divide_up(args->k, RUN_COLUMNS) || (names_a_row && row >= args->m)) return;
+    if (!names_a_row) expert = row = 0;
+
+    bool is_second = row % BAND_ROWS >= BAND_PAIRS;
+    Pair pair = find_pair(call, expert, is_second ? row - BAND_PAIRS : row);
+    Slot slot = load_slot(call, pair, run / STEP_RUNS, run % STEP_RUNS);
+    float scale = (is_second ? slot.scale.y : slot.scale.x) * args->factor;
+    float offset = (is_second ? slot.offset.y : slot.offset.x) * args->factor;
+    device uchar *y = find_y(call, make_token(call.group.y, 0U));
+    UNROLL for (uint four = 0; four < RUN_COLUMNS / 4U; four++) {
+        Fours both = code_values(call, pair, slot, four);
+        // The steps of pm_strip_values().
+        float4 values = is_second ? both.second : both.first;
+        if (!is_dense()) values *= scale;
+        if (HAS_OFFSET != 0) values = kept_apart(call, values) + kept_apart(call, float4(offset));
+        UNROLL for (uint i = 0; i < 4U; i++) {
+            uint column = slot.column + 4U * four + i;
+            if (column < args->k) store_float(Y_TYPE, y, column, names_a_row ? values[i] : 0.0f);
+        }
+    }
+}
+
+INLINE float nearest_int8(float value) { return fmin(fmax(rint(value), -128.0f), 127.0f); }
+
+// ExecuTorch's scale and zero point: 255 steps over the token's range, widened to hold 0. The
+// threadgroup calls this together.
+INLINE float2 choose_steps(thread const Call &call, device const uchar *x) {
+    const float degenerate_scale = 0.1f, smallest_scale = 6.1e-5f;
+    float low = 0.0f, high = 0.0f;
+    for (uint column = call.number; column < call.args->k; column += call.threads) {
+        low = fmin(low, load_float(X_TYPE, x, column));
+        high = fmax(high, load_float(X_TYPE, x, column));
+    }
+    call.floats[2U * call.number] = low;
+    call.floats[2U * call.number + 1U] = high;
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    for (uint i = 0; i < call.threads; i++) {
+        low = fmin(low, call.floats[2U * i]);
+        high = fmax(high, call.floats[2U * i + 1U]);
+    }
+    float scale = (high - low) / 255.0f;
+    if (scale < FLT_MIN) scale = degenerate_scale;
+    if (scale < smallest_scale) {
+        low *= smallest_scale / scale;
+        scale = smallest_scale;
+    }
+    return float2(scale, nearest_int8(-128.0f - low / scale));
+}
+
+// PM_JOB_ROUND. The grid is tokens by batches.
+kernel void round_rows(KERNEL_PARAMETERS) {
+    const Call call = THIS_CALL;
+    Token token = make_token(call.group.x, call.group.y);
+    device const uchar *x = find_x(call, token);
+    float2 steps = float2(call.args->factor, float(call.args->zero_point));
+    if (ROUNDING == ROUNDING_PER_TOKEN) steps = choose_steps(call, x);
+    float inverse = 1.0f / steps.x;
+    for (uint column = call.number; column < call.args->k; column += call.threads) {
+        float value = load_float(X_TYPE, x, column);
+        float rounded = steps.x * (nearest_int8(rint(value * inverse) + steps.y) - steps.y);
+        store_float(TYPE_F32, find_y(call, token), column, isnan(value) ? value : rounded);
+    }
+}
+
+// PM_JOB_COPY, on the same grid.
+kernel void copy_rows(KERNEL_PARAMETERS) {
+    const Call call = THIS_CALL;
+    Token token = make_token(call.group.x, call.group.y);
+    device const uchar *x = find_x(call, token);
+    device uchar *y = find_y(call, token);
+    for (uint column = call.number; column < call.args->k; column += call.threads) {
+        if (X_TYPE == TYPE_F32)
+            ((device uint *)y)[column] = ((device const uint *)x)[column];
+        else
+            ((device ushort *)y)[column] = ((device const ushort *)x)[column];
+    }
+}

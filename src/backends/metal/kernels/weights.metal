@@ -1,0 +1,202 @@
+// Loading the slots of layout.h, and decoding them to floats.
+
+INLINE bool is_dense() { return CODE >= CODE_F16; }
+
+INLINE uint dense_type() {
+    return CODE == CODE_F32 ? TYPE_F32 : CODE == CODE_F16 ? TYPE_F16 : TYPE_BF16;
+}
+
+// Rows past the matrix's end read its last band or row again, and are never stored.
+INLINE device const uchar *find_band(thread const Call &call, uint expert, uint row) {
+    constant Arguments *args = call.args;
+    uint index = min(row, args->m - 1U) / (W_PACKED != 0 ? BAND_ROWS : 1U);
+    return call.w + expert * args->w_matrix_stride + index * args->w_stride;
+}
+
+INLINE device const uchar *find_dense_row(thread const Call &call, uint expert, uint row) {
+    uint row_bytes = divide_up(call.args->k, RUN_COLUMNS) * (RUN_COLUMNS * BITS / 8U);
+    return find_band(call, expert, row) + (W_PACKED != 0 ? row % BAND_ROWS * row_bytes : 0U);
+}
+
+struct Pair {
+    device const uchar *band; // for dense weights, the first row
+    device const uchar *second_row;
+    uint index; // in the band
+};
+
+// `row` is the first of the pair.
+INLINE Pair find_pair(thread const Call &call, uint expert, uint row) {
+    Pair pair;
+    pair.band = is_dense() ? find_dense_row(call, expert, row) : find_band(call, expert, row);
+    pair.second_row = find_dense_row(call, expert, row + BAND_PAIRS);
+    pair.index = row % BAND_ROWS;
+    return pair;
+}
+
+// Specializing leaves only the fields that the scheme uses.
+struct Slot {
+    uint4 low, high;
+    float2 scale, offset; // S and O of both rows
+    float2 unit;          // what an E4M3 code's bits, read as an f16, are worth
+    uint column;
+};
+
+// Entry `index` of an array whose entries have one, two or four words.
+INLINE uint4 load_words(device const uchar *entries, uint words, uint index) {
+    if (words == 4U) return ((device const uint4 *)entries)[index];
+    if (words == 2U) return uint4(((device const uint2 *)entries)[index], 0U, 0U);
+    return uint4(((device const uint *)entries)[index], 0U, 0U, 0U);
+}
+
+// 1/256 of the E4M3 values in the low bytes of two halves.
+INLINE float2 small_e4m3(uint bytes) {
+    return widen_two(TYPE_F16, ((bytes & 0x00800080U) << 8) | ((bytes & 0x007f007fU) << 7));
+}
+
+// The two smallest E8M0 scales are subnormal, which Apple's GPUs flush to zero, yet E4M3 codes make
+// normal weights of them. There such a scale is taken four times too large, and its unit too small.
+INLINE float2 e8m0_scale_and_unit(uint exponent) {
+    uint smallest = (exponent + 1U) << (CODE == CODE_E4M3 ? 23U : 21U);
+    float scale = as_type<float>(exponent < 2U ? smallest : (exponent - 1U) << 23);
+    return float2(scale, exponent < 2U ? 64.0f : 256.0f);
+}
+
+// The unsigned numbers in the low bytes of two halves, times 2^-lift. In an f16 whose last place is
+// worth that much, they need no conversion, of which a GPU does few at a time.
+INLINE float2 small_integers(uint bytes, uint lift, uint zero) {
+    uint exponents = (0x6400U - (lift << 10)) * 0x00010001U;
+    half2 raised = as_type<half2>((bytes & 0x00ff00ffU) | exponents);
+    return float2(raised - half2(half((1024U >> lift) + zero)));
+}
+
+INLINE void decode_scales(thread Slot &slot, uint4 record, uint4 outer, uint pair_index) {
+    uint bytes = SCALE == SCALE_UINT8 ? record.x : record.x >> (pair_index % 2U * 8U);
+    if (SCALE == SCALE_F32) {
+        slot.scale = as_type<float2>(uint2(record.x, record.y));
+        slot.offset = as_type<float2>(uint2(record.z, record.w));
+    } else if (SCALE == SCALE_F16 || SCALE == SCALE_BF16) {
+        slot.scale = widen_two(SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, record.x);
+        slot.offset = widen_two(SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, record.y);
+    } else if (SCALE == SCALE_E4M3) {
+        slot.scale = small_e4m3(bytes) * 256.0f;
+    } else if (SCALE == SCALE_E8M0) {
+        float2 first = e8m0_scale_and_unit(bytes & 0xffU);
+        float2 second = e8m0_scale_and_unit((bytes >> 16) & 0xffU);
+        slot.scale = float2(first.x, second.x);
+        slot.unit = float2(first.y, second.y);
+    } else if (SCALE == SCALE_INT8) {
+        slot.scale = widen_two(TYPE_F16, outer.x) * small_integers(bytes ^ 0x00800080U, 0U, 128U);
+    } else {
+        uint mask = SCALE == SCALE_UINT4 ? 0x000f000fU : 0x00ff00ffU;
+        uint offsets = bytes >> (SCALE == SCALE_UINT4 ? 4U : 8U);
+        slot.scale = widen_two(TYPE_F16, outer.x) * small_integers(bytes & mask, 0U, 0U);
+        slot.offset = -widen_two(TYPE_F16, outer.y) * small_integers(offsets & mask, 0U, 0U);
+    }
+}
+
+// A run of a step, which must exist. The 32 slots of a step lie side by side, so the lanes of a
+// SIMD-group read consecutive memory, 16 bytes each at four bits.
+INLINE Slot load_slot(thread const Call &call, Pair pair, uint step_index, uint run) {
+    Slot slot;
+    slot.low = slot.high = uint4(0U);
+    slot.scale = float2(1.0f);
+    slot.offset = float2(0.0f);
+    slot.unit = float2(256.0f);
+    slot.column = step_index * STEP_COLUMNS + run * RUN_COLUMNS;
+    if (is_dense()) return slot;
+
+    uint place = pair.index * STEP_RUNS + run, low_words = first_plane_words(BITS);
+    device const uchar *codes = pair.band + step_index * step_bytes(BITS);
+    slot.low = load_words(codes, low_words, place);
+    if (BITS > low_words)
+        slot.high = load_words(codes + step_bytes(low_words), BITS - low_words, place);
+
+    uint k = call.args->k, bytes = record_bytes(SCALE, HAS_OFFSET != 0);
+    device const uchar *groups = pair.band + divide_up(k, STEP_COLUMNS) * step_bytes(BITS);
+    uint record = (GROUP == 0 ? 0U : slot.column / GROUP) * BAND_PAIRS + pair.index;
+    uint4 outer = uint4(0U);
+    if (SCALE >= SCALE_INT8)
+        outer = load_words(groups + group_count(GROUP, k) * BAND_PAIRS * bytes,
+                           outer_record_bytes(SCALE, HAS_OFFSET != 0) / 4U,
+                           slot.column / OUTER_COLUMNS * BAND_PAIRS + pair.index);
+    uint4 words = load_words(groups, max(bytes / 4U, 1U), bytes < 4U ? record / 2U : record);
+    decode_scales(slot, words, outer, pair.index);
+    return slot;
+}
+
+// Codes of one field are left where they lie in their bytes, which saves a shift.
+INLINE uint quad_lift(uint quad_index) {
+    return BITS == low_field_bits(BITS) ? quad_index * BITS % 8U : 0U;
+}
+
+// Four codes of one row, a byte each, times 2^quad_lift().
+INLINE uint quad_codes(thread const Slot &slot, uint quad_index) {
+    if (BITS == 8U) return quad_index < 4U ? slot.low[quad_index % 4U] : slot.high[quad_index % 4U];
+    uint low_bits = low_field_bits(BITS), high_bits = BITS - low_bits;
+    uint low = slot.low[quad_index * low_bits / 8U % 4U];
+    uint low_mask = ((1U << low_bits) - 1U) * 0x01010101U;
+    if (high_bits == 0) return low & (low_mask << quad_lift(quad_index));
+    uint high = slot.high[quad_index * high_bits / 8U % 4U], from = quad_index * high_bits % 8U;
+    high = from >= low_bits ? high >> (from - low_bits) : high << (low_bits - from);
+    uint high_mask = (((1U << high_bits) - 1U) << low_bits) * 0x01010101U;
+    return ((low >> (quad_index * low_bits % 8U)) & low_mask) | (high & high_mask);
+}
+
+// The threadgroup calls this together.
+INLINE void fill_table(thread const Call &call) {
+    if (CODE != CODE_TABLE) return;
+    for (uint i = call.number; i < table_entries(CODE, BITS); i += call.threads) {
+        int first = call.args->table[i & ((1U << BITS) - 1U)], second = call.args->table[i >> BITS];
+        call.table[i] = half2(half(first), half(second));
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+}
+
+// Four columns of both rows of a pair.
+struct Fours {
+    float4 first, second;
+};
+
+INLINE Fours look_up(thread const Call &call, thread const Slot &slot, uint four) {
+    uint first = quad_codes(slot, 2U * four) >> quad_lift(2U * four);
+    uint second = quad_codes(slot, 2U * four + 1U) >> quad_lift(2U * four + 1U);
+    uchar4 entries = as_type<uchar4>(BITS == 4U ? slot.low[four] : first | (second << BITS));
+    float2 a = float2(call.table[entries.x]), b = float2(call.table[entries.z]);
+    float2 c = float2(call.table[entries.y]), d = float2(call.table[entries.w]);
+    Fours values = {float4(a.x, b.x, c.x, d.x), float4(a.y, b.y, c.y, d.y)};
+    return values;
+}
+
+INLINE float4 quad_values(thread const Slot &slot, uint quad_index, float unit) {
+    uint codes = quad_codes(slot, quad_index), lift = quad_lift(quad_index);
+    if (CODE == CODE_E4M3) return float4(small_e4m3(codes), small_e4m3(codes >> 8)) * unit;
+    return float4(small_integers(codes, lift, ZERO), small_integers(codes >> 8, lift, ZERO));
+}
+
+// T(code) of a run's columns 4 * four and on.
+INLINE Fours code_values(thread const Call &call, Pair pair, thread const Slot &slot, uint four) {
+    if (CODE == CODE_TABLE) return look_up(call, slot, four);
+    Fours values;
+    if (is_dense()) {
+        uint column = slot.column + 4U * four, k = call.args->k;
+        values.first = load_four(dense_type(), W_ALIGNED, pair.band, column, k);
+        values.second = load_four(dense_type(), W_ALIGNED, pair.second_row, column, k);
+    } else {
+        values.first = quad_values(slot, 2U * four, slot.unit.x);
+        values.second = quad_values(slot, 2U * four + 1U, slot.unit.y);
+    }
+    return values;
+}
+
+// Their weights, without the factor.
+INLINE Fours weight_values(thread const Call &call, Pair pair, thread const Slot &slot, uint four) {
+    Fours values = code_values(call, pair, slot, four);
+    if (HAS_OFFSET != 0) {
+        values.first = fma(values.first, float4(slot.scale.x), float4(slot.offset.x));
+        values.second = fma(values.second, float4(slot.scale.y), float4(slot.offset.y));
+    } else {
+        values.first *= slot.scale.x;
+        values.second *= slot.scale.y;
+    }
+    return values;
+}
