@@ -87,6 +87,8 @@ if(fuzz_sources)
   target_link_libraries(fuzz_targets PRIVATE test_base)
 endif()
 
+include(metal/emulator.cmake)
+
 pm_find_tests(py scripts)
 foreach(script IN LISTS scripts)
   pm_add_test(${script} python3 -m pytest -rs --color=no -p no:cacheprovider
