@@ -26,6 +26,6 @@ int spy_teardown(void **state);
 
 #define ON_SPY(test)                                                                               \
     { #test " on a mock GPU", test, spy_setup, spy_teardown, "cpu" }
-#define ON_EVERY_DEVICE(test) ON_CPU(test), ON_SPY(test), ON_VULKAN(test)
+#define ON_EVERY_DEVICE(test) ON_CPU(test), ON_SPY(test), ON_GPU(test)
 
 #endif

@@ -227,7 +227,7 @@ int main(void) {
         ON_SPY(scratch_stays_within_an_allocation),
         ON_SPY(no_job_outlasts_a_submission),
         ON_CPU(every_route_is_listed_once_and_one_is_exact),
-        ON_VULKAN(every_route_is_listed_once_and_one_is_exact),
+        ON_GPU(every_route_is_listed_once_and_one_is_exact),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -135,7 +135,7 @@ int main(void) {
         cmocka_unit_test(the_default_follows_the_affinity_mask),
         cmocka_unit_test(the_tightest_quota_counts),
         ON_CPU(threads_share_a_context_and_a_weight),
-        ON_VULKAN(threads_share_a_context_and_a_weight),
+        ON_GPU(threads_share_a_context_and_a_weight),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -25,6 +25,6 @@ static void weights_unpack_and_export_exactly(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {ON_CPU(weights_unpack_and_export_exactly),
-                                       ON_VULKAN(weights_unpack_and_export_exactly)};
+                                       ON_GPU(weights_unpack_and_export_exactly)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -117,9 +117,9 @@ int main(void) {
         ON_MOCK(the_fastest_route_of_the_order_runs),
         ON_MOCK(a_product_that_the_order_declines_is_cut),
         ON_CPU(a_token_keeps_its_bits),
-        ON_VULKAN(a_token_keeps_its_bits),
+        ON_GPU(a_token_keeps_its_bits),
         ON_CPU(a_token_keeps_its_bits_among_experts),
-        ON_VULKAN(a_token_keeps_its_bits_among_experts),
+        ON_GPU(a_token_keeps_its_bits_among_experts),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -226,13 +226,13 @@ static void nothing_is_touched_past_the_end(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_CPU(a_run_on_a_damaged_input_fails),
-        ON_VULKAN(a_run_on_a_damaged_input_fails),
+        ON_GPU(a_run_on_a_damaged_input_fails),
         ON_CPU(a_non_finite_token_leaves_the_others_right),
-        ON_VULKAN(a_non_finite_token_leaves_the_others_right),
+        ON_GPU(a_non_finite_token_leaves_the_others_right),
         ON_CPU(a_replay_sees_new_operands),
-        ON_VULKAN(a_replay_sees_new_operands),
+        ON_GPU(a_replay_sees_new_operands),
         ON_CPU(another_context_gives_the_same_bits),
-        ON_VULKAN(another_context_gives_the_same_bits),
+        ON_GPU(another_context_gives_the_same_bits),
         ON_CPU(nothing_is_touched_past_the_end),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -163,12 +163,12 @@ static void random_products_repeat_their_bits(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_CPU(random_products_are_right),
-        ON_VULKAN(random_products_are_right),
-        ON_VULKAN(random_products_are_right_with_matrix_units),
+        ON_GPU(random_products_are_right),
+        ON_GPU(random_products_are_right_with_matrix_units),
         ON_CPU(random_products_are_right_when_split),
-        ON_VULKAN(random_products_are_right_when_split),
+        ON_GPU(random_products_are_right_when_split),
         ON_CPU(random_products_repeat_their_bits),
-        ON_VULKAN(random_products_repeat_their_bits),
+        ON_GPU(random_products_repeat_their_bits),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

@@ -43,6 +43,17 @@ static void receive_log(void *user, pm_log_level level, const char *message) {
         snprintf(f->debug_message, sizeof f->debug_message, "%s", message);
 }
 
+char *fixture_gpu(void) {
+    char *name = getenv("PACKMUL_TEST_GPU");
+    return name ? name : "vulkan";
+}
+
+/* A pattern such as "* on the GPU" picks some of a program's tests. */
+__attribute__((constructor)) static void filter_tests(void) {
+    const char *pattern = getenv("PACKMUL_TEST_FILTER");
+    if (pattern) cmocka_set_test_filter(pattern);
+}
+
 int fixture_setup(void **state) {
     fixture *f = calloc(1, sizeof *f);
     if (!f) return -1;

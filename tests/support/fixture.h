@@ -2,7 +2,7 @@
  * during which the library logged an error, such as a message of the validation layer.
  *
  *     static void multiplies(void **state) { fixture *f = fixture_open(state, NULL); ... }
- *     const struct CMUnitTest tests[] = {ON_CPU(multiplies), ON_VULKAN(multiplies)};
+ *     const struct CMUnitTest tests[] = {ON_CPU(multiplies), ON_GPU(multiplies)};
  */
 #ifndef PM_TESTS_SUPPORT_FIXTURE_H
 #define PM_TESTS_SUPPORT_FIXTURE_H
@@ -34,6 +34,10 @@ int fixture_teardown(void **state);
     { #test " on " device, test, fixture_setup, fixture_teardown, device }
 #define ON_CPU(test) ON_DEVICE(test, "cpu")
 #define ON_VULKAN(test) ON_DEVICE(test, "vulkan")
+/* For a test that holds for any GPU: $PACKMUL_TEST_GPU, or else Vulkan. */
+#define ON_GPU(test)                                                                               \
+    { #test " on the GPU", test, fixture_setup, fixture_teardown, fixture_gpu() }
+char *fixture_gpu(void);
 
 /* Opens the test's device with these limits, or NULL, after releasing all from an earlier call.
  * With no such device the test is skipped, or fails if $PACKMUL_TEST_REQUIRE_VULKAN is set. */
