@@ -6,7 +6,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { TOKENS = 13 /* whole groups and a remainder, for every instruction set */ };
+enum { TOKENS = 13 /* at most: whole groups and a remainder, for every instruction set */ };
 
 /* Extreme data has the largest sums that a kernel's integers must hold. HOSTILE is for kernels that
  * fit x to those: extreme codes, and unrounded x of one sign. */
@@ -19,6 +19,7 @@ typedef struct trial {
     pm_tile_plan plan;
     data_kind data;
     pm_dtype x_type;
+    size_t tokens;
     pm_tile tile;
     float w[PM_TILE_ROWS][PM_TILE_COLUMNS], x[TOKENS][PM_TILE_COLUMNS];
     float offsets[PM_TILE_ROWS][PM_TILE_COLUMNS];
@@ -111,7 +112,7 @@ static void fault(trial *t, const char *what, size_t kernel) {
 static bool is_right(const trial *t, pm_band_sums *sums, size_t rows, bool rounds) {
     double half_step =
         t->form.in_runs && t->plan.columns < PM_CHUNK_COLUMNS ? 3.0 / 252 : 1.0 / 254;
-    for (size_t token = 0; token < TOKENS; token++) {
+    for (size_t token = 0; token < t->tokens; token++) {
         double slack = rounds && t->data >= UNROUNDED ? ldexp(half_step, (int)token - 9) : 0;
         for (size_t row = 0; row < rows; row++) {
             double sum = 0, allowed = 0;
@@ -131,8 +132,8 @@ static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_b
     bool rounds = kernel <= PM_KERNEL_INTEGER_PANEL;
     pm_cpu_form form = rounds ? t->form : pm_cpu_form_of(&t->scheme, PM_DOT_SIGNED);
     size_t size = pm_rounded_size(form.in_runs);
-    uint8_t *rounded = allocate(TOKENS * size);
-    for (size_t i = 0; i < TOKENS && rounds; i++)
+    uint8_t *rounded = allocate(t->tokens * size);
+    for (size_t i = 0; i < t->tokens && rounds; i++)
         t->kernels->round(&form, t->x_type, product.x[i], t->plan.columns,
                           (pm_rounded *)(rounded + i * size));
     memset(sums, 0, TOKENS * sizeof *sums);
@@ -149,7 +150,7 @@ static void run_twins(trial *t, pm_kernel vector, pm_tile_product product) {
     pm_band_sums first[TOKENS], second[TOKENS];
     run_kernel(t, vector, product, first);
     run_kernel(t, vector + 1, product, second);
-    for (size_t i = 0; i < TOKENS * PM_TILE_ROWS; i++)
+    for (size_t i = 0; i < t->tokens * PM_TILE_ROWS; i++)
         if (first[i / PM_TILE_ROWS][i % PM_TILE_ROWS] != second[i / PM_TILE_ROWS][i % PM_TILE_ROWS])
             fault(t, "differs from its twin", vector);
 }
@@ -158,14 +159,14 @@ static void run_twins(trial *t, pm_kernel vector, pm_tile_product product) {
  */
 static void run_shorts(trial *t, pm_tile_product product) {
     pm_band_sums sums[TOKENS] = {0};
-    pm_shorts *rounded = allocate(TOKENS * sizeof *rounded);
-    for (size_t i = 0; i < TOKENS; i++)
+    pm_shorts *rounded = allocate(t->tokens * sizeof *rounded);
+    for (size_t i = 0; i < t->tokens; i++)
         t->kernels->round_to_shorts(t->x_type, product.x[i], t->plan.columns, rounded + i);
     product.form = &t->form;
     product.rounded = (const uint8_t *)rounded;
     product.sums = sums;
     t->kernels->multiply[PM_KERNEL_SHORT_PANEL](&product);
-    for (size_t i = 0; i < TOKENS * PM_TILE_ROWS; i++) {
+    for (size_t i = 0; i < t->tokens * PM_TILE_ROWS; i++) {
         const float *w = t->w[i % PM_TILE_ROWS], *x = t->x[i / PM_TILE_ROWS];
         double sum = 0, sizes = 0, largest = 0;
         for (size_t j = 0; j < t->plan.columns; j++) {
@@ -205,7 +206,7 @@ static void run_trial(trial *t) {
     uint8_t *band = allocate(t->plan.bytes);
     pm_cpu_layout.pack(&t->scheme, columns, 0, &t->tile, band);
     char *x[TOKENS];
-    for (size_t token = 0; token < TOKENS; token++) {
+    for (size_t token = 0; token < t->tokens; token++) {
         x[token] = allocate(columns * pm_dtype_size(t->x_type));
         for (size_t i = 0; i < columns; i++) {
             t->x[token][i] = next_x(t, token, i);
@@ -216,7 +217,7 @@ static void run_trial(trial *t) {
                                .w = band,
                                .packed = true,
                                .rows = PM_TILE_ROWS,
-                               .tokens = TOKENS,
+                               .tokens = t->tokens,
                                .x = (const char *const *)x,
                                .x_type = t->x_type};
     pm_band_sums sums[TOKENS];
@@ -228,7 +229,7 @@ static void run_trial(trial *t) {
     }
     if (t->data == RANDOM) run_kernel(t, PM_KERNEL_FLOAT_PANEL, product, sums);
     if (t->data == UNROUNDED) run_kernel(t, PM_KERNEL_FLOAT_DOTS, product, sums);
-    for (size_t token = 0; token < TOKENS; token++) free(x[token]);
+    for (size_t token = 0; token < t->tokens; token++) free(x[token]);
     free(band);
 }
 
@@ -243,6 +244,7 @@ static void check_scheme(trial *t, pm_scheme scheme) {
         /* Five equal elements in a strand would not survive rounding. */
         if (t->form.in_runs && t->data != RANDOM && t->data < UNROUNDED) columns += columns % 2;
         t->plan = pm_plan_tile(&scheme, columns);
+        t->tokens = 2 + next(t, TOKENS - 1);
         t->x_type = types[next(t, PM_COUNT(types))];
         run_trial(t);
     }

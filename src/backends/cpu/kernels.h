@@ -94,7 +94,8 @@ typedef struct pm_token_rows {
 
 typedef enum pm_kernel {
     PM_KERNEL_INTEGER_VECTOR, /* decodes in registers, anew for each token */
-    PM_KERNEL_INTEGER_PANEL,  /* expands the tile once; gives the vector kernel's bits */
+    PM_KERNEL_INTEGER_PANEL,  /* expands the tile once, for two tokens or more; gives the same bits
+                               */
     PM_KERNEL_SHORT_PANEL,    /* for packed dense weights, in 16-bit integers; may be NULL */
     PM_KERNEL_FLOAT_VECTOR,   /* for packed dense weights */
     PM_KERNEL_FLOAT_PANEL,    /* gives the float vector kernel's bits */

@@ -52,14 +52,9 @@ APART void float_panel(const pm_tile_product *product) {
     tile_row spare[FLOAT_TOKENS];
     expand_floats(product, panel);
     fetcher fetch = start_fetching(product, pm_divide_up(product->tokens, FLOAT_TOKENS));
-    size_t token = 0;
-    for (; token + FLOAT_TOKENS <= product->tokens; token += FLOAT_TOKENS)
-        multiply_columns(FLOAT_TOKENS, PM_F32, product, &fetch, panel, token, spare);
-    /* Each sweep waits for its additions as long as one of four tokens, so there are few. */
-    for (size_t left; (left = product->tokens - token); token += pm_min(left, 4))
-        EACH (i, pm_min(4, FLOAT_TOKENS - 1))
-            if (pm_min(left, 4) == i + 1)
-                multiply_columns(i + 1, PM_F32, product, &fetch, panel, token, spare);
+#define MULTIPLY(size, first) multiply_columns(size, PM_F32, product, &fetch, panel, first, spare)
+    FOR_GROUPS(product->tokens, 1, FLOAT_TOKENS, MULTIPLY)
+#undef MULTIPLY
 }
 
 INLINE void install_floats(pm_cpu_kernels *kernels, double macs) {

@@ -28,11 +28,11 @@ INLINE void exchange_halves(words *a, words *b) {
     *b = (words)vzip2q_u64(first, second);
 }
 
-/* A lone token is paired with itself. */
+/* An odd token is paired with itself. */
 INLINE void dot_panel(variant is, const words *panel, const uint8_t *rounded, size_t step,
                       size_t steps, token_words *dots) {
     EACH (pair, (is.tokens + 1) / 2) {
-        size_t t = 2 * pair, other = is.tokens > 1 ? t + 1 : t;
+        size_t t = 2 * pair, other = t + 1 < is.tokens ? t + 1 : t;
         words low[BAND_VECTORS], high[BAND_VECTORS];
         EACH (v, BAND_VECTORS) {
             low[v] = dots[t][v], high[v] = dots[other][v];

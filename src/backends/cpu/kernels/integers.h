@@ -149,7 +149,7 @@ INLINE void add_panel(variant is, const pm_tile_product *product, const tile_sca
         start_segment(is, rounded, s, dots);
         dot_panel(is, panel, rounded, s * steps, steps, dots);
         /* The totals stay in memory, where they take no register from the far busier dots. */
-        if (is.tokens > 1) __asm__ volatile("" : "+r"(totals) : : "memory");
+        __asm__ volatile("" : "+r"(totals) : : "memory");
         end_segment(is, levels->scales + (s >> shift) * BAND_VECTORS, rounded, s, dots, totals);
     }
 }
@@ -207,24 +207,18 @@ APART void integer_vector(const pm_tile_product *product) {
 }
 
 INLINE void multiply_panel(variant is, const pm_tile_product *product, const tile_scales *levels,
-                           fetcher fetch, const words *panel) {
-    size_t token = 0;
-    is.tokens = INTEGER_TOKENS;
-    for (; token + INTEGER_TOKENS <= product->tokens; token += INTEGER_TOKENS)
-        multiply_tokens(is, product, levels, &fetch, panel, token);
-    is.tokens = 1;
-    for (; token < product->tokens; token++)
-        multiply_tokens(is, product, levels, &fetch, panel, token);
+                           fetcher fetch, const words *panel){
+#define MULTIPLY(size, first)                                                                      \
+    (is.tokens = (size), multiply_tokens(is, product, levels, &fetch, panel, first))
+    FOR_GROUPS(product->tokens, 2, INTEGER_TOKENS, MULTIPLY)
+#undef MULTIPLY
 }
-
-/* Of whole groups, and of the tokens that are left one by one. */
-INLINE size_t count_sweeps(size_t tokens, size_t group) { return tokens / group + tokens % group; }
 
 APART void integer_panel(const pm_tile_product *product) {
     tile_scales levels;
     words panel[PANEL_VECTORS];
     decode_scales(product, &levels);
-    fetcher fetch = start_fetching(product, 1 + count_sweeps(product->tokens, INTEGER_TOKENS));
+    fetcher fetch = start_fetching(product, 1 + pm_divide_up(product->tokens, INTEGER_TOKENS));
     fetch = expand_codes(product, fetch, panel);
     arrange_panel(panel, product->plan->chunks);
     variant is = variant_of(product->form);

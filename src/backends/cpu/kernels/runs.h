@@ -115,22 +115,15 @@ APART void runs_vector(const pm_tile_product *product) {
 #undef MULTIPLY
 }
 
-/* Whole groups, and then pairs: two of them rather than a group and a lone token. */
 INLINE void multiply_panel_runs(bool short_segments, const pm_tile_product *product,
-                                const tile_scales *levels, fetcher fetch, const uint8_t *panel) {
-    size_t token = 0, count = product->tokens;
-    for (; token + RUN_TOKENS <= count && count - token != 4; token += RUN_TOKENS)
-        multiply_runs(runs_of(8, false, short_segments, RUN_TOKENS), product, levels, &fetch, panel,
-                      token);
-    for (; token < count; token += 2)
-        multiply_runs(runs_of(8, false, short_segments, 2), product, levels, &fetch, panel, token);
+                                const tile_scales *levels, fetcher fetch, const uint8_t *panel){
+#define MULTIPLY(size, first)                                                                      \
+    multiply_runs(runs_of(8, false, short_segments, size), product, levels, &fetch, panel, first)
+    FOR_GROUPS(product->tokens, 2, RUN_TOKENS, MULTIPLY)
+#undef MULTIPLY
 }
 
 APART void runs_panel(const pm_tile_product *product) {
-    if (product->tokens == 1) {
-        runs_vector(product);
-        return;
-    }
     tile_scales levels;
     words expanded[PANEL_VECTORS];
     decode_scales(product, &levels);

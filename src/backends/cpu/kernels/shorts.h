@@ -6,7 +6,7 @@
 
 #include "backends/cpu/kernels/avx.h"
 #include "backends/cpu/kernels/expand.h"
-#include "backends/cpu/kernels/integers.h"
+#include "backends/cpu/kernels/round.h"
 
 enum {
     LARGEST_WEIGHT = 8191,
@@ -131,14 +131,13 @@ INLINE void multiply_shorts(size_t tokens, const pm_tile_product *product, const
 
 APART void shorts_panel(const pm_tile_product *product) {
     short_panel panel;
-    size_t token = 0, count = product->tokens;
-    fetcher fetch = start_fetching(product, 2 + count_sweeps(count, SHORT_TOKENS));
+    fetcher fetch = start_fetching(product, 2 + pm_divide_up(product->tokens, SHORT_TOKENS));
 #define EXPAND(type) expand_to_shorts(type, product, &fetch, &panel)
     FOR_TYPE(product, EXPAND);
 #undef EXPAND
-    for (; token + SHORT_TOKENS <= count; token += SHORT_TOKENS)
-        multiply_shorts(SHORT_TOKENS, product, &panel, &fetch, token);
-    for (; token < count; token++) multiply_shorts(1, product, &panel, &fetch, token);
+#define MULTIPLY(size, first) multiply_shorts(size, product, &panel, &fetch, first)
+    FOR_GROUPS(product->tokens, 1, SHORT_TOKENS, MULTIPLY)
+#undef MULTIPLY
 }
 
 #endif

@@ -90,6 +90,29 @@ APART void widen_row(pm_dtype type, const void *row, size_t columns, float *valu
     for (size_t i = whole; i < columns; i++) values[i] = pm_load_float(type, row, i);
 }
 
+/* Tokens go through a tile in groups of `most`, and the rest in groups of four or fewer. A lone
+ * token costs nearly as much as two, so none is left over where that can be helped. */
+INLINE size_t next_group(size_t left, size_t most) {
+    size_t size = left == most || left > most + 1 ? most : pm_min(left, pm_min(most, 4));
+    return size - (left == size + 1 && size > 2);
+}
+
+/* Runs call(size, first) for each group, with the size as a constant from `least` on. */
+#define FOR_GROUPS(count, least, most, call)                                                       \
+    for (size_t first = 0, size; first < (count); first += size) {                                 \
+        size = next_group((count)-first, most);                                                    \
+        if (size == (most))                                                                        \
+            call(most, first);                                                                     \
+        else if ((most) > 4 && size == 4)                                                          \
+            call(pm_min(4, most), first);                                                          \
+        else if ((most) > 3 && size == 3)                                                          \
+            call(pm_min(3, most), first);                                                          \
+        else if ((most) > 2 && size == 2)                                                          \
+            call(2, first);                                                                        \
+        else if ((least) == 1 || (most) == 2)                                                      \
+            call(1, first);                                                                        \
+    }
+
 /* The address is formed as an integer, as it may lie past the weights. */
 INLINE void fetch_lines(const void *base, size_t offset, size_t lines) {
     EACH (i, lines)
