@@ -1,6 +1,7 @@
 #include "arena.h"
 
 #include "problem/basics.h"
+#include "progress.h"
 
 #include <stdlib.h>
 
@@ -15,8 +16,10 @@ pm_status arena_grow(arena *self, size_t count, pm_error *error) {
     stock *weights = self->weights;
     for (; weights->count < count; weights->count++) {
         resident *copy = &weights->copies[weights->count];
+        double start = seconds_now();
         pm_status status =
             resident_make(copy, self->settings->context, &self->data.task, &weights->host, error);
+        self->packing_seconds = seconds_now() - start;
         if (status == PM_OK) continue;
         resident_release(copy);
         return status;

@@ -25,6 +25,7 @@ typedef struct arena {
     const bench_settings *settings;
     stock *weights;
     weight_usage usage;
+    double packing_seconds; /* of the last copy that was made */
     inputs data;
     reference expected;
     pm_buffer *y;

@@ -1,5 +1,6 @@
 #include "bandwidth.h"
 #include "baseline.h"
+#include "cliffs.h"
 #include "commands.h"
 #include "compare.h"
 #include "floor.h"
@@ -9,21 +10,22 @@
 #include "problem/workers.h"
 #include "progress.h"
 #include "request.h"
+#include "startup.h"
 #include "table.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
-static const double DEMO_SECONDS = 0.3, USUAL_TOLERANCE = 5;
+static const double DEMO_SECONDS = 0.3, USUAL_TOLERANCE = 5, CLIFF_TOLERANCE = 3;
 
 typedef struct bench_options {
     shared_options shared;
     case_options cases;
     const char *routes, *ggml_folder, *sides[2], *baseline, *saved, *html, *svg;
-    double seconds, warmup, tolerance;
+    double seconds, warmup, time_limit, tolerance;
     int peer;
-    bool has_peer, floor;
+    bool has_peer, floor, cliffs, startup;
 } bench_options;
 
 /* Hands a case's weights on to the next case that wants them. Those that wait for a distant one may
@@ -43,10 +45,11 @@ static void hand_on(const bench_settings *settings, const case_list *list, stock
     stock_release(&stocks[index], settings);
 }
 
-static void run_cases(const bench_settings *settings, const case_list *list, stock *stocks,
+static void run_cases(bench_settings *settings, const case_list *list, stock *stocks,
                       table *output) {
     table_begin(output, list);
-    for (size_t i = 0; i < list->count; i++) {
+    size_t i = 0;
+    for (; i < list->count && settings_share_time(settings, 1, list->count - i); i++) {
         pm_error error;
         standings result;
         progress_show(list->cases[i].format.name, i, list->count);
@@ -57,6 +60,8 @@ static void run_cases(const bench_settings *settings, const case_list *list, sto
         free(result.entrants);
         hand_on(settings, list, stocks, i);
     }
+    output->skipped_cases = list->count - i;
+    for (; i < list->count; i++) stock_release(&stocks[i], settings);
     table_end(output);
 }
 
@@ -71,8 +76,8 @@ static int conclude(const bench_options *options, const results *run, const resu
     return status;
 }
 
-static int measure(const bench_options *options, const bench_settings *settings,
-                   const case_list *list, const results *old) {
+static int measure(const bench_options *options, bench_settings *settings, const case_list *list,
+                   const results *old) {
     stock *stocks = calloc(list->count, sizeof *stocks);
     if (!stocks) return FAIL("out of memory");
     results run = results_begin(settings);
@@ -80,7 +85,9 @@ static int measure(const bench_options *options, const bench_settings *settings,
     json_writer *json = output.as_json ? &output.json : NULL;
     run_cases(settings, list, stocks, &output);
     free(stocks);
-    if (settings->model) model_report(&run, json);
+    settings_limit_time(settings, 0);
+    /* A sum that lacks cases would flatter the model. */
+    if (settings->model && !output.skipped_cases) model_report(&run, json);
     if (options->floor || options->html || options->svg) floor_measure(settings, &run);
     floor_report(&run.floor, json);
     int status = conclude(options, &run, old, json);
@@ -96,6 +103,20 @@ static int list_cases(const bench_options *options, bench_settings *settings, ca
     return case_options_list(&options->cases, real_gpu, list);
 }
 
+static int run_mode(const bench_options *options, bench_settings *settings, const case_list *list,
+                    const results *old) {
+    json_writer writer = {.stream = stdout}, *json = options->shared.json ? &writer : NULL;
+    settings_limit_time(settings, options->time_limit);
+    if (options->sides[0]) return compare_run(&options->shared, settings, options->sides, list);
+    if (options->startup) return startup_run(settings, list, json);
+    if (options->cliffs)
+        return cliffs_run(settings, list,
+                          options->tolerance > 0 ? options->tolerance : CLIFF_TOLERANCE, json);
+    if (settings->device.kind == PM_DEVICE_CPU)
+        settings->read_bandwidth = measure_read_bandwidth(settings->threads);
+    return measure(options, settings, list, old);
+}
+
 static int run_on_device(const bench_options *options, bench_settings settings,
                          const results *old) {
     case_list list = {0};
@@ -107,11 +128,7 @@ static int run_on_device(const bench_options *options, bench_settings settings,
         status = ggml_open(&ggml, options->ggml_folder, &settings.device, settings.threads,
                            options->shared.verbose);
     }
-    if (status == STATUS_OK && settings.device.kind == PM_DEVICE_CPU && !options->sides[0])
-        settings.read_bandwidth = measure_read_bandwidth(settings.threads);
-    if (status == STATUS_OK)
-        status = options->sides[0] ? compare_run(&options->shared, &settings, options->sides, &list)
-                                   : measure(options, &settings, &list, old);
+    if (status == STATUS_OK) status = run_mode(options, &settings, &list, old);
     ggml_close(&ggml);
     free(list.cases);
     return status;
@@ -144,14 +161,17 @@ static int run_from_saved(const bench_options *options, const results *old) {
 static int check_options(const bench_options *options) {
     bool reports = options->baseline || options->html || options->svg;
     bool measures = options->routes || options->has_peer || options->floor;
+    int modes = (options->sides[0] != NULL) + options->cliffs + options->startup;
     const char *conflict = NULL;
     if (options->ggml_folder && !options->has_peer)
         conflict = "--ggml-dir needs --vs ggml";
-    else if (options->tolerance > 0 && !options->baseline)
-        conflict = "--tolerance needs --baseline";
-    else if (options->sides[0] && (reports || measures || options->saved))
-        conflict = "--compare does not go with --route, --vs, --floor, --baseline, --from, --html "
-                   "or --svg";
+    else if (options->tolerance > 0 && !options->baseline && !options->cliffs)
+        conflict = "--tolerance needs --baseline or --cliffs";
+    else if (modes > 1)
+        conflict = "give only one of --compare, --cliffs and --startup";
+    else if (modes && (reports || measures || options->saved))
+        conflict = "any of --compare, --cliffs and --startup does not go with --route, --vs, "
+                   "--floor, --baseline, --from, --html or --svg";
     else if (options->saved && !reports)
         conflict = "--from needs --html, --svg or --baseline";
     else if (options->saved && (measures || case_options_given(&options->cases)))
@@ -187,6 +207,14 @@ int bench_command(int argc, char **argv) {
          .number = &options.seconds},
         {"--warmup", "S", "Seconds of work before each case is timed (default: 0.4).",
          .number = &options.warmup},
+        {"--time-limit", "S",
+         "Shorten the samples so that all cases take about this long, and leave out what does not "
+         "fit.",
+         .number = &options.time_limit},
+        {"--cliffs", NULL, "Find the n that are slower than a larger n, or than two calls.",
+         .flag = &options.cliffs},
+        {"--startup", NULL, "Time opening the device, packing each weight and its first product.",
+         .flag = &options.startup},
         {"--compare", "A B",
          "Time two ways in pairs, with a control. Each is a list of a route, a precision, a "
          "device, untuned, batch-invariant and chunk=N (tokens in one call), or default.",
@@ -194,7 +222,8 @@ int bench_command(int argc, char **argv) {
         {"--baseline", "FILE",
          "Compare with the --json output of an earlier run, and fail on a regression.",
          .text = &options.baseline},
-        {"--tolerance", "PERCENT", "The slowdown that --baseline lets pass (default: 5).",
+        {"--tolerance", "PERCENT",
+         "The slowdown that --baseline (default: 5) or --cliffs (3) lets pass.",
          .number = &options.tolerance},
         {"--floor", NULL, "Also measure the device's floor, as --html and --svg do.",
          .flag = &options.floor},
@@ -217,6 +246,7 @@ int bench_command(int argc, char **argv) {
                     "packmul bench --type q4_K -m 4096 -n 16 -k 14336 --route '*'\n"
                     "packmul bench --cases benchmarks/cases.tsv --class moe --json\n"
                     "packmul bench --type q4_K -m 4096 -n 32 -k 14336 --compare default chunk=8\n"
+                    "packmul bench --type q4_K -m 4096 -n 1..64 -k 14336 --cliffs --time-limit 20\n"
                     "packmul bench --type q4_K -m 4096 -n 1..64 -k 14336 --html sweep.html",
         .options = specs,
         .option_count = COUNT_OF(specs),

@@ -36,14 +36,6 @@ static void begin(const side sides[2], json_writer *json) {
                "A/B (95% interval)", "A/A control");
 }
 
-static void put_ratio(json_writer *json, const char *key, ratio value) {
-    json_begin_object(json, key);
-    json_put_number(json, "median", value.median);
-    json_put_number(json, "low", value.low);
-    json_put_number(json, "high", value.high);
-    json_end_object(json);
-}
-
 static void put_result(json_writer *json, const bench_case *item, const pairing_result *result) {
     static const char *const verdicts[] = {"same", "faster", "slower"};
     json_begin_object(json, NULL);
@@ -55,16 +47,10 @@ static void put_result(json_writer *json, const bench_case *item, const pairing_
         json_end_object(json);
     }
     json_put_count(json, "pairs", result->pairs);
-    put_ratio(json, "speedup", result->speedup);
-    put_ratio(json, "control", result->control);
+    ratio_put(json, "speedup", result->speedup);
+    ratio_put(json, "control", result->control);
     json_put_text(json, "verdict", verdicts[ratio_judge(result->speedup, result->control)]);
     json_end_object(json);
-}
-
-static void print_ratio(ratio value) {
-    char text[96];
-    snprintf(text, sizeof text, "%.3f (%.3f-%.3f)", value.median, value.low, value.high);
-    printf(" %-22s", text);
 }
 
 static void print_result(const bench_case *item, const pairing_result *result) {
@@ -73,8 +59,8 @@ static void print_result(const bench_case *item, const pairing_result *result) {
     case_print_shape(item);
     for (size_t i = 0; i < 2; i++) print_number(10, result->seconds[i] * 1e6);
     printf(" %5zu ", result->pairs);
-    print_ratio(result->speedup);
-    print_ratio(result->control);
+    ratio_print(result->speedup);
+    ratio_print(result->control);
     if (outcome == RATIO_SAME)
         puts(" no difference");
     else
@@ -82,17 +68,38 @@ static void print_result(const bench_case *item, const pairing_result *result) {
                fmax(median, 1 / median));
 }
 
-static int compare_cases(const side sides[2], const case_list *list, json_writer *json) {
+static void conclude(const ratio_summary *speedups, size_t failures, size_t skipped,
+                     json_writer *json) {
+    if (json) {
+        json_end_array(json);
+        json_put_number(json, "mean_speedup", ratio_summary_mean(speedups));
+        json_put_number(json, "least_speedup", ratio_summary_least(speedups));
+        json_put_number(json, "greatest_speedup", ratio_summary_greatest(speedups));
+        json_put_count(json, "failures", failures);
+        json_put_count(json, "skipped_cases", skipped);
+        json_end_object(json);
+    } else if (speedups->count > 1) {
+        printf("\nB takes %.2f× A's time in the geometric mean of %zu cases, and from %.2f× to "
+               "%.2f×.\n",
+               1 / ratio_summary_mean(speedups), speedups->count, 1 / speedups->greatest,
+               1 / speedups->least);
+    }
+}
+
+static int compare_cases(side sides[2], const case_list *list, json_writer *json) {
     stock stocks[2] = {{.count = 0}, {.count = 0}};
     size_t failures = 0;
+    ratio_summary speedups = {0};
+    const bench_case *item = list->cases, *end = item + list->count;
     begin(sides, json);
-    for (const bench_case *item = list->cases, *end = item + list->count; item < end; item++) {
+    for (; item < end && settings_share_time(&sides->settings, 1, (size_t)(end - item)); item++) {
         pm_error error;
         pairing_result result;
         progress_show(item->format.name, (uint64_t)(item - list->cases), list->count);
         pm_status status = pairing_run(sides, item, stocks, &result, &error);
         progress_clear();
         failures += status != PM_OK;
+        if (status == PM_OK) ratio_summary_add(&speedups, result.speedup.median);
         if (status != PM_OK)
             case_report(PM_LOG_ERROR, item, NULL, error.message);
         else if (json)
@@ -100,14 +107,11 @@ static int compare_cases(const side sides[2], const case_list *list, json_writer
         else
             print_result(item, &result);
         fflush(stdout);
-        for (size_t i = 0; i < 2 && (item + 1 == end || !cases_share_weights(item, item + 1)); i++)
+        for (size_t i = 0; i < 2 && item + 1 < end && !cases_share_weights(item, item + 1); i++)
             stock_release(&stocks[i], &sides[i].settings);
     }
-    if (json) {
-        json_end_array(json);
-        json_put_count(json, "failures", failures);
-        json_end_object(json);
-    }
+    for (size_t i = 0; i < 2; i++) stock_release(&stocks[i], &sides[i].settings);
+    conclude(&speedups, failures, (size_t)(end - item), json);
     return failures ? STATUS_FAILED : STATUS_OK;
 }
 

@@ -13,22 +13,48 @@ typedef struct contest {
     peer_run peer;
 } contest;
 
+/* Under a time limit, one run of a slow route could use it all up. */
+static bool takes_too_long(const bench_settings *settings, const pm_route_info *route,
+                           const pm_route_info *best) {
+    return route->estimated_seconds > settings->case_seconds / 4 &&
+           route->estimated_seconds > HOPELESS_RATIO * best->estimated_seconds;
+}
+
+static pm_status enter_routes(standings *result, const bench_settings *settings,
+                              const pm_product *product, pm_error *error) {
+    size_t chosen, untuned;
+    pm_route_info best = PM_INIT(pm_route_info);
+    pm_product plain = *product;
+    plain.flags |= PM_PRODUCT_UNTUNED;
+    PASS_ON(pm_route_choose(settings->context, product, &chosen, error));
+    untuned = chosen;
+    if (settings->routes) PASS_ON(pm_route_choose(settings->context, &plain, &untuned, error));
+    PASS_ON(pm_route_describe(settings->context, chosen, product, &best, error));
+    for (size_t i = 0; i < pm_route_count(settings->context); i++) {
+        pm_route_info route = PM_INIT(pm_route_info);
+        PASS_ON(pm_route_describe(settings->context, i, product, &route, error));
+        if (route.declined || route.precision > settings->precision) continue;
+        if (!(settings->routes ? list_matches(settings->routes, route.name) : i == chosen))
+            continue;
+        if (takes_too_long(settings, &route, &best))
+            result->skipped_routes++;
+        else
+            result->entrants[result->routes++] = (entrant){.run = arena_submit,
+                                                           .route = route,
+                                                           .chosen = i == chosen,
+                                                           .chosen_untuned = i == untuned,
+                                                           .products = 1};
+    }
+    return PM_OK;
+}
+
 static pm_status enter(contest *self, pm_error *error) {
     const bench_settings *settings = self->field.settings;
     standings *result = self->result;
-    size_t chosen, count = pm_route_count(settings->context);
     pm_product product = arena_product(&self->field, 0);
-    PASS_ON(pm_route_choose(settings->context, &product, &chosen, error));
-    result->entrants = calloc(count + 1, sizeof *result->entrants);
+    result->entrants = calloc(pm_route_count(settings->context) + 1, sizeof *result->entrants);
     if (!result->entrants) return OUT_OF_MEMORY(error);
-    for (size_t i = 0; i < count; i++) {
-        pm_route_info route = PM_INIT(pm_route_info);
-        PASS_ON(pm_route_describe(settings->context, i, &product, &route, error));
-        if (route.declined || route.precision > settings->precision) continue;
-        if (settings->routes ? list_matches(settings->routes, route.name) : i == chosen)
-            result->entrants[result->routes++] = (entrant){
-                .run = arena_submit, .route = route, .chosen = i == chosen, .products = 1};
-    }
+    PASS_ON(enter_routes(result, settings, &product, error));
     self->count = result->routes;
     if (!settings->ggml || !result->routes) return PM_OK;
     self->peer = (peer_run){.library = settings->ggml, .data = &self->field.data};
@@ -92,14 +118,14 @@ static pm_status hold(contest *self, pm_error *error) {
     workers_run(settings->threads, self->count, record_entrant, self);
     for (size_t i = 0; i < self->count; i++) verify(self, &all[i]);
 
-    timing_plan(all, self->count, settings->seconds);
+    timing_plan(all, self->count, settings_row_seconds(settings, self->count));
     uint64_t copies = 1;
     for (size_t i = 0; i < self->count; i++)
         if (verdict_passed(&all[i].outcome))
             copies = larger(copies, smaller(all[i].products, self->field.usage.wanted_copies));
     PASS_ON(arena_grow(&self->field, copies, error));
     workers_run(settings->threads, self->count, record_entrant, self);
-    timing_measure(all, self->count, settings->warmup);
+    timing_measure(all, self->count, settings_warmup(settings));
     qsort(all, result->routes, sizeof *all, compare_entrants);
     return PM_OK;
 }

@@ -5,9 +5,9 @@
 #include "arena.h"
 
 typedef struct standings {
-    entrant *entrants; /* malloc'd: our routes from the fastest, then any peer */
-    size_t routes;
-    const entrant *peer; /* or NULL */
+    entrant *entrants;             /* malloc'd: our routes from the fastest, then any peer */
+    size_t routes, skipped_routes; /* the latter for the time limit */
+    const entrant *peer;           /* or NULL */
     weight_usage usage;
 } standings;
 

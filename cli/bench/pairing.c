@@ -34,9 +34,22 @@ static pm_status record_all(pairing *self, pm_error *error) {
     return PM_OK;
 }
 
+uint64_t pairing_products(double seconds, double round) {
+    return (uint64_t)fmax(1, fmin(seconds / MOST_PAIRS / round, METHOD_PRODUCTS));
+}
+
+size_t pairing_rounds(double seconds, double round) {
+    return (size_t)fmax(LEAST_PAIRS, fmin(seconds / round, MOST_PAIRS)) / LEAST_PAIRS * LEAST_PAIRS;
+}
+
+/* Six rounds take the three in every order. */
+size_t pairing_turn(size_t round, size_t turn) {
+    return (round + (round / RUNNERS % 2 ? RUNNERS - turn : turn)) % RUNNERS;
+}
+
 /* All get the same number of products, so that a submission's own cost weighs alike on each. */
 static pm_status prepare(pairing *self, size_t *pairs, pm_error *error) {
-    double round = 0, seconds = self->sides->settings.seconds, wall, device;
+    double round = 0, seconds = settings_row_seconds(&self->sides->settings, 1), wall, device;
     for (size_t i = 0; i < RUNNERS; i++)
         self->runners[i] = (entrant){.run = arena_submit, .products = 1};
     PASS_ON(record_all(self, error));
@@ -45,19 +58,18 @@ static pm_status prepare(pairing *self, size_t *pairs, pm_error *error) {
         if (timing_run(&self->runners[i], &wall, &device)) round += device > 0 ? device : wall;
     }
     PASS_ON(require_passed(self, error));
-    uint64_t products = (uint64_t)fmax(1, fmin(seconds / MOST_PAIRS / round, METHOD_PRODUCTS));
-    *pairs =
-        (size_t)fmax(LEAST_PAIRS, fmin(seconds / round, MOST_PAIRS)) / LEAST_PAIRS * LEAST_PAIRS;
+    uint64_t products = pairing_products(seconds, round);
+    *pairs = pairing_rounds(seconds, round);
     for (size_t i = 0; i < RUNNERS; i++) self->runners[i].products = products;
     for (arena *field = self->fields; field < self->fields + self->field_count; field++)
         PASS_ON(arena_grow(field, smaller(products, field->usage.wanted_copies), error));
     return record_all(self, error);
 }
 
-/* Six rounds take the runners in every order. With two devices, each turn starts untimed. */
+/* With two devices, each turn starts untimed. */
 static void run_round(pairing *self, size_t round, double seconds[RUNNERS]) {
     for (size_t turn = 0; turn < RUNNERS; turn++) {
-        size_t i = (round + (round / RUNNERS % 2 ? RUNNERS - turn : turn)) % RUNNERS;
+        size_t i = pairing_turn(round, turn);
         double device;
         for (size_t run = 0; run < self->field_count; run++)
             timing_run(&self->runners[i], &seconds[i], &device);
@@ -66,7 +78,7 @@ static void run_round(pairing *self, size_t round, double seconds[RUNNERS]) {
 
 static pm_status measure(pairing *self, pairing_result *result, pm_error *error) {
     PASS_ON(prepare(self, &result->pairs, error));
-    double seconds[RUNNERS] = {0}, end = seconds_now() + self->sides->settings.warmup;
+    double seconds[RUNNERS] = {0}, end = seconds_now() + settings_warmup(&self->sides->settings);
     do run_round(self, 0, seconds);
     while (seconds_now() < end);
     double times[2][MOST_PAIRS], speedups[MOST_PAIRS], controls[MOST_PAIRS];

@@ -65,6 +65,10 @@ void side_close(side *self) {
     if (self->owns_context) pm_context_release(self->settings.context);
 }
 
+static uint64_t tokens_of(const side *self, const arena *field) {
+    return self->tokens ? self->tokens : field->data.task.n;
+}
+
 /* The call that starts at token `first`. x and y are f32. */
 static pm_product call_at(const side *self, const arena *field, size_t index, uint64_t first) {
     const problem *task = &field->data.task;
@@ -72,7 +76,7 @@ static pm_product call_at(const side *self, const arena *field, size_t index, ui
     product.precision = self->settings.precision;
     product.flags = self->settings.flags;
     product.route = self->route.text[0] ? self->route.text : NULL;
-    if (self->chunk) product.n = smaller(self->chunk, task->n - first);
+    if (self->chunk) product.n = smaller(self->chunk, tokens_of(self, field) - first);
     product.x.offset +=
         first * (product.x.row_stride ? product.x.row_stride : task->k) * sizeof(float);
     product.y.offset +=
@@ -96,7 +100,8 @@ pm_status side_record(const side *self, const arena *field, entrant *runner, pm_
     pm_status status = pm_recording_create(context, &recording, error);
     runner->state = recording;
     for (size_t i = 0; i < runner->products; i++) {
-        for (uint64_t token = 0; status == PM_OK && token < field->data.task.n; token += first.n) {
+        for (uint64_t token = 0; status == PM_OK && token < tokens_of(self, field);
+             token += first.n) {
             pm_product call = call_at(self, field, i, token);
             status = pm_record_product(recording, &call, error);
         }

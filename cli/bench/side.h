@@ -10,6 +10,7 @@ typedef struct side {
     shared_options shared;
     list_item device, route; /* empty if not given */
     uint64_t chunk;          /* tokens in one call; 0: all */
+    uint64_t tokens;         /* that the calls cover; 0: all */
     bench_settings settings;
     bool owns_context;
 } side;

@@ -22,19 +22,14 @@ static bool is_cut(const table *self, const standings *result, const entrant *ea
     return each && verdict_passed(&each->outcome) &&
            (each->products < METHOD_PRODUCTS || each->samples < METHOD_SAMPLES ||
             result->usage.copies < result->usage.wanted_copies ||
-            self->settings->warmup < METHOD_WARMUP);
+            settings_warmup(self->settings) < METHOD_WARMUP);
 }
 
 static void begin_json(table *self) {
     const bench_settings *settings = self->settings;
     const ggml_library *ggml = settings->ggml;
     json_writer *json = &self->json;
-    json_begin_object(json, NULL);
-    json_put_text(json, "version", pm_version());
-    json_put_device(json, "device", &settings->device);
-    json_put_text(json, "precision", precision_name(settings->precision));
-    json_put_bool(json, "batch_invariant", settings->flags & PM_PRODUCT_BATCH_INVARIANT);
-    json_put_bool(json, "untuned", settings->flags & PM_PRODUCT_UNTUNED);
+    settings_begin_json(settings, json);
     json_put_number(json, "budget_seconds", settings->seconds);
     json_put_number(json, "warmup_seconds", settings->warmup);
     json_put_number(json, "read_gigabytes_per_second", settings->read_bandwidth / 1e9);
@@ -54,11 +49,7 @@ static void begin_json(table *self) {
 static void begin_text(const table *self) {
     const bench_settings *settings = self->settings;
     const ggml_library *ggml = settings->ggml;
-    printf("%s: ", settings->device.id);
-    print_escaped(stdout, settings->device.name);
-    printf(", precision %s", precision_name(settings->precision));
-    if (settings->flags & PM_PRODUCT_BATCH_INVARIANT) printf(", batch-invariant");
-    if (settings->flags & PM_PRODUCT_UNTUNED) printf(", untuned");
+    settings_print(settings);
     if (ggml)
         printf(", against ggml %s on %s", ggml->api.version(),
                ggml->api.backend_dev_name(ggml->device));
@@ -194,10 +185,19 @@ static void keep_row(table *self, const row *line) {
     self->failures += results_add(self->kept, &kept) != STATUS_OK;
 }
 
+static void add_regret(table *self, const entrant *ours, const standings *result) {
+    double regret = entrant_seconds(ours) / entrant_seconds(result->entrants);
+    if (ours->chosen) ratio_summary_add(&self->regrets, regret);
+    if (ours->chosen_untuned) ratio_summary_add(&self->untuned_regrets, regret);
+    self->any_tuned = self->any_tuned || ours->chosen != ours->chosen_untuned;
+}
+
 void table_add(table *self, const bench_case *item, const standings *result) {
     const entrant *peer = result->peer;
     progress_clear();
-    if (!result->routes) case_report(PM_LOG_WARNING, item, NULL, "no matching route applies");
+    self->skipped_routes += result->skipped_routes;
+    if (!result->routes && !result->skipped_routes)
+        case_report(PM_LOG_WARNING, item, NULL, "no matching route applies");
     if (peer && !verdict_passed(&peer->outcome))
         case_report(PM_LOG_WARNING, item, "the peer", peer->outcome.fault);
     if (!self->as_json && self->rows && result->routes > 1) putchar('\n');
@@ -208,17 +208,9 @@ void table_add(table *self, const bench_case *item, const standings *result) {
         line.cut = line.cut || is_cut(self, result, peer);
         self->any_cut = self->any_cut || line.cut;
         self->rows++;
-        if (i == 0 && line.ratio > 0) {
-            self->ratios++;
-            self->ratio_logarithms += log(line.ratio);
-        }
+        if (i == 0) ratio_summary_add(&self->ratios, line.ratio);
         keep_row(self, &line);
-        if (ours->chosen && line.seconds > 0) {
-            double regret = line.seconds / entrant_seconds(result->entrants);
-            self->regrets++;
-            self->regret_logarithms += log(regret);
-            self->worst_regret = fmax(self->worst_regret, regret);
-        }
+        if (self->settings->routes) add_regret(self, ours, result);
         if (self->as_json)
             put_row(&self->json, &line);
         else
@@ -235,31 +227,47 @@ void table_add_failure(table *self, const bench_case *item, const pm_error *erro
     table_add(self, item, &(standings){.entrants = &none, .routes = 1});
 }
 
-void table_end(table *self) {
-    const bench_settings *settings = self->settings;
-    double mean = self->ratios ? exp(self->ratio_logarithms / (double)self->ratios) : NAN;
-    bool has_regret = settings->routes && self->regrets;
-    double regret = has_regret ? exp(self->regret_logarithms / (double)self->regrets) : NAN;
-    progress_clear();
-    if (self->as_json) {
-        json_end_array(&self->json);
-        json_put_number(&self->json, "mean_ratio", mean);
-        json_put_count(&self->json, "failures", self->failures);
-        json_put_number(&self->json, "mean_regret", regret);
-        return;
-    }
-    if (self->ratios || settings->routes || self->any_cut) putchar('\n');
-    if (self->ratios)
-        printf("Geometric mean of ggml's time over %s: %.2fx in %zu case%s.\n",
-               settings->routes ? "the fastest route's" : "ours", mean, self->ratios,
-               self->ratios == 1 ? "" : "s");
-    if (settings->routes) puts("* The planner's choice.");
-    if (has_regret)
-        printf("  It takes %.2f× the fastest route's time in the geometric mean, and %.2f× at "
+static void print_regret(const char *who, const ratio_summary *regrets) {
+    if (regrets->count)
+        printf("  %s takes %.3f× the fastest route's time in the geometric mean, and %.2f× at "
                "worst.\n",
-               regret, self->worst_regret);
+               who, ratio_summary_mean(regrets), regrets->greatest);
+}
+
+static void end_text(const table *self) {
+    const bench_settings *settings = self->settings;
+    size_t count = self->ratios.count;
+    if (count || settings->routes || self->any_cut) putchar('\n');
+    if (count)
+        printf("Geometric mean of ggml's time over %s: %.2fx in %zu case%s, and %.2fx at least.\n",
+               settings->routes ? "the fastest route's" : "ours", ratio_summary_mean(&self->ratios),
+               count, count == 1 ? "" : "s", self->ratios.least);
+    if (settings->routes) puts("* The planner's choice.");
+    print_regret("It", &self->regrets);
+    if (self->any_tuned) print_regret("The untuned choice", &self->untuned_regrets);
+    if (self->skipped_routes)
+        printf("  --time-limit left out %zu rows of slow routes, estimated at over %d times its "
+               "time.\n",
+               self->skipped_routes, HOPELESS_RATIO);
     if (self->any_cut)
         printf("~ The method was cut: fewer products, copies or samples, or less warm-up, to fit "
-               "--seconds %g%s.\n",
-               settings->seconds, settings->routes ? " or as the route is far behind" : "");
+               "--seconds %g%s%s.\n",
+               settings->seconds, isfinite(settings->time_limit) ? " and --time-limit" : "",
+               settings->routes ? " or as the route is far behind" : "");
+}
+
+void table_end(table *self) {
+    json_writer *json = &self->json;
+    progress_clear();
+    if (!self->as_json) {
+        end_text(self);
+        return;
+    }
+    json_end_array(json);
+    json_put_number(json, "mean_ratio", ratio_summary_mean(&self->ratios));
+    json_put_count(json, "failures", self->failures);
+    json_put_number(json, "mean_regret", ratio_summary_mean(&self->regrets));
+    json_put_number(json, "mean_untuned_regret", ratio_summary_mean(&self->untuned_regrets));
+    json_put_count(json, "skipped_cases", self->skipped_cases);
+    json_put_count(json, "skipped_routes", self->skipped_routes);
 }

@@ -4,6 +4,7 @@
 
 #include "contest.h"
 #include "json.h"
+#include "ratio.h"
 #include "results.h"
 
 /* Start it with the first three fields. */
@@ -12,10 +13,10 @@ typedef struct table {
     bool as_json;
     results *kept; /* receives the rows */
     json_writer json;
-    bool has_targets, any_cut;
+    bool has_targets, any_cut, any_tuned;
     int format_width, route_width;
-    size_t rows, failures, ratios, regrets;
-    double ratio_logarithms, regret_logarithms, worst_regret;
+    size_t rows, failures, skipped_cases, skipped_routes;
+    ratio_summary ratios, regrets, untuned_regrets;
 } table;
 
 void table_begin(table *self, const case_list *list);

@@ -17,7 +17,7 @@ struct entrant {
     void *state;
     bool is_peer;
     pm_route_info route;
-    bool chosen; /* by the planner */
+    bool chosen, chosen_untuned; /* by the planner, and by its estimates alone */
 
     verdict outcome;   /* an entrant with a fault runs no more */
     double rough;      /* seconds for one product, from a run or two */
