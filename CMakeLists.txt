@@ -119,6 +119,7 @@ foreach(source IN LISTS example_sources)
 endforeach()
 
 include(Install)
+include(cli/plugin_path.cmake)
 
 if(PACKMUL_TESTS)
   find_package(Cmocka REQUIRED)

@@ -15,6 +15,7 @@ static const struct {
     {"bench", "Time products, alone or against ggml", bench_command},
     {"tune", "Find and save the fastest routes for a model", tune_command},
     {"explain", "Show how the route for a product is chosen", explain_command},
+    {"plugin-path", "Print where the llama.cpp plug-in is", plugin_path_command},
 };
 
 static void print_help(FILE *stream) {
@@ -23,10 +24,10 @@ static void print_help(FILE *stream) {
           "Commands:\n",
           stream);
     for (size_t i = 0; i < COUNT_OF(COMMANDS); i++)
-        fprintf(stream, "  %-12s%s\n", COMMANDS[i].name, COMMANDS[i].summary);
+        fprintf(stream, "  %-13s%s\n", COMMANDS[i].name, COMMANDS[i].summary);
     fputs("\nOptions:\n"
-          "  -h, --help  Show this help; 'packmul COMMAND --help' shows a command's.\n"
-          "  --version   Show the version.\n\n"
+          "  -h, --help   Show this help; 'packmul COMMAND --help' shows a command's.\n"
+          "  --version    Show the version.\n\n"
           "Examples:\n"
           "  packmul devices\n"
           "  packmul inspect model.gguf\n"
