@@ -41,6 +41,9 @@ if(PACKMUL_SANITIZE)
   include(Sanitizers)
 endif()
 
+if(SKBUILD)
+  include(integrations/python/prerequisites.cmake)
+endif()
 find_package(Threads REQUIRED)
 find_package(JsonC REQUIRED)
 find_package(OpenMP COMPONENTS C)
@@ -120,6 +123,7 @@ endforeach()
 
 include(Install)
 include(cli/plugin_path.cmake)
+include(integrations/python/python.cmake)
 
 if(PACKMUL_TESTS)
   find_package(Cmocka REQUIRED)

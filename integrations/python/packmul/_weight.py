@@ -1,0 +1,196 @@
+"""Packed weights."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from packmul import _host, _sources
+from packmul._arguments import Shape
+from packmul._context import Context, resolve
+from packmul._formats import Bytes, Description, describe
+from packmul._library import native
+
+
+class Blocks(NamedTuple):
+    """A weight's bytes as its own library stores them. An array that the format lacks is None."""
+
+    data: Bytes
+    scales: Bytes | None
+    offsets: Bytes | None
+
+
+class Weight:
+    """A matrix (m, k), or a stack (..., m, k), packed once for a device. It never changes.
+
+    Get one from a `Model`, from `quantize`, or from the class methods. A pickled one comes back
+    on the default context.
+    """
+
+    __slots__ = ("__weakref__", "_context", "_description", "_handle", "_nbytes", "_shape")
+    _context: Context
+    _description: Description
+    _handle: "native.Handle"
+    _nbytes: int
+    _shape: Shape
+
+    def __init__(self, *_: Any, **__: Any) -> None:
+        raise TypeError("make a Weight with packmul.quantize, packmul.open or Weight.from_blocks")
+
+    @staticmethod
+    def from_blocks(
+        format: str | int,
+        data: Any,
+        scales: Any = None,
+        offsets: Any = None,
+        *,
+        shape: Iterable[int] | None = None,
+        global_scale: float | None = None,
+        context: Context | None = None,
+    ) -> "Weight":
+        """Packs a weight from its format's own bytes, which are not needed afterwards.
+
+        Args:
+            format: A name such as "q4_K", or a type number of GGUF.
+            data, scales, offsets: Arrays of any type, or bytes. A GGUF format has `data` alone.
+            shape: (..., m, k). It may be left out if the last axis of `data` is one row's.
+            global_scale: Of the whole tensor, for "mlx_nvfp4".
+        """
+        given = {"data": data, "scales": scales, "offsets": offsets}
+        blocks, scales, offsets = (
+            _host.raw_bytes(b"" if array is None else array, name) for name, array in given.items()
+        )
+        if shape is None:
+            shape = _sources.shape_of_blocks(format, blocks)
+        description, shape = describe(format, shape, global_scale)
+        context = resolve(context)
+        handle = native.create_weight(context._handle, description, (blocks, scales, offsets))
+        return adopt(context, handle, shape)
+
+    @staticmethod
+    def from_mlx(
+        w: Any,
+        scales: Any,
+        biases: Any = None,
+        *,
+        group_size: int | None = None,
+        bits: int | None = None,
+        mode: str = "affine",
+        global_scale: float | None = None,
+        context: Context | None = None,
+    ) -> "Weight":
+        """Packs the results of `mx.quantize`, given the same options as that was."""
+        w, scales = _host.view(w, "w"), _host.view(scales, "scales")
+        biases = None if biases is None else _host.view(biases, "biases")
+        format, shape = _sources.mlx(w, scales, biases, mode, group_size, bits)
+        return Weight.from_blocks(
+            format, w, scales, biases, shape=shape, global_scale=global_scale, context=context
+        )
+
+    @staticmethod
+    def from_executorch(
+        operator: str,
+        weight: Any,
+        scales: Any,
+        *,
+        k: int | None = None,
+        context: Context | None = None,
+    ) -> "Weight":
+        """Packs the arguments of one of ExecuTorch's linears, such as "linear_q4gsw".
+
+        `k` is needed only if it is odd and the codes have 4 bits.
+        """
+        weight, scales = _host.view(weight, "weight"), _host.view(scales, "scales")
+        format, shape = _sources.executorch(operator, weight, scales, k)
+        return Weight.from_blocks(format, weight, scales, shape=shape, context=context)
+
+    @staticmethod
+    def random(
+        format: str,
+        shape: Iterable[int],
+        *,
+        seed: int = 0,
+        rms: float = 0.02,
+        context: Context | None = None,
+    ) -> "Weight":
+        """Valid random weights of any format, with a root mean square near `rms`."""
+        description, shape = describe(format, shape)
+        arrays = description.new_arrays()
+        native.randomize(description, seed, rms, arrays)
+        return Weight.from_blocks(format, *arrays, shape=shape, context=context)
+
+    @property
+    def format(self) -> str:
+        return self._description.format
+
+    @property
+    def shape(self) -> Shape:
+        return self._shape
+
+    @property
+    def ndim(self) -> int:
+        return len(self._shape)
+
+    @property
+    def nbytes(self) -> int:
+        """What it takes on the device."""
+        return self._nbytes
+
+    @property
+    def global_scale(self) -> float | None:
+        return self._description.global_scale or None
+
+    @property
+    def context(self) -> Context:
+        return self._context
+
+    def to_blocks(self) -> Blocks:
+        """The inverse of `from_blocks`, as flat arrays of bytes."""
+        data, scales, offsets = arrays = self._description.new_arrays()
+        native.export_weight(self._handle, self._description.rows, arrays)
+        return Blocks(data, scales if scales.size else None, offsets if offsets.size else None)
+
+    def to(self, context: Context) -> "Weight":
+        """The same weight on another context."""
+        if context is self._context:
+            return self
+        return _rebuild(self.format, self._shape, self.global_scale, self.to_blocks(), context)
+
+    def __repr__(self) -> str:
+        return f"<packmul.Weight {self.format} {self._shape} on {self._context.device.id}>"
+
+    def __copy__(self) -> "Weight":
+        return self
+
+    def __deepcopy__(self, memo: object) -> "Weight":
+        return self
+
+    def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[object, ...]]:
+        return _rebuild, (self.format, self._shape, self.global_scale, tuple(self.to_blocks()))
+
+
+def _rebuild(
+    format: str,
+    shape: Shape,
+    global_scale: float | None,
+    blocks: tuple[Bytes, Bytes | None, Bytes | None],
+    context: Context | None = None,
+) -> Weight:
+    """Pickles refer to this function by name."""
+    return Weight.from_blocks(
+        format, *blocks, shape=shape, global_scale=global_scale, context=context
+    )
+
+
+def adopt(context: Context, handle: "native.Handle", shape: Shape) -> Weight:
+    weight = object.__new__(Weight)
+    description, weight._nbytes = native.describe_weight(context._handle, handle)
+    weight._description = Description(*description)
+    weight._context, weight._handle, weight._shape = context, handle, shape
+    return weight
+
+
+def require_weight(value: object, name: str) -> None:
+    if not isinstance(value, Weight):
+        raise TypeError(
+            f"{name} is of type {type(value).__name__}; it must be a packmul.Weight, such as "
+            "packmul.quantize(values, 'q8_0')"
+        )

@@ -1,0 +1,16 @@
+"""Packed layers for PyTorch models on the CPU.
+
+    packmul.torch.swap_linears(model, "q4_0")
+
+They run through the custom operators packmul::linear and packmul::embedding, so they work under
+torch.compile. Gradients reach inputs and biases, but not the packed weights.
+"""
+
+from packmul.torch._layers import Embedding, Linear
+from packmul.torch._packed import PackedWeight
+from packmul.torch._swap import swap_linears
+
+__all__ = ["Embedding", "Linear", "PackedWeight", "swap_linears"]
+
+# Pickles then use the public names.
+Embedding.__module__ = Linear.__module__ = PackedWeight.__module__ = __name__

@@ -1,0 +1,132 @@
+"""A packed weight as a part of a module: its place in state_dict, and its key for the operators."""
+
+import secrets
+import weakref
+from typing import Any
+
+import torch
+
+import packmul
+from packmul._context import resolve
+from packmul._weight import require_weight
+
+_by_key: "weakref.WeakValueDictionary[int, PackedWeight]" = weakref.WeakValueDictionary()
+_cpu_contexts: dict[int, packmul.Context] = {}
+
+
+def context_for_torch(context: packmul.Context | None) -> packmul.Context:
+    """By default the CPU, with as many threads as PyTorch, so that both use one OpenMP team."""
+    if context is not None:
+        return resolve(context)
+    threads = torch.get_num_threads()
+    if threads not in _cpu_contexts:
+        _cpu_contexts[threads] = packmul.Context("cpu", threads=threads)
+    return _cpu_contexts[threads]
+
+
+def weight_of(key: torch.Tensor) -> packmul.Weight:
+    try:
+        return _by_key[int(key.item())].packed
+    except KeyError:
+        raise RuntimeError(
+            "this packed weight is gone: a traced or exported graph works only in its own process, "
+            "and only while its model is alive"
+        ) from None
+
+
+def to_state(weight: packmul.Weight, prefix: str) -> dict[str, torch.Tensor]:
+    """Tensors alone, so that safetensors and torch.load(weights_only=True) take them."""
+    state = {
+        name: torch.from_numpy(array)
+        for name, array in weight.to_blocks()._asdict().items()
+        if array is not None
+    }
+    state["format"] = torch.tensor(list(weight.format.encode()), dtype=torch.uint8)
+    state["shape"] = torch.tensor(weight.shape)
+    if weight.global_scale:
+        state["global_scale"] = torch.tensor(weight.global_scale, dtype=torch.float64)
+    return {prefix + name: tensor for name, tensor in state.items()}
+
+
+def _from_state(state: dict[str, torch.Tensor], context: packmul.Context) -> packmul.Weight:
+    return packmul.Weight.from_blocks(
+        bytes(state["format"].tolist()).decode(),
+        state["data"],
+        state.get("scales"),
+        state.get("offsets"),
+        shape=state["shape"].tolist(),
+        global_scale=float(state.get("global_scale", 0)),
+        context=context,
+    )
+
+
+class PackedWeight(torch.nn.Module):
+    """The `weight` of a packed layer. Layers that share one are tied.
+
+    Attributes:
+        packed: The packmul.Weight (m, k).
+        shape, dtype, device: As a tensor's, for code that asks a layer's weight for them. `dtype`
+            follows `module.to`, and is the type of an Embedding's output.
+    """
+
+    _REQUIRED = ("format", "shape", "data")
+    _OPTIONAL = ("scales", "offsets", "global_scale")
+    _sample: torch.Tensor
+
+    def __init__(self, packed: packmul.Weight, dtype: torch.dtype = torch.float32) -> None:
+        super().__init__()
+        require_weight(packed, "weight")
+        if packed.ndim != 2:
+            raise ValueError(f"the weight is {packed.shape}; a layer takes a matrix (m, k)")
+        self.packed = packed
+        self.shape = torch.Size(packed.shape)
+        self.register_buffer("_sample", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
+        self._register()
+
+    def _register(self) -> None:
+        # Random, so that a graph from another process cannot name the wrong weight. A tensor, so
+        # that torch.compile takes it as an input, and compiles equal layers once.
+        key = secrets.randbits(63)
+        _by_key[key] = self
+        self._key = torch.tensor(key, device="cpu")
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self._sample.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return torch.device("cpu")
+
+    def extra_repr(self) -> str:
+        return f"{self.packed.format}, on {self.packed.context.device.id}"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._register()
+
+    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        destination.update(to_state(self.packed, prefix))
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, torch.Tensor],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
+        known = self._REQUIRED + self._OPTIONAL
+        unexpected_keys += [prefix + name for name in state if name not in known]
+        if missing := [prefix + name for name in self._REQUIRED if name not in state]:
+            missing_keys += missing
+        elif (shape := tuple(state["shape"].tolist())) != self.packed.shape:
+            error_msgs.append(f"{prefix[:-1]} is {shape} there, but {self.packed.shape} here")
+        else:
+            try:
+                self.packed = _from_state(state, self.packed.context)
+            except ValueError as error:
+                error_msgs.append(f"{prefix[:-1]}: {error}")
