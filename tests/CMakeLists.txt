@@ -8,7 +8,8 @@ set(PACKMUL_TEST_RELEASE ${PROJECT_BINARY_DIR} CACHE PATH
 set(release_programs vulkan/test_amd_spills.c)
 
 # These start first, so that the cores finish together.
-set(longest_tests cli/test_check.py products/test_properties.c cpu/test_foreign.py cli/test_gpt2.py
+set(longest_tests python/test_install.py
+                  cli/test_check.py products/test_properties.c cpu/test_foreign.py cli/test_gpt2.py
                   products/test_hard.c cli/test_bench.py vulkan/test_amd_spills.c)
 
 set(environment ${PROJECT_BINARY_DIR}/test-env.sh)
@@ -91,6 +92,10 @@ include(metal/emulator.cmake)
 
 pm_find_tests(py scripts)
 foreach(script IN LISTS scripts)
-  pm_add_test(${script} python3 -m pytest -rs --color=no -p no:cacheprovider
+  set(python python3)
+  if(script MATCHES "^python/")
+    set(python ${CMAKE_CURRENT_SOURCE_DIR}/python/python.sh)
+  endif()
+  pm_add_test(${script} ${python} -m pytest -rs --color=no -p no:cacheprovider
               ${CMAKE_CURRENT_SOURCE_DIR}/${script})
 endforeach()
