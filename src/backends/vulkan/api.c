@@ -131,9 +131,11 @@ static pm_status start(pm_vk_api *api, const pm_logger *log, pm_error *error) {
         .messageType = VK_DEBUG_UTILS_MESSAGE_TYPE_VALIDATION_BIT_EXT,
         .pfnUserCallback = log_finding,
         .pUserData = (void *)log};
-    return pm_vk_status(
-        api->CreateDebugUtilsMessengerEXT(api->instance, &info, NULL, &api->messenger),
-        "listen to the validation layer", error);
+    VkDebugUtilsMessengerEXT messenger;
+    PM_VK_TRY(api->CreateDebugUtilsMessengerEXT(api->instance, &info, NULL, &messenger),
+              "listen to the validation layer");
+    api->messenger = messenger;
+    return PM_OK;
 }
 
 pm_status pm_vk_api_open(pm_vk_api *api, const pm_logger *log, pm_error *error) {

@@ -86,13 +86,18 @@ static pm_status adopt_engines(pm_vk_device *device, const pm_vulkan_device *eng
                        physical->description.name);
     snprintf(physical->description.id, sizeof physical->description.id, "vulkan");
     pm_vk_physical_drop(physical, ~enabled, NULL);
-    physical->queue_family = engine->queue_family;
+    if (!pm_vk_physical_use_family(&device->vk, physical, engine->queue_family))
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "pm_vulkan_device.queue_family is %u, which is no family that computes; %u "
+                       "is one",
+                       engine->queue_family, physical->queue_family);
     physical->has_statistics = false;
     device->engine = *engine;
     device->engine.features = NULL;
     device->handle = engine->device;
+    PM_TRY(pm_vk_api_load_device(&device->vk, device->handle, error));
     device->queue = engine->queue;
-    return pm_vk_api_load_device(&device->vk, device->handle, error);
+    return PM_OK;
 }
 
 static pm_status start(pm_vk_device *device, pm_error *error) {
@@ -100,6 +105,8 @@ static pm_status start(pm_vk_device *device, pm_error *error) {
     base->limits = device->physical.limits;
     PM_TRY(pm_vk_transfers_open(device, error));
     PM_TRY(pm_vk_pipelines_open(device, error));
+    if (!device->physical.float_modes.keeps_subnormals)
+        PM_TRY(pm_vk_probe_subnormals(device, error));
     if (pm_vk_has(device, PM_FEATURE_MATRIX)) PM_TRY(pm_vk_probe(device, error));
     base->description = device->physical.description;
     if (base->description.note[0])

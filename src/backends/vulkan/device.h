@@ -8,6 +8,7 @@
 #include "backends/vulkan/physical.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 typedef struct pm_vk_memory {
     pm_memory base;
@@ -39,6 +40,7 @@ typedef struct pm_vk_device {
     pm_vk_fragment_order order; /* with PM_FEATURE_MATRIX */
     pm_vulkan_device engine;    /* all zeros if the device is our own */
     VkDevice handle;
+    atomic_uint allocations;
 
     pthread_mutex_t queue_lock;
     VkQueue queue;
@@ -72,7 +74,7 @@ pm_status pm_vk_begin(pm_vk_device *device, VkCommandBuffer commands, pm_error *
  */
 pm_status pm_vk_submit(pm_vk_device *device, const VkCommandBuffer *commands, size_t count,
                        VkFence fence, pm_error *error);
-/* `expected_at` is when the work should end, by pm_now(). */
+/* `expected_at` is when the work should end, by pm_now(). It fails only if the device is lost. */
 pm_status pm_vk_wait(pm_vk_device *device, VkFence fence, double expected_at, pm_error *error);
 /* Orders what follows after all earlier shaders and transfers, and shows their writes to the host.
  */
@@ -108,6 +110,8 @@ void pm_vk_encode_dispatch(const pm_vk_device *device, VkCommandBuffer commands,
 
 /* probe.c. Finds device->order, or else turns PM_FEATURE_MATRIX off. */
 pm_status pm_vk_probe(pm_vk_device *device, pm_error *error);
+/* Refuses a device that reads a subnormal f16 as zero. */
+pm_status pm_vk_probe_subnormals(pm_vk_device *device, pm_error *error);
 
 /* routes.c. Sets the rates too. */
 pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error);

@@ -8,12 +8,15 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* Drivers list plainer types first. Returns the count of types if there is none. */
+/* Drivers list plainer types first. AMD's device-coherent ones need a feature that is not on.
+ * Returns the count of types if there is none. */
 static uint32_t find_type(const VkPhysicalDeviceMemoryProperties *memory, uint32_t allowed,
                           VkMemoryPropertyFlags needed) {
+    VkMemoryPropertyFlags telling = needed | VK_MEMORY_PROPERTY_DEVICE_COHERENT_BIT_AMD;
     uint32_t type = 0;
-    while (type < memory->memoryTypeCount &&
-           !((allowed >> type & 1) && (memory->memoryTypes[type].propertyFlags & needed) == needed))
+    while (
+        type < memory->memoryTypeCount &&
+        !((allowed >> type & 1) && (memory->memoryTypes[type].propertyFlags & telling) == needed))
         type++;
     return type;
 }
@@ -35,25 +38,51 @@ static Address address_of(const pm_vk_device *device, VkBuffer buffer) {
     return device->vk.GetBufferDeviceAddress(device->handle, &info);
 }
 
-static VkResult back_buffer(pm_vk_device *device, bool for_host, pm_vk_memory *memory) {
+static uint32_t types_in_other_heaps(const VkPhysicalDeviceMemoryProperties *memory, uint32_t own) {
+    uint32_t types = 0;
+    for (uint32_t type = 0; type < memory->memoryTypeCount; type++) {
+        if (memory->memoryTypes[type].heapIndex != memory->memoryTypes[own].heapIndex)
+            types |= 1U << type;
+    }
+    return types;
+}
+
+/* Asking for more than a heap's size, or for more allocations than the limit, is not an error that
+ * a driver must report but undefined behaviour. */
+static VkResult allocate(pm_vk_device *device, uint32_t type, uint64_t size, pm_vk_memory *memory) {
     const VkPhysicalDeviceMemoryProperties *properties = &device->physical.memory;
-    VkMemoryRequirements needs;
-    device->vk.GetBufferMemoryRequirements(device->handle, memory->buffer, &needs);
-    uint32_t type = choose_type(properties, needs.memoryTypeBits, for_host);
     if (type == properties->memoryTypeCount ||
-        needs.size > properties->memoryHeaps[properties->memoryTypes[type].heapIndex].size)
+        size > properties->memoryHeaps[properties->memoryTypes[type].heapIndex].size)
         return VK_ERROR_OUT_OF_DEVICE_MEMORY;
     VkMemoryAllocateFlagsInfo flags = {.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_FLAGS_INFO,
                                        .flags = VK_MEMORY_ALLOCATE_DEVICE_ADDRESS_BIT};
     VkMemoryAllocateInfo info = {.sType = VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO,
                                  .pNext = &flags,
-                                 .allocationSize = needs.size,
+                                 .allocationSize = size,
                                  .memoryTypeIndex = type};
     VkDeviceMemory allocation;
-    VkResult result = device->vk.AllocateMemory(device->handle, &info, NULL, &allocation);
+    VkResult result = device->allocations++ < device->physical.most_allocations
+                          ? device->vk.AllocateMemory(device->handle, &info, NULL, &allocation)
+                          : VK_ERROR_TOO_MANY_OBJECTS;
+    if (result == VK_SUCCESS) memory->allocation = allocation;
+    if (result != VK_SUCCESS) device->allocations--;
+    return result;
+}
+
+static VkResult back_buffer(pm_vk_device *device, bool for_host, pm_vk_memory *memory) {
+    const VkPhysicalDeviceMemoryProperties *properties = &device->physical.memory;
+    VkMemoryRequirements needs;
+    device->vk.GetBufferMemoryRequirements(device->handle, memory->buffer, &needs);
+    uint32_t type = choose_type(properties, needs.memoryTypeBits, for_host);
+    VkResult result = allocate(device, type, needs.size, memory);
+    /* An integrated GPU's own heap may be a small part of memory that is all equally near. */
+    if (result == VK_ERROR_OUT_OF_DEVICE_MEMORY && device->physical.has_unified_memory &&
+        !for_host && type < properties->memoryTypeCount) {
+        uint32_t others = needs.memoryTypeBits & types_in_other_heaps(properties, type);
+        result = allocate(device, find_type(properties, others, 0), needs.size, memory);
+    }
     if (result != VK_SUCCESS) return result;
-    memory->allocation = allocation;
-    return device->vk.BindBufferMemory(device->handle, memory->buffer, allocation, 0);
+    return device->vk.BindBufferMemory(device->handle, memory->buffer, memory->allocation, 0);
 }
 
 pm_status pm_vk_memory_create(pm_vk_device *device, uint64_t size, bool for_host,
@@ -83,6 +112,7 @@ pm_status pm_vk_memory_create(pm_vk_device *device, uint64_t size, bool for_host
 void pm_vk_memory_destroy(pm_vk_device *device, pm_vk_memory *memory) {
     device->vk.DestroyBuffer(device->handle, memory->buffer, NULL);
     device->vk.FreeMemory(device->handle, memory->allocation, NULL);
+    if (memory->allocation) device->allocations--;
     *memory = (pm_vk_memory){0};
 }
 

@@ -27,6 +27,7 @@ typedef struct property_chain {
     VkPhysicalDeviceProperties2 base;
     VkPhysicalDeviceVulkan11Properties v11;
     VkPhysicalDeviceVulkan12Properties v12;
+    VkPhysicalDeviceMaintenance4Properties buffers;
     VkPhysicalDeviceShaderIntegerDotProductProperties dot;
     VkPhysicalDeviceShaderSMBuiltinsPropertiesNV nvidia;
     VkPhysicalDeviceShaderCoreProperties2AMD amd;
@@ -143,6 +144,9 @@ static void choose_features(const pm_vk_api *api, const feature_chain *features,
 
     if (!features->matrix.cooperativeMatrix) pm_vk_physical_drop(physical, PM_FEATURE_MATRIX, NULL);
     deny_broken_features(properties, physical);
+    if (!physical->float_modes.rounds_to_nearest)
+        pm_vk_physical_drop(physical, PM_FEATURE_MATRIX,
+                            "matrix is off: the driver does not promise to round f16 to nearest");
     if ((physical->features & PM_FEATURE_MATRIX) &&
         !(features->v12.shaderFloat16 && features->v12.vulkanMemoryModel &&
           find_fragment_shape(api, physical)))
@@ -150,22 +154,31 @@ static void choose_features(const pm_vk_api *api, const feature_chain *features,
                             "matrix is off: the driver has no f16 product with f32 sums");
 }
 
+enum { MOST_FAMILIES = 32 };
+
+bool pm_vk_physical_use_family(const pm_vk_api *api, pm_vk_physical *physical, uint32_t family) {
+    VkQueueFamilyProperties families[MOST_FAMILIES];
+    uint32_t count = MOST_FAMILIES;
+    api->GetPhysicalDeviceQueueFamilyProperties(physical->handle, &count, families);
+    if (family >= count || !(families[family].queueFlags & VK_QUEUE_COMPUTE_BIT)) return false;
+    physical->queue_family = family;
+    physical->timestamp_bits = families[family].timestampValidBits;
+    return true;
+}
+
 /* The first family that computes: on every GPU we know it is also the fastest to dispatch on. */
 static bool find_queue_family(const pm_vk_api *api, pm_vk_physical *physical) {
-    VkQueueFamilyProperties families[32];
-    uint32_t count = PM_COUNT(families);
-    api->GetPhysicalDeviceQueueFamilyProperties(physical->handle, &count, families);
-    physical->timestamp_bits = 64;
-    bool found = false;
-    for (uint32_t i = count; i-- > 0;) {
-        if (!(families[i].queueFlags & VK_QUEUE_COMPUTE_BIT)) continue;
-        physical->queue_family = i;
-        /* The fewest of any family, since an engine may hand in a queue of another. */
-        physical->timestamp_bits =
-            (uint32_t)pm_min(physical->timestamp_bits, families[i].timestampValidBits);
-        found = true;
-    }
-    return found;
+    uint32_t family = 0;
+    while (family < MOST_FAMILIES && !pm_vk_physical_use_family(api, physical, family)) family++;
+    return family < MOST_FAMILIES;
+}
+
+/* Rounded down, since a driver pads a buffer to its alignment before the limit applies. */
+static uint64_t largest_allocation(const property_chain *properties) {
+    enum { LARGEST_ALIGNMENT = 2 << 20 };
+    uint64_t size = properties->v11.maxMemoryAllocationSize;
+    if (properties->buffers.maxBufferSize) size = pm_min(size, properties->buffers.maxBufferSize);
+    return size / LARGEST_ALIGNMENT * LARGEST_ALIGNMENT;
 }
 
 static void read_limits(const property_chain *properties, const pm_limits *wanted,
@@ -176,9 +189,8 @@ static void read_limits(const property_chain *properties, const pm_limits *wante
      */
     const uint64_t submit_microseconds = 100000;
     uint64_t threads = pm_min(own->maxComputeWorkGroupInvocations, own->maxComputeWorkGroupSize[0]);
-    uint64_t allocation = properties->v11.maxMemoryAllocationSize / 4096 * 4096;
     physical->limits = (pm_limits){
-        .allocation = pm_min(wanted->allocation, allocation),
+        .allocation = pm_min(wanted->allocation, largest_allocation(properties)),
         .shared = pm_min(wanted->shared, own->maxComputeSharedMemorySize),
         .workgroups = pm_min(wanted->workgroups, pm_min(counts[0], pm_min(counts[1], counts[2]))),
         .threads = pm_min(wanted->threads, threads),
@@ -186,6 +198,7 @@ static void read_limits(const property_chain *properties, const pm_limits *wante
     if (physical->description.kind != PM_DEVICE_SOFTWARE_GPU)
         physical->limits.submit_microseconds =
             pm_min(wanted->submit_microseconds, submit_microseconds);
+    physical->most_allocations = own->maxMemoryAllocationCount;
     physical->timestamp_seconds = own->timestampPeriod * 1e-9;
 }
 
@@ -197,9 +210,12 @@ static void describe(const VkPhysicalDeviceProperties *properties, pm_vk_physica
         properties->deviceType == VK_PHYSICAL_DEVICE_TYPE_CPU            ? PM_DEVICE_SOFTWARE_GPU
         : properties->deviceType == VK_PHYSICAL_DEVICE_TYPE_DISCRETE_GPU ? PM_DEVICE_DISCRETE_GPU
                                                                          : PM_DEVICE_INTEGRATED_GPU;
+    physical->has_unified_memory = properties->deviceType == VK_PHYSICAL_DEVICE_TYPE_INTEGRATED_GPU;
     for (uint32_t i = 0; i < physical->memory.memoryHeapCount; i++) {
         const VkMemoryHeap *heap = &physical->memory.memoryHeaps[i];
-        if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+        if (physical->has_unified_memory)
+            description->memory_bytes += heap->size;
+        else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
             description->memory_bytes = pm_max(description->memory_bytes, heap->size);
     }
     physical->vendor = properties->vendorID;
@@ -218,6 +234,9 @@ static const char *examine(const pm_vk_api *api, const extension_list *extension
     property_chain properties = {.base.sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2};
     LINK(&properties, v11, VULKAN_1_1_PROPERTIES);
     LINK(&properties, v12, VULKAN_1_2_PROPERTIES);
+    if (physical->version >= VK_API_VERSION_1_3 ||
+        has_extension(extensions, VK_KHR_MAINTENANCE_4_EXTENSION_NAME))
+        LINK(&properties, buffers, MAINTENANCE_4_PROPERTIES);
     if (known & PM_FEATURE_INTEGER_DOT)
         LINK(&properties, dot, SHADER_INTEGER_DOT_PRODUCT_PROPERTIES);
     if (has_extension(extensions, VK_NV_SHADER_SM_BUILTINS_EXTENSION_NAME))
@@ -240,6 +259,8 @@ static const char *examine(const pm_vk_api *api, const extension_list *extension
         pm_vk_switch_is_on("PACKMUL_VULKAN_STATISTICS") &&
         has_extension(extensions, VK_KHR_PIPELINE_EXECUTABLE_PROPERTIES_EXTENSION_NAME);
     read_limits(&properties, &settings->limits, physical);
+    physical->float_modes =
+        pm_vk_float_modes_for(&properties.v12, properties.base.properties.deviceType);
     physical->features = known;
     pm_vk_physical_drop(physical, settings->disabled, NULL);
     choose_features(api, &features, &properties, physical);

@@ -3,7 +3,7 @@
 #define PM_VULKAN_PHYSICAL_H
 
 #include "backends/backend.h"
-#include "backends/vulkan/api.h"
+#include "backends/vulkan/float_modes.h"
 
 typedef struct pm_vk_fragment_shape {
     uint32_t rows, tokens, depth;
@@ -17,9 +17,12 @@ typedef struct pm_vk_physical {
     uint32_t version;  /* the lower of the instance's and the device's */
     uint32_t vendor, device_id, queue_family;
     uint32_t cores; /* multiprocessors or compute units; 0 if the driver does not say */
-    uint32_t timestamp_bits;
+    uint32_t most_allocations;
+    uint32_t timestamp_bits; /* of the queue family */
     double timestamp_seconds;
     bool has_statistics, is_portability_subset;
+    bool has_unified_memory; /* every heap is the host's memory, whatever its flags say */
+    pm_vk_float_modes float_modes;
     bool needs_wide_addresses; /* shaderInt64 is on, and every shader holds its addresses in it */
     pm_vk_fragment_shape fragment; /* with PM_FEATURE_MATRIX: f16 operands, f32 sums */
     VkPhysicalDeviceMemoryProperties memory;
@@ -32,6 +35,8 @@ pm_status pm_vk_physical_list(const pm_vk_api *api, VkPhysicalDevice **handles, 
 pm_status pm_vk_physical_examine(const pm_vk_api *api, VkPhysicalDevice handle,
                                  const pm_settings *settings, pm_vk_physical *physical,
                                  pm_error *error);
+/* False if the device has no such family, or it cannot compute. */
+bool pm_vk_physical_use_family(const pm_vk_api *api, pm_vk_physical *physical, uint32_t family);
 /* Turns features off. Unless `reason` is NULL, the description's note gives it. */
 void pm_vk_physical_drop(pm_vk_physical *physical, uint64_t features, const char *reason);
 /* With exactly the features that we use. */

@@ -154,15 +154,26 @@ static void log_statistics(const pm_vk_device *device, VkPipeline pipeline,
            VALUE(BITS), line);
 }
 
+static VkResult create_module(const pm_vk_device *device, const struct shader *shader,
+                              VkShaderModule *module) {
+    uint32_t *code = malloc(shader->size + PM_VK_FLOAT_MODE_WORDS * sizeof *code);
+    if (!code) return VK_ERROR_OUT_OF_HOST_MEMORY;
+    size_t words = pm_vk_float_modes_add(device->physical.float_modes, shader->code,
+                                         shader->size / sizeof *code, code);
+    VkShaderModuleCreateInfo info = {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
+                                     .codeSize = words * sizeof *code,
+                                     .pCode = code};
+    VkResult result = device->vk.CreateShaderModule(device->handle, &info, NULL, module);
+    free(code);
+    return result;
+}
+
 static VkResult compile(pm_vk_device *device, const pm_vk_kernel *kernel, VkPipeline *pipeline) {
     const struct shader *shader = &shaders[kernel->shader];
     if (device->physical.needs_wide_addresses && wide_shaders[kernel->shader].code)
         shader = &wide_shaders[kernel->shader];
-    VkShaderModuleCreateInfo module_info = {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-                                            .codeSize = shader->size,
-                                            .pCode = shader->code};
     VkShaderModule module;
-    VkResult result = device->vk.CreateShaderModule(device->handle, &module_info, NULL, &module);
+    VkResult result = create_module(device, shader, &module);
     if (result != VK_SUCCESS) return result;
 
     VkSpecializationMapEntry entries[CONSTANT_COUNT];

@@ -1,4 +1,4 @@
-/* Runs probe.comp when a device opens. */
+/* Tiny kernels that show, when a device opens, what its driver does not say. */
 #include "backends/vulkan/device.h"
 
 #include "core/clock.h"
@@ -6,6 +6,43 @@
 #include <stdio.h>
 
 /* Nothing else runs yet, so it borrows a staging buffer with its commands and fence. */
+static pm_status run_workgroup(pm_vk_device *device, pm_vk_stage *stage, const pm_vk_kernel *kernel,
+                               const pm_vk_arguments *arguments, pm_error *error) {
+    VkPipeline pipeline;
+    PM_TRY(pm_vk_pipeline_for(device, kernel, "the probe", &pipeline, error));
+    PM_TRY(pm_vk_begin(device, stage->commands, error));
+    pm_vk_full_barrier(device, stage->commands);
+    pm_vk_encode_dispatch(device, stage->commands, pipeline, arguments, (uint32_t[]){1, 1, 1});
+    pm_vk_full_barrier(device, stage->commands);
+    PM_VK_TRY(device->vk.EndCommandBuffer(stage->commands), "record the probe");
+    PM_TRY(pm_vk_submit(device, &stage->commands, 1, stage->fence, error));
+    return pm_vk_wait(device, stage->fence, pm_now(), error);
+}
+
+/* Rounding to steps of the smallest subnormal leaves one as it is, widened as kernels widen. */
+pm_status pm_vk_probe_subnormals(pm_vk_device *device, pm_error *error) {
+    const float step = 0x1p-24F;
+    pm_vk_stage *stage = &device->stages[0];
+    struct sample {
+        float y;
+        uint16_t x;
+    } *sample = stage->mapped;
+    *sample = (struct sample){.x = 3};
+    pm_vk_kernel kernel = {
+        .shader = PM_VK_ROUND,
+        .constants = {[THREADS] = 1, [X_TYPE] = TYPE_F16, [ROUNDING] = PM_INPUT_INT8_STATIC}};
+    pm_vk_arguments arguments = {.x = stage->memory.address + offsetof(struct sample, x),
+                                 .y = stage->memory.address,
+                                 .k = 1,
+                                 .factor = step};
+    PM_TRY(run_workgroup(device, stage, &kernel, &arguments, error));
+    if (sample->y == 3 * step) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
+                   "cannot use %s: its driver flushes subnormal f16 to zero, which would lose the "
+                   "scales of quantized weights",
+                   device->physical.description.name);
+}
+
 static pm_status run_probe(pm_vk_device *device, pm_vk_stage *stage, pm_error *error) {
     pm_vk_fragment_shape shape = device->physical.fragment;
     uint32_t lanes = device->physical.description.subgroup_size;
@@ -14,15 +51,8 @@ static pm_status run_probe(pm_vk_device *device, pm_vk_stage *stage, pm_error *e
                                          [FRAGMENT_ROWS] = shape.rows,
                                          [FRAGMENT_TOKENS] = shape.tokens,
                                          [FRAGMENT_DEPTH] = shape.depth}};
-    VkPipeline pipeline;
-    PM_TRY(pm_vk_pipeline_for(device, &kernel, "the probe", &pipeline, error));
-    PM_TRY(pm_vk_begin(device, stage->commands, error));
-    pm_vk_arguments arguments = {.y = stage->memory.address};
-    pm_vk_encode_dispatch(device, stage->commands, pipeline, &arguments, (uint32_t[]){1, 1, 1});
-    pm_vk_full_barrier(device, stage->commands);
-    PM_VK_TRY(device->vk.EndCommandBuffer(stage->commands), "record the probe");
-    PM_TRY(pm_vk_submit(device, &stage->commands, 1, stage->fence, error));
-    return pm_vk_wait(device, stage->fence, pm_now(), error);
+    return run_workgroup(device, stage, &kernel, &(pm_vk_arguments){.y = stage->memory.address},
+                         error);
 }
 
 static void log_order(const pm_vk_device *device, const char *name,

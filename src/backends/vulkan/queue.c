@@ -48,6 +48,15 @@ pm_status pm_vk_begin(pm_vk_device *device, VkCommandBuffer commands, pm_error *
     return pm_vk_status(device->vk.BeginCommandBuffer(commands, &info), "record commands", error);
 }
 
+/* After a failed call, so that nothing is freed while the device uses it. A device that cannot be
+ * waited for is as good as lost. */
+static bool drain(pm_vk_device *device) {
+    pm_vk_lock_queue(device);
+    VkResult result = device->vk.QueueWaitIdle(device->queue);
+    pm_vk_unlock_queue(device);
+    return result == VK_SUCCESS;
+}
+
 pm_status pm_vk_submit(pm_vk_device *device, const VkCommandBuffer *commands, size_t count,
                        VkFence fence, pm_error *error) {
     VkResult result = device->vk.ResetFences(device->handle, 1, &fence);
@@ -59,8 +68,8 @@ pm_status pm_vk_submit(pm_vk_device *device, const VkCommandBuffer *commands, si
         result = device->vk.QueueSubmit(device->queue, 1, &info,
                                         i + 1 == count ? fence : VK_NULL_HANDLE);
     }
-    if (result != VK_SUCCESS) device->vk.QueueWaitIdle(device->queue);
     pm_vk_unlock_queue(device);
+    if (result != VK_SUCCESS && !drain(device)) result = VK_ERROR_DEVICE_LOST;
     return pm_vk_status(result, "submit work", error);
 }
 
@@ -80,6 +89,8 @@ pm_status pm_vk_wait(pm_vk_device *device, VkFence fence, double expected_at, pm
     }
     if (result == VK_NOT_READY || result == VK_TIMEOUT)
         result = device->vk.WaitForFences(device->handle, 1, &fence, VK_TRUE, UINT64_MAX);
+    if (result != VK_SUCCESS && result != VK_ERROR_DEVICE_LOST)
+        result = drain(device) ? VK_SUCCESS : VK_ERROR_DEVICE_LOST;
     return pm_vk_status(result, "wait for the device", error);
 }
 
