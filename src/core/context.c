@@ -49,6 +49,7 @@ pm_status pm_context_open(const pm_context_options *options, pm_context **contex
     if (!opened) return PM_NO_MEMORY(error, "a context");
     pm_context_options ours;
     pm_status status = pm_settings_read(options, &ours, &opened->settings, error);
+    if (status == PM_OK) pm_settings_fit_threads(&opened->settings);
     if (status == PM_OK) status = pm_device_open(&ours, &opened->settings, &opened->device, error);
     if (status != PM_OK) {
         free(opened);

@@ -42,8 +42,10 @@ static pm_status list_vulkan(const pm_settings *settings, listing *gpus, pm_erro
 static listing list_any_gpus(const pm_settings *settings) {
     listing gpus;
     pm_error reason;
-    if (list_vulkan(settings, &gpus, &reason) != PM_OK)
-        pm_log(&settings->log, PM_LOG_INFO, "no Vulkan device: %s", reason.message);
+    pm_status status = list_vulkan(settings, &gpus, &reason);
+    if (status != PM_OK)
+        pm_log(&settings->log, status == PM_ERROR_NO_DEVICE ? PM_LOG_INFO : PM_LOG_WARNING,
+               "no Vulkan device: %s", reason.message);
     return gpus;
 }
 

@@ -3,10 +3,10 @@
 #include "core/numbers.h"
 
 #include <inttypes.h>
+#include <pthread.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-/* OpenMP ends the process if it cannot start a thread, so an absurd count is refused here. */
 enum { MOST_THREADS = 1024, LONGEST_QUOTE = 64 };
 
 /* In the order of their pm_feature bits. */
@@ -152,4 +152,35 @@ pm_status pm_settings_read(const pm_context_options *theirs, pm_context_options 
         .parallel_for_user = options->parallel_for_user,
     };
     return read_lists(options, settings, error);
+}
+
+static void *pass_gate(void *gate) {
+    pthread_mutex_lock(gate);
+    pthread_mutex_unlock(gate);
+    return NULL;
+}
+
+/* With the calling one. They all live at once, as a team's do. */
+static size_t startable_threads(size_t wanted) {
+    pthread_t helpers[MOST_THREADS];
+    pthread_mutex_t gate = PTHREAD_MUTEX_INITIALIZER;
+    size_t started = 0;
+    pthread_mutex_lock(&gate);
+    while (started + 1 < wanted && !pthread_create(&helpers[started], NULL, pass_gate, &gate))
+        started++;
+    pthread_mutex_unlock(&gate);
+    for (size_t i = 0; i < started; i++) pthread_join(helpers[i], NULL);
+    pthread_mutex_destroy(&gate);
+    return started + 1;
+}
+
+void pm_settings_fit_threads(pm_settings *settings) {
+    if (settings->parallel_for) return;
+    size_t wanted = pm_min(settings->threads, MOST_THREADS), possible = startable_threads(wanted);
+    if (possible == wanted) return;
+    /* Their stacks may be what ran out, and the weights need memory too. */
+    settings->threads = pm_max(possible / 2, 1);
+    pm_log(&settings->log, PM_LOG_WARNING,
+           "the system allows only %zu threads of %zu, so packmul uses %zu", possible, wanted,
+           settings->threads);
 }

@@ -7,6 +7,9 @@
 /* `theirs` may be NULL. In `options`, the device is never NULL afterwards. */
 pm_status pm_settings_read(const pm_context_options *theirs, pm_context_options *options,
                            pm_settings *settings, pm_error *error);
+/* Lowers the count of threads if the system cannot start them, at which OpenMP would end the
+ * process. */
+void pm_settings_fit_threads(pm_settings *settings);
 
 /* Whether the variable is set to anything but "" and "0". */
 bool pm_environment_flag(const char *name);
