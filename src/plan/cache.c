@@ -5,6 +5,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <sys/file.h>
+#include <sys/resource.h>
 #include <sys/stat.h>
 #include <time.h>
 #include <unistd.h>
@@ -113,15 +114,20 @@ static void make_folders(pm_path folder) {
 
 /* Not for ever, as its holder may be a stopped process. A file system without locks does without:
  * writes stay atomic, and at worst the other's news are lost. */
-static pm_status take_lock(int descriptor, pm_error *error) {
+static pm_status take_lock(int descriptor, bool *locked, pm_error *error) {
     for (int tries = 0; tries < LOCK_TRIES; tries++) {
-        if (flock(descriptor, LOCK_EX | LOCK_NB) == 0 || errno != EWOULDBLOCK) return PM_OK;
+        *locked = flock(descriptor, LOCK_EX | LOCK_NB) == 0;
+        if (*locked || errno != EWOULDBLOCK) return PM_OK;
         nanosleep(&(struct timespec){.tv_nsec = LOCK_PAUSE_NANOSECONDS}, NULL);
     }
     return PM_FAIL(error, PM_ERROR_IO, "another process keeps it locked");
 }
 
 static pm_status write_all(int descriptor, const char *text, pm_error *error) {
+    /* A write past `ulimit -f` would end the process with a signal. */
+    struct rlimit limit;
+    if (getrlimit(RLIMIT_FSIZE, &limit) == 0 && strlen(text) > limit.rlim_cur)
+        return PM_FAIL(error, PM_ERROR_IO, "%s", strerror(EFBIG));
     for (size_t left = strlen(text); left > 0;) {
         ssize_t put = write(descriptor, text, left);
         if (put < 0 && errno != EINTR) return system_error(error);
@@ -130,11 +136,14 @@ static pm_status write_all(int descriptor, const char *text, pm_error *error) {
     return fsync(descriptor) == 0 || errno == EINVAL ? PM_OK : system_error(error);
 }
 
-static pm_status replace_file(const pm_context *context, const char *path, const char *text,
-                              pm_error *error) {
+/* Under the lock all drafts have one name, so that those of killed processes do not pile up. */
+static pm_status replace_file(const pm_context *context, bool locked, const char *path,
+                              const char *text, pm_error *error) {
     pm_path draft;
-    PM_TRY(locate_file(context, ".XXXXXX", &draft, error));
-    int descriptor = mkostemp(draft.text, O_CLOEXEC);
+    PM_TRY(locate_file(context, locked ? ".draft" : ".XXXXXX", &draft, error));
+    if (locked) unlink(draft.text);
+    int descriptor = locked ? open(draft.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)
+                            : mkostemp(draft.text, O_CLOEXEC);
     if (descriptor < 0) return system_error(error);
     pm_status status = write_all(descriptor, text, error);
     if (close(descriptor) != 0 && status == PM_OK) status = system_error(error);
@@ -144,14 +153,15 @@ static pm_status replace_file(const pm_context *context, const char *path, const
 }
 
 /* A damaged file is replaced. One of a later version, or that cannot be read, is left alone. */
-static pm_status update_file(const pm_context *context, const pm_news *news, pm_error *error) {
+static pm_status update_file(const pm_context *context, bool locked, const pm_news *news,
+                             pm_error *error) {
     pm_path path;
     char *text, *updated = NULL;
     PM_TRY(locate_file(context, ".plans", &path, error));
     pm_status status = read_file(path.text, &text, error);
     if (status == PM_OK || status == PM_ERROR_BAD_FILE)
         status = pm_document_update(context->device, text, news, &updated, error);
-    if (status == PM_OK) status = replace_file(context, path.text, updated, error);
+    if (status == PM_OK) status = replace_file(context, locked, path.text, updated, error);
     if (status == PM_OK) pm_log(&context->settings.log, PM_LOG_INFO, "saved %s", path.text);
     free(text);
     free(updated);
@@ -164,8 +174,9 @@ static pm_status save(const pm_context *context, const pm_news *news, pm_error *
     make_folders(context->planner.cache);
     int lock = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0600);
     if (lock < 0) return system_error(error);
-    pm_status status = take_lock(lock, error);
-    if (status == PM_OK) status = update_file(context, news, error);
+    bool locked;
+    pm_status status = take_lock(lock, &locked, error);
+    if (status == PM_OK) status = update_file(context, locked, news, error);
     /* A child that was forked meanwhile would keep the lock past the closing. */
     flock(lock, LOCK_UN);
     close(lock);

@@ -211,16 +211,19 @@ static void write_document(FILE *stream, const pm_device *device, const char *te
     }
 }
 
+/* Into ever larger buffers: glibc's open_memstream() drops text unreported when memory runs out. */
 pm_status pm_document_update(const pm_device *device, const char *text, const pm_news *news,
                              char **updated, pm_error *error) {
-    size_t size;
-    *updated = NULL;
-    FILE *stream = open_memstream(updated, &size);
-    if (!stream) return PM_NO_MEMORY(error, "the text of plans");
-    write_document(stream, device, text, news);
-    bool failed = ferror(stream);
-    if (fclose(stream) == 0 && !failed) return PM_OK;
-    free(*updated);
-    *updated = NULL;
-    return PM_NO_MEMORY(error, "the text of plans");
+    for (size_t size = 4096 + (text ? strlen(text) : 0);; size *= 4) {
+        *updated = calloc(size + 1, 1);
+        FILE *stream = *updated ? fmemopen(*updated, size, "w") : NULL;
+        if (stream) {
+            write_document(stream, device, text, news);
+            bool failed = ferror(stream);
+            if (fclose(stream) == 0 && !failed && strlen(*updated) < size - 1) return PM_OK;
+        }
+        free(*updated);
+        *updated = NULL;
+        if (!stream) return PM_NO_MEMORY(error, "the text of plans");
+    }
 }

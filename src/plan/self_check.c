@@ -58,7 +58,10 @@ static pm_status check_family(pm_context *context, const pm_plan_key *key, const
     snprintf(finding.family, sizeof finding.family, "%s", route->family);
     pm_error reason;
     pm_status status = pm_self_check_route(context, &form, route, &finding, &reason);
-    if (status == PM_ERROR_DEVICE_LOST) return PM_FAIL(error, status, "%s", reason.message);
+    /* Memory may be back for the next call, which must not find the family trusted unseen. */
+    if (status == PM_ERROR_DEVICE_LOST || status == PM_ERROR_HOST_MEMORY ||
+        status == PM_ERROR_DEVICE_MEMORY)
+        return PM_FAIL(error, status, "%s", reason.message);
     /* A check that could not run is no evidence. The next context tries again. */
     pm_log(&context->settings.log, PM_LOG_INFO, "self-check of %s: %s", route->name,
            status != PM_OK ? reason.message
