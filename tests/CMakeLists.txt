@@ -5,7 +5,7 @@
 # tests that do little else use this build: the programs below, and invoke.py's release=True.
 set(PACKMUL_TEST_RELEASE ${PROJECT_BINARY_DIR} CACHE PATH
     "A finished build without sanitizers, for the tests that compile many kernels")
-set(release_programs vulkan/test_amd_spills.c)
+set(release_programs faults/test_endurance.c vulkan/test_amd_spills.c)
 
 # These start first, so that the cores finish together.
 set(longest_tests python/test_install.py
@@ -46,6 +46,10 @@ function(pm_find_tests extension result)
   if(NOT PACKMUL_VULKAN)
     list(FILTER files EXCLUDE REGEX "^vulkan/")
   endif()
+  # Their stand-ins need the Vulkan headers, glibc and the GNU linker's --wrap.
+  if(NOT PACKMUL_VULKAN OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
+    list(FILTER files EXCLUDE REGEX "^faults/")
+  endif()
   set(${result} ${files} PARENT_SCOPE)
 endfunction()
 
@@ -80,6 +84,8 @@ foreach(source IN LISTS programs)
   target_link_libraries(${folder}_${name} PRIVATE ${helpers} ${shared_helpers} test_base)
   pm_add_test(${source} $<TARGET_FILE:${folder}_${name}>)
 endforeach()
+
+include(faults/faults.cmake)
 
 # fuzz/fuzz.py builds these with clang. Here they are only compiled, for the warnings and the linter.
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)

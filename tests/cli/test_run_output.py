@@ -164,6 +164,14 @@ def test_a_signal_leaves_the_file(number):
     assert_untouched()
 
 
+def test_a_kill_leaves_the_file():
+    with endless_run(subprocess.PIPE) as process:
+        while not has_written(process):
+            time.sleep(0.01)
+    assert process.returncode == -signal.SIGKILL
+    assert OUTPUT.read_bytes() == b"earlier"
+
+
 def test_a_terminal_gets_a_progress_bar():
     ours, theirs = pty.openpty()
     with endless_run(theirs), os.fdopen(ours, "rb", buffering=0) as terminal:

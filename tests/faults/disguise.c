@@ -1,0 +1,45 @@
+#include "disguise.h"
+
+static VkPhysicalDeviceType pretended_type;
+static void (*edit_properties)(gpu_properties gpu);
+
+static void describe(VkPhysicalDevice device, VkPhysicalDeviceProperties *properties) {
+    driver.real.GetPhysicalDeviceProperties(device, properties);
+    properties->deviceType = pretended_type;
+}
+
+/* What was not asked for goes to waste. */
+static void *find_struct(void *chain, VkStructureType type) {
+    static VkPhysicalDeviceVulkan12Properties largest;
+    VkBaseOutStructure *link = chain;
+    while (link && link->sType != type) link = link->pNext;
+    return link ? (void *)link : &largest;
+}
+
+#define PROPERTIES(chain, name)                                                                    \
+    find_struct(chain, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_##name##_PROPERTIES)
+
+static void describe_in_full(VkPhysicalDevice device, VkPhysicalDeviceProperties2 *all) {
+    driver.real.GetPhysicalDeviceProperties2(device, all);
+    all->properties.deviceType = pretended_type;
+    if (edit_properties)
+        edit_properties((gpu_properties){&all->properties.limits, PROPERTIES(all, VULKAN_1_1),
+                                         PROPERTIES(all, VULKAN_1_2),
+                                         PROPERTIES(all, MAINTENANCE_4)});
+}
+
+void disguise_as(VkPhysicalDeviceType type, void (*edit)(gpu_properties gpu),
+                 const driver_override *overrides) {
+    static const driver_override own[] = {OVERRIDE(GetPhysicalDeviceProperties, describe),
+                                          OVERRIDE(GetPhysicalDeviceProperties2, describe_in_full),
+                                          {0}};
+    pretended_type = type;
+    edit_properties = edit;
+    driver.disguise = own;
+    driver.overrides = overrides;
+}
+
+int disguise_teardown(void **state) {
+    driver.disguise = driver.overrides = NULL;
+    return fixture_teardown(state);
+}
