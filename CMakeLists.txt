@@ -113,6 +113,13 @@ if(NOT APPLE)
 endif()
 
 file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
+# This one links the Vulkan loader, which a build does not need. Here it is only compiled.
+list(FILTER example_sources EXCLUDE REGEX "/vulkan_engine\\.c$")
+if(PACKMUL_VULKAN_INCLUDE)
+  add_library(example_vulkan_engine OBJECT examples/vulkan_engine.c)
+  target_include_directories(example_vulkan_engine SYSTEM PRIVATE ${PACKMUL_VULKAN_INCLUDE})
+  target_link_libraries(example_vulkan_engine PRIVATE packmul)
+endif()
 foreach(source IN LISTS example_sources)
   get_filename_component(name ${source} NAME_WE)
   add_executable(example_${name} ${source})
