@@ -13,10 +13,12 @@
  *           other structs never change.
  * Lifetime  Handles may be released in any order: each keeps alive what it needs. Releasing NULL
  *           does nothing. The library keeps no pointer that it was given, unless it says so.
- * Threads   There is no global state. A context, a file and a weight may be used by many threads at
- *           once, a recording by one at a time. Do not write to a buffer or a weight while another
- *           thread or a submitted recording uses the same bytes or matrix, nor read bytes that one
- *           writes.
+ * Threads   There is no global state, so separate contexts never meet. A context, a file, a weight
+ *           and a buffer may be used by many threads at once, a recording by one at a time. Do not
+ *           write to a buffer or a weight while another thread or a submitted recording uses the
+ *           same bytes or matrix, nor read bytes that one writes. Any thread may release a handle,
+ *           once no call that was given it still runs. A weight or a buffer serves only its own
+ *           context.
  */
 #ifndef PACKMUL_H
 #define PACKMUL_H
@@ -147,7 +149,10 @@ typedef struct pm_context_options {
     pm_parallel_for_fn parallel_for; /* kept, with its user; NULL: the library's own threads */
     void *parallel_for_user;
     const pm_vulkan_device *vulkan; /* an engine's own device, in place of `device` */
-    uint64_t threads;               /* for packing and CPU products; 0: the usable cores */
+    /* For packing and CPU products; 0: the usable cores. Fewer are used if the system cannot start
+     * them. They are OpenMP's, which ends the process if memory or threads run out later on; 1, or
+     * a parallel_for, does without it. */
+    uint64_t threads;
     /* The folder for plans and the self-check's results. NULL: $XDG_CACHE_HOME/packmul, or else
      * ~/.cache/packmul. "": nothing is read or saved. */
     const char *cache;
@@ -571,7 +576,8 @@ typedef enum pm_import_flag { PM_IMPORT_ANY_DEVICE = 1 << 0 } pm_import_flag;
 
 /* Uses and saves the plans that `text` has for a device of this name, whatever driver and build
  * they were made with. Those for routes that the device lacks are passed over, and it fails if none
- * is left. `flags` are pm_import_flag bits. `count`, unless NULL, receives how many were taken. */
+ * is left. `flags` are pm_import_flag bits. `count`, unless NULL, receives how many were taken. A
+ * cache that cannot be written costs a warning. */
 PM_API pm_status pm_plans_import(pm_context *context, const char *text, uint64_t flags,
                                  size_t *count, pm_error *error);
 
@@ -613,7 +619,8 @@ PM_API pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buff
                                       uint64_t *offset, uint64_t *address, pm_error *error);
 /* Writes the recording into an engine's VkCommandBuffer, with barriers before and after against
  * compute shaders and transfers. It changes the bound compute pipeline and the push constants. The
- * recording must stay alive and unchanged until the command buffer is reset or freed. */
+ * recording must stay alive and unchanged until the command buffer is reset or freed. It is written
+ * whole, so keeping a submission short enough for a watchdog is up to the engine. */
 PM_API pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_error *error);
 
 /* The other way round: an engine's own dispatches, such as a norm, as one call of a recording. */

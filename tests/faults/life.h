@@ -71,6 +71,7 @@ typedef struct sweep {
     heap_scope scope;
     pm_status statuses[2]; /* that a failed step may return */
     const char *words;     /* in its message */
+    bool always_fails;     /* no fault may be got around */
 } sweep;
 
 /* A step that fails is tried again with no fault, or after a loss the whole life is, and it must

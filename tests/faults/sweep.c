@@ -64,6 +64,7 @@ size_t life_sweep(life *self, sweep plan) {
                      driver.early_releases);
         if (!fault_victim()) break;
     }
+    if (plan.always_fails) assert_int_equal(failures, plan.fault.calls_before);
     assert_int_equal(count_descriptors(), descriptors);
     life_live(bystander, (step[]){clear_output, multiply, read_product, NULL});
     print_message("%zu faults, of which %zu failed a call\n", plan.fault.calls_before, failures);

@@ -52,13 +52,15 @@ static life *life_without_probe(void **state) {
 static void sweep_failures(life *self, const step *steps) {
     const pm_status status = PM_ERROR_DEVICE_MEMORY;
     driver.failure = VK_ERROR_OUT_OF_DEVICE_MEMORY;
-    sweep plan = {steps, {.site = DRIVER_FAULT}, HEAP_OWN_CODE, {status}, "out of device memory"};
+    sweep plan = {steps,    {.site = DRIVER_FAULT}, HEAP_OWN_CODE,
+                  {status}, "out of device memory", false};
     assert_true(life_sweep(self, plan) > 0);
 }
 
 static void sweep_losses(life *self, const step *steps) {
     sweep plan = {
-        steps, {.site = DEVICE_LOSS}, HEAP_OWN_CODE, {PM_ERROR_DEVICE_LOST}, "open a new context"};
+        steps, {.site = DEVICE_LOSS}, HEAP_OWN_CODE, {PM_ERROR_DEVICE_LOST}, "open a new context",
+        true};
     assert_true(life_sweep(self, plan) > 0);
 }
 

@@ -11,15 +11,17 @@
 
 /* The CPU's device memory is the heap. */
 static void sweep_heap(life *self, const step *steps) {
-    bool is_cpu = strcmp(self->options.device, "cpu") == 0;
-    sweep plan = {steps,
-                  {.site = HEAP_FAULT},
-                  is_cpu ? HEAP_ALL_CODE : HEAP_OWN_CODE,
-                  {PM_ERROR_HOST_MEMORY, is_cpu ? PM_ERROR_DEVICE_MEMORY : PM_ERROR_HOST_MEMORY},
-                  is_cpu ? "" : "memory"};
+    sweep plan = {steps, .fault.site = HEAP_FAULT, .scope = HEAP_ALL_CODE,
+                  .statuses = {PM_ERROR_HOST_MEMORY, PM_ERROR_DEVICE_MEMORY}, .words = ""};
     assert_true(life_sweep(self, plan) > 0);
     plan.fault.lasts = true;
-    if (is_cpu) assert_true(life_sweep(self, plan) > 0);
+    assert_true(life_sweep(self, plan) > 0);
+}
+
+static void sweep_beside_driver(life *self, const step *steps, bool always_fails) {
+    sweep plan = {steps,    {.site = HEAP_FAULT}, HEAP_OWN_CODE, {PM_ERROR_HOST_MEMORY},
+                  "memory", always_fails};
+    assert_true(life_sweep(self, plan) > 0);
 }
 
 static pm_status list_devices(life *self) {
@@ -32,26 +34,32 @@ static pm_status list_devices(life *self) {
 }
 
 static void listing_devices(void **state) {
-    sweep_heap(life_make(fixture_open(state, NULL)), (step[]){list_devices, NULL});
+    sweep_beside_driver(life_make(fixture_open(state, NULL)), (step[]){list_devices, NULL}, false);
 }
 
-static void opening(void **state) {
-    sweep_heap(life_make(fixture_open(state, NULL)), (step[]){open_context, NULL});
+static void opening_a_gpu(void **state) {
+    sweep_beside_driver(life_make(fixture_open(state, NULL)), (step[]){open_context, NULL}, true);
 }
 
-/* On Vulkan it brings the self-check and a pipeline. */
 static void a_first_product(void **state) {
-    life *self = life_make(fixture_open(state, NULL));
-    if (strcmp(self->options.device, "vulkan") == 0) life_share_device(self);
-    sweep_heap(self, (step[]){ONE_PRODUCT, NULL});
+    sweep_heap(life_make(fixture_open(state, NULL)), (step[]){ONE_PRODUCT, NULL});
+}
+
+/* A self-check that finds no memory must fail the product, and not let it run unchecked. */
+static void a_first_product_with_its_self_check(void **state) {
+    life *self = life_share_device(life_make(fixture_open(state, NULL)));
+    sweep_beside_driver(self, (step[]){ONE_PRODUCT, NULL}, true);
 }
 
 static void weights_and_recordings(void **state) {
-    fixture *f = fixture_open(state, "allocation=8192");
-    life *self = life_make(f);
-    self->lent = f->context;
-    sweep_heap(
-        self, (step[]){open_context, OPERANDS, rewrite_rows, unpack_rows, RECORDED_PRODUCTS, NULL});
+    const step steps[] = {open_context, OPERANDS,          rewrite_rows,
+                          unpack_rows,  RECORDED_PRODUCTS, NULL};
+    life *self = life_make(fixture_open(state, "allocation=8192"));
+    self->lent = self->f->context;
+    if (strcmp(self->options.device, "cpu") == 0)
+        sweep_heap(self, steps);
+    else
+        sweep_beside_driver(self, steps, true);
 }
 
 static void batch_invariant_products(void **state) {
@@ -171,8 +179,8 @@ int main(void) {
         ON_CPU(importing_saving_and_exporting_plans),
         ON_CPU(tuning),
         ON_VULKAN(listing_devices),
-        ON_VULKAN(opening),
-        ON_VULKAN(a_first_product),
+        ON_VULKAN(opening_a_gpu),
+        ON_VULKAN(a_first_product_with_its_self_check),
         ON_VULKAN(weights_and_recordings),
     };
     setenv("PACKMUL_DISABLE", "matrix", true);

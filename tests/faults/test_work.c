@@ -62,6 +62,7 @@ static void compare_costs(fixture *f, pm_product usual, pm_product large) {
 #define COMPARE(field)                                                                             \
     assert_tenfold_at_most(a.route.name, #field, (double)a.field, (double)b.field)
         COMPARE(route.scratch_bytes);
+        a.host_bytes += a.route.scratch_bytes; /* which the CPU may have had to spare */
         COMPARE(host_bytes);
         COMPARE(device_bytes);
         COMPARE(threads);
