@@ -9,7 +9,7 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { CHUNK_ROWS = 16, LANES = 8 };
+enum { CHUNK_ROWS = 16, LANES = 4 };
 
 typedef struct solver {
     reference *result;
@@ -29,12 +29,21 @@ typedef struct weight_row {
     double norm, bias;
 } weight_row;
 
+/* Vectors, because under a sanitizer the compiler makes none of its own and checks each load. */
+typedef float floats __attribute__((vector_size(LANES * sizeof(float)), aligned(4), may_alias));
+typedef double doubles __attribute__((vector_size(LANES * sizeof(double))));
+#define WIDENED(values) __builtin_convertvector(*(const floats *)(values), doubles)
+
 static double dot(const float *a, const float *b, uint64_t count) {
-    double sums[LANES] = {0}, sum = 0;
+    doubles first = {0}, second = {0};
     uint64_t i = 0;
-    for (; i + LANES <= count; i += LANES)
-        for (size_t lane = 0; lane < LANES; lane++) sums[lane] += (double)a[i + lane] * b[i + lane];
+    for (; i + 2 * LANES <= count; i += 2 * LANES) {
+        first += WIDENED(a + i) * WIDENED(b + i);
+        second += WIDENED(a + i + LANES) * WIDENED(b + i + LANES);
+    }
+    double sum = 0;
     for (; i < count; i++) sum += (double)a[i] * b[i];
+    doubles sums = first + second;
     for (size_t lane = 0; lane < LANES; lane++) sum += sums[lane];
     return sum;
 }
