@@ -5,6 +5,7 @@ The corpus, and any input that fails, stay in the work folder for the next run.
 """
 
 import argparse
+import functools
 import json
 import os
 import re
@@ -76,22 +77,34 @@ TARGETS: dict[str, tuple[list[str], Callable[[Path], None]]] = {
 }
 
 
+def run_compiler(*arguments: str | Path) -> None:
+    subprocess.run([os.environ.get("FUZZ_CC", "clang"), *FLAGS, *arguments], cwd=ROOT, check=True)
+
+
+@functools.cache
+def compiled(source: Path, folder: Path) -> Path:
+    """Once in a run, as the targets share most of their sources."""
+    output = folder / "objects" / source.relative_to(ROOT).with_suffix(".o")
+    output.parent.mkdir(parents=True, exist_ok=True)
+    run_compiler("-c", source, "-o", output)
+    return output
+
+
 def build(target: str, program: Path) -> None:
     patterns = [f"tests/fuzz/fuzz_{target}.c", *COMMON_SOURCES, *TARGETS[target][0]]
-    sources = [str(path) for pattern in patterns for path in sorted(ROOT.glob(pattern))]
-    compiler = os.environ.get("FUZZ_CC", "clang")
+    sources = [path for pattern in patterns for path in sorted(ROOT.glob(pattern))]
+    objects = [compiled(source, program.parent) for source in sources]
     # Recent kernels may load a position-independent program where an older ASan keeps its heap.
-    libraries = ["-no-pie", "-lm"]
-    subprocess.run([compiler, *FLAGS, *sources, *libraries, "-o", program], cwd=ROOT, check=True)
+    run_compiler(*objects, "-no-pie", "-ljson-c", "-lm", "-o", program)
 
 
-def fuzz(target: str, seconds: int, folder: Path) -> int:
-    """Returns how many inputs were tried, and raises if one of them failed."""
+def fuzz(target: str, folder: Path, *options: str) -> int:
+    """`options` tell libFuzzer when to stop. Returns how many inputs it tried; raises on a find."""
     corpus, program = folder / f"{target}-corpus", folder / target
     corpus.mkdir(parents=True, exist_ok=True)
     build(target, program)
     TARGETS[target][1](corpus)
-    limits = [f"-max_total_time={seconds}", "-max_len=4096", "-timeout=30", "-malloc_limit_mb=64"]
+    limits = [*options, "-max_len=4096", "-timeout=30", "-malloc_limit_mb=64"]
     output = [f"-artifact_prefix={program}-", "-print_final_stats=1", "-close_fd_mask=2"]
     result = subprocess.run(
         [program, *limits, *output, corpus], stderr=subprocess.PIPE, errors="replace", check=False
@@ -111,7 +124,7 @@ def main() -> None:
     if arguments.seconds < 1:
         parser.error("--seconds must be 1 or more")
     for target in arguments.target or TARGETS:
-        tried = fuzz(target, arguments.seconds, arguments.folder.resolve())
+        tried = fuzz(target, arguments.folder.resolve(), f"-max_total_time={arguments.seconds}")
         print(f"{target}: {tried} inputs in {arguments.seconds} s, no failure", flush=True)
 
 

@@ -1,10 +1,16 @@
-"""A short run of each fuzzer. fuzz.py runs them for longer."""
+"""A short run of each fuzzer, whose seed and length are fixed. fuzz.py runs them for longer."""
 
 import pytest
 from fuzz import TARGETS, fuzz
 
+RUNS = 60_000
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    return tmp_path_factory.mktemp("fuzz")
+
 
 @pytest.mark.parametrize("target", TARGETS)
-def test_fuzzer_finds_nothing(target, tmp_path):
-    tried = fuzz(target, 5, tmp_path)
-    assert tried > len(list((tmp_path / f"{target}-corpus").iterdir()))
+def test_fuzzer_finds_nothing(target, folder):
+    assert fuzz(target, folder, "-seed=1", "-reload=0", f"-runs={RUNS}") >= RUNS
