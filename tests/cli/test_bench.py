@@ -180,7 +180,8 @@ def test_against_ggml(table, device):
     if device == "vulkan":
         require_vulkan()
     env = ON_VULKAN if device == "vulkan" else {}
-    output = report("bench", "--cases", table, "--vs", "ggml", *BRIEFLY, env=env)
+    options = ["--cases", table, "--vs", "ggml", *BRIEFLY]
+    output = report("bench", *options, env=env, release=device == "vulkan")
     assert output["peer"]["device"].lower().startswith(device)
     ratios = []
     for row in output["results"]:

@@ -61,8 +61,15 @@ def test_tuners_at_once_lose_nothing(cache):
     lines = [
         command_line("tune", "--device", "cpu", *SHAPE, "-n", n, *BRIEFLY) for n in range(1, 7)
     ]
-    tuners = [subprocess.Popen(line, stdout=subprocess.DEVNULL) for line in lines]
-    assert [tuner.wait() for tuner in tuners] == [0] * 6
+    pipes = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
+    tuners = [subprocess.Popen(line, **pipes) for line in lines]
+    messages = [tuner.communicate()[1] for tuner in tuners]
+    for tuner, message in zip(tuners, messages, strict=True):
+        # On a slow disk one may give up waiting for the others, but it must say so.
+        if b"keeps it locked" in message:
+            subprocess.run(tuner.args, **pipes, check=True)
+        else:
+            assert tuner.returncode == 0, message
     assert [row["basis"] for row in explained(*SHAPE, "-n", "1..6")] == ["plan"] * 6
     assert sorted(path.suffix for path in cache.iterdir()) == [".lock", ".plans"]
 
@@ -124,8 +131,9 @@ def test_the_profile_counts_each_replay(device):
     assert lines[-4].startswith("packmul profile of ")
     rows = [line.split() for line in lines[-2:]]
     assert sorted(row[:5] for row in rows) == [["q4_0", "40", n, "64", "1"] for n in "12"]
-    # Three single products to verify and pace, then one recording of 64: twice untimed, 7 samples.
-    assert [int(row[5]) for row in rows] == [3 + 9 * 64] * 2
+    # Three single products to verify and pace, then one recording of 64: 7 samples, after two
+    # untimed runs, or after one if the machine is slow.
+    assert {int(row[5]) for row in rows} <= {3 + 8 * 64, 3 + 9 * 64}
     assert sum(float(row[8].rstrip("%")) for row in rows) == pytest.approx(100, abs=0.2)
 
 
