@@ -181,7 +181,7 @@ static void run_shorts(trial *t, pm_tile_product product) {
 }
 
 static void run_unpacked(trial *t, pm_tile_product product) {
-    pm_band_sums sums[TOKENS];
+    pm_band_sums sums[TOKENS], alone[TOKENS];
     product.packed = false;
     product.rows = PM_TILE_ROWS - 3;
     product.row_bytes = t->plan.columns * t->scheme.bits / 8;
@@ -190,6 +190,13 @@ static void run_unpacked(trial *t, pm_tile_product product) {
         memcpy(rows + row * product.row_bytes, t->tile.rows[row].words, product.row_bytes);
     product.w = rows;
     run_kernel(t, PM_KERNEL_FLOAT_PANEL, product, sums);
+    size_t tokens = t->tokens;
+    t->tokens = product.tokens = 1;
+    run_kernel(t, PM_KERNEL_FLOAT_PANEL, product, alone);
+    for (size_t row = 0; row < product.rows; row++)
+        if (alone[0][row] != sums[0][row])
+            fault(t, "differs for a lone token", PM_KERNEL_FLOAT_PANEL);
+    t->tokens = product.tokens = tokens;
     run_kernel(t, PM_KERNEL_FLOAT_DOTS, product, sums);
     free(rows);
 }

@@ -10,7 +10,16 @@ import pytest
 SOURCE = Path(__file__).resolve().parents[2]
 CPU = SOURCE / "src/backends/cpu"
 AVX2, AVX_VNNI, AVX512_VNNI, DOTPROD, I8MM = (1 << bit for bit in range(3, 8))  # pm_feature
-OPTIONS = ["-std=c11", "-O1", "-D_GNU_SOURCE", "-ffp-contract=off", "-Wall", "-Wextra", "-Werror"]
+OPTIONS = [
+    "-std=c11",
+    "-O1",
+    "-D_GNU_SOURCE",
+    "-DPM_ROLLED",
+    "-ffp-contract=off",
+    "-Wall",
+    "-Wextra",
+    "-Werror",
+]
 
 pytestmark = pytest.mark.skipif(platform.machine() != "x86_64", reason="the host must be x86-64")
 
@@ -63,10 +72,9 @@ def test_each_arm_processor_gets_its_kernels(arm_program, processor, expected):
 def vnni_program(tmp_path_factory):
     if not Path("/usr/include/simde").is_dir() or " avx2" not in Path("/proc/cpuinfo").read_text():
         pytest.skip("SIMDe is not installed, or the processor has no AVX2")
-    avx2 = ["-mavx2", "-mfma", "-mf16c", "-DPM_ROLLED"]
+    avx2 = ["-mavx2", "-mfma", "-mf16c"]
     emulated = [*avx2, "-DPM_EMULATED", "-Wno-psabi", f"-include{SOURCE}/tests/cpu/foreign/vnni.h"]
     options_of = {
-        "portable": ["-DPM_ROLLED"],
         "avx2": avx2,
         "avx_vnni": emulated,
         "avx512_vnni": emulated,

@@ -66,6 +66,12 @@ typedef struct pm_fetch {
     size_t step, stride;
 } pm_fetch;
 
+/* The same for unpacked weights, of which a kernel fetches as many bytes as it reads. It starts at
+ * `place` in the row that lies `ahead` of w, and takes `length` bytes of each row. */
+typedef struct pm_row_fetch {
+    size_t ahead, place, length;
+} pm_row_fetch;
+
 typedef float pm_band_sums[PM_TILE_ROWS];
 
 /* One tile times some tokens, to be added to their sums. */
@@ -75,8 +81,8 @@ typedef struct pm_tile_product {
     size_t whole_tiles; /* for PM_KERNEL_FLOAT_DOTS: more tiles, before that of `plan` */
     const uint8_t *w;
     pm_fetch fetch;
-    size_t row_bytes; /* if w is not packed, */
-    size_t ahead;     /* and the bytes from a row to what to fetch then, which need not exist */
+    size_t row_bytes; /* if w is not packed */
+    pm_row_fetch row_fetch;
     bool packed;
     size_t rows, tokens;
     const uint8_t *rounded; /* for integer kernels: a pm_rounded or the like for each token */
@@ -108,6 +114,7 @@ enum { PM_MOST_DOTS_TILES = 16 };
 typedef struct pm_cpu_kernels {
     pm_dot_kind dot;
     double integer_macs, float_macs; /* that one instruction does, for the cost model */
+    double transposing_ops;          /* the same model's, for one unpacked weight */
     void (*round)(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
                   pm_rounded *rounded);
     void (*round_to_shorts)(pm_dtype type, const char *x, size_t columns, pm_shorts *rounded);

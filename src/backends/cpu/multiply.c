@@ -57,13 +57,24 @@ static pm_fetch share_fetch(const pm_cpu_product *product, pass part, size_t ban
                       PM_LINE_BYTES, apart};
 }
 
-/* From a row of unpacked weights to what its kernel should fetch. */
-static size_t fetch_distance(const pm_cpu_product *product, size_t tile, size_t tile_bytes) {
-    enum { UNDER_WAY = 2048 }; /* the bytes that memory delivers while one request takes */
-    size_t row = product->job->w.row_bytes;
+/* Rows are fetched whole, a pass ahead, as memory delivers short stretches slowly. If the L2 cache
+ * would not hold those, it is the next tile. */
+static pm_row_fetch rows_after(const pm_cpu_product *product, size_t tile, size_t tile_bytes) {
+    enum {
+        UNDER_WAY = 2048 /* what memory delivers during one request */,
+        MOST_AHEAD = 128 * 1024
+    };
+    const pm_job *job = product->job;
+    size_t row = job->w.row_bytes, length = job->k * job->w.scheme.bits / 8;
+    size_t rows = (size_t)PM_TILE_ROWS * product->method.pass_bands, done = tile * tile_bytes;
     if (product->method.kernel == PM_KERNEL_FLOAT_DOTS)
-        return row && row < UNDER_WAY ? pm_round_up(UNDER_WAY, row) : UNDER_WAY;
-    return tile + 1 < product->tiles ? tile_bytes : product->band_bytes - tile * tile_bytes;
+        return (pm_row_fetch){.ahead =
+                                  row && row < UNDER_WAY ? pm_round_up(UNDER_WAY, row) : UNDER_WAY};
+    if (rows * length > MOST_AHEAD)
+        return (pm_row_fetch){tile + 1 < product->tiles ? tile_bytes : rows * row - done, 0,
+                              tile_bytes};
+    return (pm_row_fetch){(rows + PM_TILE_ROWS * done / length) * row - done,
+                          PM_TILE_ROWS * done % length, length};
 }
 
 static void add_tiles(const pm_cpu_product *product, const block_rows *rows, pass part,
@@ -87,7 +98,7 @@ static void add_tiles(const pm_cpu_product *product, const block_rows *rows, pas
         step.plan = pm_cpu_plan_of(product, tile + step.whole_tiles);
         step.x_offset = tile * PM_TILE_COLUMNS * pm_dtype_size(job->x.type);
         if (product->rounded_size) step.rounded = pm_cpu_rounded_at(product, block, tile, 0);
-        if (!job->w.packed) step.ahead = fetch_distance(product, tile, tile_bytes);
+        if (!job->w.packed) step.row_fetch = rows_after(product, tile, tile_bytes);
         pm_fetch next = tile_after(product, part, matrix, tile);
         for (size_t band = part.first_band; band < part.end_band; band++) {
             step.w = matrix + band * product->band_bytes + tile * tile_bytes;

@@ -29,7 +29,9 @@ static bool starves_threads(const pm_device *device, const pm_cpu_method *method
 pm_cpu_method pm_cpu_fit_method(const pm_device *device, const pm_route *route, const pm_job *job) {
     enum { SMALLEST_BLOCK = 16 };
     pm_cpu_method method = *(const pm_cpu_method *)route->parameters;
-    if (starves_threads(device, &method, job)) method.pass_bands = 1;
+    /* Each unpacked row is a stream of its own, and with few tokens memory sets the pace. */
+    bool streams_rows = !job->w.packed && job->n < SMALLEST_BLOCK;
+    if (streams_rows || starves_threads(device, &method, job)) method.pass_bands = 1;
     while (method.block_items / 2 >= SMALLEST_BLOCK && starves_threads(device, &method, job))
         method.block_items /= 2;
     return method;
@@ -112,8 +114,7 @@ static void cut_into_tasks(pm_cpu_product *product, size_t threads) {
     product->block_passes = pm_divide_up(product->bands, bands);
     product->schedule = pm_schedule_make(product->block_count * product->block_passes, threads,
                                          pm_divide_up(SMALLEST_TASK, work), LARGEST_TASK / work);
-    /* Each token's stretch is a page or more, for the processor's own prefetching. */
-    product->task_tiles = pm_max(ROUNDED_TOGETHER / items, 4);
+    product->rounding_parts = pm_divide_up(items * product->tiles, ROUNDED_TOGETHER);
 }
 
 void pm_cpu_product_start(pm_cpu_product *product, const pm_device *device, const pm_job *job,
@@ -153,7 +154,7 @@ char *pm_cpu_item_row(const pm_cpu_product *product, const pm_operand *operand, 
 
 size_t pm_cpu_rounding_tasks(const pm_cpu_product *product) {
     if (!pm_method_rounds(&product->method)) return 0;
-    return product->block_count * pm_divide_up(product->tiles, product->task_tiles);
+    return product->block_count * product->rounding_parts;
 }
 
 static void round_tile(const pm_cpu_product *product, const char *row, size_t tile, void *out) {
@@ -166,15 +167,16 @@ static void round_tile(const pm_cpu_product *product, const char *row, size_t ti
         product->kernels->round(&product->form, type, x, columns, out);
 }
 
+/* A task takes a stretch of its block's rows, in the order of memory. */
 void pm_cpu_round(const pm_cpu_product *product, size_t task) {
-    size_t parts = pm_divide_up(product->tiles, product->task_tiles);
+    size_t parts = product->rounding_parts, tiles = product->tiles;
     pm_item_block block = pm_cpu_block_at(product, task / parts);
     if (block.matrix >= product->job->w.count) return;
-    size_t first = task % parts * product->task_tiles;
-    size_t end = pm_min(first + product->task_tiles, product->tiles);
-    for (uint32_t item = 0; item < block.count; item++) {
+    size_t all = block.count * tiles, share = pm_divide_up(all, parts);
+    for (size_t at = task % parts * share, end = pm_min(at + share, all); at < end;) {
+        uint32_t item = (uint32_t)(at / tiles);
         const char *row = pm_cpu_item_row(product, &product->job->x, block.first + item);
-        for (size_t tile = first; tile < end; tile++)
+        for (size_t tile = at % tiles; tile < tiles && at < end; tile++, at++)
             round_tile(product, row, tile, pm_cpu_rounded_at(product, block, tile, item));
     }
 }

@@ -38,9 +38,9 @@ typedef struct pm_cpu_product {
     size_t tiles, bands, band_bytes;
     size_t block_count;
     size_t block_passes;
-    pm_schedule schedule; /* of all blocks' passes, for the multiplying stage */
-    size_t task_tiles;    /* of the rounding stage */
-    size_t rounded_size;  /* of one item's tile */
+    pm_schedule schedule;  /* of all blocks' passes, for the multiplying stage */
+    size_t rounding_parts; /* the tasks for each block */
+    size_t rounded_size;   /* of one item's tile */
     /* The parts of the scratch memory. The last three serve jobs with ids. */
     uint8_t *rounded; /* [block][tile][item] */
     uint32_t *order, *ends;

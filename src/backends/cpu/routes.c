@@ -28,7 +28,8 @@ static price price_of(const pm_cpu_kernels *kernels, pm_kernel kernel, const pm_
     const pm_scheme *scheme = &form->scheme;
     double integer = (form->in_runs ? 1.35 : 1) / kernels->integer_macs;
     double decoding = 1.5 / kernels->integer_macs, real = 1 / kernels->float_macs;
-    double expanding = !job->w.packed ? 1.5 : (pm_scheme_is_dense(scheme) ? 2 : 5) * real;
+    double expanding =
+        !job->w.packed ? kernels->transposing_ops : (pm_scheme_is_dense(scheme) ? 2 : 5) * real;
     switch (kernel) {
     case PM_KERNEL_INTEGER_VECTOR: return (price){decoding / 2, integer + decoding};
     case PM_KERNEL_INTEGER_PANEL: return (price){2.2 * decoding, integer};

@@ -32,6 +32,27 @@ INLINE words join_halves(words low, words high) {
     return (words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
 }
 
+/* Four vectors, within each of their halves. */
+INLINE void transpose_halves(const floats *in, floats *out) {
+    __m256 low[] = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])};
+    __m256 high[] = {_mm256_unpackhi_ps(in[0], in[1]), _mm256_unpackhi_ps(in[2], in[3])};
+    out[0] = _mm256_shuffle_ps(low[0], low[1], 0x44);
+    out[1] = _mm256_shuffle_ps(low[0], low[1], 0xee);
+    out[2] = _mm256_shuffle_ps(high[0], high[1], 0x44);
+    out[3] = _mm256_shuffle_ps(high[0], high[1], 0xee);
+}
+
+#define OWN_TRANSPOSE transpose_square
+
+INLINE void transpose_square(floats *square) {
+    floats quarters[LANES];
+    EACH (i, 2) transpose_halves(square + 4 * i, quarters + 4 * i);
+    EACH (i, 4) {
+        square[i] = _mm256_permute2f128_ps(quarters[i], quarters[4 + i], 0x20);
+        square[4 + i] = _mm256_permute2f128_ps(quarters[i], quarters[4 + i], 0x31);
+    }
+}
+
 INLINE words look_up(const uint8_t *table, words codes) {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
     return (words)_mm256_shuffle_epi8(entries, (__m256i)codes);

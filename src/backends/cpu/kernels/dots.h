@@ -1,5 +1,6 @@
 /* Rows times activations, with the lanes along k. This kernel takes several tiles at once, so that
- * it reads long stretches of each row. */
+ * it reads long stretches of each row. Functions are apart so that the stack holds few such rows.
+ */
 #ifndef PM_BACKENDS_CPU_KERNELS_DOTS_H
 #define PM_BACKENDS_CPU_KERNELS_DOTS_H
 
@@ -45,8 +46,8 @@ INLINE void dot_unpacked(pm_dtype type, const pm_tile_product *product) {
     for (size_t token = 0; token < product->tokens; token++) {
         const char *x = token_floats(product, token, spare);
         for (size_t row = 0; row < product->rows; row++)
-            product->sums[token][row] +=
-                dot_row(type, product->w + row * product->row_bytes, x, columns, product->ahead);
+            product->sums[token][row] += dot_row(type, product->w + row * product->row_bytes, x,
+                                                 columns, product->row_fetch.ahead);
     }
 }
 
@@ -66,21 +67,30 @@ APART void copy_row(const pm_tile_product *product, size_t row, float *w) {
     }
 }
 
-APART void dot_packed_rows(const pm_tile_product *product) {
-    _Alignas(PM_LINE_BYTES) long_row w, spare;
+APART void dot_tokens(const pm_tile_product *product, size_t row, const float *w) {
+    _Alignas(PM_LINE_BYTES) long_row spare;
     size_t columns = all_columns(product);
+    for (size_t token = 0; token < product->tokens; token++)
+        product->sums[token][row] +=
+            dot_row(PM_F32, w, token_floats(product, token, spare), columns, 0);
+}
+
+APART void dot_packed_rows(const pm_tile_product *product) {
+    _Alignas(PM_LINE_BYTES) long_row w;
     for (size_t row = 0; row < product->rows; row++) {
         copy_row(product, row, w);
-        for (size_t token = 0; token < product->tokens; token++)
-            product->sums[token][row] +=
-                dot_row(PM_F32, w, token_floats(product, token, spare), columns, 0);
+        dot_tokens(product, row, w);
     }
 }
 
-APART void float_dots(const pm_tile_product *product) {
+APART void dot_unpacked_rows(const pm_tile_product *product) {
 #define MULTIPLY(type) dot_unpacked(type, product)
-    product->packed ? dot_packed_rows(product) : FOR_TYPE(product, MULTIPLY);
+    FOR_TYPE(product, MULTIPLY);
 #undef MULTIPLY
+}
+
+APART void float_dots(const pm_tile_product *product) {
+    (product->packed ? dot_packed_rows : dot_unpacked_rows)(product);
 }
 
 #endif

@@ -58,18 +58,73 @@ INLINE void transpose(tile_row *rows, size_t column, float *target) {
     }
 }
 
+/* Rows past the matrix's end repeat its last. */
+INLINE const uint8_t *row_at(const pm_tile_product *product, size_t row) {
+    return product->w + pm_min(row, product->rows - 1) * product->row_bytes;
+}
+
+INLINE void fetch_rows(const pm_tile_product *product, pm_row_fetch *fetch, size_t bytes) {
+    fetch_lines(product->w, fetch->ahead + fetch->place, bytes / PM_LINE_BYTES);
+    fetch->place += bytes;
+    if (fetch->place < fetch->length) return;
+    fetch->place = 0;
+    fetch->ahead += product->row_bytes;
+}
+
+#ifdef OWN_TRANSPOSE
+typedef struct square_reader {
+    const uint8_t *rows[PM_TILE_ROWS];
+    pm_row_fetch fetch;
+} square_reader;
+
+INLINE void start_squares(const pm_tile_product *product, square_reader *self) {
+    EACH (i, PM_TILE_ROWS) self->rows[i] = row_at(product, i);
+    self->fetch = product->row_fetch;
+}
+
+/* Gives LANES columns of one vector's rows. */
+INLINE void read_square(pm_dtype type, const pm_tile_product *product, square_reader *self,
+                        size_t column, size_t vector, floats *square) {
+    fetch_rows(product, &self->fetch, LANES * LANES * pm_dtype_size(type));
+    EACH (i, LANES) square[i] = load_typed(type, self->rows[vector * LANES + i], column);
+    OWN_TRANSPOSE(square);
+}
+
+/* The columns that fill whole vectors, of which it returns the number. */
+INLINE size_t transpose_squares(pm_dtype type, const pm_tile_product *product, tile_column *panel) {
+    size_t columns = product->plan->columns / LANES * LANES;
+    square_reader reader;
+    start_squares(product, &reader);
+    ROLLED for (size_t v = 0; v < BAND_VECTORS; v++) {
+        for (size_t column = 0; column < columns; column += LANES) {
+            floats square[LANES];
+            read_square(type, product, &reader, column, v, square);
+            EACH (i, LANES) store_floats(panel[column + i] + v * LANES, square[i]);
+        }
+    }
+    return columns;
+}
+#endif
+
 APART void expand_unpacked(const pm_tile_product *product, tile_column *panel) {
-    size_t columns = product->plan->columns;
-    for (size_t first = 0; first < PM_TILE_ROWS; first += 4) {
+    size_t done = 0, columns = product->plan->columns;
+#ifdef OWN_TRANSPOSE
+#define TRANSPOSE(type) transpose_squares(type, product, panel)
+    done = FOR_TYPE(product, TRANSPOSE);
+#undef TRANSPOSE
+#endif
+    pm_dtype type = dense_type(product);
+    pm_row_fetch fetch = product->row_fetch;
+    for (size_t first = 0; first < PM_TILE_ROWS && done < columns; first += 4) {
         _Alignas(PM_LINE_BYTES) tile_row rows[4];
         for (size_t i = 0; i < 4; i++) {
-            const uint8_t *row =
-                product->w + pm_min(first + i, product->rows - 1) * product->row_bytes;
-            fetch_lines(row, product->ahead, 4);
-            widen_row(dense_type(product), row, columns, rows[i]);
+            const uint8_t *row = row_at(product, first + i) + done * pm_dtype_size(type);
+            for (size_t at = 0; !done && at < columns * pm_dtype_size(type); at += PM_LINE_BYTES)
+                fetch_rows(product, &fetch, PM_LINE_BYTES);
+            widen_row(type, row, columns - done, rows[i]);
         }
-        for (size_t column = 0; column < columns; column += 4)
-            transpose(rows, column, (float *)panel + column * PM_TILE_ROWS + first);
+        for (size_t column = done; column < columns; column += 4)
+            transpose(rows, column - done, (float *)panel + column * PM_TILE_ROWS + first);
     }
 }
 

@@ -47,9 +47,43 @@ APART void float_vector(const pm_tile_product *product) {
 #undef MULTIPLY
 }
 
+#ifdef OWN_TRANSPOSE
+/* One token needs no panel, and its additions hide behind the transposing. */
+INLINE void multiply_squares(pm_dtype type, const pm_tile_product *product, const char *x) {
+    floats sums[BAND_VECTORS] = {0};
+    square_reader reader;
+    start_squares(product, &reader);
+    /* The second vector's rows lag, or rows a multiple of 4 KiB apart would overfill a cache's set.
+     */
+    enum { LAG = PM_LINE_BYTES / 2 };
+    size_t columns = product->plan->columns;
+    for (size_t lead = 0; lead < columns + LAG * (BAND_VECTORS - 1); lead += LANES) {
+        EACH (v, BAND_VECTORS) {
+            size_t column = lead - v * LAG;
+            if (column >= columns) continue;
+            floats square[LANES];
+            read_square(type, product, &reader, column, v, square);
+            EACH (i, LANES)
+                sums[v] = multiply_add(
+                    square[i], (floats)repeat_from(x + (column + i) * sizeof(float)), sums[v]);
+        }
+    }
+    EACH (v, BAND_VECTORS)
+        store_floats(*product->sums + v * LANES, load_floats(*product->sums + v * LANES) + sums[v]);
+}
+#endif
+
 APART void float_panel(const pm_tile_product *product) {
     _Alignas(PM_LINE_BYTES) tile_column panel[PM_TILE_COLUMNS];
     tile_row spare[FLOAT_TOKENS];
+#ifdef OWN_TRANSPOSE
+    if (!product->packed && product->tokens == 1 && product->plan->columns % LANES == 0) {
+#define MULTIPLY(type) multiply_squares(type, product, token_floats(product, 0, *spare))
+        FOR_TYPE(product, MULTIPLY);
+#undef MULTIPLY
+        return;
+    }
+#endif
     expand_floats(product, panel);
     fetcher fetch = start_fetching(product, pm_divide_up(product->tokens, FLOAT_TOKENS));
 #define MULTIPLY(size, first) multiply_columns(size, PM_F32, product, &fetch, panel, first, spare)
@@ -59,6 +93,11 @@ APART void float_panel(const pm_tile_product *product) {
 
 INLINE void install_floats(pm_cpu_kernels *kernels, double macs) {
     kernels->float_macs = macs;
+#ifdef OWN_TRANSPOSE
+    kernels->transposing_ops = 0.6;
+#else
+    kernels->transposing_ops = 1.5;
+#endif
     kernels->multiply[PM_KERNEL_FLOAT_VECTOR] = float_vector;
     kernels->multiply[PM_KERNEL_FLOAT_PANEL] = float_panel;
     kernels->multiply[PM_KERNEL_FLOAT_DOTS] = float_dots;

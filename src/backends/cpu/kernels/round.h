@@ -15,9 +15,9 @@ INLINE float round_block(const char *x, size_t columns, words *codes) {
     float lift = largest < 0x1p-64f ? 0x1p64f : 1, inverse = top ? INT8_MAX / (largest * lift) : 0;
     /* The last place of this number is worth 1, so adding it rounds. */
     const float rounder = 0x1.8p23f;
-    for (size_t i = 0; i < columns; i += LANES) {
-        words bits = (words)(load_typed(PM_F32, x, i) * lift * inverse + rounder);
-        codes[i / LANES] = (words)((ints)(bits << 24) >> 24);
+    for (size_t i = 0; i < columns / LANES; i++) {
+        words bits = (words)(load_typed(PM_F32, x, i * LANES) * lift * inverse + rounder);
+        codes[i] = (words)((ints)(bits << 24) >> 24); /* a byte, even for a NaN */
     }
     return largest * (1.0f / INT8_MAX);
 }

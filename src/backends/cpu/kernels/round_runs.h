@@ -23,17 +23,12 @@ INLINE size_t run_start(bool short_segments, size_t run) {
 
 /* The four columns of one step. */
 INLINE void load_step(const char *x, size_t step, floats *columns) {
-    __m256 in[4];
+    floats in[4];
     EACH (i, 4) {
         const float *at = (const float *)x + i * PM_CHUNK_COLUMNS + step * PM_STEP_COLUMNS;
         in[i] = _mm256_loadu2_m128(at + 4 * PM_CHUNK_COLUMNS, at);
     }
-    __m256 low[] = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])};
-    __m256 high[] = {_mm256_unpackhi_ps(in[0], in[1]), _mm256_unpackhi_ps(in[2], in[3])};
-    columns[0] = _mm256_shuffle_ps(low[0], low[1], 0x44);
-    columns[1] = _mm256_shuffle_ps(low[0], low[1], 0xee);
-    columns[2] = _mm256_shuffle_ps(high[0], high[1], 0x44);
-    columns[3] = _mm256_shuffle_ps(high[0], high[1], 0xee);
+    transpose_halves(in, columns);
 }
 
 /* What must round to half of STRAND_ROOM at most: each element, each pair's sum, and half the sum
@@ -57,10 +52,16 @@ typedef struct strands {
     ints sums[PM_MOST_RUNS];
 } strands;
 
+/* Packing leaves each half of a vector as [column][chunk]. */
+INLINE words by_chunk(words bytes) {
+    __m128i order = _mm_setr_epi8(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    return (words)_mm256_shuffle_epi8((__m256i)bytes, _mm256_broadcastsi128_si256(order));
+}
+
 INLINE void round_run(const pm_cpu_form *form, bool short_segments, size_t run, strands *tile,
                       pm_rounded_runs *out) {
     floats inverses[2];
-    words factors[2], sums[2] = {0};
+    words factors[2], sum = {0};
     EACH (half, 2) {
         /* The margin keeps a whole ratio from being rounded up for an error in its last place. */
         floats ratio = (floats)tile->needs[run][half] * ((1 - 0x1p-20f) / tile->unit);
@@ -70,16 +71,16 @@ INLINE void round_run(const pm_cpu_form *form, bool short_segments, size_t run, 
     }
     size_t first = run_start(short_segments, run);
     EACH (i, run_start(short_segments, run + 1) - first) {
-        words bytes = {0};
-        EACH (column, PM_STEP_COLUMNS) {
-            floats x = tile->columns[(first + i) * PM_STEP_COLUMNS + column];
-            words code = (words)_mm256_cvtps_epi32(x * inverses[column / 2]);
-            sums[column / 2] += code;
-            bytes |= (code & 0xff) << 8 * column;
-        }
+        const floats *x = tile->columns + (first + i) * PM_STEP_COLUMNS;
+        __m256i codes[PM_STEP_COLUMNS];
+        EACH (column, PM_STEP_COLUMNS)
+            codes[column] = _mm256_cvtps_epi32(x[column] * inverses[column / 2]);
+        words bytes = by_chunk((words)_mm256_packs_epi16(_mm256_packs_epi32(codes[0], codes[1]),
+                                                         _mm256_packs_epi32(codes[2], codes[3])));
+        sum = dot(sum, repeat(0x01010101), bytes);
         store_floats(out->head.codes + (first + i) * sizeof bytes, (floats)bytes);
     }
-    words sum = join_halves(sums[0], sums[1]), factor = join_halves(factors[0], factors[1]);
+    words factor = join_halves(factors[0], factors[1]);
     store_floats(out->starts[run],
                  (floats)((shorts)sum * (uint16_t) - (form->bias + form->excess)));
     store_floats(out->factors[run], (floats)factor);
@@ -90,16 +91,7 @@ INLINE void round_strands(const pm_cpu_form *form, bool short_segments, const ch
                           pm_rounded_runs *out) {
     strands tile;
     ints most = {0};
-    for (size_t i = 0; i < PM_TILE_COLUMNS; i += LANES)
-        most = larger(most, size_of(load_typed(PM_F32, x, i)));
-    /* This keeps both sums and reciprocals finite. */
-    float lift = pm_f32_from_bits((uint32_t)largest_lane(most)) < 1 ? 0x1p64f : 0x1p-64f;
-    for (size_t step = 0; step < PM_CHUNK_STEPS; step++) {
-        floats *columns = tile.columns + step * PM_STEP_COLUMNS;
-        load_step(x, step, columns);
-        EACH (i, PM_STEP_COLUMNS) columns[i] *= lift;
-    }
-    most = (ints){0};
+    EACH (step, PM_CHUNK_STEPS) load_step(x, step, tile.columns + step * PM_STEP_COLUMNS);
     EACH (run, run_count(short_segments)) {
         size_t first = run_start(short_segments, run), end = run_start(short_segments, run + 1);
         EACH (half, 2) {
@@ -107,9 +99,10 @@ INLINE void round_strands(const pm_cpu_form *form, bool short_segments, const ch
             most = larger(most, tile.needs[run][half] = strand_need(pairs, end - first));
         }
     }
-    float need = pm_f32_from_bits((uint32_t)largest_lane(most));
-    float scale = out->head.scales[0] = need * (2.0f / STRAND_ROOM) / lift;
-    tile.unit = need == 0 ? 1 : need * (1.0f / LARGEST_FACTOR);
+    const float least_unit = 0x1p-120f; /* keeps the reciprocals of steps finite */
+    tile.unit = pm_f32_from_bits((uint32_t)largest_lane(most)) * (1.0f / LARGEST_FACTOR);
+    if (tile.unit < least_unit) tile.unit = least_unit;
+    float scale = out->head.scales[0] = tile.unit * (LARGEST_FACTOR * 2.0f / STRAND_ROOM);
     EACH (run, run_count(short_segments)) round_run(form, short_segments, run, &tile, out);
     if (!form->scheme.has_offset && !form->excess) return;
     size_t parts = short_segments ? 2 : 1, runs = run_count(short_segments) / parts;

@@ -6,6 +6,7 @@
  *     INTEGER_TOKENS   tokens whose sums fit in the registers together
  *     FLOAT_TOKENS
  *
+ * OWN_TRANSPOSE may name a function that transposes LANES vectors of floats in place.
  * PM_DOT_PAIRS also needs MULTIPLY_HALVES, which adds the products of a lane's two 16-bit halves.
  */
 #ifndef PM_BACKENDS_CPU_KERNELS_VECTORS_H
@@ -22,6 +23,7 @@
  * take minutes over the unrolled code. */
 #if defined(__SANITIZE_ADDRESS__) || defined(__clang_analyzer__) || defined(PM_ROLLED)
 #define UNROLLED
+#define NEVER_UNROLLS
 #elif defined(__clang__)
 #define UNROLLED _Pragma("unroll")
 #else
@@ -97,7 +99,15 @@ INLINE size_t next_group(size_t left, size_t most) {
     return size - (left == size + 1 && size > 2);
 }
 
-/* Runs call(size, first) for each group, with the size as a constant from `least` on. */
+/* Runs call(size, first) for each group, whose size is `least` or more. Where loops are unrolled,
+ * it is a constant. */
+#ifdef NEVER_UNROLLS
+#define FOR_GROUPS(count, least, most, call)                                                       \
+    for (size_t first = 0, size; first < (count); first += size) {                                 \
+        size = next_group((count)-first, most);                                                    \
+        call(size, first);                                                                         \
+    }
+#else
 #define FOR_GROUPS(count, least, most, call)                                                       \
     for (size_t first = 0, size; first < (count); first += size) {                                 \
         size = next_group((count)-first, most);                                                    \
@@ -112,6 +122,7 @@ INLINE size_t next_group(size_t left, size_t most) {
         else if ((least) == 1 || (most) == 2)                                                      \
             call(1, first);                                                                        \
     }
+#endif
 
 /* The address is formed as an integer, as it may lie past the weights. */
 INLINE void fetch_lines(const void *base, size_t offset, size_t lines) {
