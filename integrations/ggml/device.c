@@ -115,7 +115,7 @@ void device_describe(device *self, const device_kind *kind, const pm_device_info
                              : info->kind == PM_DEVICE_INTEGRATED_GPU ? GG_DEVICE_INTEGRATED_GPU
                                                                       : GG_DEVICE_GPU,
                      .total_bytes = info->memory_bytes,
-                     .lock = PTHREAD_MUTEX_INITIALIZER};
+                     .lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP};
     self->twin = self->theirs;
     self->twin.buffer_type = get_cpu_buffer_type;
     snprintf(self->id, sizeof self->id, "%s", info->id);

@@ -50,7 +50,7 @@ struct device {
     bool is_repeated; /* an earlier device is on the same card */
     uint64_t total_bytes;
 
-    /* Guards all that follows, and the device's storage. */
+    /* Guards all that follows, and the device's storage. Its holder may take it again. */
     pthread_mutex_t lock;
     pm_context *context; /* NULL while it is closed */
     pm_device_limits limits;

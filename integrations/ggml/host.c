@@ -13,8 +13,7 @@ static void *open_library_of(const void *address) {
     return dladdr(address, &place) ? dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
 }
 
-/* `function` points to a pointer to a function. */
-static bool look_up(void *library, const char *name, void *function) {
+bool host_look_up(void *library, const char *name, void *function) {
     void *found = library ? dlsym(library, name) : NULL;
     if (!found) found = dlsym(RTLD_DEFAULT, name);
     memcpy(function, (const void *)&found, sizeof found);
@@ -22,7 +21,7 @@ static bool look_up(void *library, const char *name, void *function) {
 }
 
 static pm_status require(void *library, const char *name, void *function, pm_error *error) {
-    if (look_up(library, name, function)) return PM_OK;
+    if (host_look_up(library, name, function)) return PM_OK;
     return FAIL(error, PM_ERROR_UNSUPPORTED,
                 "this program does not export %s. The plug-in needs ggml " SUPPORTED_VERSIONS
                 ", as a shared library",
@@ -85,9 +84,9 @@ static pm_status attach(void *library, pm_error *error) {
     TRY(require(library, "ggml_backend_buffer_init", (void *)&ggml.new_buffer, error));
     TRY(require(library, "ggml_backend_cpu_buffer_type", (void *)&ggml.cpu_buffer_type, error));
     TRY(require(library, "ggml_backend_buft_is_host", (void *)&ggml.is_host_memory, error));
-    if (look_up(library, "ggml_backend_reg_get", (void *)&ggml.registry_at) &&
-        look_up(library, "ggml_backend_unload", (void *)&ggml.unload))
-        look_up(library, "ggml_backend_reg_count", (void *)&ggml.registry_count);
+    if (host_look_up(library, "ggml_backend_reg_get", (void *)&ggml.registry_at) &&
+        host_look_up(library, "ggml_backend_unload", (void *)&ggml.unload))
+        host_look_up(library, "ggml_backend_reg_count", (void *)&ggml.registry_count);
     learn_formats();
     return learn_ops(library, error);
 }

@@ -46,6 +46,9 @@ extern host ggml;
 /* `caller` is an address in the code that loads us. Fails for a ggml that is not supported. */
 pm_status host_attach(const void *caller, pm_error *error);
 
+/* In a library, or else among the global symbols. `function` points to a pointer to a function. */
+bool host_look_up(void *library, const char *name, void *function);
+
 /* A pm_log_fn that writes to ggml's log. */
 void host_log(void *unused, pm_log_level level, const char *message);
 

@@ -13,3 +13,14 @@ target_link_options(ggml_packmul PRIVATE LINKER:--version-script=${plugin}/expor
 # With the shared OpenMP library, so that it has the same threads as ggml.
 target_compile_options(ggml_packmul PRIVATE ${openmp_flags})
 add_dependencies(packmul_products ggml_packmul)
+
+if(PACKMUL_VULKAN)
+  file(GLOB plugin_gpu_sources CONFIGURE_DEPENDS ${plugin}/gpu/*.c)
+  target_sources(ggml_packmul PRIVATE ${plugin_gpu_sources})
+  target_compile_definitions(ggml_packmul PRIVATE PLUGIN_HAS_GPU)
+  file(GLOB plugin_shaders CONFIGURE_DEPENDS ${plugin}/gpu/shaders/*.comp)
+  foreach(source IN LISTS plugin_shaders)
+    get_filename_component(name ${source} NAME_WE)
+    pm_add_shader(ggml_packmul plugin_${name} SOURCE ${source})
+  endforeach()
+endif()

@@ -168,15 +168,12 @@ static pm_precision precision_of(const gg_tensor *node) {
     return least == TO_F32 ? PM_PRECISION_F32 : PM_PRECISION_F16;
 }
 
-/* The result with the axes of the product's node. */
-static gg_tensor unpermuted_result(const product *from) {
+/* A result that is only relabelled has other axes than the product's node. */
+static gg_tensor result_of(const product *from) {
     gg_tensor y = *from->result;
+    if (op_of(&y) != OP_CONT) return y;
     memcpy(y.ne, from->node->ne, sizeof y.ne);
-    for (int axis = 0; axis < GG_AXES; axis++) {
-        y.nb[axis] = ggml.type_size(y.type);
-        for (int inner = 0; inner < from->permuted->parameters[axis]; inner++)
-            y.nb[axis] *= (size_t)from->permuted->ne[inner];
-    }
+    memcpy(y.nb, from->node->nb, sizeof y.nb);
     return y;
 }
 
@@ -198,7 +195,7 @@ static pm_status describe_product(operands *self, const product *from, pm_produc
         to->unpacked_m = (uint64_t)weight->ne[1];
     }
     if (from->gate) TRY(weight_of(self, from->gate->src[0], &to->gate, error));
-    gg_tensor y = from->permuted ? unpermuted_result(from) : *from->result;
+    gg_tensor y = result_of(from);
     TRY(view_of(self, node->src[1], &to->x, error));
     TRY(view_of(self, &y, &to->y, error));
     TRY(view_of(self, from->bias, &to->bias, error));

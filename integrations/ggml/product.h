@@ -8,9 +8,8 @@
 typedef struct product {
     const gg_tensor *node;
     const gg_tensor *bias, *residual;
-    const gg_tensor *gate;     /* a product of the same x, which passes through SiLU */
-    const gg_tensor *result;   /* with as many elements as `node` */
-    const gg_tensor *permuted; /* a PERMUTE of `node`, in whose order `result` is contiguous */
+    const gg_tensor *gate;   /* a product of the same x, which passes through SiLU */
+    const gg_tensor *result; /* of its shape, or a CONT of all of its elements in their order */
 } product;
 
 /* Enough for Q, K and V, twice over. */

@@ -31,7 +31,8 @@ static inline int64_t element_count(const gg_tensor *tensor) {
 
 /* Whether a node of a graph has anything to do. */
 static inline bool has_work(const gg_tensor *node) {
-    return !is_passive(node) && (node->flags & GG_FLAG_COMPUTE) && element_count(node) > 0;
+    const gg_tensor *written = op_of(node) == OP_SET_ROWS && node->src[0] ? node->src[0] : node;
+    return !is_passive(node) && (node->flags & GG_FLAG_COMPUTE) && element_count(written) > 0;
 }
 
 static inline bool is_float(const gg_tensor *tensor) {

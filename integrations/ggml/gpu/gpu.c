@@ -1,0 +1,51 @@
+/* Packmul0, Packmul1, ...: whole graphs on a Vulkan device. */
+#include "program.h"
+
+static pm_status open_gpu(device *own, pm_error *error) {
+    own->gpu = calloc(1, sizeof *own->gpu);
+    if (!own->gpu) return NO_MEMORY(error, "a device");
+    own->gpu->fuses = !switch_is_on("PACKMUL_NO_FUSION");
+    TRY(vulkan_examine(own, error));
+    TRY(pipelines_open(own->gpu, error));
+    return uploads_open(own->gpu, error);
+}
+
+static void close_gpu(device *own) {
+    if (!own->gpu) return;
+    programs_forget(own);
+    if (own->gpu->partials) storage_destroy(own->gpu->partials);
+    uploads_close(own->gpu);
+    pipelines_close(own->gpu);
+    free(own->gpu);
+    own->gpu = NULL;
+}
+
+static pm_status run_graph(device *own, const gg_graph *graph, pm_error *error) {
+    if (own->failure.status != PM_OK) return (*error = own->failure).status;
+    program *recorded;
+    TRY(programs_find(own, graph, &recorded, error));
+    device_note(own, uploads_submit(own->gpu, error), error);
+    if (own->failure.status != PM_OK) return (*error = own->failure).status;
+    TRY(pm_recording_submit(recorded->recording, error));
+    return pm_recording_wait(recorded->recording, NULL, error);
+}
+
+/* The lock is held throughout. The device has one queue, so graphs would take turns anyway. */
+static pm_status compute(stream *self, const gg_graph *graph, pm_error *error) {
+    device *own = self->device;
+    if (!device_enter(own)) return FAIL(error, PM_ERROR_NO_DEVICE, "it is not open");
+    pm_status status = run_graph(own, graph, error);
+    if (status == PM_ERROR_DEVICE_LOST) own->failure = *error;
+    device_leave(own);
+    return status;
+}
+
+const device_kind gpu_kind = {.supports = op_is_supported,
+                              .compute = compute,
+                              .optimize = arrange_graph,
+                              .open = open_gpu,
+                              .close = close_gpu,
+                              .free_bytes = vulkan_free_bytes,
+                              .forget = programs_forget,
+                              .defer_write = uploads_add,
+                              .finish_writes = uploads_finish};

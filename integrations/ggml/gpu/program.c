@@ -1,0 +1,227 @@
+/* Records a graph as a row of waves. The steps of a wave run side by side, with no barrier between
+ * them: they are all products or all dispatches, and none writes what another uses. */
+#include "program.h"
+
+struct launch {
+    const gpu *gpu;
+    VkPipeline pipeline;
+    any_arguments arguments;
+    uint32_t grid[3];
+    bool ends_wave;
+};
+
+enum { MOST_RANGES = 64 };
+
+typedef struct footprint {
+    range reads[MOST_RANGES], writes[MOST_RANGES];
+    size_t read_count, write_count;
+} footprint;
+
+typedef struct builder {
+    program *program;
+    recorder recorder;
+    launch *next_launch;
+
+    /* The open wave. */
+    footprint touched;
+    product products[MOST_SIDE_BY_SIDE];
+    size_t product_count;
+    launch *first_launch;
+    char name[48];
+    double seconds;
+} builder;
+
+static void write_wave(void *first, void *command_buffer) {
+    for (const launch *own = first;; own++) {
+        const vulkan_functions *vk = &own->gpu->vk;
+        vk->CmdBindPipeline(command_buffer, VK_PIPELINE_BIND_POINT_COMPUTE, own->pipeline);
+        vk->CmdPushConstants(command_buffer, own->gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                             sizeof own->arguments, &own->arguments);
+        vk->CmdDispatch(command_buffer, own->grid[0], own->grid[1], own->grid[2]);
+        if (own->ends_wave) break;
+    }
+}
+
+static pm_status close_wave(builder *self, pm_error *error) {
+    if (self->product_count > 0)
+        TRY(record_products(&self->recorder, self->products, self->product_count, error));
+    if (self->next_launch > self->first_launch) {
+        self->next_launch[-1].ends_wave = true;
+        pm_vulkan_dispatches wave = {sizeof wave, write_wave, self->first_launch, self->name,
+                                     self->seconds};
+        TRY(pm_vulkan_record_dispatches(self->recorder.recording, &wave, error));
+    }
+    self->touched.read_count = self->touched.write_count = self->product_count = 0;
+    self->first_launch = self->next_launch;
+    self->name[0] = '\0';
+    self->seconds = 0;
+    return PM_OK;
+}
+
+/* ---- What may share a wave ---- */
+
+/* No pattern has more than a few inputs. */
+static void find_footprint(const fusion *fused, footprint *found) {
+    found->read_count = found->write_count = 0;
+    for (size_t m = 0; m < fused->count; m++) {
+        for (int i = 0; i < FIRST_PIN; i++) {
+            const gg_tensor *source = fused->members[m]->src[i];
+            if (source && !is_inside(fused, source))
+                found->reads[found->read_count++] = range_of(source);
+        }
+    }
+    found->writes[found->write_count++] = range_of(fused->result);
+    if (fused->second_result) found->writes[found->write_count++] = range_of(fused->second_result);
+}
+
+static bool any_overlap(const range *a, size_t a_count, const range *b, size_t b_count) {
+    for (size_t i = 0; i < a_count; i++) {
+        for (size_t j = 0; j < b_count; j++) {
+            if (ranges_overlap(a[i], b[j])) return true;
+        }
+    }
+    return false;
+}
+
+static bool can_join(const footprint *wave, const footprint *step) {
+    return wave->read_count + step->read_count <= MOST_RANGES &&
+           wave->write_count + step->write_count <= MOST_RANGES &&
+           !any_overlap(wave->writes, wave->write_count, step->reads, step->read_count) &&
+           !any_overlap(wave->writes, wave->write_count, step->writes, step->write_count) &&
+           !any_overlap(wave->reads, wave->read_count, step->writes, step->write_count);
+}
+
+static pm_status join_wave(builder *self, const footprint *step, bool is_a_product,
+                           pm_error *error) {
+    footprint *wave = &self->touched;
+    bool fits = is_a_product ? self->next_launch == self->first_launch &&
+                                   self->product_count < MOST_SIDE_BY_SIDE
+                             : self->product_count == 0;
+    if (!fits || !can_join(wave, step)) TRY(close_wave(self, error));
+    for (size_t i = 0; i < step->read_count; i++) wave->reads[wave->read_count++] = step->reads[i];
+    for (size_t i = 0; i < step->write_count; i++)
+        wave->writes[wave->write_count++] = step->writes[i];
+    return PM_OK;
+}
+
+/* ---- Steps ---- */
+
+/* At the rates of a small GPU, as it only decides where submissions are cut. */
+static double estimate_seconds(const dispatch *step, const footprint *touched) {
+    const double bytes_a_second = 5e10, operations_a_second = 1e12;
+    double bytes = 0;
+    for (size_t i = 0; i < touched->read_count; i++)
+        bytes += (double)(touched->reads[i].end - touched->reads[i].first);
+    /* A cache is hardly touched by the few rows that are written to it. */
+    double threads =
+        (double)step->grid[0] * step->grid[1] * step->grid[2] * step->kernel.constants[THREADS];
+    return step->operations / operations_a_second +
+           (bytes < 1024 * threads ? bytes : 1024 * threads) / bytes_a_second;
+}
+
+static pm_status add_dispatch(builder *self, const dispatch *step, const footprint *touched,
+                              pm_error *error) {
+    TRY(join_wave(self, touched, false, error));
+    gpu *own = self->recorder.device->gpu;
+    launch *added = self->next_launch;
+    *added = (launch){.gpu = own, .arguments = step->arguments};
+    memcpy(added->grid, step->grid, sizeof added->grid);
+    TRY(pipeline_for(own, &step->kernel, &added->pipeline, error));
+    self->next_launch++;
+    self->seconds += estimate_seconds(step, touched);
+    size_t used = strlen(self->name);
+    snprintf(self->name + used, sizeof self->name - used, "%s%s", used ? ", " : "", step->name);
+    return PM_OK;
+}
+
+static pm_status add_attention(builder *self, const gg_tensor *node, footprint *touched,
+                               pm_error *error) {
+    device *own = self->recorder.device;
+    const capabilities *can = &own->gpu->can;
+    bool is_split = attention_is_split(can, node);
+    if (is_split && !own->gpu->partials)
+        TRY(storage_create(own, PARTIALS_BYTES, &own->gpu->partials, error));
+    const char *partials = is_split ? own->gpu->partials->base : NULL;
+    dispatch step = attention_dispatch(can, node, partials);
+    if (!is_split) return add_dispatch(self, &step, touched, error);
+
+    touched->writes[0] = (range){partials, partials + PARTIALS_BYTES};
+    TRY(add_dispatch(self, &step, touched, error));
+    touched->reads[0] = touched->writes[0];
+    touched->read_count = 1;
+    touched->writes[0] = range_of(node);
+    step = attention_join_dispatch(can, node, partials);
+    return add_dispatch(self, &step, touched, error);
+}
+
+static pm_status add_product(builder *self, const product *step, const footprint *touched,
+                             pm_error *error) {
+    TRY(join_wave(self, touched, true, error));
+    self->products[self->product_count++] = *step;
+    /* x as f16, and the gate's result. */
+    uint64_t scratch = ggml.tensor_bytes(step->node->src[1]) / 2 +
+                       (step->gate ? ggml.tensor_bytes(step->gate) : 0);
+    self->program->scratch_bytes = larger(self->program->scratch_bytes, scratch);
+    return PM_OK;
+}
+
+static pm_status add_fusion(builder *self, const fusion *fused, pm_error *error) {
+    device *own = self->recorder.device;
+    const gg_tensor *node = fused->main;
+    footprint touched;
+    find_footprint(fused, &touched);
+    if (is_product(node)) return add_product(self, &fused->product, &touched, error);
+    if (op_of(node) == OP_FLASH_ATTN_EXT) return add_attention(self, node, &touched, error);
+    if (reads_packed(own, node)) {
+        TRY(close_wave(self, error));
+        return record_gather(&self->recorder, node, error);
+    }
+    dispatch step = op_dispatch(&own->gpu->can, fused);
+    return add_dispatch(self, &step, &touched, error);
+}
+
+/* A program may compute a graph without ggml's scheduler, which is what asks and copies. */
+static pm_status check_node(device *own, const gg_tensor *node, pm_error *error) {
+    for (int i = -1; i < FIRST_PIN; i++) {
+        const gg_tensor *tensor = i < 0 ? node : node->src[i];
+        if (tensor && element_count(tensor) > 0 && !storage_of(own, tensor))
+            return FAIL(error, PM_ERROR_ARGUMENT,
+                        "the tensor \"%s\" is not in a buffer of this device", tensor->name);
+    }
+    if (op_is_supported(own, node)) return PM_OK;
+    return FAIL(error, PM_ERROR_UNSUPPORTED, "the node \"%s\", a %s, is not supported", node->name,
+                ggml.describe_op(node));
+}
+
+pm_status program_record(program *self, device *own, const gg_graph *graph, pm_error *error) {
+    size_t most_launches = 1;
+    for (int i = 0; i < graph->node_count; i++) {
+        if (!has_work(graph->nodes[i])) continue;
+        TRY(check_node(own, graph->nodes[i], error));
+        most_launches += op_of(graph->nodes[i]) == OP_FLASH_ATTN_EXT ? 2 : 1;
+    }
+    TRY(prepare_tensors(own, graph, error));
+    self->launches = malloc(most_launches * sizeof *self->launches);
+    if (!self->launches) return NO_MEMORY(error, "a graph's dispatches");
+    TRY(pm_recording_create(own->context, &self->recording, error));
+    builder build = {.program = self,
+                     .recorder = {.device = own, .recording = self->recording},
+                     .next_launch = self->launches,
+                     .first_launch = self->launches};
+    for (int i = 0; i < graph->node_count; i++) {
+        if (!has_work(graph->nodes[i])) continue;
+        fusion fused = fuse(own, graph, i);
+        TRY(add_fusion(&build, &fused, error));
+        i = fused.end - 1;
+    }
+    TRY(close_wave(&build, error));
+    self->is_single_use = build.recorder.holds_copies;
+    return pm_recording_prepare(self->recording, error);
+}
+
+void program_destroy(program *self) {
+    pm_recording_release(self->recording);
+    free(self->launches);
+    free(self->signature.bytes);
+    free(self);
+}

@@ -1,0 +1,38 @@
+/* A graph, recorded so that it can run again and again. */
+#ifndef PLUGIN_PROGRAM_H
+#define PLUGIN_PROGRAM_H
+
+#include "dispatch.h"
+
+typedef struct launch launch;
+
+/* All of a graph that its recording depends on. */
+typedef struct signature {
+    void *bytes;
+    size_t size;
+} signature;
+
+struct program {
+    program *next;
+    uint64_t uid; /* of the graph that ran it last */
+    signature signature;
+    pm_recording *recording;
+    launch *launches;
+    uint64_t scratch_bytes; /* an estimate of what the recording holds on the device */
+    bool is_single_use;
+};
+
+/* program.c. Records into a program of zeros, which must be destroyed even after a failure. */
+pm_status program_record(program *self, device *own, const gg_graph *graph, pm_error *error);
+void program_destroy(program *self);
+
+/* programs.c. The program belongs to the device, and lasts until the next call of either. */
+pm_status programs_find(device *own, const gg_graph *graph, program **found, pm_error *error);
+void programs_forget(device *own);
+
+/* ops.c */
+bool op_is_supported(device *own, const gg_tensor *node);
+/* For any fusion but a product, a weight's rows or attention. */
+dispatch op_dispatch(const capabilities *can, const fusion *fused);
+
+#endif

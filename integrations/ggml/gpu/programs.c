@@ -1,0 +1,111 @@
+/* The recorded graphs of a device. llama.cpp runs the same graph for up to 256 tokens in a row, and
+ * a server goes back and forth between a few. */
+#include "program.h"
+
+enum {
+    MOST_PROGRAMS = 512, /* a model with ops that we decline comes in a few parts for each layer */
+    MOST_SCRATCH_BYTES = 64 << 20
+};
+
+typedef struct tensor_facts {
+    const void *data;
+    int64_t type, ne[GG_AXES];
+    size_t nb[GG_AXES];
+} tensor_facts;
+
+/* It has no padding, so that it can be compared as bytes. It is followed by its sources' facts. */
+typedef struct node_facts {
+    tensor_facts own;
+    int32_t op, flags, uses, sources, parameters[GG_PARAMETERS];
+} node_facts;
+
+static tensor_facts facts_of(const gg_tensor *tensor) {
+    tensor_facts facts = {.data = tensor->data, .type = tensor->type};
+    memcpy(facts.ne, tensor->ne, sizeof facts.ne);
+    memcpy(facts.nb, tensor->nb, sizeof facts.nb);
+    return facts;
+}
+
+static char *append_node(char *end, const gg_graph *graph, const gg_tensor *node) {
+    node_facts facts = {facts_of(node), node->op, node->flags, count_uses(graph, node), 0, {0}};
+    memcpy(facts.parameters, node->parameters, sizeof facts.parameters);
+    char *next = end + sizeof facts;
+    for (int i = 0; i < FIRST_PIN && !is_passive(node); i++) {
+        if (!node->src[i]) continue;
+        tensor_facts source = facts_of(node->src[i]);
+        memcpy(next, &source, sizeof source);
+        next += sizeof source;
+        facts.sources |= 1 << i;
+    }
+    memcpy(end, &facts, sizeof facts);
+    return next;
+}
+
+static pm_status sign(const gg_graph *graph, signature *made, pm_error *error) {
+    size_t largest_node = sizeof(node_facts) + FIRST_PIN * sizeof(tensor_facts);
+    char *bytes = malloc((size_t)graph->node_count * largest_node + 1), *end = bytes;
+    if (!bytes) return NO_MEMORY(error, "a graph's signature");
+    for (int i = 0; i < graph->node_count; i++) end = append_node(end, graph, graph->nodes[i]);
+    *made = (signature){bytes, (size_t)(end - bytes)};
+    return PM_OK;
+}
+
+/* Takes a program out of the list. With no signature, it goes by the uid. */
+static program *take(gpu *self, uint64_t uid, const signature *wanted) {
+    for (program **link = &self->programs; *link; link = &(*link)->next) {
+        program *entry = *link;
+        bool is_same = wanted ? entry->signature.size == wanted->size &&
+                                    memcmp(entry->signature.bytes, wanted->bytes, wanted->size) == 0
+                              : uid != 0 && entry->uid == uid;
+        if (!is_same || entry->is_single_use) continue;
+        *link = entry->next;
+        return entry;
+    }
+    return NULL;
+}
+
+/* Keeps the last used, as far as they fit. */
+static void evict(gpu *self, size_t most) {
+    uint64_t kept = 0, scratch = 0;
+    for (program **link = &self->programs; *link;) {
+        program *entry = *link;
+        if (kept < most && scratch + entry->scratch_bytes <= MOST_SCRATCH_BYTES &&
+            !entry->is_single_use) {
+            kept++;
+            scratch += entry->scratch_bytes;
+            link = &entry->next;
+        } else {
+            *link = entry->next;
+            program_destroy(entry);
+        }
+    }
+}
+
+void programs_forget(device *own) { evict(own->gpu, 0); }
+
+static pm_status find_by_signature(device *own, const gg_graph *graph, program **found,
+                                   pm_error *error) {
+    signature wanted;
+    TRY(sign(graph, &wanted, error));
+    *found = take(own->gpu, 0, &wanted);
+    program *made = *found ? NULL : calloc(1, sizeof *made);
+    if (!made) {
+        free(wanted.bytes);
+        return *found ? PM_OK : NO_MEMORY(error, "a recorded graph");
+    }
+    made->signature = wanted;
+    evict(own->gpu, MOST_PROGRAMS);
+    pm_status status = program_record(made, own, graph, error);
+    if (status == PM_OK) *found = made;
+    if (status != PM_OK) program_destroy(made);
+    return status;
+}
+
+pm_status programs_find(device *own, const gg_graph *graph, program **found, pm_error *error) {
+    *found = take(own->gpu, graph->uid, NULL);
+    if (!*found) TRY(find_by_signature(own, graph, found, error));
+    (*found)->uid = graph->uid;
+    (*found)->next = own->gpu->programs;
+    own->gpu->programs = *found;
+    return PM_OK;
+}

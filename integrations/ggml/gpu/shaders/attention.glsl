@@ -1,0 +1,123 @@
+// What both attention kernels share. A workgroup takes ROWS queries of one head of the cache, which
+// are the tokens times the query heads that share it, through one span of the positions. Keys and
+// values pass through shared memory as f16, a TILE of positions at a time.
+//
+// The grid is blocks of rows, by splits, by heads of the cache in all sequences. Scores are in
+// units of log 2. A_TYPE is that of the keys, and B_TYPE that of the values.
+#include "blocks.glsl"
+
+layout(push_constant) uniform Push { AttentionArguments arguments; };
+
+// Finite stand-ins for minus infinity, far enough apart that a masked score has no weight.
+const float NO_PEAK = -1e20, MASKED = -1e30;
+const uint MASKED_HALF = 0xfc00;
+
+// In eights of halves. The padding spreads a column over the banks.
+const uint K_EIGHTS = LENGTH / 8, V_EIGHTS = OTHER_LENGTH / 8;
+const uint K_PITCH = K_EIGHTS + 1, V_PITCH = V_EIGHTS + 1, FIRST_VALUE = TILE * K_PITCH;
+const uint K_LOADS = (TILE * K_EIGHTS + THREADS - 1) / THREADS;
+const uint V_LOADS = (TILE * V_EIGHTS + THREADS - 1) / THREADS;
+const uint TILES_SIZE = TILE * (K_PITCH + V_PITCH);
+
+shared uvec4 tiles[TILES_SIZE];
+// The next tile waits in registers, so that its loads run beside this tile's arithmetic.
+uvec4 next_keys[K_LOADS], next_values[V_LOADS];
+
+uint sequence() { return gl_WorkGroupID.z / arguments.kv_heads; }
+
+uint kv_head() { return gl_WorkGroupID.z % arguments.kv_heads; }
+
+uint first_position() { return gl_WorkGroupID.y * arguments.span; }
+
+uint end_position() { return min(first_position() + arguments.span, arguments.positions); }
+
+#define FIND(operand, stride, row, head)                                                           \
+    (arguments.operand + uint64_t(row) * arguments.stride[0] +                                     \
+     uint64_t(head) * arguments.stride[1] + uint64_t(sequence()) * arguments.stride[2])
+
+// Past the last row, it repeats that one and is not real.
+struct Query {
+    uint token, head;
+    bool is_real;
+};
+
+Query query_at(uint row_in_block) {
+    uint row = gl_WorkGroupID.x * ROWS + row_in_block, rows = arguments.tokens * arguments.group;
+    uint inside = min(row, rows - 1);
+    return Query(inside / arguments.group, kv_head() * arguments.group + inside % arguments.group,
+                 row < rows);
+}
+
+Address find_query(Query query) { return FIND(q, q_stride, query.token, query.head); }
+
+Address find_mask(Query query) { return FIND(mask, mask_stride, query.token, query.head); }
+
+Address find_result(Query query) {
+    uint row =
+        (sequence() * arguments.tokens + query.token) * arguments.kv_heads * arguments.group +
+        query.head;
+    if ((FLAGS & IS_SPLIT) == 0) return arguments.y + uint64_t(row) * (4 * OTHER_LENGTH);
+    return arguments.y +
+           (row * arguments.splits + gl_WorkGroupID.y) * 4 * (OTHER_LENGTH + PARTIAL_EXTRA);
+}
+
+uvec4 load_eight(uint type, Address row, uint eight) {
+    if (type == F16) return Words4(row).at[eight];
+    uvec4 halves;
+    UNROLL for (uint i = 0; i < 2; i++) {
+        uint column = 8 * eight + 4 * i;
+        vec4 four =
+            is_quantized(type) ? dequantize_four(type, row, column) : load_four(type, row, column);
+        halves[2 * i] = packHalf2x16(four.xy);
+        halves[2 * i + 1] = packHalf2x16(four.zw);
+    }
+    return halves;
+}
+
+// Past the span it repeats the last position, which the caller masks.
+void fetch_tile(uint first) {
+    UNROLL for (uint i = 0; i < K_LOADS; i++) {
+        uint slot = i * THREADS + gl_LocalInvocationIndex;
+        uint position = min(first + slot / K_EIGHTS, end_position() - 1);
+        next_keys[i] = load_eight(A_TYPE, FIND(k, k_stride, position, kv_head()), slot % K_EIGHTS);
+    }
+    UNROLL for (uint i = 0; i < V_LOADS; i++) {
+        uint slot = i * THREADS + gl_LocalInvocationIndex;
+        uint position = min(first + slot / V_EIGHTS, end_position() - 1);
+        next_values[i] =
+            load_eight(B_TYPE, FIND(v, v_stride, position, kv_head()), slot % V_EIGHTS);
+    }
+}
+
+void publish_tile() {
+    barrier();
+    UNROLL for (uint i = 0; i < K_LOADS; i++) {
+        uint slot = i * THREADS + gl_LocalInvocationIndex;
+        if (slot < TILE * K_EIGHTS) tiles[slot + slot / K_EIGHTS] = next_keys[i];
+    }
+    UNROLL for (uint i = 0; i < V_LOADS; i++) {
+        uint slot = i * THREADS + gl_LocalInvocationIndex;
+        if (slot < TILE * V_EIGHTS) tiles[FIRST_VALUE + slot + slot / V_EIGHTS] = next_values[i];
+    }
+    barrier();
+}
+
+// As the bits of an f16.
+uint load_mask(Address row, uint position) {
+    if (position >= end_position()) return MASKED_HALF;
+    return (FLAGS & HAS_MASK) != 0 ? uint(Shorts(row).at[position]) : 0;
+}
+
+vec4 score_of(vec4 dots, vec4 mask) {
+    vec4 scaled = dots * arguments.scale;
+    if ((FLAGS & HAS_CAP) != 0) scaled = arguments.cap * safe_tanh(scaled);
+    return max((scaled + mask) * LOG2_E, MASKED);
+}
+
+// What a row's sums are multiplied by on the way out. A row that sees nothing gives zeros.
+float result_gain(float total) { return (FLAGS & IS_SPLIT) != 0 ? 1 : total != 0 ? 1 / total : 0; }
+
+void store_weights(Query query, float peak, float total) {
+    if ((FLAGS & IS_SPLIT) != 0 && query.is_real)
+        Floats4(find_result(query)).at[OTHER_LENGTH / 4] = vec4(peak, total, 0, 0);
+}
