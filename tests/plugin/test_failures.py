@@ -1,0 +1,160 @@
+"""What goes wrong comes back as one of ggml's errors, or as a line that says why."""
+
+import ctypes
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+from ggml_api import Type, call, floats, folder, graph_on, load_plugin, plugin
+
+HERE = Path(__file__).parent
+FAILED, ALLOCATION_FAILED = -1, -2
+
+
+def compile_library(output, *arguments, source=None):
+    command = ["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", output, *arguments]
+    subprocess.run(command, input=source, text=True, check=True)
+
+
+@pytest.fixture
+def gpu(tmp_path, monkeypatch):
+    manifest = Path(os.environ["VK_DRIVER_FILES"])
+    manifest = next(manifest.glob("*.json")) if manifest.is_dir() else manifest
+    description = json.loads(manifest.read_text())
+    real = manifest.parent / description["ICD"]["library_path"]
+    links = ["-Wl,--no-as-needed", real, f"-Wl,-rpath,{real.parent}"]
+    compile_library(tmp_path / "driver.so", HERE / "failing_driver.c", *links)
+    description["ICD"]["library_path"] = str(tmp_path / "driver.so")
+    (tmp_path / "driver.json").write_text(json.dumps(description))
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "driver.json"))
+    monkeypatch.setenv("PACKMUL_DISABLE", "matrix")
+    # The layer does not expect a device to go on working after it was lost.
+    monkeypatch.delenv("PACKMUL_VULKAN_VALIDATE", raising=False)
+    return load_plugin(tmp_path / "plugin.so", PACKMUL_DEVICE="vulkan")
+
+
+def doubled(g):
+    y = g.scale(g.input(np.arange(4.0)), 2.0)
+    g.schedule(y)
+    return y
+
+
+def test_a_lost_device_fails_graphs_until_it_is_opened_anew(gpu, monkeypatch, capfd):
+    with graph_on(gpu) as g:
+        y = doubled(g)
+        assert g.compute() == 0
+        monkeypatch.setenv("PACKMUL_TEST_FAIL", "lost")
+        assert g.compute() == FAILED
+        assert np.isnan(floats(y)).all()
+        monkeypatch.delenv("PACKMUL_TEST_FAIL")
+        assert g.compute() == FAILED
+    assert "packmul: Packmul0: cannot submit" in capfd.readouterr().err
+    with graph_on(gpu) as g:
+        y = doubled(g)
+        assert g.compute() == 0
+        assert floats(y).tolist() == [0, 2, 4, 6]
+
+
+def test_a_graph_without_memory_can_be_tried_again(gpu, monkeypatch, capfd):
+    with graph_on(gpu) as g:
+        ones = np.ones((1, 64, 32))
+        y = g.flash_attn_ext(
+            g.input((1, 1, 32)), g.cache(ones), g.cache(3 * ones), None, 1.0, 0.0, 0.0
+        )
+        g.schedule(y)
+        monkeypatch.setenv("PACKMUL_TEST_FAIL", "memory")
+        assert not call("backend_buft_alloc_buffer", call("backend_dev_buffer_type", gpu), 4096)
+        assert g.compute() == ALLOCATION_FAILED
+        assert "out of device memory" in capfd.readouterr().err
+        monkeypatch.delenv("PACKMUL_TEST_FAIL")
+        assert g.compute() == 0
+        assert np.allclose(floats(y), 3)
+
+
+def test_a_node_that_was_declined_is_an_error_if_it_comes_anyway(gpu, capfd):
+    with graph_on(gpu) as g:
+        g.expand(g.cumsum(g.new(g.context, (8,), Type.F32)))
+        backend = g.own(call("backend_dev_init", gpu, None), "backend_free")
+        g.own(call("backend_alloc_ctx_tensors", g.context, backend), "backend_buffer_free")
+        assert call("backend_graph_compute", backend, g.graph, result=ctypes.c_int) == FAILED
+    assert "a CUMSUM, is not supported" in capfd.readouterr().err
+
+
+def start_beside(library, **environment):
+    """Whether the plug-in starts in a process that has this library, and what it says."""
+    program = (
+        "import ctypes, sys; ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL);"
+        "sys.exit(ctypes.CDLL(sys.argv[2]).ggml_backend_init() == 0)"
+    )
+    result = subprocess.run(
+        [sys.executable, "-c", program, library, plugin()],
+        env={**os.environ, **environment},
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    return result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize(
+    ("version", "overhead", "reason"),
+    [
+        ("0.11.1", 368, "has ggml 0.11.1, and the plug-in supports 0.12 to 0.21, and 1.0"),
+        ("0.22.0", 368, "has ggml 0.22.0"),
+        ("1.1.0", 368, "has ggml 1.1.0"),
+        ("unknown", 368, "has ggml unknown"),
+        ("0.12.0", 432, "a tensor takes 432 bytes"),
+        ("0.12.0", 368, "does not export ggml_log_internal"),
+    ],
+)
+def test_another_ggml_is_declined(tmp_path, version, overhead, reason):
+    source = f"""const char *ggml_version(void) {{ return "{version}"; }}
+                 unsigned long ggml_tensor_overhead(void) {{ return {overhead}; }}"""
+    compile_library(tmp_path / "ggml.so", "-xc", "-", source=source)
+    started, message = start_beside(tmp_path / "ggml.so")
+    assert not started
+    assert message.startswith("packmul: the plug-in is not used: ")
+    assert reason in message
+
+
+@pytest.mark.parametrize(
+    ("environment", "reason"),
+    [
+        ({"PACKMUL_DEVICE": "cuda"}, 'names "cuda". It takes auto, cpu, vulkan'),
+        ({"PACKMUL_DEVICE": "vulkan:0,vulkan:9"}, 'names "vulkan:9"'),
+        ({"PACKMUL_DEVICE": "vulkan", "VK_DRIVER_FILES": "/none.json"}, "no Vulkan device"),
+        ({"PACKMUL_DEVICE": "vulkan:0", "PACKMUL_DISABLE": "subgroup"}, "needs the feature"),
+    ],
+)
+def test_a_device_that_cannot_be_had_is_named(environment, reason):
+    started, message = start_beside(folder() / "libggml-base.so", **environment)
+    assert not started
+    assert reason in message
+
+
+def test_buffers_and_fusions_under_the_sanitizers():
+    """Python is not built with them, so their library has to come first."""
+    if "address" not in os.environ["PACKMUL_TEST_LINK_FLAGS"]:
+        pytest.skip("this build has no sanitizers")
+    runtime = subprocess.check_output(["cc", "-print-file-name=libasan.so"], text=True).strip()
+    environment = {
+        "LD_PRELOAD": f"{runtime} libstdc++.so.6",
+        "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
+    }
+    tests = [HERE / "test_buffers.py", f"{HERE}/test_ops.py::test_op"]
+    command = [
+        sys.executable,
+        "-m",
+        "pytest",
+        "-q",
+        "-p",
+        "no:cacheprovider",
+        *tests,
+        "-k",
+        "cpu or pieces or rope or routing or mix",
+    ]
+    subprocess.run(command, env={**os.environ, **environment}, check=True)

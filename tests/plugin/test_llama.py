@@ -1,0 +1,211 @@
+"""A stock llama.cpp with the plug-in, against the same llama.cpp on its own CPU back end."""
+
+import os
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import models
+import pytest
+from ggml_api import Type, folder, plugin
+
+TEXT = Path("/usr/share/common-licenses/GPL-3")
+ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe"]
+# Logits of unit size, with errors e, diverge by about e^2 / 2. This allows 6% over all layers.
+MOST_DIVERGENCE = 2e-3
+GPU = {"PACKMUL_DEVICE": "vulkan", "PACKMUL_DISABLE": "matrix"}
+CPU = {"PACKMUL_DEVICE": "cpu"}
+
+
+def llama(program, *arguments, **environment):
+    """All that it prints. Without GGML_VK_VISIBLE_DEVICES, ggml leaves lavapipe alone."""
+    inherited = {k: v for k, v in os.environ.items() if k != "GGML_VK_VISIBLE_DEVICES"}
+    command = [folder().parent / "bin" / f"llama-{program}", *map(str, arguments)]
+    result = subprocess.run(
+        command,
+        env=inherited | environment,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        check=False,
+    )
+    output = result.stdout + result.stderr
+    assert result.returncode == 0, output
+    assert "Vulkan validation" not in output
+    return output
+
+
+def perplexity(model, *arguments, **environment):
+    """One batch of 63 tokens and then a single one, as in a prompt and in generation."""
+    sizes = ["-c", 64, "-b", 64, "-ub", 63, "--chunks", 2, "-t", 1]
+    return llama(
+        "perplexity",
+        "-m",
+        model,
+        "-f",
+        TEXT,
+        *sizes,
+        "-fit",
+        "off",
+        "--no-warmup",
+        "-v",
+        *arguments,
+        **environment,
+    )
+
+
+def loaded(device):
+    return {"LD_PRELOAD": str(plugin()), "PACKMUL_PROFILE": "1", **device}
+
+
+def profile_of(output):
+    """The names in its first column. The plug-in's own output may be mixed with llama.cpp's log."""
+    assert "packmul profile of" in output
+    return set(re.findall(r"^(\S.*?)  +\d.*%  \S.*$", output, re.MULTILINE))
+
+
+def splits_of(output):
+    return int(re.findall(r"graph splits = (\d+)", output)[-1])
+
+
+@pytest.fixture(scope="module")
+def compare(tmp_path_factory):
+    """Runs a random model, checks its logits against stock's, and gives the output."""
+    home = tmp_path_factory.mktemp("models")
+
+    @cache
+    def stock(architecture, options):
+        model, logits = home / f"{architecture}.gguf", home / f"{architecture}{len(options)}.kl"
+        models.write_random(model, architecture)
+        perplexity(model, "-dev", "none", "--kl-divergence-base", logits, *options)
+        return model, logits
+
+    def run(architecture, device, *options, shared_options=()):
+        model, logits = stock(architecture, shared_options)
+        against = ["--kl-divergence", "--kl-divergence-base", logits]
+        output = perplexity(model, *against, *options, *shared_options, **loaded(device))
+        divergence = re.findall(r"^ +2 +(?:\S+ ± +\S+ +){2}(\S+) ±", output, re.MULTILINE)
+        assert float(divergence[0]) < MOST_DIVERGENCE
+        return output
+
+    return run
+
+
+@pytest.mark.parametrize("flash", ["on", "off"])
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_all_but_the_embedding_runs_on_the_gpu(compare, architecture, flash):
+    output = compare(architecture, GPU, "-fa", flash)
+    assert splits_of(output) == 2
+    steps = profile_of(output)
+    assert {"q8_0", "attention" if flash == "on" else "SOFT_MAX", "ROPE, ROPE, SET_ROWS"} <= steps
+    assert not {"MUL", "SWIGLU", "ARGSORT", "DIV"} & steps, "these should have been fused"
+
+
+def test_without_fusion(compare):
+    steps = profile_of(compare("qwen3moe", {**GPU, "PACKMUL_NO_FUSION": "1"}))
+    assert {"MUL", "SWIGLU", "ARGSORT", "DIV"} <= steps
+
+
+def test_a_quantized_cache(compare):
+    assert (
+        splits_of(
+            compare("llama", GPU, shared_options=("-fa", "on", "-ctk", "q8_0", "-ctv", "q8_0"))
+        )
+        == 2
+    )
+
+
+def test_layers_are_split_over_two_contexts(compare):
+    output = compare("llama", {**GPU, "PACKMUL_DEVICE": "vulkan:0,vulkan:0"}, "-ts", "1,2")
+    assert splits_of(output) == 3
+    assert output.count("packmul profile of") == 2
+
+
+@pytest.mark.parametrize("architecture", ARCHITECTURES)
+def test_the_cpu_device_takes_the_products(compare, architecture):
+    output = compare(architecture, CPU)
+    assert "q8_0" in profile_of(output)
+    # Its results are in ggml's own buffer, so it has none.
+    assert "PackmulCPU model buffer" in output
+    assert "PackmulCPU compute buffer" not in output
+
+
+# Rounding x to 8 bits moves each token's loss by about 4%, so it takes a thousand tokens to tell
+# 0.5% from chance. lavapipe is too slow for that, and gets the first layers and the f32 routes.
+REAL_RUNS = {
+    "cpu": (CPU, 30, ["-c", 256, "-b", 256, "-ub", 256, "--chunks", 8]),
+    "vulkan": ({**GPU, "PACKMUL_DISABLE": "matrix,integer_dot"}, 2, ["-ub", 64]),
+}
+
+
+@pytest.mark.parametrize("name", REAL_RUNS)
+def test_a_real_model_has_stocks_perplexity(tmp_path, name):
+    device, layers, sizes = REAL_RUNS[name]
+    model = tmp_path / "smollm.gguf"
+    models.write_smollm(model, Type.Q8_0, layers)
+    stock = perplexity(model, *sizes, "-dev", "none")
+    ours = perplexity(model, *sizes, **loaded(device))
+    assert "q8_0" in profile_of(ours)
+    expected, actual = (float(re.findall(r"PPL = (\S+)", output)[0]) for output in (stock, ours))
+    assert actual == pytest.approx(expected, rel=0.005)
+
+
+def devices(**environment):
+    listing = llama(
+        "perplexity",
+        "--list-devices",
+        GGML_BACKEND_PATH=str(plugin()),
+        GGML_VK_VISIBLE_DEVICES="0",
+        **environment,
+    )
+    return set(re.findall(r"^  (\w+): ", listing, re.MULTILINE)) - {"BLAS"}
+
+
+def test_a_card_belongs_to_one_back_end():
+    assert devices(**GPU) == {"Packmul0"}
+    assert devices(**GPU, PACKMUL_KEEP_BACKENDS="1") == {"Packmul0", "Vulkan0"}
+
+
+def test_a_software_driver_is_no_default():
+    assert devices() == {"PackmulCPU", "Vulkan0"}
+
+
+def test_llama_bench_follows_a_saved_plan(tmp_path):
+    model, plans = tmp_path / "model.gguf", tmp_path / "plans"
+    models.write_random(model, "llama")
+    environment = {**CPU, "XDG_CACHE_HOME": str(tmp_path)}
+
+    def packmul(*arguments):
+        subprocess.run(
+            [plugin().with_name("packmul"), *map(str, arguments)],
+            env=os.environ | environment,
+            check=True,
+        )
+
+    def routes():
+        output = llama(
+            "bench",
+            "-m",
+            model,
+            "-p",
+            0,
+            "-n",
+            2,
+            "-r",
+            1,
+            "-t",
+            1,
+            GGML_BACKEND_PATH=str(plugin()),
+            PACKMUL_PROFILE="1",
+            **environment,
+        )
+        return set(re.findall(r"^q8_0 +64 +1 +256 .*%  (\S+)$", output, re.MULTILINE))
+
+    assert len(routes() - {"reference"}) == 1
+    packmul(
+        "tune", "--type", "q8_0", "-m", 64, "-k", 256, "-n", 1, "--seconds", 0.1, "--export", plans
+    )
+    plans.write_text(re.sub(r"route=\S+", "route=reference", plans.read_text()))
+    packmul("tune", "--import", plans)
+    assert routes() == {"reference"}
