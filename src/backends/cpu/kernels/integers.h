@@ -210,7 +210,7 @@ INLINE void multiply_panel(variant is, const pm_tile_product *product, const til
                            fetcher fetch, const words *panel){
 #define MULTIPLY(size, first)                                                                      \
     (is.tokens = (size), multiply_tokens(is, product, levels, &fetch, panel, first))
-    FOR_GROUPS(product->tokens, 2, INTEGER_TOKENS, MULTIPLY)
+    FOR_GROUPS(product->tokens, 1, INTEGER_TOKENS, MULTIPLY)
 #undef MULTIPLY
 }
 

@@ -92,11 +92,11 @@ APART void widen_row(pm_dtype type, const void *row, size_t columns, float *valu
     for (size_t i = whole; i < columns; i++) values[i] = pm_load_float(type, row, i);
 }
 
-/* Tokens go through a tile in groups of `most`, and the rest in groups of four or fewer. A lone
- * token costs nearly as much as two, so none is left over where that can be helped. */
-INLINE size_t next_group(size_t left, size_t most) {
-    size_t size = left == most || left > most + 1 ? most : pm_min(left, pm_min(most, 4));
-    return size - (left == size + 1 && size > 2);
+/* Tokens go through a tile in groups of `most`, and the rest in groups of four or fewer. If `least`
+ * is 2, no lone token is left over. */
+INLINE size_t next_group(size_t left, size_t least, size_t most) {
+    size_t size = left >= most ? most : pm_min(left, 4);
+    return size - (least == 2 && left == size + 1);
 }
 
 /* Runs call(size, first) for each group, whose size is `least` or more. Where loops are unrolled,
@@ -104,13 +104,13 @@ INLINE size_t next_group(size_t left, size_t most) {
 #ifdef NEVER_UNROLLS
 #define FOR_GROUPS(count, least, most, call)                                                       \
     for (size_t first = 0, size; first < (count); first += size) {                                 \
-        size = next_group((count)-first, most);                                                    \
+        size = next_group((count)-first, least, most);                                             \
         call(size, first);                                                                         \
     }
 #else
 #define FOR_GROUPS(count, least, most, call)                                                       \
     for (size_t first = 0, size; first < (count); first += size) {                                 \
-        size = next_group((count)-first, most);                                                    \
+        size = next_group((count)-first, least, most);                                             \
         if (size == (most))                                                                        \
             call(most, first);                                                                     \
         else if ((most) > 4 && size == 4)                                                          \
@@ -119,7 +119,7 @@ INLINE size_t next_group(size_t left, size_t most) {
             call(pm_min(3, most), first);                                                          \
         else if ((most) > 2 && size == 2)                                                          \
             call(2, first);                                                                        \
-        else if ((least) == 1 || (most) == 2)                                                      \
+        else if ((least) == 1)                                                                     \
             call(1, first);                                                                        \
     }
 #endif
