@@ -42,7 +42,6 @@ static void start(pm_mtl_dispatch *dispatch, pm_mtl_function function, const pm_
     arguments->batch = (uint32_t)job->batch;
     arguments->matrices = (uint32_t)job->w.count;
     arguments->repeat = (uint32_t)pm_max(job->repeat, 1);
-    arguments->splits = 1;
 }
 
 /* `places` has the bits of the offset and of each stride that is used, in bytes. */
@@ -81,8 +80,8 @@ static void set_x(pm_mtl_dispatch *dispatch, const pm_operand *x) {
 
 static bool x_holds_fours(const pm_job *job) {
     uint64_t size = pm_dtype_size(job->x.type);
-    uint64_t strides = (job->n > 1 ? job->x.row_stride : 0) | //
-                       (job->batch > 1 ? job->x.batch_stride : 0);
+    uint64_t strides =
+        (job->n > 1 ? job->x.row_stride : 0) | (job->batch > 1 ? job->x.batch_stride : 0);
     return holds_fours(job, size, job->x.offset | strides * size);
 }
 
@@ -124,6 +123,7 @@ static void set_tile(pm_mtl_dispatch *dispatch, const pm_mtl_device *device,
     VALUE(ROWS) = tile->rows;
     VALUE(TOKENS) = tokens_of(tile, job);
     VALUE(TEAMS) = tile->teams;
+    VALUE(SPLITS) = tile->splits;
     VALUE(IN_BOUNDS) = tile->function == PM_MTL_ROWWISE || job->k % STEP_COLUMNS == 0;
     if (pm_mtl_is_matrix(tile)) {
         uint32_t bands = tile->rows / BAND_ROWS, size = tile->function == PM_MTL_MATRIX_F16 ? 2 : 4;
@@ -153,16 +153,16 @@ static void add_listing(const pm_job *job, pm_mtl_launch *launch) {
     uint64_t lists = job->n * job->batch / VALUE(TOKENS) + job->w.count + 1;
     launch->list_bytes = 4 * lists * list_words(VALUE(TOKENS));
     main->kernel.constants[EXPERTS] = EXPERTS_BY_LIST;
-    set_grid(main, lists, main->grid[1], main->arguments.splits);
+    set_grid(main, lists, main->grid[1], main->kernel.constants[SPLITS]);
 }
 
 static void add_reduction(const pm_job *job, pm_mtl_launch *launch) {
     pm_mtl_dispatch *main = &launch->phases[PM_MTL_MAIN], *dispatch = &launch->phases[PM_MTL_AFTER];
     pm_operand partials = {.row_stride = job->m, .batch_stride = job->n * job->m};
-    launch->partial_bytes = 4 * partials.batch_stride * job->batch * main->arguments.splits;
+    launch->partial_bytes = 4 * partials.batch_stride * job->batch * main->kernel.constants[SPLITS];
     set_plain_y(main, &partials);
     start(dispatch, PM_MTL_ADD_SPLITS, job);
-    dispatch->arguments.splits = main->arguments.splits;
+    VALUE(SPLITS) = main->kernel.constants[SPLITS];
     set_x(dispatch, &partials);
     set_ids(dispatch, job);
     set_output(dispatch, job);
@@ -193,7 +193,6 @@ static const char *plan_product(const pm_mtl_device *device, const pm_mtl_tile *
     VALUE(X_ALIGNED) = x_holds_fours(job);
     set_ids(dispatch, job);
     set_tile(dispatch, device, tile, job);
-    dispatch->arguments.splits = tile->splits;
     set_grid(dispatch, pm_divide_up(job->n, VALUE(TOKENS)), pm_divide_up(job->m, tile->rows),
              job->batch * tile->splits);
     if (job->ids.memory && tile->tokens > 1) add_listing(job, launch);

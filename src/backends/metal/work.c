@@ -9,6 +9,8 @@
 /* What one core holds at a time, and what it costs a thread to find its share and to store a sum.
  */
 static const double CORE_THREADS = 768, CORE_LOCAL_BYTES = 60 << 10, START_OPS = 60, STORE_OPS = 25;
+/* One thread adds up the teams' parts, waiting for each, while the rest of its group is idle. */
+static const double PART_OPS = 30;
 
 /* One thread's part. */
 typedef struct effort {
@@ -28,9 +30,13 @@ static effort effort_of(const pm_mtl_tile *tile, const pm_job *job, double token
     if (tile->function == PM_MTL_ROWWISE)
         return (effort){(double)pm_divide_up(job->k, (uint64_t)4 * SIMD_LANES * tile->teams),
                         4 * rows * (decoding + tokens), 16 * tokens, 10 * rows * tokens};
+    /* Its lanes are 16 columns apart, so each load of dense weights touches four times its bytes.
+     */
+    double scattered = pm_scheme_is_dense(&job->w.scheme) ? rows * job->w.scheme.bits : 0;
     if (tile->function == PM_MTL_VECTOR)
         return (effort){(double)pm_divide_up(steps, tile->teams),
-                        2 * rows * (decoding + tokens) + 4 * tokens, 16 * tokens, rows * tokens};
+                        2 * rows * (decoding + tokens) + 4 * tokens, 16 * tokens + scattered,
+                        rows * tokens};
     double weight_bytes = tile->function == PM_MTL_MATRIX_F16 ? 2 : 4;
     return (effort){(double)pm_divide_up(steps, tile->splits), 32 * (decoding + 1) + 2 * tokens,
                     96 * weight_bytes + 4 * tokens * (1 + 32 / rows), STORE_OPS * tokens / 2};
@@ -67,10 +73,10 @@ void pm_mtl_launch_work(const pm_mtl_tile *tile, const pm_job *job, const pm_mtl
         .lane_ops = threads * ops,
         .matrix_flops = is_matrix ? 2 * tiles * tile->rows * tokens * k : 0,
         .workgroups = tiles * tile->splits,
-        .resident = fmax(1, floor(fmin(CORE_THREADS / main->threads,
-                                       CORE_LOCAL_BYTES / (double)pm_mtl_local_bytes(main)))),
+        .resident = fmin(CORE_THREADS / main->threads,
+                         floor(CORE_LOCAL_BYTES / (double)pm_mtl_local_bytes(main))),
         .round_trips = 1 + each.turns * (is_matrix ? 2 : 1),
-        .serial_ops = ops + (is_matrix ? each.turns * 32 * tokens : 0),
+        .serial_ops = ops + (is_matrix ? each.turns * 32 * tokens : PART_OPS * tile->teams),
         .passes = 1 + (launch->list_bytes > 0) + (launch->partial_bytes > 0),
         .side_bytes = 2 * (double)pm_mtl_scratch_bytes(launch),
         .scratch_bytes = pm_mtl_scratch_bytes(launch)};

@@ -20,8 +20,9 @@
     X(16, ROUNDING)  /* pm_input_rounding */ \
     /* The tile. A team is a SIMD-group's share of k. */ \
     X(17, ROWS) X(18, TOKENS) X(19, TEAMS) \
-    X(20, SHUFFLES)  /* lanes may add their sums without threadgroup memory */
-#define CONSTANT_COUNT 21
+    X(20, SPLITS)    /* threadgroups that share k, and write partial sums */ \
+    X(21, SHUFFLES)  /* lanes may add their sums without threadgroup memory */
+#define CONSTANT_COUNT 22
 /* clang-format on */
 
 /* Buffer indices. Every kernel has them all. */
@@ -40,8 +41,9 @@
 #define LOCAL_WEIGHTS 2
 #define LOCAL_COUNT 3
 
-/* Buffers are bound whole, since Metal restricts a binding's offset and a view's is free. Strides
- * are in elements, except those of W. */
+/* Buffers are bound whole, since Metal restricts a binding's offset and a view's is free. Metal
+ * assumes that they do not overlap. The parts that a kernel touches never do, but for a residual in
+ * place, where a thread's store depends on its own load. Strides are in elements, except W's. */
 typedef struct Arguments {
     uint64_t offsets[OPERAND_COUNT]; /* bytes */
     uint64_t w_stride;               /* bytes from band to band, or else from row to row */
@@ -50,12 +52,12 @@ typedef struct Arguments {
     uint32_t matrices, repeat;
     uint32_t x_stride, x_batch_stride, y_stride, y_batch_stride;
     uint32_t extra_stride, extra_batch_stride, bias_stride, ids_stride;
-    uint32_t splits; /* threadgroups that share k, and write partial sums */
     uint32_t gather_first_row, gather_rows;
     uint32_t first_group[3]; /* of this piece of a grid that passes the limit */
     int32_t zero_point;
     float factor; /* of the weights, or the scale of a static rounding */
     int8_t table[16];
+    uint32_t unused; /* up to a multiple of 8 bytes */
 } Arguments;
 
 static_assert(sizeof(Arguments) == 168, "host and kernels must agree on every field's place");

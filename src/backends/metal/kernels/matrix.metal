@@ -124,7 +124,7 @@ template <typename Weight> INLINE void multiply_tile(thread const Call &call) {
     }
 
     uint steps = divide_up(columns_of(call, share), STEP_COLUMNS);
-    uint each = divide_up(steps, call.args->splits), end = min((share.split + 1U) * each, steps);
+    uint each = divide_up(steps, SPLITS), end = min((share.split + 1U) * each, steps);
     for (uint step_index = share.split * each; step_index < end; step_index++) {
         Slot slot = load_slot(call, pair, step_index, call.lane % STEP_RUNS);
         slot.scale *= gains;

@@ -1,6 +1,6 @@
 // A threadgroup's share of a product, and the epilogue on the way out.
 //
-// The grid is tiles of tokens, or lists, by tiles of rows by batches times splits.
+// The grid is tiles of tokens, or lists, by tiles of rows by batches times SPLITS.
 
 struct Share {
     uint expert; // the matrix, also without experts; `matrices` if a slot names none
@@ -21,8 +21,8 @@ INLINE Share find_share(thread const Call &call) {
     constant Arguments *args = call.args;
     Share share;
     share.first_row = call.group.y * ROWS;
-    share.split = call.group.z % args->splits;
-    share.first = make_token(call.group.x * TOKENS, call.group.z / args->splits);
+    share.split = call.group.z % SPLITS;
+    share.first = make_token(call.group.x * TOKENS, call.group.z / SPLITS);
     share.list = call.ids + (EXPERTS == EXPERTS_BY_LIST ? ulong(call.group.x) * list_words(TOKENS)
                                                         : ulong(0));
     if (EXPERTS == EXPERTS_BY_LIST) {
