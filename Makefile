@@ -1,6 +1,6 @@
 # Front end to scripts/setup and CMake. docs/building.md has the details.
 
-JOBS ?= $(shell nproc 2>/dev/null || echo 2)
+JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN 2>/dev/null || echo 2)
 PREFIX ?= /usr/local
 PACKMUL_TOOLS ?= $(CURDIR)/.tools
 export JOBS CMAKE_ARGS PACKMUL_TOOLS
@@ -26,11 +26,20 @@ demo: ## build, list the devices, and time the built-in cases on the best one
 	build/packmul devices
 	build/packmul bench
 
+ifeq ($(shell uname -s),Darwin)
+# The linters' pinned versions, lavapipe and the emulators are Linux's. Here Metal itself runs.
+test:
+	@scripts/setup test
+	@$(call build,build/sanitize,-DPACKMUL_TESTS=ON -DPACKMUL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug)
+	@ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
+	. build/sanitize/test-env.sh && build/sanitize/packmul check --device metal --quick
+else
 test: ## lint, then run the tests under ASan and UBSan (CTEST_ARGS='-L core' picks some)
 	@scripts/setup test
 	@$(MAKE) --no-print-directory lint
 	@$(call build,build/sanitize,$(strict) $(sanitized))
 	@ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
+endif
 
 lint: ## build a release with warnings as errors, and run the formatters' checks and the linters
 	@scripts/setup lint

@@ -4,5 +4,8 @@ add_compile_options(${sanitizers} -fno-sanitize-recover=all -fno-omit-frame-poin
 add_link_options(${sanitizers})
 
 # Recent kernels may load a position-independent program where an older ASan keeps its heap.
-add_link_options($<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-no-pie>)
-set(sanitizer_link_flags ${sanitizers} -no-pie)
+set(sanitizer_link_flags ${sanitizers})
+if(NOT APPLE)
+  add_link_options($<$<STREQUAL:$<TARGET_PROPERTY:TYPE>,EXECUTABLE>:-no-pie>)
+  list(APPEND sanitizer_link_flags -no-pie)
+endif()

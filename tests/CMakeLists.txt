@@ -8,7 +8,7 @@ set(PACKMUL_TEST_RELEASE ${PROJECT_BINARY_DIR} CACHE PATH
 set(release_programs faults/test_endurance.c vulkan/test_amd_spills.c)
 
 # These start first, so that the cores finish together.
-set(longest_tests python/test_install.py
+set(longest_tests python/test_install.py metal/test_suite.py
                   cli/test_check.py products/test_properties.c cpu/test_foreign.py cli/test_gpt2.py
                   products/test_hard.c cli/test_bench.py vulkan/test_amd_spills.c)
 
@@ -49,6 +49,9 @@ function(pm_find_tests extension result)
   # Their stand-ins need the Vulkan headers, glibc and the GNU linker's --wrap.
   if(NOT PACKMUL_VULKAN OR NOT CMAKE_SYSTEM_NAME STREQUAL Linux)
     list(FILTER files EXCLUDE REGEX "^faults/")
+  endif()
+  if(APPLE) # The others need Linux's tools.
+    list(FILTER files INCLUDE REGEX "^(core|cpu|files|formats|plan|products)/.*\\.c$")
   endif()
   set(${result} ${files} PARENT_SCOPE)
 endfunction()

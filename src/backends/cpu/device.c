@@ -16,6 +16,15 @@ typedef struct host_memory {
     bool owned;
 } host_memory;
 
+#ifdef __APPLE__
+#include <sys/sysctl.h>
+
+static void read_model_name(char *name, size_t size) {
+    size_t length = size;
+    if (sysctlbyname("machdep.cpu.brand_string", name, &length, NULL, 0) != 0)
+        snprintf(name, size, "CPU");
+}
+#else
 static void read_model_name(char *name, size_t size) {
     snprintf(name, size, "CPU");
     FILE *file = fopen("/proc/cpuinfo", "re");
@@ -28,6 +37,7 @@ static void read_model_name(char *name, size_t size) {
     }
     fclose(file);
 }
+#endif
 
 static void describe(const pm_settings *settings, pm_description *description,
                      pm_cpu_kernels *kernels) {
