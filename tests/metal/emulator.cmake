@@ -12,6 +12,9 @@ target_link_libraries(metal_emulator PRIVATE Threads::Threads ${CMAKE_DL_LIBS})
 target_link_options(metal_emulator PRIVATE LINKER:-Bsymbolic-functions)
 set_source_files_properties(${emulator}/threads.c PROPERTIES COMPILE_OPTIONS "-fno-sanitize=all;-O2")
 
+target_compile_definitions(metal_test_failures PRIVATE EMULATOR="$<TARGET_FILE:metal_emulator>")
+add_dependencies(metal_test_failures metal_emulator)
+
 # Compiled kernels are kept until the emulator's compiler changes.
 set(signature "")
 foreach(name abi.h metal_stdlib compile.py rules.py)

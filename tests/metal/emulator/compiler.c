@@ -30,7 +30,7 @@ static char *edited(const char *source) {
     const char *old = emulator_text("REPLACE", ""), *at = strstr(source, old);
     REQUIRE(at, "the source has no \"%s\" to replace", old);
     char *text;
-    REQUIRE(asprintf(&text, "%.*s%s%s", (int)(at - source), source, emulator_text("WITH", ""),
+    REQUIRE(asprintf(&text, "%.*s%s%s", (int)(at - source), source, emulator_text("BY", ""),
                      at + strlen(old)) >= 0,
             "out of memory");
     return text;
@@ -42,27 +42,37 @@ static uint64_t hash_of(const char *text) {
     return hash;
 }
 
+/* The compiler must not load the emulator, and with it ASan. */
+static char **without_preloading(void) {
+    size_t count = 0;
+    while (environ[count]) count++;
+    char **kept = calloc(count + 1, sizeof *kept), **next = kept;
+    REQUIRE(kept, "out of memory");
+    for (size_t i = 0; i < count; i++)
+        if (strncmp(environ[i], "LD_PRELOAD=", strlen("LD_PRELOAD=")) != 0) *next++ = environ[i];
+    return kept;
+}
+
 static void compile(const char *text, uint64_t hash) {
     path source = cached(hash, "metal"), unfinished = cached(hash, "new");
     FILE *file = fopen(source.text, "we");
     REQUIRE(file && fputs(text, file) >= 0 && fclose(file) == 0, "cannot write %s", source.text);
     /* An edited text runs only briefly. */
     char *optimization = emulator_text("REPLACE", NULL) ? "-O0" : "-O2";
-    char *words[] = {"env",        "-u",
-                     "LD_PRELOAD", "python3",
-                     "-B",         EMULATOR_COMPILER,
-                     source.text,  unfinished.text,
+    char *words[] = {"python3",    "-B", EMULATOR_COMPILER, source.text, unfinished.text,
                      optimization, NULL};
+    char **variables = without_preloading();
     posix_spawn_file_actions_t actions;
     posix_spawn_file_actions_init(&actions);
     posix_spawn_file_actions_addopen(&actions, STDERR_FILENO, cached(hash, "log").text,
                                      O_WRONLY | O_CREAT | O_TRUNC, 0644);
     pid_t child;
     int status;
-    REQUIRE(posix_spawnp(&child, words[0], &actions, NULL, words, environ) == 0 &&
+    REQUIRE(posix_spawnp(&child, words[0], &actions, NULL, words, variables) == 0 &&
                 waitpid(child, &status, 0) == child,
             "cannot run %s", EMULATOR_COMPILER);
     posix_spawn_file_actions_destroy(&actions);
+    free(variables);
     if (status == 0) rename(unfinished.text, cached(hash, "so").text);
 }
 

@@ -78,6 +78,10 @@ static queue *new_queue(object *self) {
 }
 
 static command_buffer *new_commands(queue *self) {
+    /* With REFUSED_COMMANDS=N, every Nth is refused. */
+    static atomic_uint asked;
+    uint64_t period = emulator_number("REFUSED_COMMANDS", 0);
+    if (period && ++asked % period == 0) return NULL;
     command_buffer *made = object_new(&commands_class);
     made->owner = object_retain(object_expect(self, &queue_class));
     return object_autorelease(made);
