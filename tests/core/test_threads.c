@@ -8,6 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 #include <sys/stat.h>
+#include <unistd.h>
 
 static void count_call(void *calls, size_t index) { ((atomic_int *)calls)[index]++; }
 
