@@ -90,18 +90,16 @@ static bool is_sound(const gg_graph *graph, const fusion *self) {
 }
 
 fusion fuse(device *own, const gg_graph *graph, int index) {
-    fusion run = {0};
+    const gg_tensor *first = graph->nodes[index];
+    fusion run = {.members = {first}, .main = first, .input = first->src[0]};
     int ends[MOST_MEMBERS] = {0};
-    size_t available = 0;
-    for (int i = index; i < graph->node_count && available < MOST_MEMBERS; i++) {
+    size_t available = 1, longest = own->gpu->fuses ? longest_pattern(first) : 1;
+    for (int i = index + 1; i < graph->node_count && available < longest; i++) {
         if (!has_work(graph->nodes[i])) continue;
         ends[available] = i + 1;
         run.members[available++] = graph->nodes[i];
     }
-    const gg_tensor *first = graph->nodes[index];
-    run.main = first;
-    run.input = first->src[0];
-    for (size_t count = own->gpu->fuses ? available : 1; count > 1; count--) {
+    for (size_t count = available; count > 1; count--) {
         fusion tried = run;
         tried.count = count;
         tried.end = ends[count - 1];

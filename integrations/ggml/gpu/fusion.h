@@ -35,7 +35,10 @@ int count_uses(const gg_graph *graph, const gg_tensor *tensor);
 /* Whether a tensor is a member, or a view of one. */
 bool is_inside(const fusion *self, const gg_tensor *tensor);
 
-/* patterns.c. Fills in a fusion of all of its members, if they form a pattern. */
+/* patterns.c */
+/* The most members that a pattern from this node on can have. */
+size_t longest_pattern(const gg_tensor *first);
+/* Fills in a fusion of all of its members, if they form a pattern. */
 bool match_pattern(device *own, fusion *self);
 
 /* The node that computes what a view shows, or the leaf that holds it. */

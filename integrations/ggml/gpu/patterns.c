@@ -171,6 +171,14 @@ static bool match_mix(fusion *self) {
     return self->residual && have_same_shape(self->residual, sum) && is_done(&next);
 }
 
+size_t longest_pattern(const gg_tensor *first) {
+    static const size_t lengths[OP_COUNT] = {
+        [OP_MUL_MAT] = 3,  [OP_MUL_MAT_ID] = 3, [OP_NORM] = 2,
+        [OP_RMS_NORM] = 4, [OP_ROPE] = 2,       [OP_SOFT_MAX] = 6};
+    if (op_of(first) == OP_MUL) return smaller((uint64_t)first->ne[1] + 1, MOST_MEMBERS);
+    return lengths[op_of(first)];
+}
+
 bool match_pattern(device *own, fusion *self) {
     switch (op_of(self->main)) {
     case OP_MUL_MAT:
