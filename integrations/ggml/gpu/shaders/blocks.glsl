@@ -47,7 +47,7 @@ uint nearest_iq4_code(float value) {
     return code;
 }
 
-// With ggml's rounding, so that a cache holds the same codes on any back end.
+// With the rounding of ggml's plain C. Its vector code for Q8_0 breaks ties another way.
 void quantize_block(uint type, Address row, uint column, float values[BLOCK_LENGTH]) {
     float least = values[0], most = values[0], extreme = 0;
     UNROLL for (uint i = 0; i < BLOCK_LENGTH; i++) {
@@ -64,10 +64,11 @@ void quantize_block(uint type, Address row, uint column, float values[BLOCK_LENG
     uint codes[BLOCK_LENGTH], fifth_bits = 0;
     UNROLL for (uint i = 0; i < BLOCK_LENGTH; i++) {
         float x = values[i];
-        precise float level =
-            has_minimum(type) ? (x - least) * inverse + 0.5 : x * inverse + (levels / 2 + 0.5);
+        precise float level = type == Q8_0        ? x * inverse + sign(x) * 0.5
+                              : has_minimum(type) ? (x - least) * inverse + 0.5
+                                                  : x * inverse + (levels / 2 + 0.5);
         if (type == Q8_0)
-            codes[i] = uint(int(x * inverse + sign(x) * 0.5)) & 0xff;
+            codes[i] = uint(int(level)) & 0xff;
         else if (type == IQ4_NL)
             codes[i] = nearest_iq4_code(x * inverse);
         else
