@@ -9,8 +9,8 @@
 
 enum { MIB = 1 << 20 };
 
-/* The validation layer holds shaders to what lavapipe really has, so it asks for no more. */
-static void without_probes(gpu_properties gpu) { gpu.v12->driverID = VK_DRIVER_ID_MESA_RADV; }
+/* This driver is known to keep subnormals, which spares each test the probe for that. */
+static void without_probe(gpu_properties gpu) { gpu.v12->driverID = VK_DRIVER_ID_MESA_RADV; }
 
 static fixture *open_plain(void **state) {
     ((fixture *)*state)->options.disable = "matrix";
@@ -95,7 +95,7 @@ static const driver_override OTHER_MEMORY[] = {
     {0}};
 
 static void an_integrated_gpu_uses_all_heaps_and_maps_coherent_memory(void **state) {
-    disguise_as(INTEGRATED, without_probes, OTHER_MEMORY);
+    disguise_as(INTEGRATED, without_probe, OTHER_MEMORY);
     fixture *f = open_plain(state);
     assert_false(memory.mapped_wrong_type);
     assert_int_equal(info_of(f).memory_bytes, 80 * MIB);
@@ -107,7 +107,7 @@ static void an_integrated_gpu_uses_all_heaps_and_maps_coherent_memory(void **sta
 }
 
 static void a_discrete_gpu_keeps_to_its_own_memory(void **state) {
-    disguise_as(DISCRETE, without_probes, OTHER_MEMORY);
+    disguise_as(DISCRETE, without_probe, OTHER_MEMORY);
     fixture *f = open_plain(state);
     pm_buffer *buffer;
     fixture_buffer(f, NULL, 10 * MIB);
@@ -119,7 +119,7 @@ static void a_discrete_gpu_keeps_to_its_own_memory(void **state) {
 enum { MOST_ALLOCATIONS = 64, STAGING_BUFFERS = 2 };
 
 static void with_few_and_short_buffers(gpu_properties gpu) {
-    without_probes(gpu);
+    without_probe(gpu);
     gpu.limits->maxMemoryAllocationCount = MOST_ALLOCATIONS;
     gpu.buffers->maxBufferSize = 6 * MIB + 100;
 }
@@ -162,7 +162,7 @@ static VkResult read_wrapping_clock(VkDevice device, VkQueryPool pool, uint32_t 
 }
 
 static void with_a_slow_clock(gpu_properties gpu) {
-    without_probes(gpu);
+    without_probe(gpu);
     gpu.limits->timestampPeriod = 80;
 }
 
@@ -193,7 +193,7 @@ static void a_short_clock_may_wrap_and_the_hosts_stands_in_for_none(void **state
 }
 
 static void an_engines_queue_family_must_compute(void **state) {
-    disguise_as(DISCRETE, without_probes, OTHER_QUEUES);
+    disguise_as(DISCRETE, without_probe, OTHER_QUEUES);
     life *self = life_share_device(life_make(open_plain(state)));
     for (self->shared.queue_family = 2; self->shared.queue_family < 4;
          self->shared.queue_family++) {
@@ -230,7 +230,7 @@ static VkResult require_subset(VkPhysicalDevice physical, const VkDeviceCreateIn
 }
 
 static void the_portability_subset_is_turned_on(void **state) {
-    disguise_as(INTEGRATED, without_probes,
+    disguise_as(INTEGRATED, without_probe,
                 (driver_override[]){OVERRIDE(EnumerateDeviceExtensionProperties, list_with_subset),
                                     OVERRIDE(CreateDevice, require_subset),
                                     {0}});
@@ -239,34 +239,57 @@ static void the_portability_subset_is_turned_on(void **state) {
 
 /* ---- Floats ---- */
 
-/* OpExecutionMode with RoundingModeRTE for 16 bits, by SPIR-V's numbers. */
+/* By SPIR-V's numbers. */
+enum { EXECUTION_MODE = 4 << 16 | 16, DENORM_PRESERVE = 4459, ROUNDING_MODE_RTE = 4462 };
+
 static size_t modules, rounding_modules;
+
+static bool asks_for_f16(const VkShaderModuleCreateInfo *info, uint32_t mode) {
+    const uint32_t *end = info->pCode + info->codeSize / 4;
+    for (const uint32_t *word = info->pCode + 5; word < end; word += *word >> 16) {
+        if (word[0] == EXECUTION_MODE && word[2] == mode && word[3] == 16) return true;
+    }
+    return false;
+}
 
 static VkResult inspect_module(VkDevice device, const VkShaderModuleCreateInfo *info,
                                const VkAllocationCallbacks *allocator, VkShaderModule *made) {
     modules++;
-    const uint32_t *end = info->pCode + info->codeSize / 4;
-    for (const uint32_t *word = info->pCode + 5; word < end; word += *word >> 16)
-        rounding_modules += word[0] == (4 << 16 | 16) && word[2] == 4462 && word[3] == 16;
+    rounding_modules += asks_for_f16(info, ROUNDING_MODE_RTE);
+    /* lavapipe does not have this mode. */
+    if (asks_for_f16(info, DENORM_PRESERVE)) return VK_ERROR_FEATURE_NOT_PRESENT;
     return driver.real.CreateShaderModule(device, info, allocator, made);
 }
+
+static const driver_override INSPECTION[] = {OVERRIDE(CreateShaderModule, inspect_module), {0}};
 
 static void by_nvidia(gpu_properties gpu) { gpu.v12->driverID = VK_DRIVER_ID_NVIDIA_PROPRIETARY; }
 
 static void kernels_ask_to_round_to_nearest_except_on_nvidia(void **state) {
-    static const driver_override inspection[] = {OVERRIDE(CreateShaderModule, inspect_module), {0}};
-    disguise_as(DISCRETE, NULL, inspection);
+    disguise_as(DISCRETE, NULL, INSPECTION);
     assert_multiplies(fixture_open(state, NULL));
     assert_true(modules >= 2 && rounding_modules == modules);
 
     modules = rounding_modules = 0;
-    disguise_as(DISCRETE, by_nvidia, inspection);
+    disguise_as(DISCRETE, by_nvidia, INSPECTION);
     assert_multiplies(open_plain(state));
     assert_true(modules >= 1 && rounding_modules == 0);
 }
 
+static void that_can_keep_subnormals(gpu_properties gpu) {
+    gpu.v12->shaderDenormPreserveFloat16 = true;
+}
+
+static void kernels_ask_to_keep_subnormals_where_they_can(void **state) {
+    disguise_as(DISCRETE, that_can_keep_subnormals, INSPECTION);
+    life *self = life_make(open_plain(state));
+    assert_int_equal(life_run(self, (step[]){ONE_PRODUCT, NULL}), PM_ERROR_DRIVER);
+    assert_non_null(strstr(self->error.message, "VkResult -8"));
+    life_end(self);
+}
+
 static void that_may_round_toward_zero(gpu_properties gpu) {
-    without_probes(gpu);
+    without_probe(gpu);
     gpu.v12->shaderRoundingModeRTEFloat16 = false;
 }
 
@@ -307,6 +330,7 @@ int main(void) {
         IN_DISGUISE(an_engines_device_that_lacks_a_function_is_refused),
         IN_DISGUISE(the_portability_subset_is_turned_on),
         IN_DISGUISE(kernels_ask_to_round_to_nearest_except_on_nvidia),
+        IN_DISGUISE(kernels_ask_to_keep_subnormals_where_they_can),
         IN_DISGUISE(matrix_units_need_rounding_to_nearest),
         IN_DISGUISE(a_gpu_that_flushes_subnormal_scales_is_passed_over),
     };
