@@ -28,11 +28,22 @@ static void describe_in_full(VkPhysicalDevice device, VkPhysicalDeviceProperties
                                          PROPERTIES(all, MAINTENANCE_4)});
 }
 
+static void require_software_driver(void) {
+    pm_device_list *list;
+    pm_device_info last = PM_INIT(pm_device_info);
+    assert_int_equal(pm_device_list_create(NULL, &list, NULL), PM_OK);
+    size_t count = pm_device_list_count(list);
+    assert_int_equal(pm_device_list_get(list, count - 1, &last, NULL), PM_OK);
+    pm_device_list_release(list);
+    if (count > 2 || (count == 2 && last.kind != PM_DEVICE_SOFTWARE_GPU)) skip();
+}
+
 void disguise_as(VkPhysicalDeviceType type, void (*edit)(gpu_properties gpu),
                  const driver_override *overrides) {
     static const driver_override own[] = {OVERRIDE(GetPhysicalDeviceProperties, describe),
                                           OVERRIDE(GetPhysicalDeviceProperties2, describe_in_full),
                                           {0}};
+    if (!driver.disguise) require_software_driver();
     pretended_type = type;
     edit_properties = edit;
     driver.disguise = own;

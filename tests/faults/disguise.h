@@ -12,7 +12,8 @@ typedef struct gpu_properties {
     VkPhysicalDeviceMaintenance4Properties *buffers;
 } gpu_properties;
 
-/* For the contexts that are opened from now on. `edit` and `overrides` may be NULL. */
+/* For the contexts that are opened from now on. `edit` and `overrides` may be NULL. The test is
+ * skipped where there is a real GPU. */
 void disguise_as(VkPhysicalDeviceType type, void (*edit)(gpu_properties gpu),
                  const driver_override *overrides);
 

@@ -136,8 +136,8 @@ static VkResult WaitForFences(VkDevice device, uint32_t count, const VkFence *fe
 }
 
 static VkResult GetFenceStatus(VkDevice device, VkFence fence) {
-    MAY_LOSE(GetFenceStatus, queue_of(device));
-    return waited(driver.real.GetFenceStatus(device, fence));
+    /* One poll stands for the thousands that a GPU's fence may get. */
+    return WaitForFences(device, 1, &fence, VK_TRUE, UINT64_MAX);
 }
 
 static VkResult GetQueryPoolResults(VkDevice device, VkQueryPool pool, uint32_t first,

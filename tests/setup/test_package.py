@@ -98,7 +98,7 @@ def build_with_cmake(prefix, folder, static, vulkan):
     run("cmake", "--build", folder)
 
 
-@pytest.fixture(scope="module", params=["pkg-config", "pkg-config static", "cmake", "cmake static"])
+@pytest.fixture(scope="module", params=["pkg_config", "pkg_config static", "cmake", "cmake static"])
 def examples(request, prefix, tmp_path_factory):
     """A copy of examples/ outside the checkout, built against the installed library."""
     folder = shutil.copytree(SOURCE / "examples", tmp_path_factory.mktemp("user") / "examples")
