@@ -54,7 +54,12 @@ def scratch(tmp_path_factory):
 def from_git(scratch):
     """From a repository of the present files, committed or not. This is the only build."""
     repository = scratch / "repository"
-    shutil.copytree(SOURCE, repository, ignore=shutil.ignore_patterns(".*", "build*", "tests"))
+    left_out = shutil.ignore_patterns(".*", "build*", "dist", "tests")
+    shutil.copytree(
+        SOURCE,
+        repository,
+        ignore=lambda folder, names: left_out(folder, names) if Path(folder) == SOURCE else [],
+    )
     git = ["git", "-C", repository, "-c", "user.name=test", "-c", "user.email=test@example.com"]
     run(*git, "init")
     run(*git, "add", ".")

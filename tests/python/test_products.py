@@ -168,7 +168,8 @@ def test_input_rounding(cpu):
 
 
 def test_batch_invariance(cpu):
-    weight = packmul.quantize(normal(M, 512), "f32", context=cpu)
+    # So few rows that one token and many would otherwise take routes that sum differently.
+    weight = packmul.quantize(normal(2, 512), "f32", context=cpu)
     x = normal(70, 512)
     alone = [packmul.matmul(token, weight, batch_invariant=True) for token in x]
     assert np.array_equal(packmul.matmul(x, weight, batch_invariant=True), alone)

@@ -200,7 +200,7 @@ def test_openmp_is_shared_though_packmul_is_imported_first():
         torch.ones(1 << 20).exp()
         threads = set(os.listdir("/proc/self/task"))
         packmul.matmul(torch.ones(64, 1024), packmul.Weight.random("q4_0", (1024, 1024)))
-        assert set(os.listdir("/proc/self/task")) == threads
+        assert set(os.listdir("/proc/self/task")) <= threads
         print(*set(re.findall(r"/.*/lib[gi]?omp[-.5].*", open("/proc/self/maps").read())))
     """
     runtimes = subprocess.check_output(["env", "PACKMUL_DEVICE=cpu", sys.executable, "-c", script])

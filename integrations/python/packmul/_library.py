@@ -1,6 +1,5 @@
 """Loads the extension, and connects it to Python's exceptions, logging and forks."""
 
-import contextlib
 import ctypes
 import importlib.util
 import logging
@@ -25,6 +24,14 @@ def _pytorch_runtimes() -> list[Path]:
     return sorted(Path(spec.origin).parent.glob("lib/libgomp*.so*")) if spec and spec.origin else []
 
 
+def _load(library: str, mode: int) -> bool:
+    try:
+        ctypes.CDLL(library, mode)
+    except OSError:
+        return False
+    return True
+
+
 def _load_openmp() -> None:
     """Loads the OpenMP runtime that the rest of the process uses, or will use.
 
@@ -33,11 +40,10 @@ def _load_openmp() -> None:
     extension finds by itself, is the last resort.
     """
     for runtime in _pytorch_runtimes():
-        with contextlib.suppress(OSError):
-            # Global, as in PyTorch, whose older wheels give the file another name.
-            ctypes.CDLL(str(runtime), os.RTLD_GLOBAL)
-    with contextlib.suppress(OSError):
-        ctypes.CDLL("libgomp.so.1")
+        # Global, as in PyTorch, whose older wheels give the file another name.
+        if not _load(runtime.name, os.RTLD_NOLOAD):
+            _load(str(runtime), os.RTLD_GLOBAL)
+    _load("libgomp.so.1", os.RTLD_LOCAL)
 
 
 def _log(level: int, message: str) -> None:

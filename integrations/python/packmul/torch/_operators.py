@@ -12,12 +12,12 @@ from packmul._library import native
 from packmul.torch._packed import weight_of
 
 # torch.library.custom_op would add several times this interface's cost to each call.
-_library = torch.library.Library("packmul", "DEF")  # type: ignore[no-untyped-call, unused-ignore]
+_library = torch.library.Library("packmul", "DEF")
 for _schema in (
     "linear(Tensor x, Tensor key, Tensor? bias, int m, str precision, bool invariant) -> Tensor",
     "embedding(Tensor ids, Tensor key, int k, ScalarType dtype) -> Tensor",
 ):
-    _library.define(_schema)  # type: ignore[no-untyped-call, unused-ignore]
+    _library.define(_schema)
 linear = torch.ops.packmul.linear.default
 embedding = torch.ops.packmul.embedding.default
 
