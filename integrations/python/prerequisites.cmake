@@ -44,8 +44,8 @@ function(pm_fetch_shader_tools tools)
       "has, and ${shown} could not be fetched from conda-forge:\n  ${errors}"
       "Do one of these:\n"
       "  Install a current Vulkan SDK, and set VULKAN_SDK.\n"
-      "  Give pip -Ccmake.define.PACKMUL_GLSLC=FILE -Ccmake.define.PACKMUL_VULKAN_INCLUDE=DIR.\n"
-      "  For the CPU alone, give pip -Ccmake.define.PACKMUL_VULKAN=OFF.\n")
+      "  Name your own tools: CMAKE_ARGS='-DPACKMUL_GLSLC=FILE -DPACKMUL_VULKAN_INCLUDE=DIR'\n"
+      "  Build without Vulkan: CMAKE_ARGS=-DPACKMUL_VULKAN=OFF\n")
   endif()
 endfunction()
 

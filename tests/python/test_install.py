@@ -171,7 +171,7 @@ def test_plugin_path_in_a_build_an_installation_and_alone(tmp_path):
     [
         ("CMAKE_DISABLE_FIND_PACKAGE_JsonC=ON", "apt-get install libjson-c-dev"),
         # The fetch fails, as this Python lacks the build's requirements.
-        ("PACKMUL_GLSLC=/bin/false", "-Ccmake.define.PACKMUL_VULKAN=OFF"),
+        ("PACKMUL_GLSLC=/bin/false", "CMAKE_ARGS=-DPACKMUL_VULKAN=OFF"),
     ],
 )
 def test_a_build_that_lacks_something_says_what_to_do(tmp_path, option, advice):
