@@ -15,6 +15,8 @@ import packmul
 import packmul.torch
 from packmul.torch import Embedding, Linear, swap_linears
 
+torch.set_num_threads(1)  # Other tests run alongside, and a team would wait for their core.
+
 
 class Tiny(nn.Module):
     def __init__(self, seed=0):
