@@ -1,5 +1,5 @@
-# Sets JSONC_INCLUDE_DIR and JSONC_LIBRARY, for the command. The static archive is preferred if it is
-# position-independent, so that the command needs no json-c at run time.
+# Sets JSONC_INCLUDE_DIR and JSONC_LIBRARY. The static archive is preferred if it can go into a
+# shared library, so that packmul needs no json-c at run time.
 find_path(JSONC_INCLUDE_DIR json-c/json_tokener.h)
 find_library(JSONC_ARCHIVE libjson-c.a)
 

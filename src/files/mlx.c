@@ -9,7 +9,6 @@
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { WORD_BITS = 32, DEFAULT_BITS = 4, DEFAULT_GROUP = 64, LARGEST_SETTING = 1 << 16 };
 
@@ -100,17 +99,14 @@ static pm_status describe_float_codes(const parts *tensor, pm_error *error) {
 }
 
 /* A setting that is absent or null keeps its default. */
-static bool read_setting(const pm_json *settings, const char *key, uint64_t *value) {
-    const pm_json *member = pm_json_find(settings, key);
-    if (!member || member->type == PM_JSON_NULL) return true;
-    *value = member->type == PM_JSON_COUNT ? member->count : 0;
-    return *value && *value <= LARGEST_SETTING;
+static bool read_setting(json_object *settings, const char *key, uint64_t *value) {
+    json_object *member = json_object_object_get(settings, key);
+    return !member || (pm_json_count(member, value) && *value && *value <= LARGEST_SETTING);
 }
 
 /* The shapes give only bits times group size: 4 by 64 looks like 8 by 32, so it is never guessed.
  */
-static pm_status describe_affine(const parts *tensor, const pm_json *quantization,
-                                 pm_error *error) {
+static pm_status describe_affine(const parts *tensor, json_object *quantization, pm_error *error) {
     pm_tensor *weight = tensor->weight;
     const pm_tensor *scales = tensor->scales, *biases = tensor->biases;
     if (!biases) return pm_tensor_refuse(weight, error, "its .biases are missing");
@@ -123,7 +119,7 @@ static pm_status describe_affine(const parts *tensor, const pm_json *quantizatio
                                 "its bits and group size are unknown: it needs a config.json with "
                                 "\"quantization\" in its folder");
     /* As in MLX, what a layer's entry leaves out does not come from the model's settings. */
-    const pm_json *settings = pm_json_member(quantization, tensor->layer, PM_JSON_OBJECT);
+    json_object *settings = pm_json_member(quantization, tensor->layer, json_type_object);
     bool is_own = settings != NULL;
     if (!is_own) settings = quantization;
     uint64_t bits = is_own ? DEFAULT_BITS : 0, group = is_own ? DEFAULT_GROUP : 0;
@@ -131,11 +127,11 @@ static pm_status describe_affine(const parts *tensor, const pm_json *quantizatio
         !bits || !group)
         return pm_tensor_refuse(
             weight, error, "config.json gives it no whole numbers as \"bits\" and \"group_size\"");
-    const pm_json *mode = pm_json_member(settings, "mode", PM_JSON_STRING);
-    if (mode && strcmp(mode->string, "affine") != 0)
+    const char *mode = json_object_get_string(pm_json_member(settings, "mode", json_type_string));
+    if (mode && strcmp(mode, "affine") != 0)
         return pm_tensor_refuse(weight, error,
                                 "its scales are affine, but config.json gives it the mode '%s'",
-                                pm_show(mode->string).text);
+                                pm_show(mode).text);
     if (!has_layout(tensor, bits, group))
         return pm_tensor_refuse(weight, error,
                                 "config.json gives it %" PRIu64 " bits in groups of %" PRIu64
@@ -147,7 +143,7 @@ static pm_status describe_affine(const parts *tensor, const pm_json *quantizatio
     return PM_OK;
 }
 
-static pm_status combine(const pm_file *file, pm_tensor *weight, const pm_json *quantization,
+static pm_status combine(const pm_file *file, pm_tensor *weight, json_object *quantization,
                          pm_error *error) {
     parts tensor;
     gather_parts(file, weight, &tensor);
@@ -167,24 +163,24 @@ static pm_status combine(const pm_file *file, pm_tensor *weight, const pm_json *
     return tensor.global_scale ? read_global_scale(&tensor, error) : PM_OK;
 }
 
-static const pm_json *find_quantization(const pm_json *config) {
-    const pm_json *const owners[] = {config, pm_json_member(config, "text_config", PM_JSON_OBJECT)};
+static json_object *find_quantization(json_object *config) {
+    json_object *const owners[] = {config, pm_json_member(config, "text_config", json_type_object)};
     for (size_t i = 0; i < PM_COUNT(owners); i++) {
-        const pm_json *found = pm_json_member(owners[i], "quantization", PM_JSON_OBJECT);
-        if (!found) found = pm_json_member(owners[i], "quantization_config", PM_JSON_OBJECT);
+        json_object *found = pm_json_member(owners[i], "quantization", json_type_object);
+        if (!found) found = pm_json_member(owners[i], "quantization_config", json_type_object);
         if (found) return found;
     }
     return NULL;
 }
 
 pm_status pm_mlx_combine(pm_file *file, const pm_mapping *config, pm_error *error) {
-    pm_json *root = NULL;
+    json_object *root = NULL;
     if (config) PM_TRY(pm_json_parse_file(config, &root, error));
-    const pm_json *quantization = find_quantization(root);
+    json_object *quantization = find_quantization(root);
     pm_status status = PM_OK;
     for (size_t i = 0; i < file->tensor_count && status == PM_OK; i++)
         if (is_packed(&file->tensors[i]))
             status = combine(file, &file->tensors[i], quantization, error);
-    free(root);
+    json_object_put(root);
     return status;
 }

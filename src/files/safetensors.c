@@ -8,7 +8,6 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <string.h>
 
 enum { LENGTH_SIZE = 8 };
 
@@ -38,18 +37,16 @@ static pm_status refuse_entry(const reader *in, const pm_tensor *tensor, const c
                    pm_show(in->mapping->path).text, pm_show(tensor->name).text, cause);
 }
 
-static bool read_counts(const pm_json *array, uint64_t *counts, size_t length) {
-    if (!array || array->length != length) return false;
-    for (size_t i = 0; i < length; i++) {
-        if (array->items[i].type != PM_JSON_COUNT) return false;
-        counts[i] = array->items[i].count;
-    }
+static bool read_counts(json_object *array, uint64_t *counts, size_t length) {
+    if (!array || json_object_array_length(array) != length) return false;
+    for (size_t i = 0; i < length; i++)
+        if (!pm_json_count(json_object_array_get_idx(array, i), &counts[i])) return false;
     return true;
 }
 
-static pm_status read_shape(const reader *in, const pm_json *entry, pm_tensor *tensor) {
-    const pm_json *shape = pm_json_member(entry, "shape", PM_JSON_ARRAY);
-    size_t rank = shape ? shape->length : 0;
+static pm_status read_shape(const reader *in, json_object *entry, pm_tensor *tensor) {
+    json_object *shape = pm_json_member(entry, "shape", json_type_array);
+    size_t rank = shape ? json_object_array_length(shape) : 0;
     if (rank > PM_MAX_RANK)
         return PM_FAIL(in->error, PM_ERROR_BAD_FILE,
                        "in '%s', the rank of tensor '%s' is %zu, and the limit is %d",
@@ -60,9 +57,9 @@ static pm_status read_shape(const reader *in, const pm_json *entry, pm_tensor *t
                                                    : refuse_entry(in, tensor, "has no valid shape");
 }
 
-static pm_status read_place(reader *in, const pm_json *entry, pm_tensor *tensor) {
+static pm_status read_place(reader *in, json_object *entry, pm_tensor *tensor) {
     uint64_t range[2];
-    if (!read_counts(pm_json_member(entry, "data_offsets", PM_JSON_ARRAY), range, 2) ||
+    if (!read_counts(pm_json_member(entry, "data_offsets", json_type_array), range, 2) ||
         range[0] > range[1] || range[1] > SIZE_MAX / 4)
         return refuse_entry(in, tensor, "has no valid data_offsets");
     tensor->data.size = range[1] - range[0];
@@ -73,10 +70,9 @@ static pm_status read_place(reader *in, const pm_json *entry, pm_tensor *tensor)
     return PM_OK;
 }
 
-static pm_status read_dtype(const reader *in, const pm_json *entry, pm_tensor *tensor) {
-    const pm_json *member = pm_json_member(entry, "dtype", PM_JSON_STRING);
-    if (!member) return refuse_entry(in, tensor, "has no dtype");
-    const char *dtype = member->string;
+static pm_status read_dtype(const reader *in, json_object *entry, pm_tensor *tensor) {
+    const char *dtype = json_object_get_string(pm_json_member(entry, "dtype", json_type_string));
+    if (!dtype) return refuse_entry(in, tensor, "has no dtype");
     for (size_t i = 0; i < PM_COUNT(DTYPES); i++) {
         if (strcmp(dtype, DTYPES[i].theirs) != 0) continue;
         snprintf(tensor->format, sizeof tensor->format, "%s", DTYPES[i].ours);
@@ -96,15 +92,16 @@ static pm_status read_dtype(const reader *in, const pm_json *entry, pm_tensor *t
                             tensor->format);
 }
 
-static pm_status read_entries(reader *in, const pm_json *root, pm_file *file) {
-    for (const pm_json *member = root->items; member < root->items + root->length; member++) {
-        if (strcmp(member->key, "__metadata__") == 0) continue;
+static pm_status read_entries(reader *in, json_object *root, pm_file *file) {
+    json_object_iter member;
+    json_object_object_foreachC(root, member) {
+        if (strcmp(member.key, "__metadata__") == 0) continue;
         pm_tensor *tensor;
-        PM_TRY(pm_model_add(file, in->mapping->path, member->key, strlen(member->key), &tensor,
+        PM_TRY(pm_model_add(file, in->mapping->path, member.key, strlen(member.key), &tensor,
                             in->error));
-        PM_TRY(read_shape(in, member, tensor));
-        PM_TRY(read_place(in, member, tensor));
-        PM_TRY(read_dtype(in, member, tensor));
+        PM_TRY(read_shape(in, member.val, tensor));
+        PM_TRY(read_place(in, member.val, tensor));
+        PM_TRY(read_dtype(in, member.val, tensor));
     }
     if (in->needed_size > in->mapping->size)
         return PM_FAIL_INCOMPLETE(in->mapping, "tensor data", in->needed_size, in->error);
@@ -124,10 +121,10 @@ pm_status pm_safetensors_read(pm_file *file, const pm_mapping *mapping, pm_error
     reader in = {.mapping = mapping, .data_start = LENGTH_SIZE + length, .error = error};
     if (in.data_start > mapping->size)
         return PM_FAIL_INCOMPLETE(mapping, "header", in.data_start, error);
-    pm_json *root;
+    json_object *root;
     PM_TRY(pm_json_parse(mapping, (pm_bytes){mapping->bytes + LENGTH_SIZE, length}, &root, error));
     pm_status status = read_entries(&in, root, file);
-    free(root);
+    json_object_put(root);
     return status;
 }
 

@@ -25,16 +25,17 @@ static bool stays_in_folder(const char *name) {
 }
 
 /* Fills `names` with the distinct file names, sorted. */
-static pm_status list_shards(const pm_mapping *index, const pm_json *weight_map, const char **names,
+static pm_status list_shards(const pm_mapping *index, json_object *weight_map, const char **names,
                              size_t *count, pm_error *error) {
     size_t listed = 0;
-    while (listed < weight_map->length) {
-        const pm_json *member = &weight_map->items[listed];
-        names[listed] = member->type == PM_JSON_STRING ? member->string : "";
+    json_object_iter member;
+    json_object_object_foreachC(weight_map, member) {
+        bool is_text = json_object_is_type(member.val, json_type_string);
+        names[listed] = is_text ? json_object_get_string(member.val) : "";
         if (!stays_in_folder(names[listed++]))
             return PM_FAIL(error, PM_ERROR_BAD_FILE,
                            "'%s' is damaged: it does not put '%s' in a file inside its own folder",
-                           pm_show(index->path).text, pm_show(member->key).text);
+                           pm_show(index->path).text, pm_show(member.key).text);
     }
     qsort(names, listed, sizeof *names, compare_names);
     *count = 0;
@@ -64,16 +65,16 @@ static pm_status read_shards(pm_file *file, const char *index, const char *const
     return PM_OK;
 }
 
-static pm_status read_weight_map(pm_file *file, const pm_mapping *index, const pm_json *root,
+static pm_status read_weight_map(pm_file *file, const pm_mapping *index, json_object *root,
                                  bool *stale, pm_error *error) {
-    const pm_json *weight_map = pm_json_member(root, "weight_map", PM_JSON_OBJECT);
+    json_object *weight_map = pm_json_member(root, "weight_map", json_type_object);
     if (!weight_map) {
         if (strcmp(pm_path_name(index->path), "config.json") == 0)
             return PM_FAIL(error, PM_ERROR_BAD_FILE, "'%s' holds no tensors: name its folder",
                            pm_show(index->path).text);
         return PM_FAIL_CONTENT(index, "a model, nor an index with a weight_map", error);
     }
-    size_t count = weight_map->length;
+    size_t count = (size_t)json_object_object_length(weight_map);
     if (count == 0)
         return PM_FAIL(error, PM_ERROR_BAD_FILE, "'%s' has an empty weight_map",
                        pm_show(index->path).text);
@@ -87,9 +88,9 @@ static pm_status read_weight_map(pm_file *file, const pm_mapping *index, const p
 
 pm_status pm_safetensors_read_index(pm_file *file, const pm_mapping *index, bool *stale,
                                     pm_error *error) {
-    pm_json *root;
+    json_object *root;
     PM_TRY(pm_json_parse_file(index, &root, error));
     pm_status status = read_weight_map(file, index, root, stale, error);
-    free(root);
+    json_object_put(root);
     return status;
 }

@@ -26,6 +26,7 @@ DECLARE_NEXT(void, free, (void *));
 extern const char __executable_start[], etext[];
 
 static _Thread_local heap_scope watched;
+static _Thread_local bool spared;
 
 /* Addresses are inverted, or LeakSanitizer would take the list for a reference. */
 static struct {
@@ -45,13 +46,24 @@ size_t heap_live_bytes(void) {
     return bytes;
 }
 
+/* json-c does not survive every failed allocation while it parses. The library asks for all of that
+ * memory beforehand, and that request does fail here. */
+void *__real_json_tokener_parse_ex(void *tokener, const char *text, int size);
+void *__wrap_json_tokener_parse_ex(void *tokener, const char *text, int size);
+void *__wrap_json_tokener_parse_ex(void *tokener, const char *text, int size) {
+    spared = true;
+    void *root = __real_json_tokener_parse_ex(tokener, text, size);
+    spared = false;
+    return root;
+}
+
 UNCHECKED static bool is_watched(const char *caller) {
     return watched == HEAP_ALL_CODE ||
            (watched == HEAP_OWN_CODE && caller >= __executable_start && caller < etext);
 }
 
 UNCHECKED static bool fails(const char *caller, const char *call) {
-    if (!is_watched(caller) || !fault_strikes(HEAP_FAULT, call)) return false;
+    if (!is_watched(caller) || spared || !fault_strikes(HEAP_FAULT, call)) return false;
     errno = ENOMEM;
     return true;
 }
