@@ -107,13 +107,10 @@ static void fault(trial *t, const char *what, size_t kernel) {
            t->scheme.zero, t->plan.columns, t->data);
 }
 
-/* Rounding moves each x by at most half a step, which is 1/254 of the token's largest. In runs, a
- * step is at most 6/252 of that, and only the average over a chunk or more is as small. */
+/* Rounding moves each x by at most half a step, which is 1/254 of the token's largest. */
 static bool is_right(const trial *t, pm_band_sums *sums, size_t rows, bool rounds) {
-    double half_step =
-        t->form.in_runs && t->plan.columns < PM_CHUNK_COLUMNS ? 3.0 / 252 : 1.0 / 254;
     for (size_t token = 0; token < t->tokens; token++) {
-        double slack = rounds && t->data >= UNROUNDED ? ldexp(half_step, (int)token - 9) : 0;
+        double slack = rounds && t->data >= UNROUNDED ? ldexp(1.0 / 254, (int)token - 9) : 0;
         for (size_t row = 0; row < rows; row++) {
             double sum = 0, allowed = 0;
             for (size_t i = 0; i < t->plan.columns; i++) {
@@ -228,7 +225,8 @@ static void run_trial(trial *t) {
                                .x = (const char *const *)x,
                                .x_type = t->x_type};
     pm_band_sums sums[TOKENS];
-    if (t->scheme.code <= PM_CODE_TABLE) run_twins(t, PM_KERNEL_INTEGER_VECTOR, product);
+    if (t->scheme.code <= PM_CODE_TABLE && pm_cpu_can_round(&t->form, columns))
+        run_twins(t, PM_KERNEL_INTEGER_VECTOR, product);
     if (pm_scheme_is_dense(&t->scheme)) {
         run_twins(t, PM_KERNEL_FLOAT_VECTOR, product);
         run_unpacked(t, product);

@@ -29,6 +29,12 @@ typedef struct pm_cpu_form {
 
 pm_cpu_form pm_cpu_form_of(const pm_scheme *scheme, pm_dot_kind dot);
 
+/* One strand may be rounded three times as coarsely as a block. It takes a chunk's worth of them in
+ * a tile to be as precise. */
+static inline bool pm_cpu_can_round(const pm_cpu_form *form, uint64_t k) {
+    return !form->in_runs || (k - 1) % PM_TILE_COLUMNS + 1 >= PM_CHUNK_COLUMNS;
+}
+
 /* One token's 256 columns, rounded to 8 bits: with one scale for weights of two levels, so that
  * sums stay integers throughout, and otherwise with one for each segment. */
 typedef struct pm_rounded {

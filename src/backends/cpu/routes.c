@@ -59,6 +59,7 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
                               : (double)job->m * k * job->w.scheme.bits / 8;
     bool rounds = pm_method_rounds(method);
     pm_cpu_form form = pm_cpu_product_form(device, method, job);
+    if (!pm_cpu_can_round(&form, job->k)) return "k ends in too few columns to round x in strands";
     price each = price_of(pm_kernels_of(device), method->kernel, &form, job);
     const double rounding_ops = 2.5;
     *work =
