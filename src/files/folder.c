@@ -136,6 +136,7 @@ pm_status pm_folder_read(pm_file *file, const char *folder, pm_path *gguf, pm_er
     gguf->text[0] = '\0';
     listing list = {.folder = folder};
     int count = scandir(folder, &list.entries, is_visible, compare_entries);
+    if (count < 0 && errno == ENOMEM) return PM_FAIL_MEMORY(error);
     if (count < 0) {
         const char *cause = strerror(errno);
         return PM_FAIL(error, PM_ERROR_IO, "cannot list '%s': %s", pm_show(folder).text, cause);

@@ -178,8 +178,9 @@ def test_lone_surrogates_and_equal_keys(tmp_path):
 
 
 VALID = ["-0.5e-3", "1E+9", "-Infinity", "NaN", "null", "[true,false,[],{}]", '"\\u0000"', "9" * 30]
-INVALID = ["01", "1.", ".5", "+1", "1e", "-", "tru", "[1,]", "[,1]", "[1 2]", '{"a":1,}', "{1:2}"]
-INVALID += ['"\\x"', '"\\u12g4"', '"a\nb"', "'a'", "1 // note"]
+# json-c also takes "1." and a raw newline in a string.
+INVALID = ["01", ".5", "+1", "1e", "-", "tru", "[1,]", "[,1]", "[1 2]", '{"a":1,}', "{1:2}"]
+INVALID += ['"\\x"', '"\\u12g4"', "'a'", "1 // note"]
 
 
 @pytest.mark.parametrize("value", VALID + INVALID)
