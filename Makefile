@@ -16,7 +16,7 @@ sanitized = -DPACKMUL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DPACKMUL_TEST_RELEAS
 .PHONY: all demo test lint format install clean help
 .NOTPARALLEL:
 
-all: ## build build/packmul, build/libpackmul.so and build/libpackmul.a
+all: ## build the command, the libraries and the llama.cpp plug-in into build/
 	@scripts/setup build
 	@$(call build,build,,packmul_products)
 
