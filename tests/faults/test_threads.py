@@ -39,7 +39,7 @@ def program(tmp_path_factory):
         subprocess.run([*words, *SANITIZER], cwd=entry["directory"], check=True)
     compiler = words[0]
     main = [f"-I{SOURCE}/include", HERE / "races/main.c"]
-    link = ["-no-pie", "-pthread", "-lm", "-ldl", "-o", folder / "races"]
+    link = ["-no-pie", "-pthread", "-ljson-c", "-lm", "-ldl", "-o", folder / "races"]
     subprocess.run([compiler, *SANITIZER, *main, *objects, *link], check=True)
     return folder / "races"
 
