@@ -28,10 +28,11 @@ def test_every_case_format_and_route(backwards, tmp_path):
     assert families == {"vector", "rowwise", "matrix_f16", "matrix_f32", "gather"}
 
 
-def test_hard_cases_on_every_route(vetted):
+@ORDERS
+def test_hard_cases_on_every_route(backwards, vetted):
     """All but those for repeated runs, in which an emulator cannot differ."""
     cases = "hard/[!r]*,hard/repeated-expert"
-    report = check(f"--case {cases}", vetted, backwards=1)
+    report = check(f"--case {cases}", vetted, backwards=backwards)
     assert all(route["checks"] for route in report["routes"])
 
 
