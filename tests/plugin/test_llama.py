@@ -9,6 +9,7 @@ from pathlib import Path
 import models
 import pytest
 from ggml_api import Type, folder, plugin
+from huggingface_hub import hf_hub_download
 
 TEXT = Path("/usr/share/common-licenses/GPL-3")
 ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe"]
@@ -141,6 +142,10 @@ REAL_RUNS = {
 
 @pytest.mark.parametrize("name", REAL_RUNS)
 def test_a_real_model_has_stocks_perplexity(tmp_path, name):
+    try:
+        hf_hub_download(models.SMOLLM, "config.json")
+    except OSError as error:
+        pytest.skip(f"{models.SMOLLM} cannot be downloaded: {error}")
     device, layers, sizes = REAL_RUNS[name]
     model = tmp_path / "smollm.gguf"
     models.write_smollm(model, Type.Q8_0, layers)

@@ -6,7 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 from reference import relative_error
-from transformers import AutoModelForCausalLM, AutoTokenizer, GPT2Config, GPT2LMHeadModel
+from transformers import (
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    GPT2Config,
+    GPT2LMHeadModel,
+)
 
 import packmul.torch
 
@@ -38,6 +44,10 @@ def set_precision(model, precision):
 
 
 def test_the_example_answers_and_its_logits_are_right(capsys, monkeypatch):
+    try:
+        AutoConfig.from_pretrained(MODEL)
+    except OSError as error:
+        pytest.skip(f"{MODEL} cannot be downloaded: {error}")
     models, swap = [], packmul.torch.swap_linears
     monkeypatch.setattr(
         packmul.torch,
