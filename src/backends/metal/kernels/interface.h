@@ -4,6 +4,7 @@
 
 #ifndef __METAL_VERSION__ /* Metal gets one text, with the layout in front. */
 #include "backends/gpu/layout.h"
+#include "backends/gpu/numbering.h"
 
 #include <assert.h>
 #endif
@@ -61,20 +62,6 @@ typedef struct Arguments {
 } Arguments;
 
 static_assert(sizeof(Arguments) == 168, "host and kernels must agree on every field's place");
-
-/* pm_dtype */
-#define TYPE_F32 0U
-#define TYPE_F16 1U
-#define TYPE_BF16 2U
-#define TYPE_ABSENT 3U
-
-/* pm_epilogue */
-#define EPILOGUE_NONE 0U
-#define EPILOGUE_ADD 1U
-#define EPILOGUE_SILU_GATE 2U
-
-/* pm_input_rounding */
-#define ROUNDING_PER_TOKEN 1U
 
 #define EXPERTS_NONE 0U
 #define EXPERTS_BY_SLOT 1U /* a threadgroup takes one slot of one token */

@@ -3,6 +3,7 @@
 #define PM_VULKAN_INTERFACE_H
 
 #include "../../gpu/layout.h"
+#include "../../gpu/numbering.h"
 
 /* Specialization constants. A team is the threads that work on one tile together: a subgroup in the
  * fragment kernel, the 32 slots of a step in the vector kernel, one thread in the tiled kernel. */
@@ -53,20 +54,6 @@
 #define gather_first_row extra_stride
 #define gather_rows extra_batch_stride
 #define rounding_zero_point extra_stride
-
-/* pm_dtype */
-#define TYPE_F32 0U
-#define TYPE_F16 1U
-#define TYPE_BF16 2U
-#define TYPE_ABSENT 3U
-
-/* pm_epilogue */
-#define EPILOGUE_NONE 0U
-#define EPILOGUE_ADD 1U
-#define EPILOGUE_SILU_GATE 2U
-
-/* pm_input_rounding */
-#define ROUNDING_PER_TOKEN 1U
 
 /* Which 16 of a step's columns a lane takes. Quantized weights need a run, which has one scale.
  * Dense ones are free to interleave the lanes, so that a load's 16 bytes follow its neighbour's. */
