@@ -31,7 +31,7 @@ static bool supports(device *own, const gg_tensor *node) {
         return (is_on(own, weight) || is_quantized(weight)) && product_is_supported(own, node);
     /* llama.cpp asks before it places a weight, and an embedding is better left in its mapping. */
     return op_of(node) == OP_GET_ROWS && storage_of(own, weight) && gather_is_supported(node) &&
-           (is_quantized(weight) || weight->type != GG_F32);
+           weight->type != GG_F32;
 }
 
 /* Only the one after a product of the same x, such as up after gate, joins it. */
@@ -62,7 +62,7 @@ static pm_status record_next(recorder *to, const gg_graph *graph, int *next, pm_
 
 static pm_status record_graph(stream *self, const gg_graph *graph, pm_error *error) {
     device *own = self->device;
-    if (own->failure.status != PM_OK) return (*error = own->failure).status;
+    TRY(device_check(own, error));
     if (!self->recording) TRY(pm_recording_create(own->context, &self->recording, error));
     TRY(prepare_tensors(own, graph, error));
     recorder to = {.device = own, .recording = self->recording};

@@ -11,6 +11,11 @@ void device_note(device *self, pm_status status, const pm_error *error) {
     self->failure = *error;
 }
 
+pm_status device_check(const device *self, pm_error *error) {
+    if (self->failure.status != PM_OK) *error = self->failure;
+    return self->failure.status;
+}
+
 static void close_device(device *self) {
     if (self->context && self->kind->close) self->kind->close(self);
     pm_context_release(self->context);

@@ -75,6 +75,8 @@ void device_leave(device *self);
 void device_leave_for_good(device *self);
 /* Logs a failure that cannot be returned, and keeps it for the next graph. */
 void device_note(device *self, pm_status status, const pm_error *error);
+/* That failure, or PM_OK. */
+pm_status device_check(const device *self, pm_error *error);
 void device_log_error(const device *self, const pm_error *error);
 
 static inline gg_buffer_type *buffer_type_of(device *self) {

@@ -21,11 +21,11 @@ static void close_gpu(device *own) {
 }
 
 static pm_status run_graph(device *own, const gg_graph *graph, pm_error *error) {
-    if (own->failure.status != PM_OK) return (*error = own->failure).status;
+    TRY(device_check(own, error));
     program *recorded;
     TRY(programs_find(own, graph, &recorded, error));
     device_note(own, uploads_submit(own->gpu, error), error);
-    if (own->failure.status != PM_OK) return (*error = own->failure).status;
+    TRY(device_check(own, error));
     TRY(pm_recording_submit(recorded->recording, error));
     return pm_recording_wait(recorded->recording, NULL, error);
 }
