@@ -4,8 +4,10 @@ usage: conda_create.py PREFIX CACHE SPEC...
 """
 
 import asyncio
+import os
 import sys
 from pathlib import Path
+from typing import NoReturn
 
 from rattler import Gateway, VirtualPackage, VirtualPackageOverrides, install, solve
 
@@ -20,13 +22,26 @@ async def create(prefix: Path, cache: Path, specs: list[str]) -> None:
     await install(records, prefix, cache_dir=cache / "packages", show_progress=sys.stderr.isatty())
 
 
+def leave(status: int) -> NoReturn:
+    """Exits without finalizing Python.
+
+    rattler's threads cannot be stopped, and one that is still handing over its result while the
+    interpreter is torn down crashes the process (PyO3/pyo3-async-runtimes, issue 40).
+    """
+    sys.stdout.flush()
+    sys.stderr.flush()
+    os._exit(status)
+
+
 def main(arguments: list[str]) -> None:
     if len(arguments) < 3:
         sys.exit(__doc__)
     try:
         asyncio.run(create(Path(arguments[0]), Path(arguments[1]), arguments[2:]))
     except Exception as error:  # rattler's errors share no narrower base class.
-        sys.exit(f"{type(error).__name__}: {error}")
+        print(f"{type(error).__name__}: {error}", file=sys.stderr)
+        leave(1)
+    leave(0)
 
 
 if __name__ == "__main__":

@@ -41,7 +41,8 @@ function(pm_fetch_shader_tools tools)
     RESULT_VARIABLE status ERROR_VARIABLE errors)
   if(NOT status EQUAL 0)
     message(FATAL_ERROR "The GPU kernels need a newer glslc and Vulkan headers than this system "
-      "has, and ${shown} could not be fetched from conda-forge:\n  ${errors}"
+      "has, and ${shown} could not be fetched from conda-forge (exit status: ${status}).\n"
+      "${errors}"
       "Do one of these:\n"
       "  Install a current Vulkan SDK, and set VULKAN_SDK.\n"
       "  Name your own tools: CMAKE_ARGS='-DPACKMUL_GLSLC=FILE -DPACKMUL_VULKAN_INCLUDE=DIR'\n"
