@@ -50,6 +50,36 @@ static void bits_depend_on_neither_route_nor_threads_nor_n(void **state) {
     assert_same_bits(state, "f16", (const char *const[]){"vector_f32", "blocked_f32", "tiled_f32"});
 }
 
+/* Few rows are where routes that sum in different orders come closest in time. */
+static void multiply_few_rows(fixture *f, const char *format, uint64_t flags, float *results) {
+    static const uint64_t rows[] = {1, 3, 20, M}, tokens[] = {1, 2, 8, 40};
+    static float x[N * K];
+    pm_buffer *input = make_product(f, format, x).x.buffer;
+    for (size_t i = 0; i < PM_COUNT(rows) * PM_COUNT(tokens); i++) {
+        uint64_t m = rows[i / PM_COUNT(tokens)], n = tokens[i % PM_COUNT(tokens)];
+        fixture_rows made = fixture_random_rows(f, format, m, K, 1, 1);
+        pm_product product = {sizeof product, .x = {input}, .n = n, .flags = flags};
+        product.weight = fixture_weight(f, &made.desc, &made.source, NULL);
+        product.y.buffer = fixture_buffer(f, NULL, sizeof(float) * n * m);
+        memcpy(results, multiply(f, &product), sizeof(float) * n * m);
+        results += n * m;
+    }
+}
+
+static void the_planners_choice_gives_the_same_bits_on_any_threads(void **state) {
+    static float first[OUTPUTS], other[OUTPUTS];
+    const char *const formats[] = {"f32", "f16", "q8_0"};
+    const uint64_t threads[] = {1, 2, 9};
+    for (size_t i = 0; i < 2 * PM_COUNT(formats); i++) {
+        for (size_t t = 0; t < PM_COUNT(threads); t++) {
+            ((fixture *)*state)->options.threads = threads[t];
+            multiply_few_rows(fixture_open(state, NULL), formats[i / 2],
+                              i % 2 ? PM_PRODUCT_BATCH_INVARIANT : 0, t ? other : first);
+            if (t) assert_memory_equal(other, first, sizeof first);
+        }
+    }
+}
+
 static void a_token_that_is_not_finite_spoils_itself_alone(void **state) {
     static float x[N * K];
     fixture *f = fixture_open(state, NULL);
@@ -132,10 +162,12 @@ static void tasks_cover_all_work_and_end_small(void **state) {
 }
 
 int main(void) {
-    const struct CMUnitTest tests[] = {ON_CPU(bits_depend_on_neither_route_nor_threads_nor_n),
-                                       ON_CPU(a_token_that_is_not_finite_spoils_itself_alone),
-                                       ON_CPU(the_portable_kernels_serve_when_all_is_disabled),
-                                       cmocka_unit_test(stages_never_overlap),
-                                       cmocka_unit_test(tasks_cover_all_work_and_end_small)};
+    const struct CMUnitTest tests[] = {
+        ON_CPU(bits_depend_on_neither_route_nor_threads_nor_n),
+        ON_CPU(the_planners_choice_gives_the_same_bits_on_any_threads),
+        ON_CPU(a_token_that_is_not_finite_spoils_itself_alone),
+        ON_CPU(the_portable_kernels_serve_when_all_is_disabled),
+        cmocka_unit_test(stages_never_overlap),
+        cmocka_unit_test(tasks_cover_all_work_and_end_small)};
     return cmocka_run_group_tests(tests, NULL, NULL);
 }

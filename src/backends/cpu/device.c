@@ -62,14 +62,15 @@ static pm_status list_devices(const pm_settings *settings, pm_description **devi
     return PM_OK;
 }
 
-/* Round figures for an ordinary core. Memory stops getting faster after a few of them. */
+/* Round figures for an ordinary core, with the threads counted as one that is so much faster. They
+ * thus divide all estimates alike, and change neither the choice of route nor a result's bits. */
 static pm_rates guess_rates(size_t threads) {
-    double cores = (double)threads;
-    return (pm_rates){.cores = cores,
-                      .memory_bytes = 1e10 * (double)pm_min(threads, 4),
-                      .cache_bytes = 3e10 * cores,
-                      .lane_ops = 5e9 * cores,
-                      .pass_seconds = 2e-6};
+    double speed = (double)threads;
+    return (pm_rates){.cores = 1,
+                      .memory_bytes = 1e10 * speed,
+                      .cache_bytes = 3e10 * speed,
+                      .lane_ops = 5e9 * speed,
+                      .pass_seconds = 2e-6 / speed};
 }
 
 static pm_status open_device(const pm_settings *settings, size_t index,

@@ -112,10 +112,9 @@ static void run_task(void *argument, size_t task) {
  * so on a crowded machine a team costs a time slice: for a while after such a stall, programs that
  * are shorter than it run alone. */
 static bool is_better_alone(const pm_cpu_device *cpu, const host_program *work, double time) {
-    const double brief_seconds = 1e-5;
+    const double brief_seconds = 2e-5;
     double alone = work->estimated_seconds * (double)cpu->head.settings->threads;
-    return work->estimated_seconds < brief_seconds ||
-           (time < cpu->stall_expiry && alone < cpu->stall_seconds);
+    return alone < brief_seconds || (time < cpu->stall_expiry && alone < cpu->stall_seconds);
 }
 
 static void note_stall(pm_cpu_device *cpu, double seconds, double time) {

@@ -44,9 +44,11 @@ static price price_of(const pm_cpu_kernels *kernels, pm_kernel kernel, const pm_
 
 static const char *assess(const pm_device *device, const pm_route *route, const pm_job *job,
                           pm_work *work) {
-    const char *declined = decline(((const pm_cpu_method *)route->parameters)->kernel, job);
+    const pm_cpu_method *method = route->parameters;
+    const char *declined = decline(method->kernel, job);
     if (declined) return declined;
-    const pm_cpu_method fitted = pm_cpu_fit_method(device, route, job), *method = &fitted;
+    /* It depends on the threads, as the estimate must not: see guess_rates(). */
+    const pm_cpu_method fitted = pm_cpu_fit_method(device, route, job);
     double items = (double)(job->n * job->batch), count = (double)job->w.count;
     double matrices = job->ids.memory ? count * (1 - pow(1 - 1 / count, items))
                                       : (double)pm_divide_up(job->batch, job->repeat);
@@ -71,7 +73,7 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
                   .workgroups = blocks * passes,
                   .resident = 1,
                   .passes = rounds ? 2 : 1,
-                  .scratch_bytes = pm_cpu_product_scratch(method, &form, job)};
+                  .scratch_bytes = pm_cpu_product_scratch(&fitted, &form, job)};
     /* What does not set the pace still costs a little, which also breaks ties between routes. */
     const double unhidden = 0.1;
     work->side_bytes =

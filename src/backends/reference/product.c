@@ -148,12 +148,14 @@ const char *pm_reference_assess(const pm_device *device, const pm_route *route, 
     double tokens = (double)(job->n * job->batch), weights = (double)job->m * (double)job->k;
     double matrices = fmin((double)job->w.count, tokens), blocks = ceil(tokens / BLOCK);
     double decodings = job->ids.memory ? fmin(tokens, blocks * matrices) : fmax(blocks, matrices);
-    double matrix_bytes = weights * job->w.scheme.bits / 8;
+    /* A packed tile is read and decoded whole, however few of its rows the weight has. */
+    double decoded = job->w.packed ? (double)(pm_round_up(job->m, PM_TILE_ROWS) * job->k) : weights;
+    double matrix_bytes = decoded * job->w.scheme.bits / 8;
     *work = (pm_work){
         .memory_bytes =
             matrices * matrix_bytes + tokens * (double)(job->k + job->m) * sizeof(float),
         .cache_bytes = decodings * matrix_bytes + tokens * weights / PM_TILE_ROWS * sizeof(float),
-        .lane_ops = weights * (decodings * DECODE_OPS + tokens) +
+        .lane_ops = decoded * decodings * DECODE_OPS + weights * tokens +
                     tokens * (double)(pm_divide_up(job->m, PM_TILE_ROWS) * job->k),
         .workgroups = (double)pm_reference_product_tasks(job),
         .resident = 1,
