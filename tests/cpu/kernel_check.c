@@ -174,6 +174,12 @@ static void run_shorts(trial *t, pm_tile_product product) {
         if (!(fabs(sums[i / PM_TILE_ROWS][i % PM_TILE_ROWS] - sum) <= sizes * largest))
             fault(t, "is wrong", PM_KERNEL_SHORT_PANEL);
     }
+    pm_band_sums alone = {0};
+    product.tokens = 1;
+    product.sums = &alone;
+    t->kernels->multiply[PM_KERNEL_SHORT_PANEL](&product);
+    for (size_t row = 0; row < PM_TILE_ROWS; row++)
+        if (alone[row] != sums[0][row]) fault(t, "differs for a lone token", PM_KERNEL_SHORT_PANEL);
     free(rounded);
 }
 
@@ -251,6 +257,13 @@ static void check_scheme(trial *t, pm_scheme scheme) {
         t->plan = pm_plan_tile(&scheme, columns);
         t->tokens = 2 + next(t, TOKENS - 1);
         t->x_type = types[next(t, PM_COUNT(types))];
+        run_trial(t);
+    }
+    /* A lone token of plain floats takes another path if its columns fill vectors or cache lines.
+     */
+    for (size_t columns = 8; pm_scheme_is_dense(&scheme) && columns <= 96; columns += 8) {
+        t->data = RANDOM;
+        t->plan = pm_plan_tile(&scheme, columns);
         run_trial(t);
     }
 }

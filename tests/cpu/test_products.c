@@ -58,7 +58,7 @@ static void multiply_few_rows(fixture *f, const char *format, uint64_t flags, fl
     for (size_t i = 0; i < PM_COUNT(rows) * PM_COUNT(tokens); i++) {
         uint64_t m = rows[i / PM_COUNT(tokens)], n = tokens[i % PM_COUNT(tokens)];
         fixture_rows made = fixture_random_rows(f, format, m, K, 1, 1);
-        pm_product product = {sizeof product, .x = {input}, .n = n, .flags = flags};
+        pm_product product = {sizeof product, .x.buffer = input, .n = n, .flags = flags};
         product.weight = fixture_weight(f, &made.desc, &made.source, NULL);
         product.y.buffer = fixture_buffer(f, NULL, sizeof(float) * n * m);
         memcpy(results, multiply(f, &product), sizeof(float) * n * m);

@@ -53,6 +53,24 @@ INLINE void transpose_square(floats *square) {
     }
 }
 
+#define OWN_SHORT_TRANSPOSE transpose_shorts
+
+INLINE void transpose_shorts(words *square) {
+    __m256i twos[LANES], fours[LANES];
+    EACH (i, 4) {
+        twos[i] = _mm256_unpacklo_epi16((__m256i)square[2 * i], (__m256i)square[2 * i + 1]);
+        twos[4 + i] = _mm256_unpackhi_epi16((__m256i)square[2 * i], (__m256i)square[2 * i + 1]);
+    }
+    EACH (i, 4) {
+        fours[i / 2 * 4 + i % 2] = _mm256_unpacklo_epi32(twos[2 * i], twos[2 * i + 1]);
+        fours[i / 2 * 4 + i % 2 + 2] = _mm256_unpackhi_epi32(twos[2 * i], twos[2 * i + 1]);
+    }
+    EACH (i, 4) {
+        square[2 * i] = (words)_mm256_unpacklo_epi64(fours[2 * i], fours[2 * i + 1]);
+        square[2 * i + 1] = (words)_mm256_unpackhi_epi64(fours[2 * i], fours[2 * i + 1]);
+    }
+}
+
 INLINE words look_up(const uint8_t *table, words codes) {
     __m256i entries = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)table));
     return (words)_mm256_shuffle_epi8(entries, (__m256i)codes);

@@ -5,6 +5,7 @@
 
 #include "backends/cpu/kernels/dots.h"
 #include "backends/cpu/kernels/finish.h"
+#include "backends/cpu/kernels/lone_token.h"
 
 INLINE void add_column(size_t tokens, pm_dtype type, const void *w, const char *const *x,
                        size_t column, floats (*sums)[BAND_VECTORS]) {
@@ -47,43 +48,10 @@ APART void float_vector(const pm_tile_product *product) {
 #undef MULTIPLY
 }
 
-#ifdef OWN_TRANSPOSE
-/* One token needs no panel, and its additions hide behind the transposing. */
-INLINE void multiply_squares(pm_dtype type, const pm_tile_product *product, const char *x) {
-    floats sums[BAND_VECTORS] = {0};
-    square_reader reader;
-    start_squares(product, &reader);
-    /* The second vector's rows lag, or rows a multiple of 4 KiB apart would overfill a cache's set.
-     */
-    enum { LAG = PM_LINE_BYTES / 2 };
-    size_t columns = product->plan->columns;
-    for (size_t lead = 0; lead < columns + LAG * (BAND_VECTORS - 1); lead += LANES) {
-        EACH (v, BAND_VECTORS) {
-            size_t column = lead - v * LAG;
-            if (column >= columns) continue;
-            floats square[LANES];
-            read_square(type, product, &reader, column, v, square);
-            EACH (i, LANES)
-                sums[v] = multiply_add(
-                    square[i], (floats)repeat_from(x + (column + i) * sizeof(float)), sums[v]);
-        }
-    }
-    EACH (v, BAND_VECTORS)
-        store_floats(*product->sums + v * LANES, load_floats(*product->sums + v * LANES) + sums[v]);
-}
-#endif
-
 APART void float_panel(const pm_tile_product *product) {
     _Alignas(PM_LINE_BYTES) tile_column panel[PM_TILE_COLUMNS];
     tile_row spare[FLOAT_TOKENS];
-#ifdef OWN_TRANSPOSE
-    if (!product->packed && product->tokens == 1 && product->plan->columns % LANES == 0) {
-#define MULTIPLY(type) multiply_squares(type, product, token_floats(product, 0, *spare))
-        FOR_TYPE(product, MULTIPLY);
-#undef MULTIPLY
-        return;
-    }
-#endif
+    if (!product->packed && product->tokens == 1 && multiply_lone_token(product)) return;
     expand_floats(product, panel);
     fetcher fetch = start_fetching(product, pm_divide_up(product->tokens, FLOAT_TOKENS));
 #define MULTIPLY(size, first) multiply_columns(size, PM_F32, product, &fetch, panel, first, spare)

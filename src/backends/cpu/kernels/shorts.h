@@ -64,9 +64,9 @@ INLINE void round_pair(pm_dtype type, const uint8_t *first, const uint8_t *secon
             (words)multiply_add(load_typed(type, second, v * LANES), inverses[v], rounder));
 }
 
-/* It is two sweeps. A NaN or an infinity is its row's largest size, and spoils the step. */
-INLINE void expand_to_shorts(pm_dtype type, const pm_tile_product *product, fetcher *fetch,
-                             short_panel *restrict panel) {
+/* One sweep. A NaN or an infinity is its row's largest size, and spoils the step. */
+INLINE void find_steps(pm_dtype type, const pm_tile_product *product, fetcher *fetch, floats *steps,
+                       floats *inverses) {
     const uint8_t *w = product->w;
     size_t columns = product->plan->columns, whole = columns - columns % SHORT_STRETCH;
     size_t size = PM_TILE_ROWS * pm_dtype_size(type);
@@ -77,12 +77,20 @@ INLINE void expand_to_shorts(pm_dtype type, const pm_tile_product *product, fetc
     }
     ROLLED for (size_t column = whole; column < columns; column++)
         note_sizes(type, w + column * size, most);
-    floats inverses[BAND_VECTORS];
     EACH (v, BAND_VECTORS) {
-        panel->steps[v] =
-            load_typed(type, most, v * LANES) * (1.0f / LARGEST_WEIGHT) + SMALLEST_STEP;
-        inverses[v] = 1 / panel->steps[v];
+        steps[v] = load_typed(type, most, v * LANES) * (1.0f / LARGEST_WEIGHT) + SMALLEST_STEP;
+        inverses[v] = 1 / steps[v];
     }
+}
+
+/* Two sweeps. */
+INLINE void expand_to_shorts(pm_dtype type, const pm_tile_product *product, fetcher *fetch,
+                             short_panel *restrict panel) {
+    const uint8_t *w = product->w;
+    size_t columns = product->plan->columns, whole = columns - columns % SHORT_STRETCH;
+    size_t size = PM_TILE_ROWS * pm_dtype_size(type);
+    floats inverses[BAND_VECTORS];
+    find_steps(type, product, fetch, panel->steps, inverses);
     for (size_t column = 0; column < whole; column += SHORT_STRETCH) {
         keep_fetching(fetch, PM_CHUNK_COLUMNS / SHORT_STRETCH);
         EACH (i, SHORT_STRETCH / 2)
@@ -106,6 +114,13 @@ INLINE void add_pair(size_t tokens, const short_panel *panel, const pm_shorts *x
     }
 }
 
+INLINE void add_to_sums(const words *own, const floats *steps, float scale, float *sums) {
+    EACH (v, BAND_VECTORS)
+        store_floats(sums + v * LANES,
+                     multiply_add(to_floats(own[v]) * steps[v], repeat_float(scale),
+                                  load_floats(sums + v * LANES)));
+}
+
 INLINE void multiply_shorts(size_t tokens, const pm_tile_product *product, const short_panel *panel,
                             fetcher *fetch, size_t first) {
     enum { STRETCHES = TILE_PAIRS / SHORT_STRETCH };
@@ -121,15 +136,36 @@ INLINE void multiply_shorts(size_t tokens, const pm_tile_product *product, const
         EACH (i, SHORT_STRETCH) add_pair(tokens, panel, x, pair + i, sums);
     }
     ROLLED for (; pair < pairs; pair++) add_pair(tokens, panel, x, pair, sums);
-    EACH (t, tokens)
-        EACH (v, BAND_VECTORS) {
-            float *sum = product->sums[first + t] + v * LANES;
-            store_floats(sum, multiply_add(to_floats(sums[t][v]) * panel->steps[v],
-                                           repeat_float(x[t].scale), load_floats(sum)));
+    EACH (t, tokens) add_to_sums(sums[t], panel->steps, x[t].scale, product->sums[first + t]);
+}
+
+/* One token uses each pair as soon as it is rounded, and needs no panel. */
+INLINE void round_and_multiply(pm_dtype type, const pm_tile_product *product) {
+    const pm_shorts *x = (const pm_shorts *)product->rounded;
+    size_t size = PM_TILE_ROWS * pm_dtype_size(type), columns = product->plan->columns;
+    fetcher fetch = start_fetching(product, 2);
+    floats steps[BAND_VECTORS], inverses[BAND_VECTORS];
+    find_steps(type, product, &fetch, steps, inverses);
+    words sums[BAND_VECTORS] = {0};
+    for (size_t column = 0; column < columns; column += SHORT_STRETCH) {
+        keep_fetching(&fetch, PM_CHUNK_COLUMNS / SHORT_STRETCH);
+        EACH (i, SHORT_STRETCH / 2) {
+            const uint8_t *first = product->w + (column + 2 * i) * size;
+            words pair[BAND_VECTORS], value = repeat_from(x->codes + column + 2 * i);
+            round_pair(type, first, first + size, inverses, pair);
+            EACH (v, BAND_VECTORS) sums[v] += MULTIPLY_HALVES(pair[v], value);
         }
+    }
+    add_to_sums(sums, steps, x->scale, *product->sums);
 }
 
 APART void shorts_panel(const pm_tile_product *product) {
+    if (product->tokens == 1 && product->plan->columns % SHORT_STRETCH == 0) {
+#define MULTIPLY(type) round_and_multiply(type, product)
+        FOR_TYPE(product, MULTIPLY);
+#undef MULTIPLY
+        return;
+    }
     short_panel panel;
     fetcher fetch = start_fetching(product, 2 + pm_divide_up(product->tokens, SHORT_TOKENS));
 #define EXPAND(type) expand_to_shorts(type, product, &fetch, &panel)

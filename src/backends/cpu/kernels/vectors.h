@@ -7,6 +7,7 @@
  *     FLOAT_TOKENS
  *
  * OWN_TRANSPOSE may name a function that transposes LANES vectors of floats in place.
+ * OWN_SHORT_TRANSPOSE then does so for the two squares of 16-bit numbers in such vectors' halves.
  * PM_DOT_PAIRS also needs MULTIPLY_HALVES, which adds the products of a lane's two 16-bit halves.
  */
 #ifndef PM_BACKENDS_CPU_KERNELS_VECTORS_H
