@@ -9,15 +9,11 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from compiler import compile_library
 from ggml_api import Type, call, floats, folder, graph_on, load_plugin, plugin
 
 HERE = Path(__file__).parent
 FAILED, ALLOCATION_FAILED = -1, -2
-
-
-def compile_library(output, *arguments, source=None):
-    command = ["cc", "-shared", "-fPIC", "-D_GNU_SOURCE", "-o", output, *arguments]
-    subprocess.run(command, input=source, text=True, check=True)
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from pathlib import Path
 
 import models
 import pytest
+from compiler import compile_library
 from ggml_api import Type, folder, plugin
 from huggingface_hub import hf_hub_download
 
@@ -17,6 +18,15 @@ ARCHITECTURES = ["llama", "qwen2", "qwen3", "qwen3moe"]
 MOST_DIVERGENCE = 2e-3
 GPU = {"PACKMUL_DEVICE": "vulkan", "PACKMUL_DISABLE": "matrix"}
 CPU = {"PACKMUL_DEVICE": "cpu"}
+
+
+@pytest.fixture(scope="module", autouse=True)
+def direct_log(tmp_path_factory):
+    library = tmp_path_factory.mktemp("log") / "direct_log.so"
+    compile_library(library, Path(__file__).with_name("direct_log.c"))
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("LD_PRELOAD", str(library))
+        yield
 
 
 def llama(program, *arguments, **environment):
@@ -57,11 +67,15 @@ def perplexity(model, *arguments, **environment):
 
 
 def loaded(device):
-    return {"LD_PRELOAD": str(plugin()), "PACKMUL_PROFILE": "1", **device}
+    return {
+        "LD_PRELOAD": f"{os.environ['LD_PRELOAD']}:{plugin()}",
+        "PACKMUL_PROFILE": "1",
+        **device,
+    }
 
 
 def profile_of(output):
-    """The names in its first column. The plug-in's own output may be mixed with llama.cpp's log."""
+    """The names in its first column."""
     assert "packmul profile of" in output
     return set(re.findall(r"^(\S.*?)  +\d.*%  \S.*$", output, re.MULTILINE))
 
