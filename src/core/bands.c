@@ -9,6 +9,9 @@
 enum {
     /* Hundreds of a large model's bands for the threads to share, and one transfer of a few ms. */
     STRETCH_BYTES = 32 << 20,
+    /* Staged bands are copied on while a cache still holds them, and take few fresh pages. */
+    STAGED_BYTES_A_THREAD = 2 << 20,
+    FEWEST_BANDS_A_THREAD = 4,
     BAND_ALIGNMENT = 16 /* what a layout may rely on */
 };
 
@@ -46,14 +49,20 @@ static uint64_t bands_before(const pm_weight *weight, const pm_part *part, uint6
     return earlier + (partly ? pm_divide_up(in_part, PM_TILE_ROWS) : in_part / PM_TILE_ROWS);
 }
 
+static uint64_t bands_at_a_time(const pm_weight *weight, bool staged) {
+    uint64_t most = pm_max(STRETCH_BYTES / weight->band_bytes, 1);
+    uint64_t each = pm_max(STAGED_BYTES_A_THREAD / weight->band_bytes, FEWEST_BANDS_A_THREAD);
+    return staged ? pm_min(most, each * weight->context->settings.threads) : most;
+}
+
 static pm_status walk_part(const pm_weight *weight, const pm_part *part, pm_rows wanted,
                            pm_stretch_fn visit, void *user, pm_error *error) {
     uint64_t first = bands_before(weight, part, wanted.first, false);
     uint64_t end = bands_before(weight, part, wanted.end, true);
     if (first >= end) return PM_OK;
-    uint64_t most = pm_min(end - first, pm_max(STRETCH_BYTES / weight->band_bytes, 1));
     unsigned char *own = part->memory->host, *staging = NULL;
     bool staged = !own || (uintptr_t)own % BAND_ALIGNMENT != 0;
+    uint64_t most = pm_min(end - first, bands_at_a_time(weight, staged));
     if (staged) {
         staging = aligned_alloc(BAND_ALIGNMENT, most * weight->band_bytes);
         if (!staging) return PM_NO_MEMORY(error, "staging a weight");
