@@ -147,13 +147,12 @@ static void a_large_weight_is_staged_in_pieces(void **state) {
     assert_in_range(spy.largest_transfer, 1, STAGING);
 
     seen = (watcher){.stop_at_call = 1};
-    ASSERT_FAILS(f, pm_weight_create(f->context, &desc, &source, &options, &weight, &f->error),
-                 PM_ERROR_CANCELLED, "cancelled after");
+    pm_status status = pm_weight_create(f->context, &desc, &source, &options, &weight, &f->error);
     assert_true(!weight && seen.calls == 1);
     assert_in_range(seen.done, 1, STAGING / sizeof(float[K]));
     char words[64];
     snprintf(words, sizeof words, "cancelled after %d of 1100 rows", (int)seen.done);
-    assert_non_null(strstr(f->error.message, words));
+    ASSERT_FAILS(f, status, PM_ERROR_CANCELLED, words);
 }
 
 static void a_tensor_loads_from_a_file(void **state) {
