@@ -9,17 +9,24 @@ import sys
 from pathlib import Path
 from typing import NoReturn
 
-from rattler import Gateway, VirtualPackage, VirtualPackageOverrides, install, solve
+from rattler import Client, Gateway, VirtualPackage, VirtualPackageOverrides, install, solve
 
 
 async def create(prefix: Path, cache: Path, specs: list[str]) -> None:
+    client = Client.default_client()  # It retries after transient errors.
     records = await solve(
         ["conda-forge"],
         specs,
-        gateway=Gateway(cache_dir=cache / "repodata"),
+        gateway=Gateway(cache_dir=cache / "repodata", client=client),
         virtual_packages=VirtualPackage.detect(VirtualPackageOverrides.from_env()),
     )
-    await install(records, prefix, cache_dir=cache / "packages", show_progress=sys.stderr.isatty())
+    await install(
+        records,
+        prefix,
+        cache_dir=cache / "packages",
+        client=client,
+        show_progress=sys.stderr.isatty(),
+    )
 
 
 def leave(status: int) -> NoReturn:

@@ -10,7 +10,7 @@ import atexit, os
 from unittest.mock import Mock
 
 atexit.register(os.abort)
-Gateway = VirtualPackage = VirtualPackageOverrides = Mock()
+Client = Gateway = VirtualPackage = VirtualPackageOverrides = Mock()
 
 async def solve(channels, specs, **options):
     if "missing" in specs:
