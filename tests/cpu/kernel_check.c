@@ -20,7 +20,7 @@ typedef struct trial {
     data_kind data;
     pm_dtype x_type;
     size_t tokens;
-    pm_tile tile;
+    pm_tile tile, neighbour; /* which goes before it in a wide kernel */
     float w[PM_TILE_ROWS][PM_TILE_COLUMNS], x[TOKENS][PM_TILE_COLUMNS];
     float offsets[PM_TILE_ROWS][PM_TILE_COLUMNS];
     uint64_t seed;
@@ -125,6 +125,45 @@ static bool is_right(const trial *t, pm_band_sums *sums, size_t rows, bool round
     return true;
 }
 
+/* The trial's band goes last, as it may lack rows. Each band must get the plain kernel's bits. */
+static void run_wide(trial *t, pm_kernel kernel, pm_tile_product product) {
+    const pm_wide_kernel *wide = &t->kernels->wide[kernel];
+    if (!wide->bands) return;
+    size_t last = wide->bands - 1, tokens = product.tokens;
+    size_t apart = product.packed ? t->plan.bytes + 24 : PM_TILE_ROWS * product.row_bytes;
+    size_t own = product.packed ? t->plan.bytes : product.rows * product.row_bytes;
+    uint8_t *w = allocate(last * apart + own);
+    pm_band_sums *got = allocate(wide->bands * tokens * sizeof *got);
+    pm_band_sums *want = allocate(wide->bands * tokens * sizeof *want);
+    memcpy(w + last * apart, product.w, own);
+    memcpy(want + last * tokens, product.sums, tokens * sizeof *want);
+    size_t rows = last * PM_TILE_ROWS + product.rows;
+    for (size_t band = 0; band < last; band++) {
+        uint8_t *at = w + band * apart;
+        if (product.packed) pm_cpu_layout.pack(&t->scheme, t->plan.columns, 0, &t->neighbour, at);
+        for (size_t row = 0; row < PM_TILE_ROWS && !product.packed; row++)
+            memcpy(at + row * product.row_bytes, t->neighbour.rows[row].words, product.row_bytes);
+        for (size_t i = 0; i < tokens; i++) /* sums that earlier tiles left */
+            got[band * tokens + i][i] = want[band * tokens + i][i] = next_float(t);
+        product.w = at;
+        product.rows = PM_TILE_ROWS;
+        product.sums = want + band * tokens;
+        t->kernels->multiply[kernel](&product);
+    }
+    product.w = w;
+    product.band_bytes = apart;
+    product.rows = rows;
+    product.sums = got;
+    wide->multiply(&product);
+    for (size_t row = 0; row < rows; row++)
+        for (size_t token = 0; token < tokens; token++) {
+            size_t at = row / PM_TILE_ROWS * tokens + token;
+            if (got[at][row % PM_TILE_ROWS] != want[at][row % PM_TILE_ROWS])
+                fault(t, "differs when wide", kernel);
+        }
+    free(w), free(got), free(want);
+}
+
 static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_band_sums *sums) {
     bool rounds = kernel <= PM_KERNEL_INTEGER_PANEL;
     pm_cpu_form form = rounds ? t->form : pm_cpu_form_of(&t->scheme, PM_DOT_SIGNED);
@@ -139,6 +178,7 @@ static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_b
     product.sums = sums;
     t->kernels->multiply[kernel](&product);
     if (!is_right(t, sums, product.rows, rounds)) fault(t, "is wrong", kernel);
+    run_wide(t, kernel, product);
     free(rounded);
 }
 
@@ -174,6 +214,7 @@ static void run_shorts(trial *t, pm_tile_product product) {
         if (!(fabs(sums[i / PM_TILE_ROWS][i % PM_TILE_ROWS] - sum) <= sizes * largest))
             fault(t, "is wrong", PM_KERNEL_SHORT_PANEL);
     }
+    run_wide(t, PM_KERNEL_SHORT_PANEL, product);
     pm_band_sums alone = {0};
     product.tokens = 1;
     product.sums = &alone;
@@ -207,6 +248,7 @@ static void run_unpacked(trial *t, pm_tile_product product) {
 static void run_trial(trial *t) {
     size_t columns = t->plan.columns;
     for (size_t row = 0; row < PM_TILE_ROWS; row++) {
+        make_strip(t, &t->neighbour.rows[row]);
         make_strip(t, &t->tile.rows[row]);
         pm_strip_values(&t->scheme, &t->tile.rows[row], t->plan.columns, t->w[row]);
         for (uint32_t i = 0; i < columns; i++)

@@ -80,12 +80,14 @@ typedef struct pm_row_fetch {
 
 typedef float pm_band_sums[PM_TILE_ROWS];
 
-/* One tile times some tokens, to be added to their sums. */
+/* One tile times some tokens, to be added to their sums. A wide kernel takes that tile of several
+ * bands, and its sums are [band][token]. */
 typedef struct pm_tile_product {
     const pm_cpu_form *form;
     const pm_tile_plan *plan;
     size_t whole_tiles; /* for PM_KERNEL_FLOAT_DOTS: more tiles, before that of `plan` */
     const uint8_t *w;
+    size_t band_bytes;
     pm_fetch fetch;
     size_t row_bytes; /* if w is not packed */
     pm_row_fetch row_fetch;
@@ -117,6 +119,14 @@ typedef enum pm_kernel {
 
 enum { PM_MOST_DOTS_TILES = 16 };
 
+/* Where one vector holds a whole band, loading an activation takes as long as multiplying by it. A
+ * wide kernel shares each load among several bands, and gives the bits of the plain one. */
+typedef struct pm_wide_kernel {
+    void (*multiply)(const pm_tile_product *product);
+    size_t bands;
+    double speedup; /* of its multiplications, for the cost model */
+} pm_wide_kernel;
+
 typedef struct pm_cpu_kernels {
     pm_dot_kind dot;
     double integer_macs, float_macs; /* that one instruction does, for the cost model */
@@ -125,6 +135,7 @@ typedef struct pm_cpu_kernels {
                   pm_rounded *rounded);
     void (*round_to_shorts)(pm_dtype type, const char *x, size_t columns, pm_shorts *rounded);
     void (*multiply[PM_KERNELS])(const pm_tile_product *product);
+    pm_wide_kernel wide[PM_KERNELS]; /* zero where there is none */
     /* Applies the scheme's factor, the bias and the epilogue to one band, and stores it. */
     void (*finish)(const pm_job *job, const pm_token_rows *token, size_t first_row,
                    const float *sums);

@@ -44,17 +44,19 @@ static pm_fetch tile_after(const pm_cpu_product *product, pass part, const uint8
     return (pm_fetch){.at = at, .end = at + pm_cpu_plan_of(product, next)->bytes};
 }
 
-/* What one band's kernel fetches of the next tiles. Memory delivers several streams faster than
- * one, so in a whole pass each kernel fetches a part of every band's tile. */
-static pm_fetch share_fetch(const pm_cpu_product *product, pass part, size_t band, pm_fetch first) {
+/* What the kernel of `count` bands fetches of the next tiles. Memory delivers several streams
+ * faster than one, so in a whole pass each kernel fetches a part of every band's tile. */
+static pm_fetch share_fetch(const pm_cpu_product *product, pass part, size_t band, size_t count,
+                            pm_fetch first) {
     size_t index = band - part.first_band, apart = product->band_bytes;
-    if (part.end_band - part.first_band != PM_FETCH_LINES)
+    size_t bands = part.end_band - part.first_band;
+    if (bands != PM_FETCH_LINES && count == 1)
         return (pm_fetch){first.at + index * apart, first.end + index * apart,
                           PM_FETCH_LINES * PM_LINE_BYTES, PM_LINE_BYTES};
     size_t lines = pm_divide_up(first.end - first.at, PM_LINE_BYTES);
-    return (pm_fetch){first.at + lines * index / PM_FETCH_LINES * PM_LINE_BYTES,
-                      first.at + lines * (index + 1) / PM_FETCH_LINES * PM_LINE_BYTES,
-                      PM_LINE_BYTES, apart};
+    return (pm_fetch){first.at + lines * index / bands * PM_LINE_BYTES,
+                      first.at + lines * (index + count) / bands * PM_LINE_BYTES, PM_LINE_BYTES,
+                      apart};
 }
 
 /* Rows are fetched whole, a pass ahead, as memory delivers short stretches slowly. If the L2 cache
@@ -84,10 +86,12 @@ static void add_tiles(const pm_cpu_product *product, const block_rows *rows, pas
     pm_kernel kernel = product->method.kernel;
     if (kernel == PM_KERNEL_INTEGER_PANEL && block.count < PM_FEWEST_PANEL_TOKENS)
         kernel = PM_KERNEL_INTEGER_VECTOR;
+    const pm_wide_kernel *wide = &product->kernels->wide[kernel];
     const uint8_t *matrix = (const uint8_t *)pm_matrix_at(&job->w, block.matrix);
     size_t tile_bytes = product->whole_tile.bytes / (job->w.packed ? 1 : PM_TILE_ROWS);
     size_t together = kernel == PM_KERNEL_FLOAT_DOTS ? PM_MOST_DOTS_TILES : 1;
     pm_tile_product step = {.form = &product->form,
+                            .band_bytes = product->band_bytes,
                             .row_bytes = job->w.row_bytes,
                             .packed = job->w.packed,
                             .tokens = block.count,
@@ -100,12 +104,13 @@ static void add_tiles(const pm_cpu_product *product, const block_rows *rows, pas
         if (product->rounded_size) step.rounded = pm_cpu_rounded_at(product, block, tile, 0);
         if (!job->w.packed) step.row_fetch = rows_after(product, tile, tile_bytes);
         pm_fetch next = tile_after(product, part, matrix, tile);
-        for (size_t band = part.first_band; band < part.end_band; band++) {
+        for (size_t band = part.first_band, count; band < part.end_band; band += count) {
+            count = wide->bands && band + wide->bands <= part.end_band ? wide->bands : 1;
             step.w = matrix + band * product->band_bytes + tile * tile_bytes;
-            step.fetch = share_fetch(product, part, band, next);
-            step.rows = pm_min(PM_TILE_ROWS, job->m - band * PM_TILE_ROWS);
+            step.fetch = share_fetch(product, part, band, count, next);
+            step.rows = pm_min(count * PM_TILE_ROWS, job->m - band * PM_TILE_ROWS);
             step.sums = part.sums + (band - part.first_band) * block.count;
-            product->kernels->multiply[kernel](&step);
+            (count > 1 ? wide->multiply : product->kernels->multiply[kernel])(&step);
         }
     }
 }

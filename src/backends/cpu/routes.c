@@ -63,6 +63,9 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
     pm_cpu_form form = pm_cpu_product_form(device, method, job);
     if (!pm_cpu_can_round(&form, job->k)) return "k ends in too few columns to round x in strands";
     price each = price_of(pm_kernels_of(device), method->kernel, &form, job);
+    const pm_wide_kernel *wide = &pm_kernels_of(device)->wide[method->kernel];
+    if (wide->bands && fmin(bands, method->pass_bands) >= (double)wide->bands)
+        each.item /= wide->speedup;
     const double rounding_ops = 2.5;
     *work =
         (pm_work){.memory_bytes = matrices * matrix_bytes,

@@ -4,17 +4,25 @@
 #if defined(__AVX2__) && defined(__FMA__) && defined(__F16C__)
 #define DOT_KIND PM_DOT_PAIRS
 #define MULTIPLY_HALVES(a, b) ((words)_mm256_madd_epi16((__m256i)(a), (__m256i)(b)))
+#define LARGER_SHORTS(a, b) ((ints)_mm256_max_epi16((__m256i)(a), (__m256i)(b)))
+#define SHORT_TOKENS 4
 
 #include "backends/cpu/kernels/avx.h"
 #include "backends/cpu/kernels/floats.h"
+#include "backends/cpu/kernels/round_shorts.h"
 #include "backends/cpu/kernels/runs.h"
-#include "backends/cpu/kernels/shorts.h"
 
 INLINE words dot(words sum, words w, words x) {
     __m256i total = _mm256_add_epi16((__m256i)sum, _mm256_maddubs_epi16((__m256i)w, (__m256i)x));
     /* Or the compiler would do all the multiplications first, and run out of registers. */
     __asm__("" : "+x"(total));
     return (words)total;
+}
+
+INLINE words dot_halves(words sum, words w, words x) {
+    sum += MULTIPLY_HALVES(w, x);
+    __asm__("" : "+x"(sum)); /* as in dot() */
+    return sum;
 }
 
 static void round_any(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,

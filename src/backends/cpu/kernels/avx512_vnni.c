@@ -1,16 +1,38 @@
-/* AVX-512 with BW, VL and VNNI. One vector is a whole band. */
+/* AVX-512 with BW, VL and VNNI. One vector is a whole band, so the panels are multiplied two bands
+ * at a time. For floats in a single band, AVX2's kernels are as fast and stay. */
 #include "backends/cpu/kernels.h"
 
 #if defined(__AVX512VNNI__) && defined(__AVX512BW__) || defined(PM_EMULATED)
 #define LANES 16
 #define DOT_KIND PM_DOT_UNSIGNED
 #define INTEGER_TOKENS 8
-#define FLOAT_TOKENS 8
+#define FLOAT_TOKENS 12
+#define SHORT_TOKENS 12
+#define WIDE_BANDS 2
+#define WIDE_TOKENS 6
+
+#include "backends/cpu/kernels/vectors.h"
+
+#include <immintrin.h>
+
+#define OWN_TRANSPOSE transpose_square
+
+/* Each perfect shuffle moves one bit of an element's row to its column, and one the other way. */
+INLINE void transpose_square(floats *square) {
+    const words low = {0, 16, 1, 17, 2, 18, 3, 19, 4, 20, 5, 21, 6, 22, 7, 23};
+    EACH (round, 4) {
+        floats shuffled[LANES];
+        EACH (i, LANES) {
+            __m512i places = (__m512i)(low + (uint32_t)(i % 2 * LANES / 2));
+            shuffled[i] = _mm512_permutex2var_ps(square[i / 2], places, square[i / 2 + LANES / 2]);
+        }
+        EACH (i, LANES) square[i] = shuffled[i];
+    }
+}
 
 #include "backends/cpu/kernels/floats.h"
 #include "backends/cpu/kernels/integers.h"
-
-#include <immintrin.h>
+#include "backends/cpu/kernels/shorts.h"
 
 INLINE words load_bytes(const void *at) { return (words)_mm512_cvtepu8_epi32(_mm_loadu_si128(at)); }
 
@@ -33,9 +55,19 @@ INLINE words dot(words sum, words w, words x) {
     return (words)_mm512_dpbusd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
 }
 
+INLINE words join_halves(words low, words high) {
+    return (words)_mm512_mask_blend_epi16(0xaaaaaaaa, (__m512i)low, (__m512i)(high << 16));
+}
+
+INLINE words dot_halves(words sum, words w, words x) {
+    return (words)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)w, (__m512i)x);
+}
+
 bool pm_install_avx512_vnni(pm_cpu_kernels *kernels) {
-    install_integers(kernels, 40);
-    install_floats(kernels, 12);
+    install_integers(kernels, 24);
+    kernels->wide[PM_KERNEL_INTEGER_PANEL] = (pm_wide_kernel){wide_integer_panel, WIDE_BANDS, 1.8};
+    kernels->wide[PM_KERNEL_SHORT_PANEL] = (pm_wide_kernel){wide_shorts_panel, WIDE_BANDS, 1.7};
+    kernels->wide[PM_KERNEL_FLOAT_PANEL] = (pm_wide_kernel){wide_float_panel, WIDE_BANDS, 1.55};
     return true;
 }
 #else

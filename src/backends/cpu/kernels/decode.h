@@ -54,6 +54,15 @@ typedef struct tile_scales {
     floats outer[BAND_VECTORS];
 } tile_scales;
 
+/* `levels` has an element for each band that the vectors are counted through. */
+INLINE words scale_at(const tile_scales *levels, size_t group, size_t vector) {
+    return levels[vector / BAND_VECTORS].scales[group * BAND_VECTORS + vector % BAND_VECTORS];
+}
+
+INLINE floats offset_at(const tile_scales *levels, size_t group, size_t vector) {
+    return levels[vector / BAND_VECTORS].offsets[group * BAND_VECTORS + vector % BAND_VECTORS];
+}
+
 /* Vector `index` of an array of scales or offsets. */
 INLINE words load_scales(pm_scale_kind kind, const uint8_t *array, size_t index) {
     size_t first = index * LANES;

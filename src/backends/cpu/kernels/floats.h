@@ -7,35 +7,39 @@
 #include "backends/cpu/kernels/finish.h"
 #include "backends/cpu/kernels/lone_token.h"
 
-INLINE void add_column(size_t tokens, pm_dtype type, const void *w, const char *const *x,
-                       size_t column, floats (*sums)[BAND_VECTORS]) {
-    floats weights[BAND_VECTORS];
-    EACH (v, BAND_VECTORS) weights[v] = load_typed(type, w, column * PM_TILE_ROWS + v * LANES);
+INLINE void add_column(bool wide, size_t tokens, pm_dtype type, const void *w, const char *const *x,
+                       size_t column, floats (*sums)[MOST_VECTORS]) {
+    floats weights[MOST_VECTORS];
+    EACH (v, vectors_of(wide)) {
+        size_t line = v / BAND_VECTORS * PM_TILE_COLUMNS + column;
+        weights[v] = load_typed(type, w, line * PM_TILE_ROWS + v % BAND_VECTORS * LANES);
+    }
     EACH (t, tokens) {
         floats value = (floats)repeat_from(x[t] + column * sizeof(float));
-        EACH (v, BAND_VECTORS) sums[t][v] = multiply_add(weights[v], value, sums[t][v]);
+        EACH (v, vectors_of(wide)) sums[t][v] = multiply_add(weights[v], value, sums[t][v]);
     }
 }
 
-/* `w` is [column][16 rows]. */
-INLINE void multiply_columns(size_t tokens, pm_dtype type, const pm_tile_product *product,
-                             fetcher *fetch, const void *w, size_t first, tile_row *spare) {
+/* `w` is [band][column][16 rows]. */
+INLINE void multiply_columns(bool wide, size_t tokens, pm_dtype type,
+                             const pm_tile_product *product, fetcher *fetch, const void *w,
+                             size_t first, tile_row *spare) {
     enum { STRETCH = 8 };
     const char *x[FLOAT_TOKENS];
-    floats sums[FLOAT_TOKENS][BAND_VECTORS];
+    floats sums[FLOAT_TOKENS][MOST_VECTORS];
     EACH (t, tokens) {
         x[t] = token_floats(product, first + t, spare[t]);
-        EACH (v, BAND_VECTORS) sums[t][v] = (floats){0};
+        EACH (v, vectors_of(wide)) sums[t][v] = (floats){0};
     }
     size_t column = 0, columns = product->plan->columns;
     for (; column + STRETCH <= columns; column += STRETCH) {
         keep_fetching(fetch, PM_CHUNK_COLUMNS / STRETCH);
-        EACH (i, STRETCH) add_column(tokens, type, w, x, column + i, sums);
+        EACH (i, STRETCH) add_column(wide, tokens, type, w, x, column + i, sums);
     }
-    ROLLED for (; column < columns; column++) add_column(tokens, type, w, x, column, sums);
+    ROLLED for (; column < columns; column++) add_column(wide, tokens, type, w, x, column, sums);
     EACH (t, tokens)
-        EACH (v, BAND_VECTORS) {
-            float *sum = product->sums[first + t] + v * LANES;
+        EACH (v, vectors_of(wide)) {
+            float *sum = sums_at(product, product->sums + first + t, v);
             store_floats(sum, load_floats(sum) + sums[t][v]);
         }
 }
@@ -43,21 +47,30 @@ INLINE void multiply_columns(size_t tokens, pm_dtype type, const pm_tile_product
 APART void float_vector(const pm_tile_product *product) {
     tile_row spare;
     fetcher fetch = start_fetching(product, product->tokens);
-#define MULTIPLY(type) multiply_columns(1, type, product, &fetch, product->w, token, &spare)
+#define MULTIPLY(type) multiply_columns(false, 1, type, product, &fetch, product->w, token, &spare)
     for (size_t token = 0; token < product->tokens; token++) FOR_TYPE(product, MULTIPLY);
 #undef MULTIPLY
 }
 
-APART void float_panel(const pm_tile_product *product) {
-    _Alignas(PM_LINE_BYTES) tile_column panel[PM_TILE_COLUMNS];
+INLINE void multiply_float_panel(bool wide, const pm_tile_product *product) {
+    _Alignas(PM_LINE_BYTES) tile_column panel[WIDE_BANDS * PM_TILE_COLUMNS];
     tile_row spare[FLOAT_TOKENS];
-    if (!product->packed && product->tokens == 1 && multiply_lone_token(product)) return;
-    expand_floats(product, panel);
+    pm_tile_product own;
+    EACH (band, bands_of(wide))
+        expand_floats(band_of(product, band, &own), panel + band * PM_TILE_COLUMNS);
     fetcher fetch = start_fetching(product, pm_divide_up(product->tokens, FLOAT_TOKENS));
-#define MULTIPLY(size, first) multiply_columns(size, PM_F32, product, &fetch, panel, first, spare)
+#define MULTIPLY(size, first)                                                                      \
+    multiply_columns(wide, size, PM_F32, product, &fetch, panel, first, spare)
     FOR_GROUPS(product->tokens, 1, FLOAT_TOKENS, MULTIPLY)
 #undef MULTIPLY
 }
+
+APART void float_panel(const pm_tile_product *product) {
+    if (!product->packed && product->tokens == 1 && multiply_lone_token(product)) return;
+    multiply_float_panel(false, product);
+}
+
+APART void wide_float_panel(const pm_tile_product *product) { multiply_float_panel(true, product); }
 
 INLINE void install_floats(pm_cpu_kernels *kernels, double macs) {
     kernels->float_macs = macs;

@@ -13,11 +13,11 @@ enum { FLIPS = DOT_KIND == PM_DOT_SIGNED }; /* NOLINT(misc-redundant-expression)
 /* What a kernel is specialized for. */
 typedef struct variant {
     uint32_t bits; /* or FROM_PANEL */
-    bool table, in_runs, two_levels, short_segments, unbiased;
+    bool table, in_runs, two_levels, short_segments, unbiased, wide;
     size_t tokens;
 } variant;
 
-typedef words token_words[BAND_VECTORS];
+typedef words token_words[MOST_VECTORS];
 
 INLINE const pm_rounded *token_at(variant is, const uint8_t *rounded, size_t token) {
     return (const pm_rounded *)(rounded + token * pm_rounded_size(is.in_runs));
@@ -34,8 +34,10 @@ INLINE void dot_panel(variant is, const words *panel, const uint8_t *rounded, si
     EACH (i, steps) {
         EACH (t, is.tokens) {
             words x = repeat_from(token_at(is, rounded, t)->codes + (step + i) * PM_STEP_COLUMNS);
-            EACH (v, BAND_VECTORS)
-                dots[t][v] = dot(dots[t][v], panel[(step + i) * BAND_VECTORS + v], x);
+            EACH (v, vectors_of(is.wide)) {
+                const words *band = panel + v / BAND_VECTORS * PANEL_VECTORS;
+                dots[t][v] = dot(dots[t][v], band[(step + i) * BAND_VECTORS + v % BAND_VECTORS], x);
+            }
         }
     }
 }
@@ -66,41 +68,42 @@ INLINE words add_segment(variant is, words total, words sum, words scale, float 
     return (words)multiply_add(to_floats(sum), (floats)scale * x_scale, (floats)total);
 }
 
-typedef floats band_floats[BAND_VECTORS];
+typedef floats token_sums[MOST_VECTORS];
 
-INLINE void add_offset(variant is, const floats *offsets, const uint8_t *rounded, size_t segment,
-                       band_floats *sums) {
+INLINE void add_offset(variant is, const tile_scales *levels, size_t group, const uint8_t *rounded,
+                       size_t segment, token_sums *sums) {
     EACH (t, is.tokens) {
         floats x = repeat_float(token_at(is, rounded, t)->totals[segment]);
-        EACH (v, BAND_VECTORS) sums[t][v] = multiply_add(offsets[v], x, sums[t][v]);
+        EACH (v, vectors_of(is.wide))
+            sums[t][v] = multiply_add(offset_at(levels, group, v), x, sums[t][v]);
     }
 }
 
 INLINE void add_offsets(variant is, const pm_tile_product *product, const tile_scales *levels,
                         const uint8_t *rounded, pm_band_sums *sums) {
-    band_floats held[INTEGER_TOKENS];
+    token_sums held[INTEGER_TOKENS];
     EACH (t, is.tokens)
-        EACH (v, BAND_VECTORS) held[t][v] = load_floats(sums[t] + v * LANES);
+        EACH (v, vectors_of(is.wide)) held[t][v] = load_floats(sums_at(product, sums + t, v));
     size_t segments = product->plan->chunks * (is.short_segments ? 2 : 1);
-    ROLLED for (size_t s = 0; s < segments; s++) add_offset(
-        is, levels->offsets + (s >> product->form->group_shift) * BAND_VECTORS, rounded, s, held);
+    ROLLED for (size_t s = 0; s < segments; s++)
+        add_offset(is, levels, s >> product->form->group_shift, rounded, s, held);
     EACH (t, is.tokens)
-        EACH (v, BAND_VECTORS) store_floats(sums[t] + v * LANES, held[t][v]);
+        EACH (v, vectors_of(is.wide)) store_floats(sums_at(product, sums + t, v), held[t][v]);
 }
 
 INLINE void start_segment(variant is, const uint8_t *rounded, size_t segment, token_words *dots) {
     EACH (t, is.tokens) {
         words start =
             is.unbiased ? (words){0} : repeat_from(&token_at(is, rounded, t)->starts[segment]);
-        EACH (v, BAND_VECTORS) dots[t][v] = start;
+        EACH (v, vectors_of(is.wide)) dots[t][v] = start;
     }
 }
 
-INLINE void end_segment(variant is, const words *scales, const uint8_t *rounded, size_t segment,
-                        token_words *dots, token_words *totals) {
+INLINE void end_segment(variant is, const tile_scales *levels, size_t group, const uint8_t *rounded,
+                        size_t segment, token_words *dots, token_words *totals) {
     EACH (t, is.tokens)
-        EACH (v, BAND_VECTORS)
-            totals[t][v] = add_segment(is, totals[t][v], dots[t][v], scales[v],
+        EACH (v, vectors_of(is.wide))
+            totals[t][v] = add_segment(is, totals[t][v], dots[t][v], scale_at(levels, group, v),
                                        token_at(is, rounded, t)->scales[segment]);
 }
 
@@ -111,7 +114,7 @@ INLINE void add_packed(variant is, const pm_tile_product *product, const tile_sc
     const uint8_t *codes = product->w + product->plan->codes;
     const int8_t *x = token_at(is, rounded, 0)->codes;
     token_words dots;
-    band_floats held;
+    token_sums held;
     EACH (v, BAND_VECTORS) held[v] = load_floats(sums + v * LANES);
     for (size_t chunk = 0, s = 0; chunk < product->plan->chunks; chunk++) {
         keep_fetching(fetch, 1);
@@ -119,9 +122,9 @@ INLINE void add_packed(variant is, const pm_tile_product *product, const tile_sc
             if (half == 0 || is.short_segments) start_segment(is, rounded, s, &dots);
             dot_packed(is, form, codes, half, x, dots);
             if (half == 0 && !is.short_segments) continue;
-            size_t group = (s >> form->group_shift) * BAND_VECTORS;
-            end_segment(is, levels->scales + group, rounded, s, &dots, totals);
-            if (form->scheme.has_offset) add_offset(is, levels->offsets + group, rounded, s, &held);
+            size_t group = s >> form->group_shift;
+            end_segment(is, levels, group, rounded, s, &dots, totals);
+            if (form->scheme.has_offset) add_offset(is, levels, group, rounded, s, &held);
             s++;
         }
         codes += is.bits * PM_LINE_BYTES;
@@ -148,9 +151,10 @@ INLINE void add_panel(variant is, const pm_tile_product *product, const tile_sca
         fetch_tokens(is, rounded, s, PM_TILE_COLUMNS / PM_STEP_COLUMNS / steps);
         start_segment(is, rounded, s, dots);
         dot_panel(is, panel, rounded, s * steps, steps, dots);
-        /* The totals stay in memory, where they take no register from the far busier dots. */
-        __asm__ volatile("" : "+r"(totals) : : "memory");
-        end_segment(is, levels->scales + (s >> shift) * BAND_VECTORS, rounded, s, dots, totals);
+        /* The totals stay in memory, where they take no register from the far busier dots. A wide
+         * kernel has room for both. */
+        if (!is.wide) __asm__ volatile("" : "+r"(totals) : : "memory");
+        end_segment(is, levels, s >> shift, rounded, s, dots, totals);
     }
 }
 
@@ -161,7 +165,7 @@ INLINE void multiply_tokens(variant is, const pm_tile_product *product, const ti
     pm_band_sums *sums = product->sums + first;
     token_words totals[INTEGER_TOKENS];
     EACH (t, is.tokens)
-        EACH (v, BAND_VECTORS) totals[t][v] = (words){0};
+        EACH (v, vectors_of(is.wide)) totals[t][v] = (words){0};
     if (is.bits == FROM_PANEL) {
         if (product->form->scheme.has_offset) add_offsets(is, product, levels, rounded, sums);
         add_panel(is, product, levels, fetch, panel, rounded, totals);
@@ -169,14 +173,15 @@ INLINE void multiply_tokens(variant is, const pm_tile_product *product, const ti
         add_packed(is, product, levels, fetch, rounded, *sums, totals);
     }
     EACH (t, is.tokens)
-        EACH (v, BAND_VECTORS) {
-            floats sum = load_floats(sums[t] + v * LANES);
+        EACH (v, vectors_of(is.wide)) {
+            float *at = sums_at(product, sums + t, v);
+            floats sum = load_floats(at), outer = levels[v / BAND_VECTORS].outer[v % BAND_VECTORS];
             if (is.two_levels)
                 sum = multiply_add(to_floats(totals[t][v]),
-                                   levels->outer[v] * token_at(is, rounded, t)->scales[0], sum);
+                                   outer * token_at(is, rounded, t)->scales[0], sum);
             else
                 sum += (floats)totals[t][v];
-            store_floats(sums[t] + v * LANES, sum);
+            store_floats(at, sum);
         }
 }
 
@@ -210,27 +215,40 @@ INLINE void multiply_panel(variant is, const pm_tile_product *product, const til
                            fetcher fetch, const words *panel){
 #define MULTIPLY(size, first)                                                                      \
     (is.tokens = (size), multiply_tokens(is, product, levels, &fetch, panel, first))
-    FOR_GROUPS(product->tokens, 1, INTEGER_TOKENS, MULTIPLY)
+    FOR_GROUPS(product->tokens, 1, (is.wide ? WIDE_TOKENS : INTEGER_TOKENS), MULTIPLY)
 #undef MULTIPLY
 }
 
-APART void integer_panel(const pm_tile_product *product) {
-    tile_scales levels;
-    words panel[PANEL_VECTORS];
-    decode_scales(product, &levels);
-    fetcher fetch = start_fetching(product, 1 + pm_divide_up(product->tokens, INTEGER_TOKENS));
-    fetch = expand_codes(product, fetch, panel);
-    arrange_panel(panel, product->plan->chunks);
+INLINE void expand_and_multiply(bool wide, const pm_tile_product *product) {
+    _Alignas(PM_LINE_BYTES) tile_scales levels[WIDE_BANDS];
+    words panel[WIDE_BANDS * PANEL_VECTORS];
+    size_t bands = bands_of(wide);
+    fetcher fetch = start_fetching(
+        product, bands + pm_divide_up(product->tokens, wide ? WIDE_TOKENS : INTEGER_TOKENS));
+    ROLLED for (size_t band = 0; band < bands; band++) {
+        pm_tile_product spare;
+        const pm_tile_product *own = band_of(product, band, &spare);
+        decode_scales(own, levels + band);
+        fetch = expand_codes(own, fetch, panel + band * PANEL_VECTORS);
+        arrange_panel(panel + band * PANEL_VECTORS, product->plan->chunks);
+    }
     variant is = variant_of(product->form);
 #define MULTIPLY(...)                                                                              \
-    (is.short_segments ? multiply_panel((variant){.short_segments = true, __VA_ARGS__}, product,   \
-                                        &levels, fetch, panel)                                     \
-                       : multiply_panel((variant){__VA_ARGS__}, product, &levels, fetch, panel))
+    (is.short_segments                                                                             \
+         ? multiply_panel((variant){.short_segments = true, .wide = wide, __VA_ARGS__}, product,   \
+                          levels, fetch, panel)                                                    \
+         : multiply_panel((variant){.wide = wide, __VA_ARGS__}, product, levels, fetch, panel))
     if (IN_PAIRS && is.two_levels && product->form->bias == 0)
         MULTIPLY(.two_levels = true, .unbiased = true); /* which saves an addition there */
     else
         is.two_levels ? MULTIPLY(.two_levels = true) : MULTIPLY(.two_levels = false);
 #undef MULTIPLY
+}
+
+APART void integer_panel(const pm_tile_product *product) { expand_and_multiply(false, product); }
+
+APART void wide_integer_panel(const pm_tile_product *product) {
+    expand_and_multiply(true, product);
 }
 
 INLINE void install_integers(pm_cpu_kernels *kernels, double macs) {

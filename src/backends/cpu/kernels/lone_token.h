@@ -5,7 +5,7 @@
 
 #include "backends/cpu/kernels/dots.h"
 
-#ifdef OWN_TRANSPOSE
+#ifdef OWN_SHORT_TRANSPOSE
 INLINE void multiply_squares(pm_dtype type, const pm_tile_product *product, const char *x,
                              floats *sums) {
     square_reader reader;

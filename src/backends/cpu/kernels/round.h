@@ -4,22 +4,38 @@
 
 #include "backends/cpu/kernels/vectors.h"
 
-/* Returns the scale. Sizes are compared as integers, so that a NaN wins and spoils the scale. */
-INLINE float round_block(const char *x, size_t columns, words *codes) {
+/* Sizes are compared as integers, so that a NaN wins and spoils the scale. */
+INLINE int32_t largest_size(const char *x, size_t columns) {
     ints most = {0};
     for (size_t i = 0; i < columns; i += LANES)
         most = larger(most, size_of(load_typed(PM_F32, x, i)));
-    int32_t top = largest_lane(most);
-    float largest = pm_f32_from_bits((uint32_t)top);
-    /* Lifting a tiny block keeps its reciprocal finite. */
-    float lift = largest < 0x1p-64f ? 0x1p64f : 1, inverse = top ? INT8_MAX / (largest * lift) : 0;
+    return largest_lane(most);
+}
+
+/* Rounds a tile in blocks of this many columns. Each stage is done for all blocks before the next,
+ * as a block alone would wait for its own reduction and division. */
+INLINE void round_blocks(const char *x, size_t columns, float *scales, words *codes) {
+    size_t blocks = PM_TILE_COLUMNS / columns, vectors = columns / LANES;
+    int32_t tops[PM_STRIP_GROUPS];
+    float lifts[PM_STRIP_GROUPS], inverses[PM_STRIP_GROUPS];
+    for (size_t b = 0; b < blocks; b++)
+        tops[b] = largest_size(x + b * columns * sizeof(float), columns);
+    for (size_t b = 0; b < blocks; b++) {
+        float largest = pm_f32_from_bits((uint32_t)tops[b]);
+        /* Lifting a tiny block keeps its reciprocal finite. */
+        lifts[b] = largest < 0x1p-64f ? 0x1p64f : 1;
+        inverses[b] = tops[b] ? INT8_MAX / (largest * lifts[b]) : 0;
+        scales[b] = largest * (1.0f / INT8_MAX);
+    }
     /* The last place of this number is worth 1, so adding it rounds. */
     const float rounder = 0x1.8p23f;
-    for (size_t i = 0; i < columns / LANES; i++) {
-        words bits = (words)(load_typed(PM_F32, x, i * LANES) * lift * inverse + rounder);
-        codes[i] = (words)((ints)(bits << 24) >> 24); /* a byte, even for a NaN */
+    for (size_t b = 0; b < blocks; b++) {
+        for (size_t i = 0; i < vectors; i++) {
+            floats value = load_typed(PM_F32, x, b * columns + i * LANES);
+            words bits = (words)(value * lifts[b] * inverses[b] + rounder);
+            *codes++ = (words)((ints)(bits << 24) >> 24); /* a byte, even for a NaN */
+        }
     }
-    return largest * (1.0f / INT8_MAX);
 }
 
 typedef int32_t four_ints __attribute__((vector_size(PM_STEP_COLUMNS * sizeof(int32_t))));
@@ -48,11 +64,12 @@ INLINE void round_segments(const pm_cpu_form *form, const char *x, size_t segmen
                            pm_rounded *out) {
     words codes[PM_TILE_COLUMNS / LANES];
     size_t count = PM_TILE_COLUMNS / segment, vectors = segment / LANES;
-    float shared = form->two_levels ? round_block(x, PM_TILE_COLUMNS, codes) : 0;
-    for (size_t i = 0; i < count; i++)
-        out->scales[i] = form->two_levels ? shared
-                                          : round_block(x + i * segment * sizeof(float), segment,
-                                                        codes + i * vectors);
+    if (form->two_levels) {
+        round_blocks(x, PM_TILE_COLUMNS, out->scales, codes);
+        for (size_t i = 1; i < count; i++) out->scales[i] = out->scales[0];
+    } else {
+        round_blocks(x, segment, out->scales, codes);
+    }
     for (size_t i = 0; i < count; i++) sum_segment(form, codes + i * vectors, segment, i, out);
     const int32_t *plain = (const int32_t *)codes;
     for (size_t i = 0; i < PM_TILE_COLUMNS; i++) out->codes[i] = (int8_t)plain[i];

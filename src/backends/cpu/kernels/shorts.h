@@ -4,55 +4,44 @@
 #ifndef PM_BACKENDS_CPU_KERNELS_SHORTS_H
 #define PM_BACKENDS_CPU_KERNELS_SHORTS_H
 
-#include "backends/cpu/kernels/avx.h"
 #include "backends/cpu/kernels/expand.h"
-#include "backends/cpu/kernels/round.h"
 
 enum {
     LARGEST_WEIGHT = 8191,
     LARGEST_SIZES = 262000, /* of a token's codes together, to which rounding adds up to 128 */
-    SHORT_TOKENS = 4,
-    SHORT_STRETCH = 8, /* columns or pairs from one fetch to the next */
+    SHORT_STRETCH = 8,      /* columns or pairs from one fetch to the next */
     TILE_PAIRS = PM_TILE_COLUMNS / 2
 };
 
 /* Below it, a step's reciprocal would not be finite. */
 #define SMALLEST_STEP 0x1p-126f
 
-APART void round_to_shorts(pm_dtype type, const char *x, size_t columns, pm_shorts *out) {
-    _Alignas(VECTOR_BYTES) float padded[PM_TILE_COLUMNS];
-    x = whole_tile(type, x, columns, padded);
-    ints most = {0};
-    floats shares = {0};
-    for (size_t i = 0; i < PM_TILE_COLUMNS; i += LANES) {
-        ints size = size_of(load_typed(PM_F32, x, i));
-        most = larger(most, size);
-        shares = multiply_add((floats)size, repeat_float(1.0f / LARGEST_SIZES), shares);
-    }
-    float step = SMALLEST_STEP;
-    EACH (i, LANES) step += shares[i];
-    float for_largest = pm_f32_from_bits((uint32_t)largest_lane(most)) * (1.0f / INT16_MAX);
-    out->scale = for_largest > step ? for_largest : step;
-    float inverse = 1 / out->scale;
-    for (size_t i = 0; i < PM_TILE_COLUMNS; i += 2 * LANES) {
-        __m256i low = _mm256_cvtps_epi32(load_typed(PM_F32, x, i) * inverse);
-        __m256i high = _mm256_cvtps_epi32(load_typed(PM_F32, x, i + LANES) * inverse);
-        store_floats(out->codes + i,
-                     (floats)_mm256_permute4x64_epi64(_mm256_packs_epi32(low, high), 0xd8));
-    }
-}
+/* The set's file defines SHORT_TOKENS and these. The first takes each lane's low 16 bits. */
+INLINE words join_halves(words low, words high);
+/* Adds the products of each lane's two halves. */
+INLINE words dot_halves(words sum, words w, words x);
 
 typedef struct short_panel {
     words pairs[TILE_PAIRS][BAND_VECTORS]; /* two columns in each lane */
     floats steps[BAND_VECTORS];
 } short_panel;
 
+/* LARGER_SHORTS is for a set whose vector is a column of 16-bit floats. It need not widen them. */
 INLINE void note_sizes(pm_dtype type, const uint8_t *column, ints *most) {
-    if (type == PM_F32)
-        EACH (v, BAND_VECTORS)
-            most[v] = larger(most[v], size_of(load_typed(type, column, v * LANES)));
-    else
-        *most = (ints)_mm256_max_epi16((__m256i)*most, (__m256i)(load_words(column) & 0x7fff7fff));
+#ifdef LARGER_SHORTS
+    if (type != PM_F32) {
+        *most = LARGER_SHORTS(*most, load_words(column) & 0x7fff7fff);
+        return;
+    }
+#endif
+    EACH (v, BAND_VECTORS) most[v] = larger(most[v], size_of(load_typed(type, column, v * LANES)));
+}
+
+INLINE floats noted_sizes(pm_dtype type, const ints *most, size_t vector) {
+#ifndef LARGER_SHORTS
+    type = PM_F32;
+#endif
+    return load_typed(type, most, vector * LANES);
 }
 
 INLINE void round_pair(pm_dtype type, const uint8_t *first, const uint8_t *second,
@@ -78,7 +67,7 @@ INLINE void find_steps(pm_dtype type, const pm_tile_product *product, fetcher *f
     ROLLED for (size_t column = whole; column < columns; column++)
         note_sizes(type, w + column * size, most);
     EACH (v, BAND_VECTORS) {
-        steps[v] = load_typed(type, most, v * LANES) * (1.0f / LARGEST_WEIGHT) + SMALLEST_STEP;
+        steps[v] = noted_sizes(type, most, v) * (1.0f / LARGEST_WEIGHT) + SMALLEST_STEP;
         inverses[v] = 1 / steps[v];
     }
 }
@@ -103,14 +92,13 @@ INLINE void expand_to_shorts(pm_dtype type, const pm_tile_product *product, fetc
                    panel->pairs[column / 2]);
 }
 
-INLINE void add_pair(size_t tokens, const short_panel *panel, const pm_shorts *x, size_t pair,
-                     words (*sums)[BAND_VECTORS]) {
+INLINE void add_pair(bool wide, size_t tokens, const short_panel *panel, const pm_shorts *x,
+                     size_t pair, words (*sums)[MOST_VECTORS]) {
     EACH (t, tokens) {
         words value = repeat_from(x[t].codes + 2 * pair);
-        EACH (v, BAND_VECTORS) {
-            sums[t][v] += MULTIPLY_HALVES(panel->pairs[pair][v], value);
-            __asm__("" : "+x"(sums[t][v])); /* as in dot() */
-        }
+        EACH (v, vectors_of(wide))
+            sums[t][v] = dot_halves(sums[t][v],
+                                    panel[v / BAND_VECTORS].pairs[pair][v % BAND_VECTORS], value);
     }
 }
 
@@ -121,22 +109,25 @@ INLINE void add_to_sums(const words *own, const floats *steps, float scale, floa
                                   load_floats(sums + v * LANES)));
 }
 
-INLINE void multiply_shorts(size_t tokens, const pm_tile_product *product, const short_panel *panel,
-                            fetcher *fetch, size_t first) {
+INLINE void multiply_shorts(bool wide, size_t tokens, const pm_tile_product *product,
+                            const short_panel *panel, fetcher *fetch, size_t first) {
     enum { STRETCHES = TILE_PAIRS / SHORT_STRETCH };
     const pm_shorts *x = (const pm_shorts *)product->rounded + first;
-    words sums[SHORT_TOKENS][BAND_VECTORS];
+    words sums[SHORT_TOKENS][MOST_VECTORS];
     EACH (t, tokens)
-        EACH (v, BAND_VECTORS) sums[t][v] = (words){0};
+        EACH (v, vectors_of(wide)) sums[t][v] = (words){0};
     size_t pair = 0, pairs = pm_divide_up(product->plan->columns, 2),
            share = tokens * sizeof *x / STRETCHES;
     for (; pair + SHORT_STRETCH <= pairs; pair += SHORT_STRETCH) {
         keep_fetching(fetch, STRETCHES / PM_TILE_CHUNKS);
         fetch_lines(x + tokens, pair / SHORT_STRETCH * share, pm_divide_up(share, PM_LINE_BYTES));
-        EACH (i, SHORT_STRETCH) add_pair(tokens, panel, x, pair + i, sums);
+        EACH (i, SHORT_STRETCH) add_pair(wide, tokens, panel, x, pair + i, sums);
     }
-    ROLLED for (; pair < pairs; pair++) add_pair(tokens, panel, x, pair, sums);
-    EACH (t, tokens) add_to_sums(sums[t], panel->steps, x[t].scale, product->sums[first + t]);
+    ROLLED for (; pair < pairs; pair++) add_pair(wide, tokens, panel, x, pair, sums);
+    EACH (t, tokens)
+        EACH (band, bands_of(wide))
+            add_to_sums(sums[t] + band * BAND_VECTORS, panel[band].steps, x[t].scale,
+                        sums_at(product, product->sums + first + t, band * BAND_VECTORS));
 }
 
 /* One token uses each pair as soon as it is rounded, and needs no panel. */
@@ -153,27 +144,37 @@ INLINE void round_and_multiply(pm_dtype type, const pm_tile_product *product) {
             const uint8_t *first = product->w + (column + 2 * i) * size;
             words pair[BAND_VECTORS], value = repeat_from(x->codes + column + 2 * i);
             round_pair(type, first, first + size, inverses, pair);
-            EACH (v, BAND_VECTORS) sums[v] += MULTIPLY_HALVES(pair[v], value);
+            EACH (v, BAND_VECTORS) sums[v] = dot_halves(sums[v], pair[v], value);
         }
     }
     add_to_sums(sums, steps, x->scale, *product->sums);
 }
 
-APART void shorts_panel(const pm_tile_product *product) {
-    if (product->tokens == 1 && product->plan->columns % SHORT_STRETCH == 0) {
-#define MULTIPLY(type) round_and_multiply(type, product)
-        FOR_TYPE(product, MULTIPLY);
-#undef MULTIPLY
-        return;
-    }
-    short_panel panel;
-    fetcher fetch = start_fetching(product, 2 + pm_divide_up(product->tokens, SHORT_TOKENS));
-#define EXPAND(type) expand_to_shorts(type, product, &fetch, &panel)
-    FOR_TYPE(product, EXPAND);
+INLINE void multiply_short_panel(bool wide, const pm_tile_product *product) {
+    short_panel panel[WIDE_BANDS];
+    pm_tile_product own;
+    size_t bands = bands_of(wide);
+    fetcher fetch =
+        start_fetching(product, 2 * bands + pm_divide_up(product->tokens, SHORT_TOKENS));
+#define EXPAND(type) expand_to_shorts(type, band_of(product, band, &own), &fetch, panel + band)
+    ROLLED for (size_t band = 0; band < bands; band++) FOR_TYPE(product, EXPAND);
 #undef EXPAND
-#define MULTIPLY(size, first) multiply_shorts(size, product, &panel, &fetch, first)
+#define MULTIPLY(size, first) multiply_shorts(wide, size, product, panel, &fetch, first)
     FOR_GROUPS(product->tokens, 1, SHORT_TOKENS, MULTIPLY)
 #undef MULTIPLY
+}
+
+APART void shorts_panel(const pm_tile_product *product) {
+#define MULTIPLY(type) round_and_multiply(type, product)
+    if (product->tokens == 1 && product->plan->columns % SHORT_STRETCH == 0)
+        FOR_TYPE(product, MULTIPLY);
+    else
+        multiply_short_panel(false, product);
+#undef MULTIPLY
+}
+
+APART void wide_shorts_panel(const pm_tile_product *product) {
+    multiply_short_panel(true, product);
 }
 
 #endif

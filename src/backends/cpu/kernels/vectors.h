@@ -6,8 +6,11 @@
  *     INTEGER_TOKENS   tokens whose sums fit in the registers together
  *     FLOAT_TOKENS
  *
+ * A set with wide kernels also defines their WIDE_BANDS and WIDE_TOKENS. That many tokens' integer
+ * sums and totals fit in the registers. FLOAT_TOKENS and SHORT_TOKENS then count for those bands.
+ *
  * OWN_TRANSPOSE may name a function that transposes LANES vectors of floats in place.
- * OWN_SHORT_TRANSPOSE then does so for the two squares of 16-bit numbers in such vectors' halves.
+ * OWN_SHORT_TRANSPOSE may then do so for the two squares of 16-bit numbers in such vectors' halves.
  * PM_DOT_PAIRS also needs MULTIPLY_HALVES, which adds the products of a lane's two 16-bit halves.
  */
 #ifndef PM_BACKENDS_CPU_KERNELS_VECTORS_H
@@ -33,7 +36,13 @@
 #define ROLLED _Pragma("GCC unroll 1")
 #define EACH(index, count) UNROLLED for (size_t index = 0; (index) < (count); (index)++)
 
+#ifndef WIDE_BANDS
+#define WIDE_BANDS 1
+#define WIDE_TOKENS INTEGER_TOKENS
+#endif
+
 enum { VECTOR_BYTES = 4 * LANES, BAND_VECTORS = PM_TILE_ROWS / LANES };
+enum { MOST_VECTORS = WIDE_BANDS * BAND_VECTORS };
 enum { IN_PAIRS = DOT_KIND == PM_DOT_PAIRS }; /* NOLINT(misc-redundant-expression) */
 
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
@@ -91,6 +100,25 @@ APART void widen_row(pm_dtype type, const void *row, size_t columns, float *valu
     for (size_t i = 0; i < whole; i += LANES) store_floats(values + i, load_typed(type, row, i));
     if (whole < columns) store_floats(values + whole, (floats){0});
     for (size_t i = whole; i < columns; i++) values[i] = pm_load_float(type, row, i);
+}
+
+/* A kernel counts its vectors through all its bands. */
+INLINE size_t bands_of(bool wide) { return wide ? WIDE_BANDS : 1; }
+INLINE size_t vectors_of(bool wide) { return bands_of(wide) * BAND_VECTORS; }
+
+/* `token` is that token's sums in the first band. */
+INLINE float *sums_at(const pm_tile_product *product, pm_band_sums *token, size_t vector) {
+    return token[vector / BAND_VECTORS * product->tokens] + vector % BAND_VECTORS * LANES;
+}
+
+/* A wide kernel's product from this band on: in place, or else in `spare`. */
+INLINE const pm_tile_product *band_of(const pm_tile_product *product, size_t band,
+                                      pm_tile_product *spare) {
+    if (band == 0) return product;
+    *spare = *product;
+    spare->w += band * product->band_bytes;
+    spare->rows -= band * PM_TILE_ROWS;
+    return spare;
 }
 
 /* Tokens go through a tile in groups of `most`, and the rest in groups of four or fewer. If `least`
