@@ -28,10 +28,6 @@ INLINE int32_t largest_lane(ints values) {
     return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_srli_epi64(most, 32)));
 }
 
-INLINE words join_halves(words low, words high) {
-    return (words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
-}
-
 /* Four vectors, within each of their halves. */
 INLINE void transpose_halves(const floats *in, floats *out) {
     __m256 low[] = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])};

@@ -19,6 +19,10 @@ INLINE words dot(words sum, words w, words x) {
     return (words)total;
 }
 
+INLINE words join_halves(words low, words high) {
+    return (words)_mm256_blend_epi16((__m256i)low, (__m256i)(high << 16), 0xaa);
+}
+
 INLINE words dot_halves(words sum, words w, words x) {
     sum += MULTIPLY_HALVES(w, x);
     __asm__("" : "+x"(sum)); /* as in dot() */

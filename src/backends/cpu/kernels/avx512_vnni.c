@@ -1,5 +1,5 @@
 /* AVX-512 with BW, VL and VNNI. One vector is a whole band, so the panels are multiplied two bands
- * at a time. For floats in a single band, AVX2's kernels are as fast and stay. */
+ * at a time. Floats in a single band are bound by loads or by memory, and keep AVX2's kernels. */
 #include "backends/cpu/kernels.h"
 
 #if defined(__AVX512VNNI__) && defined(__AVX512BW__) || defined(PM_EMULATED)

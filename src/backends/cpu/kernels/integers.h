@@ -17,6 +17,9 @@ typedef struct variant {
     size_t tokens;
 } variant;
 
+/* NOLINTNEXTLINE(bugprone-branch-clone): they are alike in a set with no wide kernels */
+INLINE size_t most_tokens(bool wide) { return wide ? WIDE_TOKENS : INTEGER_TOKENS; }
+
 typedef words token_words[MOST_VECTORS];
 
 INLINE const pm_rounded *token_at(variant is, const uint8_t *rounded, size_t token) {
@@ -215,7 +218,7 @@ INLINE void multiply_panel(variant is, const pm_tile_product *product, const til
                            fetcher fetch, const words *panel){
 #define MULTIPLY(size, first)                                                                      \
     (is.tokens = (size), multiply_tokens(is, product, levels, &fetch, panel, first))
-    FOR_GROUPS(product->tokens, 1, (is.wide ? WIDE_TOKENS : INTEGER_TOKENS), MULTIPLY)
+    FOR_GROUPS(product->tokens, 1, most_tokens(is.wide), MULTIPLY)
 #undef MULTIPLY
 }
 
@@ -223,8 +226,8 @@ INLINE void expand_and_multiply(bool wide, const pm_tile_product *product) {
     _Alignas(PM_LINE_BYTES) tile_scales levels[WIDE_BANDS];
     words panel[WIDE_BANDS * PANEL_VECTORS];
     size_t bands = bands_of(wide);
-    fetcher fetch = start_fetching(
-        product, bands + pm_divide_up(product->tokens, wide ? WIDE_TOKENS : INTEGER_TOKENS));
+    fetcher fetch =
+        start_fetching(product, bands + pm_divide_up(product->tokens, most_tokens(wide)));
     ROLLED for (size_t band = 0; band < bands; band++) {
         pm_tile_product spare;
         const pm_tile_product *own = band_of(product, band, &spare);

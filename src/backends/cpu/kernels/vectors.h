@@ -103,6 +103,7 @@ APART void widen_row(pm_dtype type, const void *row, size_t columns, float *valu
 }
 
 /* A kernel counts its vectors through all its bands. */
+/* NOLINTNEXTLINE(bugprone-branch-clone): they are alike in a set with no wide kernels */
 INLINE size_t bands_of(bool wide) { return wide ? WIDE_BANDS : 1; }
 INLINE size_t vectors_of(bool wide) { return bands_of(wide) * BAND_VECTORS; }
 
