@@ -49,14 +49,15 @@ static pm_fetch tile_after(const pm_cpu_product *product, pass part, const uint8
 static pm_fetch share_fetch(const pm_cpu_product *product, pass part, size_t band, size_t count,
                             pm_fetch first) {
     size_t index = band - part.first_band, apart = product->band_bytes;
-    size_t bands = part.end_band - part.first_band;
-    if (bands != PM_FETCH_LINES && count == 1)
-        return (pm_fetch){first.at + index * apart, first.end + index * apart,
-                          PM_FETCH_LINES * PM_LINE_BYTES, PM_LINE_BYTES};
+    if (part.end_band - part.first_band != PM_FETCH_LINES) {
+        uintptr_t at = first.at + index * apart, end = first.end + index * apart;
+        return count > 1 ? (pm_fetch){at, end, PM_LINE_BYTES, apart}
+                         : (pm_fetch){at, end, PM_FETCH_LINES * PM_LINE_BYTES, PM_LINE_BYTES};
+    }
     size_t lines = pm_divide_up(first.end - first.at, PM_LINE_BYTES);
-    return (pm_fetch){first.at + lines * index / bands * PM_LINE_BYTES,
-                      first.at + lines * (index + count) / bands * PM_LINE_BYTES, PM_LINE_BYTES,
-                      apart};
+    return (pm_fetch){first.at + lines * index / PM_FETCH_LINES * PM_LINE_BYTES,
+                      first.at + lines * (index + count) / PM_FETCH_LINES * PM_LINE_BYTES,
+                      PM_LINE_BYTES, apart};
 }
 
 /* Rows are fetched whole, a pass ahead, as memory delivers short stretches slowly. If the L2 cache
