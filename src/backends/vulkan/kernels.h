@@ -14,6 +14,7 @@ typedef enum pm_vk_shader {
     PM_VK_FRAGMENT,
     PM_VK_FRAGMENT_STAGED,
     PM_VK_ROWWISE,
+    PM_VK_LIST,
     PM_VK_PREPARE,
     PM_VK_FINISH,
     PM_VK_GATHER,

@@ -106,11 +106,52 @@ static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kern
         VALUE(TABLE_COPIES) /= 2;
 }
 
+static bool can_list(const pm_vk_device *device, const pm_job *job) {
+    return job->w.count < LIST_COUNTERS && job->n * job->batch <= INT32_MAX / 1024 &&
+           device->base.limits.shared >= sizeof(uint32_t) * (LIST_COUNTERS + 1);
+}
+
+static uint32_t way_to_experts(const pm_vk_device *device, const pm_vk_tile *tile,
+                               const pm_job *job) {
+    /* Without lists, an expert that all tokens choose has its tiles computed one after another.
+     * From here on that could cost many times the dispatch that makes them. */
+    enum { TOKENS_TO_LIST = 48 };
+    if (!job->ids.memory) return EXPERTS_NONE;
+    if (tile->kernel.constants[TILE_TOKENS] == 1) return EXPERTS_BY_SLOT;
+    bool wants_lists = tile->family->prepares || job->n >= TOKENS_TO_LIST;
+    return wants_lists && can_list(device, job) ? EXPERTS_BY_LIST : EXPERTS_BY_MATRIX;
+}
+
+/* Each slot's place lies after the lists. */
+static uint64_t places_offset(const pm_vk_dispatch *listing) {
+    const pm_vk_kernel *kernel = &listing->kernel;
+    return (uint64_t)listing->arguments.m * LIST_ENTRIES * 2 * sizeof(uint32_t);
+}
+
+static void add_listing(const pm_vk_device *device, const pm_job *job, pm_vk_launch *launch) {
+    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *listing = &launch->phases[PM_VK_LISTING];
+    pm_vk_kernel *kernel = &listing->kernel;
+    kernel->shader = PM_VK_LIST;
+    VALUE(THREADS) = helper_threads(device, 1024);
+    VALUE(TILE_TOKENS) = main->kernel.constants[TILE_TOKENS];
+    /* The most come about when each expert's last list has a single slot. */
+    uint64_t slots = job->n * job->batch, last_lists = pm_min(slots, job->w.count + 1);
+    uint64_t lists = last_lists + (slots - last_lists) / VALUE(TILE_TOKENS);
+    listing->arguments = (pm_vk_arguments){.m = (uint32_t)lists,
+                                           .n = (uint32_t)job->n,
+                                           .batch = (uint32_t)job->batch,
+                                           .matrices = (uint32_t)job->w.count,
+                                           .ids_stride = (uint32_t)job->ids.row_stride};
+    launch->list_bytes =
+        pm_round_up(places_offset(listing) + slots * sizeof(uint32_t), PM_VK_SCRATCH_ALIGNMENT);
+    set_grid(listing, 1, 1, 1);
+    set_grid(main, 1, pm_divide_up(job->m, main->kernel.constants[TILE_ROWS]), lists);
+}
+
 static void set_product_grid(const pm_job *job, pm_vk_dispatch *main) {
     pm_vk_kernel *kernel = &main->kernel;
     uint64_t row_tiles = pm_divide_up(job->m, VALUE(TILE_ROWS));
-    if (!job->ids.memory || VALUE(TILE_TOKENS) == 1) {
-        VALUE(EXPERTS) = job->ids.memory ? EXPERTS_BY_SLOT : EXPERTS_NONE;
+    if (VALUE(EXPERTS) != EXPERTS_BY_MATRIX) {
         set_grid(main, pm_divide_up(job->n, VALUE(TILE_TOKENS)), row_tiles,
                  job->batch * VALUE(K_GROUPS));
         return;
@@ -120,13 +161,12 @@ static void set_product_grid(const pm_job *job, pm_vk_dispatch *main) {
     uint64_t slots = job->n * job->batch;
     uint64_t ranges = pm_max(pm_divide_up(slots, (uint64_t)SLOTS_PER_THREAD * VALUE(THREADS)),
                              slots / job->w.count / VALUE(TILE_TOKENS) / TILES_PER_RANGE);
-    VALUE(EXPERTS) = EXPERTS_BY_MATRIX;
     main->arguments.repeat = (uint32_t)pm_divide_up(slots, ranges);
     set_grid(main, pm_divide_up(slots, main->arguments.repeat), row_tiles, job->w.count + 1);
 }
 
 static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk_launch *launch) {
-    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *before = &launch->phases[PM_VK_BEFORE];
+    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *before = &launch->phases[PM_VK_PREPARING];
     pm_vk_kernel *kernel = &before->kernel;
     kernel->shader = PM_VK_PREPARE;
     VALUE(TILE_TOKENS) = main->kernel.constants[TILE_TOKENS];
@@ -142,11 +182,18 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
     VALUE(WHOLE_STEPS) = job->k % PREPARED_COLUMNS == 0 && eights <= 4 * threads;
 
     uint64_t block_words = pm_round_up(steps * PREPARED_STEP_QUADS * 4 + VALUE(TILE_TOKENS), 32);
-    uint64_t batch_words = pm_divide_up(job->n, VALUE(TILE_TOKENS)) * block_words;
     uint64_t batches = job->x.batch_stride ? job->batch : 1;
-    pm_operand prepared = {.row_stride = block_words,
-                           .batch_stride = batches > 1 ? batch_words : 0};
-    launch->prepared_bytes = 4 * batches * batch_words;
+    pm_operand prepared = {.row_stride = block_words};
+    if (launch->list_bytes) {
+        VALUE(EXPERTS) = EXPERTS_BY_LIST;
+        before->arguments.batch = (uint32_t)job->batch;
+        before->arguments.repeat = (uint32_t)(job->batch / batches);
+        launch->prepared_bytes = 4 * block_words * main->grid[2];
+    } else {
+        uint64_t batch_words = pm_divide_up(job->n, VALUE(TILE_TOKENS)) * block_words;
+        if (batches > 1) prepared.batch_stride = batch_words;
+        launch->prepared_bytes = 4 * batches * batch_words;
+    }
     VALUE(COLUMN_ORDER) = main->kernel.constants[COLUMN_ORDER];
     before->arguments.k = (uint32_t)job->k;
     VALUE(BATCHED) = batches > 1;
@@ -158,7 +205,7 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
 }
 
 static void add_reduction(const pm_vk_device *device, const pm_job *job, pm_vk_launch *launch) {
-    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *after = &launch->phases[PM_VK_AFTER];
+    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *after = &launch->phases[PM_VK_FINISHING];
     pm_vk_kernel *kernel = &after->kernel;
     kernel->shader = PM_VK_FINISH;
     VALUE(THREADS) = helper_threads(device, 128);
@@ -209,7 +256,6 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     if (family->structure == PM_VK_TILED && family->precision == PM_PRECISION_F32 &&
         job->k / VALUE(K_GROUPS) > PM_GPU_LONGEST_CHAIN)
         return "its sums would be too long to stay precise";
-    if (job->ids.memory && family->prepares) return "experts gather their own tokens";
     if (VALUE(K_GROUPS) == 1) return NULL;
     if (job->ids.memory) return "experts cannot split k across workgroups";
     if (job->m * job->n * job->batch > INT32_MAX / VALUE(K_GROUPS))
@@ -223,13 +269,19 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
     if (declined) return declined;
     pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
     main->kernel = tile->kernel;
+    uint32_t experts = main->kernel.constants[EXPERTS] = way_to_experts(device, tile, job);
+    if (experts == EXPERTS_BY_MATRIX && tile->family->prepares)
+        return "the experts or their slots are too many to list";
     set_sizes(job, main);
     set_weights(job, main);
     main->kernel.constants[COLUMN_ORDER] = column_order(tile, job);
     copy_table(device, job, &main->kernel);
     if (pm_vk_shared_bytes(&main->kernel) > device->base.limits.shared)
         return "it needs too much shared memory";
-    set_product_grid(job, main);
+    if (experts == EXPERTS_BY_LIST)
+        add_listing(device, job, launch);
+    else
+        set_product_grid(job, main);
     if (tile->family->structure == PM_VK_MATRIX) fit_ring(&main->kernel);
     if (tile->family->stages)
         main->kernel.constants[EVEN_TEAMS] = teams_are_even(&main->kernel, job->k);
@@ -281,19 +333,25 @@ static Address address_of(const pm_memory *memory, uint64_t offset) {
     return memory ? ((const pm_vk_memory *)memory)->address + offset : 0;
 }
 
-void pm_vk_launch_bind(const pm_job *job, Address prepared, Address partials,
-                       pm_vk_launch *launch) {
+void pm_vk_launch_bind(const pm_job *job, Address inputs, Address partials, pm_vk_launch *launch) {
     Address x = address_of(job->x.memory, job->x.offset);
     pm_vk_arguments *main = &launch->phases[PM_VK_MAIN].arguments, *last = main;
     main->w = address_of(job->w.memory, job->w.offset);
     main->x = x;
     main->ids = address_of(job->ids.memory, job->ids.offset);
+    pm_vk_arguments *preparing = &launch->phases[PM_VK_PREPARING].arguments;
+    if (launch->list_bytes) {
+        pm_vk_dispatch *listing = &launch->phases[PM_VK_LISTING];
+        listing->arguments.ids = main->ids;
+        listing->arguments.y = main->ids = inputs;
+        listing->arguments.extra = preparing->ids = inputs + places_offset(listing);
+    }
     if (launch->prepared_bytes) {
-        launch->phases[PM_VK_BEFORE].arguments.x = x;
-        launch->phases[PM_VK_BEFORE].arguments.y = main->x = prepared;
+        preparing->x = x;
+        preparing->y = main->x = inputs + launch->list_bytes;
     }
     if (launch->partial_bytes) {
-        last = &launch->phases[PM_VK_AFTER].arguments;
+        last = &launch->phases[PM_VK_FINISHING].arguments;
         last->x = main->y = partials;
     }
     last->y = address_of(job->y.memory, job->y.offset);

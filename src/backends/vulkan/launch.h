@@ -4,20 +4,29 @@
 
 #include "backends/vulkan/tile.h"
 
-typedef enum pm_vk_phase { PM_VK_BEFORE, PM_VK_MAIN, PM_VK_AFTER, PM_VK_PHASES } pm_vk_phase;
+typedef enum pm_vk_phase {
+    PM_VK_LISTING,
+    PM_VK_PREPARING,
+    PM_VK_MAIN,
+    PM_VK_FINISHING,
+    PM_VK_PHASES
+} pm_vk_phase;
+
+/* A cache line of any GPU. */
+enum { PM_VK_SCRATCH_ALIGNMENT = 256 };
 
 typedef struct pm_vk_launch {
     pm_vk_dispatch phases[PM_VK_PHASES];
-    uint64_t
-        prepared_bytes;     /* of scratch from the first phase to the main one; 0: no first phase */
-    uint64_t partial_bytes; /* likewise to the last phase */
+    /* The scratch that listing and preparing write, and that finishing reads. 0: no such phase. */
+    uint64_t list_bytes, prepared_bytes, partial_bytes;
 } pm_vk_launch;
 
 /* All but the addresses, so it needs no memory yet. Returns why the tile cannot compute the
  * product, or NULL. `tile` is NULL for other kinds of job. */
 const char *pm_vk_launch_plan(const pm_vk_device *device, const pm_vk_tile *tile, const pm_job *job,
                               pm_vk_launch *launch);
-void pm_vk_launch_bind(const pm_job *job, Address prepared, Address partials, pm_vk_launch *launch);
+/* `inputs` holds the lists, and then the prepared activations. */
+void pm_vk_launch_bind(const pm_job *job, Address inputs, Address partials, pm_vk_launch *launch);
 
 /* What the cost model needs. Returns why the launch is not worth having, or NULL. */
 const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile, const pm_job *job,

@@ -27,6 +27,8 @@ static const uint32_t vector_f32[] =
 #include "fragment_staged.spv.inc"
 , rowwise[] =
 #include "rowwise.spv.inc"
+, list[] =
+#include "list.spv.inc"
 , prepare[] =
 #include "prepare.spv.inc"
 , finish[] =
@@ -45,6 +47,8 @@ static const uint32_t vector_f32[] =
 #include "tiled_f32_wide.spv.inc"
 , tiled_i8_wide[] =
 #include "tiled_i8_wide.spv.inc"
+, list_wide[] =
+#include "list_wide.spv.inc"
 , finish_wide[] =
 #include "finish_wide.spv.inc"
 , gather_wide[] =
@@ -70,6 +74,7 @@ static const struct shader {
     [PM_VK_FRAGMENT] = {CODE_OF(fragment), true},
     [PM_VK_FRAGMENT_STAGED] = {CODE_OF(fragment_staged), true},
     [PM_VK_ROWWISE] = {CODE_OF(rowwise), true},
+    [PM_VK_LIST] = {CODE_OF(list), false},
     [PM_VK_PREPARE] = {CODE_OF(prepare), true},
     [PM_VK_FINISH] = {CODE_OF(finish), false},
     [PM_VK_GATHER] = {CODE_OF(gather), false},
@@ -83,6 +88,7 @@ static const struct shader wide_shaders[PM_VK_SHADER_COUNT] = {
     [PM_VK_VECTOR_I8] = {CODE_OF(vector_i8_wide), false},
     [PM_VK_TILED_F32] = {CODE_OF(tiled_f32_wide), false},
     [PM_VK_TILED_I8] = {CODE_OF(tiled_i8_wide), false},
+    [PM_VK_LIST] = {CODE_OF(list_wide), false},
     [PM_VK_FINISH] = {CODE_OF(finish_wide), false},
     [PM_VK_GATHER] = {CODE_OF(gather_wide), false},
     [PM_VK_ROUND] = {CODE_OF(round_wide), false},

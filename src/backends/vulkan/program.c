@@ -1,7 +1,8 @@
 /* Jobs as command buffers.
  *
- * Independent jobs form a wave, which runs in up to three phases with a barrier before each: all
- * preparations, all products, all reductions. Scratch memory is used anew by each call's waves. */
+ * Independent jobs form a wave, which runs in up to four phases with a barrier before each: all
+ * lists of experts' slots, all preparations, all products, all reductions. Scratch memory is used
+ * anew by each call's waves. */
 #include "backends/vulkan/launch.h"
 
 #include "backends/vulkan/interop.h"
@@ -10,8 +11,6 @@
 
 #include <stdlib.h>
 
-/* A cache line of any GPU. */
-enum { SCRATCH_ALIGNMENT = 256 };
 /* Timestamps. In a profile, the end of the wave that step i starts is at WAVE_ENDS + i. */
 enum { PROGRAM_START, PROGRAM_END, WAVE_ENDS };
 
@@ -35,15 +34,23 @@ struct pm_program {
     double submitted_at, expected_seconds; /* the estimate, and then the last run's */
 };
 
+static uint64_t input_bytes(const step *own) {
+    return pm_round_up(own->launch.list_bytes + own->launch.prepared_bytes,
+                       PM_VK_SCRATCH_ALIGNMENT);
+}
+
+static bool are_equal(const pm_vk_dispatch *a, const pm_vk_dispatch *b) {
+    return memcmp(&a->kernel, &b->kernel, sizeof a->kernel) == 0 &&
+           memcmp(a->grid, b->grid, sizeof a->grid) == 0 &&
+           memcmp(&a->arguments, &b->arguments, sizeof a->arguments) == 0;
+}
+
+/* Before their addresses are bound. */
 static bool prepare_the_same(const step *a, const step *b) {
-    const pm_vk_dispatch *first = &a->launch.phases[PM_VK_BEFORE];
-    const pm_vk_dispatch *second = &b->launch.phases[PM_VK_BEFORE];
     return a->job->x.memory == b->job->x.memory && a->job->x.offset == b->job->x.offset &&
-           memcmp(&first->kernel, &second->kernel, sizeof first->kernel) == 0 &&
-           memcmp(first->grid, second->grid, sizeof first->grid) == 0 &&
-           first->arguments.k == second->arguments.k &&
-           first->arguments.x_stride == second->arguments.x_stride &&
-           first->arguments.x_batch_stride == second->arguments.x_batch_stride;
+           a->job->ids.memory == b->job->ids.memory && a->job->ids.offset == b->job->ids.offset &&
+           are_equal(&a->launch.phases[PM_VK_LISTING], &b->launch.phases[PM_VK_LISTING]) &&
+           are_equal(&a->launch.phases[PM_VK_PREPARING], &b->launch.phases[PM_VK_PREPARING]);
 }
 
 /* An earlier step, from `first` on, that has prepared the same activations. */
@@ -52,7 +59,7 @@ static const step *find_twin(const step *first, const step *own) {
         REACH = 16
     }; /* products of one x come together, and a call may have thousands of jobs */
     for (const step *other = own; other > first && own - other < REACH; other--) {
-        if (other[-1].launch.prepared_bytes && prepare_the_same(&other[-1], own)) return &other[-1];
+        if (input_bytes(&other[-1]) && prepare_the_same(&other[-1], own)) return &other[-1];
     }
     return NULL;
 }
@@ -69,7 +76,7 @@ static uint64_t arrange(const pm_vk_device *device, pm_program *program) {
         seconds = (own->starts_submission ? 0 : seconds) + own->job->estimated_seconds;
         program->submission_count += own->starts_submission;
 
-        uint64_t prepared = pm_round_up(own->launch.prepared_bytes, SCRATCH_ALIGNMENT);
+        uint64_t prepared = input_bytes(own);
         uint64_t needed = prepared + own->launch.partial_bytes;
         bool afresh = is_first || own->job->call != first->job->call || used + needed > most ||
                       (own->job->waits && !find_twin(first, own));
@@ -81,7 +88,7 @@ static uint64_t arrange(const pm_vk_device *device, pm_program *program) {
         own->prepared_at = twin ? twin->prepared_at : used;
         own->partials_at = used + (own->prepares ? prepared : 0);
         size = pm_max(size, own->partials_at + own->launch.partial_bytes);
-        used = pm_round_up(own->partials_at + own->launch.partial_bytes, SCRATCH_ALIGNMENT);
+        used = pm_round_up(own->partials_at + own->launch.partial_bytes, PM_VK_SCRATCH_ALIGNMENT);
     }
     return size;
 }
@@ -90,9 +97,12 @@ static pm_status bind_step(pm_vk_device *device, Address scratch, step *own, pm_
     if (own->job->engine.write) return PM_OK;
     pm_vk_launch_bind(own->job, scratch + own->prepared_at, scratch + own->partials_at,
                       &own->launch);
-    bool runs[PM_VK_PHASES] = {own->prepares, true, own->launch.partial_bytes > 0};
-    const char *purposes[PM_VK_PHASES] = {
-        "preparing x", own->job->route ? own->job->route->name : "moving rows", "adding sums"};
+    bool runs[PM_VK_PHASES] = {own->prepares && own->launch.list_bytes > 0,
+                               own->prepares && own->launch.prepared_bytes > 0, true,
+                               own->launch.partial_bytes > 0};
+    const char *purposes[PM_VK_PHASES] = {"listing slots", "preparing x",
+                                          own->job->route ? own->job->route->name : "moving rows",
+                                          "adding sums"};
     for (pm_vk_phase phase = 0; phase < PM_VK_PHASES; phase++) {
         if (runs[phase])
             PM_TRY(pm_vk_pipeline_for(device, &own->launch.phases[phase].kernel, purposes[phase],

@@ -2,10 +2,10 @@
 set(shaders ${CMAKE_CURRENT_LIST_DIR}/shaders)
 pm_add_shader(packmul_objects fragment SOURCE ${shaders}/fragment.comp DEFINES STAGED=0)
 pm_add_shader(packmul_objects fragment_staged SOURCE ${shaders}/fragment.comp DEFINES STAGED=1)
-foreach(name rowwise prepare finish gather round probe)
+foreach(name rowwise list prepare finish gather round probe)
   pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/${name}.comp)
 endforeach()
-foreach(name finish gather round)
+foreach(name list finish gather round)
   pm_add_shader(packmul_objects ${name}_wide SOURCE ${shaders}/${name}.comp
                 DEFINES WIDE_ADDRESSES=1)
 endforeach()

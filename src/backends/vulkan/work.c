@@ -171,7 +171,12 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
         work->round_trips = ceil(scanned / 8) + 0.5;
         work->workgroups = fmax(main->grid[1], work->workgroups * (1 - exp(-mean)));
     }
-    if (VALUE(EXPERTS) == EXPERTS_BY_SLOT) work->round_trips = 1;
+    if (VALUE(EXPERTS) == EXPERTS_BY_LIST) {
+        tiles = main->grid[1] * matrices * expected_tiles(tokens / matrices, VALUE(TILE_TOKENS));
+        work->workgroups = tiles;
+    }
+    if (VALUE(EXPERTS) == EXPERTS_BY_SLOT || VALUE(EXPERTS) == EXPERTS_BY_LIST)
+        work->round_trips = 1;
     if (VALUE(EXPERTS) != EXPERTS_NONE) matrices *= 1 - pow(1 - 1 / matrices, tokens);
 
     double row_bytes = VALUE(W_PACKED) ? main->arguments.w_stride * 4.0 : k * VALUE(BITS) / 8;
@@ -195,10 +200,12 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     double by_shared = CORE_SHARED_BYTES / (double)pm_vk_shared_bytes(kernel);
     work->resident = fmax(1, floor(fmin(CORE_WORKGROUPS, fmin(by_threads, by_shared))));
     work->slowdown = tile->slowdown * (1 + 3 * spilt);
-    /* A pass that prepares or reduces also waits for its own loads, which is half as long again. */
-    work->passes = 1 + 1.5 * ((launch->prepared_bytes > 0) + (launch->partial_bytes > 0));
+    /* A pass beside the product also waits for its own loads, which is half as long again. */
+    work->passes = 1 + 1.5 * ((launch->list_bytes > 0) + (launch->prepared_bytes > 0) +
+                              (launch->partial_bytes > 0));
+    double x_read = 2 * (job->x.batch_stride ? x_total : x_total / (double)job->batch);
     work->side_bytes =
-        (launch->prepared_bytes > 0 ? 3 * x_total : 0) + (double)launch->partial_bytes;
-    work->scratch_bytes = launch->prepared_bytes + launch->partial_bytes;
+        (launch->prepared_bytes > 0 ? x_read + x_total : 0) + (double)launch->partial_bytes;
+    work->scratch_bytes = launch->list_bytes + launch->prepared_bytes + launch->partial_bytes;
     return NULL;
 }

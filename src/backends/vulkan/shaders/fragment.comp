@@ -209,8 +209,8 @@ void multiply_tile() {
             BF16_GAINS);
 
     if (X_PREPARED != 0) {
-        x_block = find_row(arguments.x, TYPE_F32, Token(workgroup().x, batch_index()),
-                           arguments.x_stride, arguments.x_batch_stride);
+        x_block = find_row(arguments.x, TYPE_F32, prepared_block(), arguments.x_stride,
+                           arguments.x_batch_stride);
         uint first_gain = prepared_steps(arguments.k) * PREPARED_STEP_QUADS * 4;
         token_gain =
             load_float(TYPE_F32, x_block, first_gain + gl_LocalInvocationIndex % TILE_TOKENS);

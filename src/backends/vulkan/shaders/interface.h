@@ -64,7 +64,13 @@
 #define EXPERTS_NONE 0U
 #define EXPERTS_BY_SLOT 1U   /* a workgroup takes one slot of one token */
 #define EXPERTS_BY_MATRIX 2U /* a workgroup takes one expert, and finds the slots that name it */
+#define EXPERTS_BY_LIST 3U   /* a workgroup takes one of the lists that list.comp wrote */
 #define SLOTS_PER_THREAD 32U /* with EXPERTS_BY_MATRIX: a thread notes its finds in one word */
+
+/* A list's entries have two words: first its matrix and its count, which is 0 if it is not in use,
+ * and then each slot's token and its number in the token. */
+#define LIST_ENTRIES (1U + VALUE(TILE_TOKENS))
+#define LIST_COUNTERS 1025U /* one more than the most experts that a known model has */
 
 /* The most elements of a fragment that a lane may hold: a byte each in the four ORDER constants. */
 #define MOST_ELEMENTS 16U

@@ -1,5 +1,6 @@
 // Narrows activations to f16 for the fragment kernel, in the order of interface.h. A workgroup
-// takes one token, and y is the prepared copy.
+// takes one token, and y is the prepared copy. With EXPERTS_BY_LIST a block belongs to a list, `ids`
+// is each slot's place, and the token goes to the places of `repeat` slots.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define WIDE_ADDRESSES 1
@@ -45,30 +46,43 @@ Eight load_place(Address row, uint eight, bool inside) {
     return load_x(row, first_column(run) + half_of(eight) * EIGHT_GAP, 0, inside);
 }
 
-void main() {
-    uint thread = gl_LocalInvocationIndex, token = workgroup().x % TILE_TOKENS;
-    uint steps = prepared_steps(arguments.k), eights = steps * (STEP_COLUMNS / 8);
-    uint rest = WHOLE_STEPS != 0 ? eights : thread + X_AHEAD * THREADS;
-    Address row = find_x(Token(workgroup().x, workgroup().y));
-    Address block = find_y(Token(workgroup().x / TILE_TOKENS, workgroup().y));
+uint eight_count() { return prepared_steps(arguments.k) * (STEP_COLUMNS / 8); }
 
+// The thread's first eight that it does not hold.
+uint first_unheld() {
+    return WHOLE_STEPS != 0 ? eight_count() : gl_LocalInvocationIndex + X_AHEAD * THREADS;
+}
+
+void store_token(Address row, float gain, uint place, uint batch) {
+    uint thread = gl_LocalInvocationIndex, token = place % TILE_TOKENS;
+    Address block = find_y(Token(place / TILE_TOKENS, batch));
+    OutWords4 quads = OutWords4(advance(block, 16 * (token * STEP_RUNS + place_of(thread))));
+    UNROLL for (uint i = 0; i < X_AHEAD; i++) {
+        if (thread + i * THREADS < eight_count())
+            quads.at[place_of(i * THREADS)] = narrow_eight(held[i], gain);
+    }
+    for (uint i = first_unheld(); i < eight_count(); i += THREADS)
+        quads.at[place_of(i - thread)] = narrow_eight(load_place(row, i, false), gain);
+    uint first_gain = prepared_steps(arguments.k) * PREPARED_STEP_QUADS * 4;
+    if (thread == 0) store_float(TYPE_F32, block, first_gain + token, gain);
+}
+
+void main() {
+    Address row = find_x(Token(workgroup().x, workgroup().y));
     UNROLL for (uint i = 0; i < X_AHEAD; i++)
-        held[i] = load_place(row, min(thread + i * THREADS, eights - 1), WHOLE_STEPS != 0);
+        held[i] = load_place(row, min(gl_LocalInvocationIndex + i * THREADS, eight_count() - 1),
+                             WHOLE_STEPS != 0);
+    uint slot = workgroup().x * arguments.batch + workgroup().y;
+    uint place = EXPERTS == EXPERTS_BY_LIST ? Words(arguments.ids).at[slot] : workgroup().x;
     float gain = 1;
     if (X_TYPE != TYPE_F16) {
         float peak = 0;
-        for (uint i = rest; i < eights; i += THREADS)
+        for (uint i = first_unheld(); i < eight_count(); i += THREADS)
             peak = max(peak, peak_of(load_place(row, i, false)));
         UNROLL for (uint i = 0; i < X_AHEAD; i++) peak = max(peak, peak_of(held[i]));
         gain = token_gain_for(workgroup_peak(peak));
     }
-
-    OutWords4 quads = OutWords4(advance(block, 16 * (token * STEP_RUNS + place_of(thread))));
-    UNROLL for (uint i = 0; i < X_AHEAD; i++) {
-        if (thread + i * THREADS < eights)
-            quads.at[place_of(i * THREADS)] = narrow_eight(held[i], gain);
-    }
-    for (uint i = rest; i < eights; i += THREADS)
-        quads.at[place_of(i - thread)] = narrow_eight(load_place(row, i, false), gain);
-    if (thread == 0) store_float(TYPE_F32, block, steps * PREPARED_STEP_QUADS * 4 + token, gain);
+    store_token(row, gain, place, workgroup().y);
+    for (uint i = 1; EXPERTS == EXPERTS_BY_LIST && i < arguments.repeat; i++)
+        store_token(row, gain, Words(arguments.ids).at[slot + i], 0);
 }

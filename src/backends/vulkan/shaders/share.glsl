@@ -2,6 +2,7 @@
 //
 // The grid is token tiles by row tiles by batches times K_GROUPS. With EXPERTS_BY_MATRIX it is
 // ranges of slots by row tiles by matrices, and one layer more for the slots that name no matrix.
+// With EXPERTS_BY_LIST it is one by row tiles by lists, so that the unused lists come last.
 
 uint matrix_index, first_row;
 uint tile_token_count; // from 1 to TILE_TOKENS
@@ -11,8 +12,14 @@ shared uint found_count;
 
 uint batch_index() { return BATCHED != 0 ? workgroup().z / K_GROUPS : 0; }
 
+// Of the prepared activations.
+Token prepared_block() {
+    if (EXPERTS == EXPERTS_BY_LIST) return Token(workgroup().z, 0);
+    return Token(workgroup().x, batch_index());
+}
+
 Token token_at(uint index) {
-    if (EXPERTS == EXPERTS_BY_MATRIX) return listed_slots[index];
+    if (EXPERTS >= EXPERTS_BY_MATRIX) return listed_slots[index];
     uint first = workgroup().x * (EXPERTS == EXPERTS_BY_SLOT ? 1 : TILE_TOKENS);
     return Token(first + index, batch_index());
 }
@@ -93,6 +100,17 @@ void compute_expert() {
     }
 }
 
+// Entries past the count are copied too, unused, so that no load waits for another.
+void read_list() {
+    Words2 list = Words2(advance(arguments.ids, workgroup().z, LIST_ENTRIES, 3));
+    uvec2 head = list.at[0];
+    for (uint i = gl_LocalInvocationIndex; i < TILE_TOKENS; i += THREADS)
+        listed_slots[i] = Token(list.at[1 + i].x, list.at[1 + i].y);
+    matrix_index = head.x;
+    tile_token_count = head.y;
+    barrier();
+}
+
 void main() {
     first_row = workgroup().y * TILE_ROWS;
     if (EXPERTS == EXPERTS_BY_MATRIX) {
@@ -100,7 +118,10 @@ void main() {
         compute_expert();
         return;
     }
-    if (EXPERTS == EXPERTS_BY_SLOT) {
+    if (EXPERTS == EXPERTS_BY_LIST) {
+        read_list();
+        if (tile_token_count == 0) return;
+    } else if (EXPERTS == EXPERTS_BY_SLOT) {
         tile_token_count = 1;
         matrix_index = expert_of(tile_token(0));
     } else {
