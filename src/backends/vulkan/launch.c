@@ -18,10 +18,18 @@ static bool is_aligned(const pm_job *job, const pm_operand *operand, uint64_t by
     return (operand->offset | row * size | batch * size) % bytes == 0;
 }
 
+/* As f16s they are 128 times smaller than a table's entries, too small for the exact way. */
+static bool decodes_as_e2m1(const pm_scheme *scheme, const pm_vk_kernel *kernel) {
+    static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+    return (kernel->shader == PM_VK_FRAGMENT || kernel->shader == PM_VK_FRAGMENT_STAGED) &&
+           !VALUE(EXACT) && scheme->code == PM_CODE_TABLE && scheme->bits == 4 &&
+           !scheme->has_offset && memcmp(scheme->table, doubled, sizeof doubled) == 0;
+}
+
 static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     const pm_matrices *w = &job->w;
     pm_vk_kernel *kernel = &dispatch->kernel;
-    VALUE(CODE) = w->scheme.code;
+    VALUE(CODE) = decodes_as_e2m1(&w->scheme, kernel) ? CODE_E2M1 : w->scheme.code;
     VALUE(SCALE) = w->scheme.scale;
     VALUE(BITS) = w->scheme.bits;
     VALUE(GROUP) = w->scheme.group;

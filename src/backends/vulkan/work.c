@@ -19,7 +19,9 @@ typedef struct effort {
     double registers, spare_registers; /* that it needs, and that the compiler takes if it may */
 } effort;
 
-static bool is_dense(const pm_vk_kernel *kernel) { return VALUE(CODE) >= CODE_F16; }
+static bool is_dense(const pm_vk_kernel *kernel) {
+    return VALUE(CODE) >= CODE_F16 && VALUE(CODE) <= CODE_F32;
+}
 static double x_bytes(const pm_vk_kernel *kernel) {
     return VALUE(X_PREPARED) || VALUE(X_TYPE) != TYPE_F32 ? 2 : 4;
 }
@@ -36,7 +38,9 @@ static double unpacking_ops(const pm_vk_kernel *kernel) {
     double scales = VALUE(SCALE) >= SCALE_INT8 ? 8 : VALUE(SCALE) == SCALE_F16 ? 3 : 8;
     double fields = VALUE(BITS) != low_field_bits(VALUE(BITS)) ? 22 : 0;
     return 4 + 10.0 / VALUE(W_STEPS) + scales * (1 + VALUE(HAS_OFFSET) / 2.0) + fields +
-           (VALUE(CODE) == CODE_TABLE ? 50 : 0);
+           (VALUE(CODE) == CODE_TABLE  ? 50
+            : VALUE(CODE) == CODE_E2M1 ? 24
+                                       : 0);
 }
 
 static double slot_bytes(const pm_vk_kernel *kernel) {
@@ -56,6 +60,7 @@ static double run_bytes(const pm_vk_kernel *kernel) {
 static effort vector_effort(const pm_vk_kernel *kernel, bool integers, double steps) {
     double pairs = VALUE(LANE_PAIRS), tokens = VALUE(TILE_TOKENS);
     double hauls = ceil(steps / VALUE(W_STEPS) / VALUE(K_TEAMS)), own = hauls * VALUE(W_STEPS);
+    double ahead = integers && VALUE(X_AHEAD);
     double rounds = integers ? ceil(own * STEP_RUNS / STEP_SLOTS) : 0;
     double slot = integers ? 12 + 20 * tokens
                            : (is_dense(kernel) ? 32 * (VALUE(BITS) == 16) : 100) + 36 * tokens;
@@ -63,11 +68,12 @@ static effort vector_effort(const pm_vk_kernel *kernel, bool integers, double st
         .ops = 100 + 10 * pairs * tokens +
                own * (pairs * (unpacking_ops(kernel) + slot) + 3 * tokens) +
                rounds * tokens * (125 + run_ops(kernel)),
-        .round_trips = 1 + hauls + rounds * (tokens - 1) / 2,
+        .round_trips = 1 + hauls / (1 + ahead) + rounds * (tokens - 1) / 2,
         .local_bytes =
             own * (pairs * slot_bytes(kernel) + tokens * (integers ? 12 : run_bytes(kernel) / 2)) +
             rounds * tokens * run_bytes(kernel),
-        .registers = 28 + pairs * (VALUE(W_STEPS) * slot_words(kernel) + 2 * tokens + 6) +
+        .registers = 28 +
+                     pairs * ((1 + ahead) * VALUE(W_STEPS) * slot_words(kernel) + 2 * tokens + 6) +
                      (integers ? 0 : 4 * tokens)};
 }
 

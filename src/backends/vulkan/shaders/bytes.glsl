@@ -1,5 +1,4 @@
 // Activations as signed bytes, for integer dot products.
-#extension GL_EXT_integer_dot_product : require
 
 // A block's largest magnitude becomes this. Blocks carry that magnitude and not its 127th part,
 // which could underflow, so results are divided by it at the end.

@@ -5,6 +5,10 @@
 #extension GL_EXT_shader_16bit_storage : require
 #extension GL_KHR_memory_scope_semantics : require
 
+#if INTEGER_DOT
+#extension GL_EXT_integer_dot_product : require
+#endif
+
 #include "interface.h"
 
 #if WIDE_ADDRESSES

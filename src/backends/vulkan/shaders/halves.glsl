@@ -29,6 +29,7 @@ uint code_shift(uint row) { return HIGH_BITS == 0 && BITS < 8 ? 8 - (2 - row) * 
 // The gain brings scales to the top of f16's range, so codes must shrink to keep the weights in it.
 float row_unit(uint row) {
     if (DENSE) return 1;
+    if (CODE == CODE_E2M1) return 1.0 / 32768;
     return SUBNORMAL_CODES        ? float(1u << code_shift(row)) / 16777216
            : CODE == CODE_INTEGER ? 1.0 / 512
                                   : TABLE_UNIT;
@@ -105,6 +106,14 @@ f16vec2 two_weights(Slot slot, HalfScales scales, uint row, uint four, uint byte
     return fma(codes, scale, f16vec2(scales.offset[row]));
 }
 
+// A quad's codes times 2^-14. With its exponent at the bottom of an f16's, an E2M1 is subnormal just
+// when that f16 is.
+f16vec4 e2m1_as_halves(uint word, uint row) {
+    uint sizes = row == 0 ? word << 1 : word >> 3, signs = row == 0 ? word << 4 : word;
+    uint bytes = (sizes & 0x0e0e0e0eu) | (signs & 0x80808080u);
+    return f16vec4(unpackFloat2x16(bytes << 8 & 0xff00ff00u), unpackFloat2x16(bytes & 0xff00ff00u));
+}
+
 // The weights of four columns, for each row.
 f16mat2x4 half_weights(Slot slot, HalfScales scales, uint gain_bits, uint four) {
     f16mat2x4 weights;
@@ -123,6 +132,8 @@ f16mat2x4 half_weights(Slot slot, HalfScales scales, uint gain_bits, uint four) 
         if (CODE == CODE_F16)
             weights[row] = f16vec4(unpackFloat2x16(eight.low[four % 2 * 2]),
                                    unpackFloat2x16(eight.low[four % 2 * 2 + 1]));
+        else if (CODE == CODE_E2M1)
+            weights[row] = e2m1_as_halves(slot.low[four], row) * scales.scale[row];
         else if (DENSE)
             weights[row] =
                 f16vec4(four_of(DENSE_TYPE, eight, four % 2) * widen(TYPE_BF16, gain_bits)[row]);

@@ -55,6 +55,10 @@
 #define gather_rows extra_batch_stride
 #define rounding_zero_point extra_stride
 
+/* For the matrix kernel, the host puts this in the place of a CODE_TABLE whose entries are twice
+ * the values of E2M1, the 4-bit float: those need no look-up. */
+#define CODE_E2M1 6U
+
 /* Which 16 of a step's columns a lane takes. Quantized weights need a run, which has one scale.
  * Dense ones are free to interleave the lanes, so that a load's 16 bytes follow its neighbour's. */
 #define ORDER_RUNS 0U

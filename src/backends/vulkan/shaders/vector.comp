@@ -47,6 +47,8 @@ const uint ROUND_HAULS = STEP_SLOTS / STEP_RUNS / W_STEPS;
 shared ivec4 staged_bytes[VECTOR_STAGED_RUNS];
 shared uvec2 staged_blocks[VECTOR_STAGED_RUNS]; // the peak, and the sum of the bytes
 
+Slot current_slots[W_STEPS * LANE_PAIRS]; // with X_AHEAD, `slots` are meanwhile being loaded
+
 // A barrier for the whole workgroup would let the memory run dry while its last team waits for
 // loads.
 void team_barrier() {
@@ -90,7 +92,7 @@ void multiply_step(uint staged, uint ahead) {
     ivec4 codes[2 * LANE_PAIRS];
     Scales scales[LANE_PAIRS];
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
-        Slot slot = slots[ahead * LANE_PAIRS + p];
+        Slot slot = current_slots[ahead * LANE_PAIRS + p];
         scales[p] = slot_scales(slot, pairs[p].index);
         UNROLL for (uint four = 0; four < 4; four++) {
             uvec2 both = code_bytes(slot, four);
@@ -115,12 +117,20 @@ void multiply_step(uint staged, uint ahead) {
     }
 }
 
+// Where decoding is slow, as with a table, it pays to have the next haul on its way.
+void take_slots(uint next_haul, uint end) {
+    UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++) current_slots[i] = slots[i];
+    if (X_AHEAD == 0) return;
+    if (next_haul < end) load_haul(next_haul);
+    if (TEAMS_ARE_WHOLE != 0) team_barrier(); // holds the loads up here
+}
+
 void multiply_hauls(uvec2 hauls) {
     [[dont_unroll]] for (uint first = hauls.x; first < hauls.y; first += ROUND_HAULS * K_TEAMS) {
         // Loads return in order, so x goes first and is rounded while the weights are on their way.
         uint haul = first + k_team;
         Run run = load_run(0, haul);
-        load_haul(min(haul, hauls.y - 1));
+        if (X_AHEAD == 0 || first == hauls.x) load_haul(min(haul, hauls.y - 1));
         if (first == hauls.x) fill_code_table(true);
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
             Run current = run;
@@ -129,10 +139,11 @@ void multiply_hauls(uvec2 hauls) {
         }
         team_barrier();
         [[dont_unroll]] for (uint staged = 0; haul < hauls.y;) {
+            take_slots(haul + K_TEAMS, hauls.y);
             EACH_STEP(multiply_step, staged)
             haul += K_TEAMS;
             if (++staged == ROUND_HAULS || haul >= hauls.y) break;
-            load_haul(haul);
+            if (X_AHEAD == 0) load_haul(haul);
         }
         team_barrier();
     }

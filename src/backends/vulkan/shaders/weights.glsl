@@ -1,6 +1,6 @@
 // Loading slots of layout.h, and decoding them to floats and to bytes.
 
-const bool DENSE = CODE >= CODE_F16;
+const bool DENSE = CODE >= CODE_F16 && CODE <= CODE_F32;
 const uint DENSE_TYPE = CODE == CODE_F32 ? TYPE_F32 : CODE == CODE_F16 ? TYPE_F16 : TYPE_BF16;
 const bool TWO_LEVELS = SCALE >= SCALE_INT8;
 const uint LOW_BITS = low_field_bits(BITS), HIGH_BITS = BITS - LOW_BITS;
@@ -243,11 +243,17 @@ uvec4 look_up(Slot slot, uint four) {
                              : quad_codes(slot, 0, four) | quad_codes(slot, 1, four) << BITS % 8;
     uvec4 entries;
     UNROLL for (uint column = 0; column < 4; column++) {
+#if INTEGER_DOT
+        // A dot product picks the byte and scales it, and spares the logic unit, which is busier.
+        uint first_copy = dotPacked4x8EXT(indices, TABLE_COPIES << 8 * quad_byte(column));
+        entries[column] = code_table[first_copy + gl_LocalInvocationIndex % TABLE_COPIES];
+#else
         // Worked out in bytes, the address takes a shift and one logic instruction.
         uint from = 8 * quad_byte(column), to = findLSB(4 * TABLE_COPIES);
         uint moved = from >= to ? indices >> (from - to) % 32 : indices << (to - from) % 32;
         entries[column] =
             code_table[(moved & 0xffu << to | gl_LocalInvocationIndex % TABLE_COPIES * 4) / 4];
+#endif
     }
     return entries;
 }
