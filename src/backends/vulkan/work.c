@@ -163,8 +163,8 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     double available = fmin(MOST_REGISTERS, CORE_REGISTERS / threads);
     double spilt = device->base.description.kind == PM_DEVICE_SOFTWARE_GPU
                        ? 0
-                       : fmax(0, each.registers / available - 1);
-    if (spilt > 0.5) return "its registers would spill";
+                       : fmax(0, (each.registers + each.spare_registers / 2) / available - 1);
+    if (spilt > 0 && each.registers > 1.5 * available) return "its registers would spill";
 
     double tokens = (double)(job->n * job->batch), matrices = (double)job->w.count;
     double tiles = (double)main->grid[0] * main->grid[1] * main->grid[2];

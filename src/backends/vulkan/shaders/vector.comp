@@ -32,11 +32,10 @@ Pair pairs[LANE_PAIRS];
 Slot slots[W_STEPS * LANE_PAIRS];
 vec2 sums[LANE_PAIRS * TILE_TOKENS];
 
+// A haul's steps use the first one's outer scales. To copy them here would be to wait for them.
 void load_haul(uint haul) {
-    UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++) {
+    UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++)
         slots[i] = load_slot(pairs[i % LANE_PAIRS], haul * W_STEPS, i / LANE_PAIRS, run_in_step);
-        slots[i].outer = slots[i % LANE_PAIRS].outer;
-    }
 }
 
 #if INTEGER_DOT
@@ -57,6 +56,11 @@ void team_barrier() {
     else
 #endif
         barrier();
+}
+
+// Without a fence, NVIDIA's compiler moves loads down to their first use.
+void hold_loads() {
+    if (TEAMS_ARE_WHOLE != 0) team_barrier();
 }
 
 struct Run {
@@ -93,6 +97,7 @@ void multiply_step(uint staged, uint ahead) {
     Scales scales[LANE_PAIRS];
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
         Slot slot = current_slots[ahead * LANE_PAIRS + p];
+        slot.outer = current_slots[p].outer;
         scales[p] = slot_scales(slot, pairs[p].index);
         UNROLL for (uint four = 0; four < 4; four++) {
             uvec2 both = code_bytes(slot, four);
@@ -122,7 +127,7 @@ void take_slots(uint next_haul, uint end) {
     UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++) current_slots[i] = slots[i];
     if (X_AHEAD == 0) return;
     if (next_haul < end) load_haul(next_haul);
-    if (TEAMS_ARE_WHOLE != 0) team_barrier(); // holds the loads up here
+    hold_loads();
 }
 
 void multiply_hauls(uvec2 hauls) {
@@ -131,6 +136,7 @@ void multiply_hauls(uvec2 hauls) {
         uint haul = first + k_team;
         Run run = load_run(0, haul);
         if (X_AHEAD == 0 || first == hauls.x) load_haul(min(haul, hauls.y - 1));
+        hold_loads();
         if (first == hauls.x) fill_code_table(true);
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
             Run current = run;
@@ -156,6 +162,7 @@ void multiply_step(uint haul, uint ahead) {
         mat2x4 weights[2 * LANE_PAIRS];
         UNROLL for (uint i = 0; i < 2 * LANE_PAIRS; i++) {
             Slot slot = slots[ahead * LANE_PAIRS + i / 2];
+            slot.outer = slots[i / 2].outer;
             weights[i] =
                 weight_values(slot, slot_scales(slot, pairs[i / 2].index), 2 * eight + i % 2);
         }
