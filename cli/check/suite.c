@@ -165,6 +165,7 @@ const check_case SUITE[] = {
     {"epilogue/gate", KIND_FORM, "q4_K", "1,35", .task = {.m = 45, .k = 4096, .gated = true}},
     {"epilogue/gate-bias", KIND_FORM, "q4_K", "1,35",
      .task = {SMALL, .gated = true, .bias = BIAS_SHARED, .batch = {2}}},
+    {"epilogue/gate-y-bf16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .gated = true, .y.type = PM_BF16}},
     {"epilogue/gate-saturated", KIND_FORM, "q4_K", "1,35",
      .task = {SMALL, .gated = true, .x_size = 300}},
     {"shared-x/three-weights", KIND_FORM, "q4_K", "1,35", .task = {.m = 100, .k = 512},

@@ -66,17 +66,21 @@ static pm_status fit_temporary(const pm_lowering *lowering, const pm_block *bloc
 
 static pm_status lower_gate(pm_lowering *lowering, pm_block block, pm_error *error) {
     if (!block.gate) return pm_lower_regions(lowering, block, error);
-    pm_split split;
-    PM_TRY(fit_temporary(lowering, &block, PM_ROLE_Y, &split, error));
+    /* An f32 y holds the gate's result until the product replaces it. */
+    pm_region held = block.regions[PM_ROLE_Y];
+    pm_split split = {0};
+    if (held.type != PM_F32) PM_TRY(fit_temporary(lowering, &block, PM_ROLE_Y, &split, error));
     if (split.length) {
         PM_TRY(lower_gate(lowering, pm_block_take(&block, split.cut, split.length), error));
         return lower_gate(lowering, block, error);
     }
+    if (held.type != PM_F32)
+        held = pm_lowering_claim(lowering, PM_TEMPORARY_GATE, pm_block_region(&block, PM_ROLE_Y),
+                                 PM_F32);
     pm_block gate = block;
     gate.weight = block.gate;
     gate.regions[PM_ROLE_BIAS] = block.regions[PM_ROLE_GATE_BIAS];
-    gate.regions[PM_ROLE_Y] = block.regions[PM_ROLE_EXTRA] =
-        pm_lowering_claim(lowering, PM_TEMPORARY_GATE, pm_block_region(&block, PM_ROLE_Y), PM_F32);
+    gate.regions[PM_ROLE_Y] = block.regions[PM_ROLE_EXTRA] = held;
     gate.regions[PM_ROLE_GATE_BIAS] = block.regions[PM_ROLE_GATE_BIAS] = (pm_region){0};
     gate.gate = block.gate = NULL;
     PM_TRY(pm_lower_regions(lowering, gate, error));

@@ -66,7 +66,8 @@ static void products_of_one_call_round_x_once(void **state) {
 
 static void calls_share_temporaries(void **state) {
     fixture *f = fixture_open(state, NULL);
-    staged run = scenario_stage(f, (scenario){"q4_0", "q4_0", .m = 20, .n = 4, .k = 64});
+    staged run =
+        scenario_stage(f, (scenario){"q4_0", "q4_0", .m = 20, .n = 4, .k = 64, .y.type = PM_F16});
     pm_recording *recording = fixture_recording(f);
     uint64_t before = spy.live_bytes;
     for (int i = 0; i < 5; i++) ASSERT_OK(f, pm_record_product(recording, &run.product, &f->error));
@@ -74,6 +75,17 @@ static void calls_share_temporaries(void **state) {
     ASSERT_OK(f, pm_recording_prepare(recording, &f->error));
     assert_int_equal(spy.live_bytes - before, sizeof(float[4][20]));
     assert_true(spy.jobs[0].call == spy.jobs[1].call && spy.jobs[1].call != spy.jobs[2].call);
+}
+
+static void a_gate_needs_no_memory_beside_an_f32_result(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    staged run = scenario_stage(f, (scenario){"q4_0", "q4_0", .m = 20, .n = 4, .k = 64});
+    pm_recording *recording = fixture_recording(f);
+    uint64_t before = spy.live_bytes;
+    ASSERT_OK(f, pm_record_product(recording, &run.product, &f->error));
+    fixture_run(f, recording);
+    assert_int_equal(spy.live_bytes, before);
+    scenario_verify(f, &run);
 }
 
 /* ---- Made-up routes, all of which the mock runs as the reference ---- */
@@ -222,6 +234,7 @@ int main(void) {
         ON_SPY(axes_are_folded),
         ON_SPY(products_of_one_call_round_x_once),
         ON_SPY(calls_share_temporaries),
+        ON_SPY(a_gate_needs_no_memory_beside_an_f32_result),
         ON_SPY(the_cheapest_route_that_is_precise_enough_wins),
         ON_SPY(routes_say_how_they_would_do),
         ON_SPY(scratch_stays_within_an_allocation),

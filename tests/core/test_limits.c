@@ -32,6 +32,8 @@ static void rows_of_y_longer_than_an_allocation(void **state) {
                                  .residual = RESIDUAL_APART});
     scenario_check(f, (scenario){"q4_0", "q4_0", .m = 1300, .n = 2, .k = 32, .experts = 2,
                                  .bias = BIAS_PER_MATRIX});
+    scenario_check(f, (scenario){"q4_0", "q4_0", .m = 1300, .n = 2, .k = 32, .experts = 2,
+                                 .y.type = PM_F16, .bias = BIAS_PER_MATRIX});
 }
 
 static void short_submissions(void **state) {
