@@ -16,12 +16,10 @@ static void free_buffer(gg_buffer *buffer) {
 
 static void *get_base(gg_buffer *buffer) { return ours(buffer)->base; }
 
-/* Packing a model's matrix as it arrives saves reading it back at its first product. Those of f32
- * are small, and as often something else than a product's weight. */
+/* Packing a model's matrix as it arrives saves reading it back at its first product. */
 static bool is_packed_on_arrival(gg_buffer *buffer, const gg_tensor *tensor, size_t size) {
-    return fields_of(buffer)->usage == GG_USAGE_WEIGHTS && tensor->type != GG_F32 &&
-           size == ggml.tensor_bytes(tensor) && is_whole_weight(tensor) &&
-           can_pack_in_place(ours(buffer)->device, tensor);
+    return fields_of(buffer)->usage == GG_USAGE_WEIGHTS && size == ggml.tensor_bytes(tensor) &&
+           is_whole_weight(tensor) && can_pack_in_place(ours(buffer)->device, tensor);
 }
 
 static void write_tensor(gg_buffer *buffer, gg_tensor *tensor, const void *data, size_t offset,
@@ -114,7 +112,7 @@ static size_t get_largest_buffer(gg_buffer_type *type) {
 
 static size_t get_room_for(gg_buffer_type *type, const gg_tensor *tensor) {
     device *own = device_of(type);
-    if (!is_quantized(tensor) || !device_enter(own)) return ggml.tensor_bytes(tensor);
+    if (!is_whole_weight(tensor) || !device_enter(own)) return ggml.tensor_bytes(tensor);
     size_t room = storage_room_for(own, tensor);
     device_leave(own);
     return room;

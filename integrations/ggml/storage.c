@@ -76,15 +76,15 @@ static uint64_t packed_bytes(const device *own, const gg_tensor *tensor) {
     return pm_weight_size(own->context, &desc, &bytes, NULL) == PM_OK ? bytes : 0;
 }
 
-/* Most float tensors are no weights, and products can read them as they are. So they get no extra
- * room, which would be many times their size for a short row. */
+/* Matrix units take f32 and bf16 only once they are packed. But most float tensors are no weights,
+ * so they get only a little extra room, and none where they have few or short rows. */
 bool can_pack_in_place(device *own, const gg_tensor *tensor) {
-    uint64_t bytes = packed_bytes(own, tensor);
-    return bytes > 0 && (is_quantized(tensor) || bytes <= ggml.tensor_bytes(tensor));
+    uint64_t bytes = packed_bytes(own, tensor), plain = ggml.tensor_bytes(tensor);
+    return bytes > 0 && (is_quantized(tensor) || bytes <= plain + plain / 64);
 }
 
 uint64_t storage_room_for(device *own, const gg_tensor *tensor) {
-    bool may_grow = is_whole_weight(tensor) && is_quantized(tensor);
+    bool may_grow = is_whole_weight(tensor) && can_pack_in_place(own, tensor);
     return larger(ggml.tensor_bytes(tensor), may_grow ? packed_bytes(own, tensor) : 0);
 }
 
