@@ -8,9 +8,9 @@ enum { SOFTMAX_SCALE, ALIBI, LOGIT_CAP, KNOWN_PARAMETERS = 5 }; /* then a precis
 enum {
     LONGEST_HEAD = 256, /* that attention_matrix.comp writes out */
     PLAIN_THREADS = 4 * TILE,
-    /* Three for each core of the largest GPUs, which is what their registers hold. On a smaller GPU
+    /* Two for each core of the largest GPUs, which is what their registers hold. On a smaller GPU
      * the further splits cost little. */
-    ENOUGH_WORKGROUPS = 384
+    ENOUGH_WORKGROUPS = 256
 };
 
 typedef struct plan {
@@ -31,17 +31,28 @@ static uint64_t tile_bytes(const gg_tensor *node) {
     return TILE * (pitch(node->src[K]) + pitch(node->src[V]));
 }
 
+/* Subgroups that would have no rows take a part of the values' columns, if those divide evenly. */
+static uint32_t trim_rows(const capabilities *can, const gg_tensor *node, uint32_t rows) {
+    for (int64_t fragments = node->src[V]->ne[0] / can->fragment_columns;
+         fragments % 2 == 0 && rows > can->fragment_rows && rows_of_a_head(node) <= rows / 2;
+         fragments /= 2)
+        rows /= 2;
+    return rows;
+}
+
 /* For few rows too, since all threads load the tiles, and loading is then all that takes time. */
 static plan choose_matrix_kernel(const capabilities *can, const gg_tensor *node) {
-    enum { SCORE_AND_WEIGHT_BYTES = 4 * TILE + 16 + 2 * TILE + 16 };
+    enum { BYTES_OF_A_LINE = 4 * TILE + 16 + 2 * TILE + 16 + 8 }; /* scores, weights, a factor */
     if (!can->fragment_rows || node->src[K]->ne[0] % can->fragment_depth != 0 ||
         node->src[V]->ne[0] % can->fragment_columns != 0)
         return (plan){0};
     for (uint32_t subgroups = 4; subgroups >= 2; subgroups /= 2) {
         uint32_t rows = subgroups * can->fragment_rows, threads = subgroups * can->lanes;
         if (rows * pitch(node->src[Q]) <= tile_bytes(node) && threads <= can->most_threads &&
-            tile_bytes(node) + (uint64_t)rows * SCORE_AND_WEIGHT_BYTES <= can->shared_bytes)
-            return (plan){.shader = SHADER_ATTENTION_MATRIX, .threads = threads, .rows = rows};
+            tile_bytes(node) + (uint64_t)rows * BYTES_OF_A_LINE <= can->shared_bytes)
+            return (plan){.shader = SHADER_ATTENTION_MATRIX,
+                          .threads = threads,
+                          .rows = trim_rows(can, node, rows)};
     }
     return (plan){0};
 }
@@ -146,8 +157,7 @@ dispatch attention_dispatch(const capabilities *can, const gg_tensor *node, cons
     constants[FLAGS] =
         (mask ? HAS_MASK : 0) |
         (mask && is_aligned(mask, 16) && k->ne[1] % TILE == 0 ? MASK_IS_ALIGNED : 0) |
-        (self.arguments.attention.cap != 0 ? HAS_CAP : 0) | (chosen.splits > 1 ? IS_SPLIT : 0) |
-        (can->is_lavapipe ? LANES_KEEP_STEP : 0);
+        (self.arguments.attention.cap != 0 ? HAS_CAP : 0) | (chosen.splits > 1 ? IS_SPLIT : 0);
     if (chosen.splits > 1) self.arguments.attention.y = (uintptr_t)partials;
     self.grid[0] = chosen.blocks;
     self.grid[1] = chosen.splits;

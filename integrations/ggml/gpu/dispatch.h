@@ -43,7 +43,7 @@ bool rope_supports(const gg_tensor *node);
 dispatch rope_dispatch(const capabilities *can, const fusion *fused);
 
 /* attention.c. With splits, the first dispatch writes to `partials` and a second one joins them. */
-enum { PARTIALS_BYTES = 16 << 20 };
+enum { PARTIALS_BYTES = 10 << 20 };
 bool attention_supports(const capabilities *can, const gg_tensor *node);
 bool attention_is_split(const capabilities *can, const gg_tensor *node);
 dispatch attention_dispatch(const capabilities *can, const gg_tensor *node, const char *partials);

@@ -49,7 +49,6 @@ typedef struct kernel {
 typedef struct capabilities {
     uint32_t lanes, most_threads, shared_bytes;
     uint32_t fragment_rows, fragment_columns, fragment_depth; /* 0 without matrix units */
-    bool is_lavapipe;
 } capabilities;
 
 /* Small writes, gathered in one command buffer. */

@@ -158,9 +158,10 @@ static pm_status add_product(builder *self, const product *step, const footprint
                              pm_error *error) {
     TRY(join_wave(self, touched, true, error));
     self->products[self->product_count++] = *step;
-    /* x as f16, and the gate's result. */
-    uint64_t scratch = ggml.tensor_bytes(step->node->src[1]) / 2 +
-                       (step->gate ? ggml.tensor_bytes(step->gate) : 0);
+    /* x as f16. Experts have it for each slot, in lists that may be half empty. */
+    const gg_tensor *x = step->node->src[1], *ids = step->node->src[2];
+    uint64_t scratch =
+        ids ? 4 * (uint64_t)(x->ne[0] * element_count(ids)) : ggml.tensor_bytes(x) / 2;
     self->program->scratch_bytes = larger(self->program->scratch_bytes, scratch);
     return PM_OK;
 }

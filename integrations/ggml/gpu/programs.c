@@ -4,7 +4,7 @@
 
 enum {
     MOST_PROGRAMS = 512, /* a model with ops that we decline comes in a few parts for each layer */
-    MOST_SCRATCH_BYTES = 64 << 20
+    MOST_SCRATCH_BYTES = 48 << 20
 };
 
 typedef struct tensor_facts {

@@ -88,8 +88,7 @@ pm_status vulkan_examine(device *own, pm_error *error) {
     TRY(load_functions(self, error));
     self->can = (capabilities){.lanes = info.subgroup_size,
                                .most_threads = (uint32_t)own->limits.threads,
-                               .shared_bytes = (uint32_t)own->limits.shared,
-                               .is_lavapipe = strncmp(info.driver, "llvmpipe", 8) == 0};
+                               .shared_bytes = (uint32_t)own->limits.shared};
     if (strstr(info.features, "matrix")) find_fragment_shape(self);
     self->reports_budget = has_extension(self, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
     find_bus_id(own);

@@ -8,8 +8,6 @@
 
 layout(push_constant) uniform Push { AttentionArguments arguments; };
 
-// Finite stand-ins for minus infinity, far enough apart that a masked score has no weight.
-const float NO_PEAK = -1e20, MASKED = -1e30;
 const uint MASKED_HALF = 0xfc00;
 
 // In eights of halves. The padding spreads a column over the banks.
@@ -61,8 +59,7 @@ Address find_result(Query query) {
            (row * arguments.splits + gl_WorkGroupID.y) * 4 * (OTHER_LENGTH + PARTIAL_EXTRA);
 }
 
-uvec4 load_eight(uint type, Address row, uint eight) {
-    if (type == F16) return Words4(row).at[eight];
+uvec4 convert_eight(uint type, Address row, uint eight) {
     uvec4 halves;
     UNROLL for (uint i = 0; i < 2; i++) {
         uint column = 8 * eight + 4 * i;
@@ -74,32 +71,68 @@ uvec4 load_eight(uint type, Address row, uint eight) {
     return halves;
 }
 
-// Past the span it repeats the last position, which the caller masks.
+Address first_key, first_value;
+
+void find_cache() {
+    first_key = FIND(k, k_stride, 0, kv_head());
+    first_value = FIND(v, v_stride, 0, kv_head());
+}
+
+// Where a thread's i-th eight of a tile lies, in rows of so many.
+uvec2 own_place(uint i, uint eights) {
+    uint thread = gl_LocalInvocationIndex;
+    if (THREADS % eights == 0) return uvec2(thread % eights, thread / eights + i * THREADS / eights);
+    return uvec2((i * THREADS + thread) % eights, (i * THREADS + thread) / eights);
+}
+
+// Past the span they repeat the last position, which the caller masks.
+Address find_key(uint position) {
+    return first_key + uint64_t(min(position, end_position() - 1)) * arguments.k_stride[0];
+}
+
+Address find_value(uint position) {
+    return first_value + uint64_t(min(position, end_position() - 1)) * arguments.v_stride[0];
+}
+
+// Only an f16 cache is fetched ahead. Any other has to be waited for to convert it.
 void fetch_tile(uint first) {
     UNROLL for (uint i = 0; i < K_LOADS; i++) {
-        uint slot = i * THREADS + gl_LocalInvocationIndex;
-        uint position = min(first + slot / K_EIGHTS, end_position() - 1);
-        next_keys[i] = load_eight(A_TYPE, FIND(k, k_stride, position, kv_head()), slot % K_EIGHTS);
+        uvec2 at = own_place(i, K_EIGHTS);
+        if (A_TYPE == F16) next_keys[i] = Words4(find_key(first + at.y)).at[at.x];
     }
     UNROLL for (uint i = 0; i < V_LOADS; i++) {
-        uint slot = i * THREADS + gl_LocalInvocationIndex;
-        uint position = min(first + slot / V_EIGHTS, end_position() - 1);
-        next_values[i] =
-            load_eight(B_TYPE, FIND(v, v_stride, position, kv_head()), slot % V_EIGHTS);
+        uvec2 at = own_place(i, V_EIGHTS);
+        if (B_TYPE == F16) next_values[i] = Words4(find_value(first + at.y)).at[at.x];
     }
 }
 
-void publish_tile() {
-    barrier();
+void convert_tile(uint first) {
     UNROLL for (uint i = 0; i < K_LOADS; i++) {
-        uint slot = i * THREADS + gl_LocalInvocationIndex;
-        if (slot < TILE * K_EIGHTS) tiles[slot + slot / K_EIGHTS] = next_keys[i];
+        uvec2 at = own_place(i, K_EIGHTS);
+        if (A_TYPE != F16 && (TILE * K_EIGHTS % THREADS == 0 || at.y < TILE))
+            tiles[at.y * K_PITCH + at.x] = convert_eight(A_TYPE, find_key(first + at.y), at.x);
     }
     UNROLL for (uint i = 0; i < V_LOADS; i++) {
-        uint slot = i * THREADS + gl_LocalInvocationIndex;
-        if (slot < TILE * V_EIGHTS) tiles[FIRST_VALUE + slot + slot / V_EIGHTS] = next_values[i];
+        uvec2 at = own_place(i, V_EIGHTS);
+        if (B_TYPE != F16 && (TILE * V_EIGHTS % THREADS == 0 || at.y < TILE))
+            tiles[FIRST_VALUE + at.y * V_PITCH + at.x] =
+                convert_eight(B_TYPE, find_value(first + at.y), at.x);
     }
-    barrier();
+}
+
+// Between two barriers.
+void publish_tile(uint first) {
+    UNROLL for (uint i = 0; i < K_LOADS; i++) {
+        uvec2 at = own_place(i, K_EIGHTS);
+        if (A_TYPE == F16 && (TILE * K_EIGHTS % THREADS == 0 || at.y < TILE))
+            tiles[at.y * K_PITCH + at.x] = next_keys[i];
+    }
+    UNROLL for (uint i = 0; i < V_LOADS; i++) {
+        uvec2 at = own_place(i, V_EIGHTS);
+        if (B_TYPE == F16 && (TILE * V_EIGHTS % THREADS == 0 || at.y < TILE))
+            tiles[FIRST_VALUE + at.y * V_PITCH + at.x] = next_values[i];
+    }
+    if (A_TYPE != F16 || B_TYPE != F16) convert_tile(first);
 }
 
 // As the bits of an f16.

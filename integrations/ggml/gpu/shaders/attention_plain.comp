@@ -67,6 +67,7 @@ void add_values() {
 void main() {
     member = gl_LocalInvocationIndex % TILE;
     first_row = gl_LocalInvocationIndex / TILE * OWN_ROWS;
+    find_cache();
     fetch_tile(first_position());
     for (uint i = gl_LocalInvocationIndex; i < ROWS * Q_QUADS; i += THREADS)
         queries[i] = Floats4(find_query(query_at(i / Q_QUADS))).at[i % Q_QUADS];
@@ -74,7 +75,9 @@ void main() {
     UNROLL for (uint i = 0; i < OWN_ROWS * OWN_QUADS; i++) sums[i] = vec4(0);
 
     for (uint first = first_position(); first < end_position(); first += TILE) {
-        publish_tile();
+        barrier();
+        publish_tile(first);
+        barrier();
         if (first + TILE < end_position()) fetch_tile(first + TILE);
         compute_scores(first);
         barrier();

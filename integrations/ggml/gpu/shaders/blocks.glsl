@@ -47,7 +47,19 @@ uint nearest_iq4_code(float value) {
     return code;
 }
 
-// With the rounding of ggml's plain C. Its vector code for Q8_0 breaks ties another way.
+float upper_digits(float value) { return uintBitsToFloat(floatBitsToUint(value) & 0xfffff000u); }
+
+// Rounded as a CPU does. A GPU's quotient may be two places off, which would break the many ties of
+// 16-bit inputs another way than ggml. Products of 12 digits each are exact, with or without FMA.
+float divide(float a, float b) {
+    precise float rough = a / b, rough_low = rough - upper_digits(rough), b_low = b - upper_digits(b);
+    precise float rest = a - upper_digits(rough) * upper_digits(b) - upper_digits(rough) * b_low -
+                         rough_low * upper_digits(b) - rough_low * b_low;
+    precise float quotient = rough + rest / b;
+    return isinf(rough) ? rough : quotient;
+}
+
+// ggml has several ways to break the ties of Q8_0. This is that of its code for x86.
 void quantize_block(uint type, Address row, uint column, float values[BLOCK_LENGTH]) {
     float least = values[0], most = values[0], extreme = 0;
     UNROLL for (uint i = 0; i < BLOCK_LENGTH; i++) {
@@ -56,15 +68,16 @@ void quantize_block(uint type, Address row, uint column, float values[BLOCK_LENG
         if (abs(values[i]) > abs(extreme)) extreme = values[i];
     }
     float levels = has_fifth_bits(type) ? 32 : 16;
-    float scale = type == Q8_0        ? abs(extreme) / 127
-                  : type == IQ4_NL    ? extreme / IQ4_VALUES[0]
-                  : has_minimum(type) ? (most - least) / (levels - 1)
+    float scale = type == Q8_0        ? divide(abs(extreme), 127)
+                  : type == IQ4_NL    ? divide(extreme, IQ4_VALUES[0])
+                  : has_minimum(type) ? divide(most - least, levels - 1)
                                       : extreme / (-levels / 2);
-    float inverse = scale != 0 ? 1 / scale : 0, fit = 0, norm = 0;
+    float inverse = scale == 0 ? 0 : type == Q8_0 ? divide(127, abs(extreme)) : divide(1, scale);
+    float fit = 0, norm = 0;
     uint codes[BLOCK_LENGTH], fifth_bits = 0;
     UNROLL for (uint i = 0; i < BLOCK_LENGTH; i++) {
         float x = values[i];
-        precise float level = type == Q8_0        ? x * inverse + sign(x) * 0.5
+        precise float level = type == Q8_0        ? roundEven(x * inverse)
                               : has_minimum(type) ? (x - least) * inverse + 0.5
                                                   : x * inverse + (levels / 2 + 0.5);
         if (type == Q8_0)

@@ -24,6 +24,8 @@ layout(buffer_reference, buffer_reference_align = 4) buffer Words { uint at[]; }
 layout(buffer_reference, buffer_reference_align = 2) buffer Shorts { uint16_t at[]; };
 
 const float LOG2_E = 1.44269504;
+// Attention's finite stand-ins for minus infinity, so far apart that a masked score has no weight.
+const float NO_PEAK = -1e20, MASKED = -1e30;
 
 #define VECTOR_OF(array) uvec4(array[0], array[1], array[2], array[3])
 
@@ -45,7 +47,8 @@ Address find_row(Operand operand, uvec3 at) {
 
 // The largest number for an id that fits no uint, such as a negative one.
 uint load_id(Address place) {
-    return IDS_TYPE == I64 && Words(place).at[1] != 0 ? ~0u : Words(place).at[0];
+    uint low = Words(place).at[0], high = IDS_TYPE == I64 ? Words(place).at[1] : 0;
+    return high != 0 ? ~0u : low;
 }
 
 float load_one(uint type, Address row, uint column) {

@@ -46,7 +46,6 @@ NUMBER(ASCENDING, 0); NUMBER(DESCENDING, 1); NUMBER(ROUTE, 2); NUMBER(ROUTE_AND_
 NUMBER(HAS_FACTORS, 1); NUMBER(HAS_NORM, 2);
 /* In attention. */
 NUMBER(HAS_MASK, 1); NUMBER(MASK_IS_ALIGNED, 2); NUMBER(HAS_CAP, 4); NUMBER(IS_SPLIT, 8);
-NUMBER(LANES_KEEP_STEP, 16);
 
 /* The positions that attention takes at once. Twice as many pass 48 KiB of shared memory. */
 NUMBER(TILE, 32);

@@ -8,7 +8,7 @@
 layout(push_constant) uniform Push { Arguments arguments; };
 
 // Finite, so that a thread whose elements are all masked subtracts no infinity from another.
-const float NO_PEAK = -3e38;
+const float LOWEST = -3e38;
 
 Address a_row, mask_row;
 
@@ -24,7 +24,7 @@ void main() {
     mask_row = find_row(arguments.b, at % VECTOR_OF(arguments.other_shape).yzw);
     uint length = arguments.shape[0], first = team_member() * WIDTH, step = TEAM * WIDTH;
 
-    float peak = NO_PEAK, total = 0;
+    float peak = LOWEST, total = 0;
     for (uint column = first; column < length; column += step) {
         vec4 score = score_at(column);
         float raised = max(peak, largest_of(score));
