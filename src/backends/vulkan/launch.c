@@ -125,7 +125,10 @@ static uint32_t way_to_experts(const pm_vk_device *device, const pm_vk_tile *til
      * From here on that could cost many times the dispatch that makes them. */
     enum { TOKENS_TO_LIST = 48 };
     if (!job->ids.memory) return EXPERTS_NONE;
-    if (tile->kernel.constants[TILE_TOKENS] == 1) return EXPERTS_BY_SLOT;
+    /* Few slots seldom name an expert twice, and would leave most experts' workgroups idle. */
+    bool are_few = job->n == 1 || 4 * job->n * job->batch <= job->w.count;
+    if (tile->kernel.constants[TILE_TOKENS] == 1 || (are_few && !tile->family->prepares))
+        return EXPERTS_BY_SLOT;
     bool wants_lists = tile->family->prepares || job->n >= TOKENS_TO_LIST;
     return wants_lists && can_list(device, job) ? EXPERTS_BY_LIST : EXPERTS_BY_MATRIX;
 }
@@ -160,8 +163,8 @@ static void set_product_grid(const pm_job *job, pm_vk_dispatch *main) {
     pm_vk_kernel *kernel = &main->kernel;
     uint64_t row_tiles = pm_divide_up(job->m, VALUE(TILE_ROWS));
     if (VALUE(EXPERTS) != EXPERTS_BY_MATRIX) {
-        set_grid(main, pm_divide_up(job->n, VALUE(TILE_TOKENS)), row_tiles,
-                 job->batch * VALUE(K_GROUPS));
+        uint64_t tokens = VALUE(EXPERTS) == EXPERTS_BY_SLOT ? 1 : VALUE(TILE_TOKENS);
+        set_grid(main, pm_divide_up(job->n, tokens), row_tiles, job->batch * VALUE(K_GROUPS));
         return;
     }
     /* Each range of slots ends in a partial tile, so a range should bring an expert a few. */

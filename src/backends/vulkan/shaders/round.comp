@@ -7,6 +7,15 @@
 
 shared uint lowest_size, highest_size;
 
+const uint AT_ONCE = 8; // loads in flight: one token is nothing but the wait for them
+float values[AT_ONCE];
+
+// Past the row's end they repeat its last element.
+void load_values(Address x, uint first) {
+    UNROLL for (uint i = 0; i < AT_ONCE; i++)
+        values[i] = load_float(X_TYPE, x, min(first + i * THREADS, arguments.k - 1));
+}
+
 // Vulkan's division may be 2.5 places off, which would move codes. One Newton step mends that.
 float divide(float a, float b) {
     precise float quotient = a / b, remainder = fma(-quotient, b, a);
@@ -20,10 +29,12 @@ vec2 choose_grid(Address x) {
     if (gl_LocalInvocationIndex == 0) lowest_size = highest_size = 0;
     barrier();
     float low = 0, high = 0;
-    for (uint column = gl_LocalInvocationIndex; column < arguments.k; column += THREADS) {
-        float value = load_float(X_TYPE, x, column);
-        low = value < low ? value : low;
-        high = value > high ? value : high;
+    for (uint first = gl_LocalInvocationIndex; first < arguments.k; first += AT_ONCE * THREADS) {
+        load_values(x, first);
+        UNROLL for (uint i = 0; i < AT_ONCE; i++) {
+            low = values[i] < low ? values[i] : low;
+            high = values[i] > high ? values[i] : high;
+        }
     }
     shared_max(lowest_size, floatBitsToUint(abs(low)));
     shared_max(highest_size, floatBitsToUint(high));
@@ -38,21 +49,31 @@ vec2 choose_grid(Address x) {
     return vec2(scale, roundEven(clamp(-128 - divide(low, scale), -128, 127)));
 }
 
-void main() {
-    Token token = Token(workgroup().x, workgroup().y);
-    Address x = find_x(token), y = find_y(token);
+void round_row(Address x, Address y) {
     vec2 grid = vec2(arguments.factor, int(arguments.rounding_zero_point));
     if (ROUNDING == ROUNDING_PER_TOKEN) grid = choose_grid(x);
     float inverse = divide(1, grid.x);
-    for (uint column = gl_LocalInvocationIndex; column < arguments.k; column += THREADS) {
-        if (ROUNDING == 0) {
-            if (X_TYPE == TYPE_F32) OutWords(y).at[column] = Words(x).at[column];
-            else OutHalves(y).at[column] = Halves(x).at[column];
-            continue;
+    for (uint first = gl_LocalInvocationIndex; first < arguments.k; first += AT_ONCE * THREADS) {
+        load_values(x, first);
+        UNROLL for (uint i = 0; i < AT_ONCE; i++) {
+            precise float code = clamp(roundEven(values[i] * inverse) + grid.y, -128, 127);
+            precise float rounded = grid.x * (code - grid.y);
+            uint column = first + i * THREADS;
+            if (column < arguments.k)
+                store_float(TYPE_F32, y, column, isnan(values[i]) ? values[i] : rounded);
         }
-        float value = load_float(X_TYPE, x, column);
-        precise float code = clamp(roundEven(value * inverse) + grid.y, -128, 127);
-        precise float rounded = grid.x * (code - grid.y);
-        store_float(TYPE_F32, y, column, isnan(value) ? value : rounded);
     }
+}
+
+void copy_row(Address x, Address y) {
+    for (uint column = gl_LocalInvocationIndex; column < arguments.k; column += THREADS) {
+        if (X_TYPE == TYPE_F32) OutWords(y).at[column] = Words(x).at[column];
+        else OutHalves(y).at[column] = Halves(x).at[column];
+    }
+}
+
+void main() {
+    Token token = Token(workgroup().x, workgroup().y);
+    if (ROUNDING == 0) copy_row(find_x(token), find_y(token));
+    else round_row(find_x(token), find_y(token));
 }
