@@ -24,7 +24,7 @@ typedef struct bench_options {
     case_options cases;
     const char *routes, *ggml_folder, *sides[2], *baseline, *saved, *html, *svg;
     double seconds, warmup, time_limit, tolerance;
-    int peer;
+    int peer, rounding; /* the latter a pm_input_rounding */
     bool has_peer, floor, cliffs, startup;
 } bench_options;
 
@@ -100,7 +100,10 @@ static int list_cases(const bench_options *options, bench_settings *settings, ca
     bool real_gpu = is_real_gpu(settings);
     double usual = real_gpu || case_options_given(&options->cases) ? METHOD_SECONDS : DEMO_SECONDS;
     settings_set_times(settings, options->seconds > 0 ? options->seconds : usual, options->warmup);
-    return case_options_list(&options->cases, real_gpu, list);
+    TRY(case_options_list(&options->cases, real_gpu, list));
+    for (size_t i = 0; i < list->count; i++)
+        list->cases[i].rounding = (pm_input_rounding)options->rounding;
+    return STATUS_OK;
 }
 
 static int run_mode(const bench_options *options, bench_settings *settings, const case_list *list,
@@ -165,6 +168,8 @@ static int check_options(const bench_options *options) {
     const char *conflict = NULL;
     if (options->ggml_folder && !options->has_peer)
         conflict = "--ggml-dir needs --vs ggml";
+    else if (options->rounding != PM_INPUT_AS_IS && options->has_peer)
+        conflict = "ggml has no --round-x";
     else if (options->tolerance > 0 && !options->baseline && !options->cliffs)
         conflict = "--tolerance needs --baseline or --cliffs";
     else if (modes > 1)
@@ -193,6 +198,10 @@ static int run(bench_options *options) {
 
 int bench_command(int argc, char **argv) {
     static const char *const peers[] = {"ggml", NULL};
+    static const char *const roundings[] = {[PM_INPUT_AS_IS] = "none",
+                                            [PM_INPUT_INT8_PER_TOKEN] = "token",
+                                            [PM_INPUT_INT8_STATIC] = "static",
+                                            NULL};
     bench_options options = {0};
     option_spec specs[] = {
         [CASE_OPTION_COUNT] = {"--route", "PATTERNS",
@@ -203,6 +212,8 @@ int bench_command(int argc, char **argv) {
         {"--ggml-dir", "FOLDER",
          "Where libggml is (default: $PACKMUL_GGML_DIR, or the usual places).",
          .text = &options.ggml_folder},
+        {"--round-x", "WAY", "Round x to 8 bits first, as ExecuTorch's linears may.",
+         .choice = &options.rounding, .choices = roundings},
         {"--seconds", "S", "The most that one row's samples should take (default: 3).",
          .number = &options.seconds},
         {"--warmup", "S", "Seconds of work before each case is timed (default: 0.4).",

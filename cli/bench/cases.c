@@ -21,6 +21,8 @@ problem case_problem(const bench_case *self) {
     problem task = {.format = self->format.name, .m = self->m, .n = self->n, .k = self->k};
     task.unpacked = strcmp(self->class_name, "attention") == 0;
     task.batch[0] = task.weight_batch[0] = self->batch;
+    task.rounding = self->rounding;
+    if (self->rounding == PM_INPUT_INT8_STATIC) task.input_scale = 0.03F; /* x reaches 4 or so */
     if (self->experts) {
         task.experts = self->experts;
         task.batch[0] = self->used;

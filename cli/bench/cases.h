@@ -11,6 +11,7 @@ typedef struct bench_case {
     char class_name[32];
     pm_format_info format;
     uint64_t m, n, k, batch, experts, used;
+    pm_input_rounding rounding;
     double floor, target; /* microseconds, or NaN */
     const char *tensor;   /* its name, if the weight is a model's */
     size_t tensor_index;

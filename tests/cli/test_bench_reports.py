@@ -27,6 +27,15 @@ def test_chunks_are_verified_and_timed_in_pairs(more):
         assert 0 < ratio["low"] <= ratio["median"] <= ratio["high"]
 
 
+@pytest.mark.parametrize("way", ["token", "static"])
+def test_rounding_x_is_part_of_the_product(way):
+    result = packmul(
+        "bench", *SHAPE, "-n", "3", *BRIEFLY, "--round-x", way, env={"PACKMUL_PROFILE": "1"}
+    )
+    assert result.returncode == 0
+    assert b"round" in result.stderr
+
+
 def test_two_devices_compare():
     require_vulkan()
     sides = ["--disable", "matrix", "--compare", "cpu", "vulkan"]
@@ -42,6 +51,7 @@ def test_two_devices_compare():
         (["--compare", "f32", "f8"], "'f8' is neither"),
         (["--compare", "f32", "chunk=0"], "above 0"),
         (["--compare", "f32", "f16", "--route", "*"], "does not go with"),
+        (["--round-x", "token", "--vs", "ggml"], "ggml has no --round-x"),
         (["--tolerance", "3"], "needs --baseline"),
         (["--html", "-"], "standard output"),
     ],
