@@ -88,6 +88,25 @@ static void experts(void **state) {
     check_all(state, plans, PM_COUNT(plans));
 }
 
+/* Products of one call share the lists of their slots, but only if they share the ids. */
+static void experts_with_one_x_and_other_ids(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    scenario plan = {"q4_0", .m = 20, .n = 50, .k = 64, .experts = 4, .batch = {2}, .seed = 1};
+    staged first = scenario_stage(f, plan);
+    plan.seed = 2;
+    staged second = scenario_stage(f, plan);
+    second.product.x = first.product.x;
+    second.x = first.x;
+    second.exact_x = first.exact_x;
+    first.product.route = second.product.route = "tiled_f32.4x4.16x16x1.w1x1";
+    pm_recording *recording = fixture_recording(f);
+    const pm_product *both[] = {&first.product, &second.product};
+    ASSERT_OK(f, pm_record_products(recording, both, 2, &f->error));
+    fixture_run(f, recording);
+    scenario_verify(f, &first);
+    scenario_verify(f, &second);
+}
+
 static void input_rounding(void **state) {
     const scenario plans[] = {
         {"q8_0", .m = 20, .n = 7, .k = 96, .rounding = PM_INPUT_INT8_PER_TOKEN},
@@ -178,6 +197,7 @@ int main(void) {
         ON_EVERY_DEVICE(batches),
         ON_EVERY_DEVICE(attention_on_an_unpacked_cache),
         ON_EVERY_DEVICE(experts),
+        ON_VULKAN(experts_with_one_x_and_other_ids),
         ON_EVERY_DEVICE(input_rounding),
         ON_EVERY_DEVICE(rounding_at_the_edges),
         ON_CPU(long_rows_keep_their_precision),

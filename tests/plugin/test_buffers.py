@@ -36,11 +36,11 @@ def values_of(blocks, kind=Type.Q4_K):
 class Layer:
     """A scheduled product with a weight between two other tensors."""
 
-    def __init__(self, g, make, kind=Type.Q4_K):
+    def __init__(self, g, make, kind=Type.Q4_K, rows=ROWS):
         self.g, self.kind = g, kind
         beside = g.weight if make == g.input else make
         self.neighbours = [beside(np.arange(5.0), Type.F32)]
-        self.weight = make((ROWS, LENGTH), kind)
+        self.weight = make((rows, LENGTH), kind)
         self.blocks = g.contents[-1][1]
         self.neighbours.append(beside(np.arange(5.0), Type.F32))
         self.x_values = g.random.normal(size=(TOKENS, LENGTH)).astype(np.float32)
@@ -118,6 +118,25 @@ def test_a_tied_embedding_is_multiplied_and_gathered(g, kind):
     layer.assert_holds(layer.blocks)
     assert g.runs(rows)
     assert np.array_equal(floats(rows), values_of(layer.blocks, kind)[[20, 0, 7]].ravel())
+
+
+@pytest.mark.parametrize("kind", [Type.F32, Type.BF16, Type.F16])
+def test_a_float_weight_has_room_to_be_packed(g, kind):
+    layer = Layer(g, g.weight, kind, rows=32)
+    g.schedule(layer.y)
+    layer.assert_holds(layer.blocks)
+    buffer_type = call("backend_dev_buffer_type", g.device)
+    room = call("backend_buft_get_alloc_size", buffer_type, layer.weight, result=ctypes.c_size_t)
+    on_gpu = call("backend_dev_name", g.device, result=ctypes.c_char_p) == b"Packmul0"
+    assert (room > len(layer.blocks)) == on_gpu, "only a GPU's layout needs more"
+
+
+def test_another_op_reads_a_packed_float_weight(g):
+    layer = Layer(g, g.weight, Type.F32, rows=32)
+    doubled = g.scale(layer.weight, 2.0)
+    g.schedule(layer.y, doubled)
+    layer.assert_holds(layer.blocks)
+    assert np.array_equal(floats(doubled), 2 * values_of(layer.blocks, Type.F32).ravel())
 
 
 def test_ggml_multiplies_by_a_part_of_a_packed_weight(g):
