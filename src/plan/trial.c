@@ -31,7 +31,7 @@ pm_product pm_trial_product(const pm_trial *trial, uint64_t n, size_t turn) {
         product.weight_batch[0] = key->matrices;
     } else if (key->kind == PM_PLAN_EXPERTS) {
         uint64_t turn_bytes = form->most_n * key->batch * sizeof(int32_t);
-        product.experts = (pm_indices){trial->ids, turn / trial->copies * turn_bytes, 0};
+        product.experts = (pm_indices){trial->ids, turn * turn_bytes, 0};
         product.x.batch_stride[0] = 0;
         product.y.row_stride = key->batch * key->m;
         product.y.batch_stride[0] = key->m;
@@ -80,7 +80,7 @@ static void judge_stretch(judgement *self, uint64_t start) {
         uint64_t token = line, matrix = line / self->n;
         if (key->kind == PM_PLAN_EXPERTS) {
             token = line / key->batch;
-            matrix = (pm_trial_first_expert(trial, token) + line % key->batch) % key->matrices;
+            matrix = (pm_trial_first_expert(trial, 0, token) + line % key->batch) % key->matrices;
         }
         const double *expected = &trial->expected[token % PM_TRIAL_TOKENS * trial->rows];
         uint64_t own = pm_trial_row(trial, matrix, row);

@@ -59,7 +59,7 @@ enum { PM_TRIAL_TOKENS = 7 }; /* the period of x's rows */
 
 /* Which of the trial's rows this one is. */
 uint64_t pm_trial_row(const pm_trial *trial, uint64_t matrix, uint64_t row);
-/* The expert in a token's first slot, in turn 0. The other slots take those that follow. */
-uint64_t pm_trial_first_expert(const pm_trial *trial, uint64_t token);
+/* The expert in a token's first slot. The other slots take those that follow. */
+uint64_t pm_trial_first_expert(const pm_trial *trial, uint64_t turn, uint64_t token);
 
 #endif

@@ -25,8 +25,12 @@ static uint64_t scramble(uint64_t value) {
     return value ^ value >> 31;
 }
 
-uint64_t pm_trial_first_expert(const pm_trial *trial, uint64_t token) {
-    return scramble(token) % trial->form.key.matrices;
+/* Each turn draws anew, since a tile that just holds one draw's experts may need another wave of
+ * workgroups for the next. The first token instead moves on each time that the copies come round,
+ * which keeps its experts cold. */
+uint64_t pm_trial_first_expert(const pm_trial *trial, uint64_t turn, uint64_t token) {
+    uint64_t draw = scramble(token ? turn << 32 | token : 0) % trial->form.key.matrices;
+    return (draw + turn / trial->copies * trial->form.key.batch) % trial->form.key.matrices;
 }
 
 uint64_t pm_trial_row(const pm_trial *trial, uint64_t matrix, uint64_t row) {
@@ -191,16 +195,15 @@ static pm_status make_copies(pm_trial *trial, pattern *host, pm_error *error) {
     return PM_OK;
 }
 
-/* [turns][most_n][slots]. A token's experts move on each time that the copies come round. */
+/* [turns][most_n][slots] */
 static pm_status make_ids(pm_trial *trial, pm_error *error) {
     uint64_t slots = trial->form.key.batch, lines = trial->form.most_n * slots;
-    uint64_t count = pm_divide_up(PM_TRIAL_PRODUCTS, trial->copies) * lines;
+    uint64_t count = PM_TRIAL_PRODUCTS * lines;
     PM_TRY(pm_buffer_create(trial->context, count * sizeof(int32_t), &trial->ids, error));
     int32_t *ids = malloc(count * sizeof *ids);
     if (!ids) return PM_NO_MEMORY(error, "a trial");
     for (uint64_t i = 0; i < count; i++) {
-        uint64_t id =
-            pm_trial_first_expert(trial, i % lines / slots) + i / lines * slots + i % slots;
+        uint64_t id = pm_trial_first_expert(trial, i / lines, i % lines / slots) + i % slots;
         ids[i] = (int32_t)(id % trial->form.key.matrices);
     }
     pm_status status = pm_buffer_write(trial->ids, 0, ids, count * sizeof *ids, error);
