@@ -43,7 +43,8 @@ class Sweep:
 
     def log_losses(self) -> Floats:
         """Of each route's time over its case's best."""
-        return np.log(self.measured / np.nanmin(self.measured, axis=1, keepdims=True))
+        best: Floats = np.nanmin(self.measured, axis=1, keepdims=True)
+        return np.log(self.measured / best)
 
 
 def describe(row: dict[str, Any]) -> str:

@@ -133,8 +133,8 @@ struct pm_job {
     pm_operand x, y, bias, extra, ids;
     uint64_t repeat;
     pm_epilogue epilogue;
-    /* Counts the calls that recorded the jobs. Within one call, equal operands x hold equal values,
-     * so a back end may prepare them once. */
+    /* Counts the calls that recorded the jobs. Within one call, equal operands x or ids hold equal
+     * values, so a back end may prepare them once. */
     uint64_t call;
     const pm_route *route;
     double estimated_seconds;

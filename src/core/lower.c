@@ -37,8 +37,9 @@ pm_region pm_lowering_claim(pm_lowering *lowering, size_t temporary, pm_region_s
     uint64_t *need = &lowering->list->temporaries[temporary].stand_in.size;
     *need = pm_max(*need, size.batches * size.rows * size.length * pm_dtype_size(type));
     lowering->waits = true;
-    /* The same operand x is about to hold other values. */
-    if (temporary == PM_ROLE_X || temporary == PM_TEMPORARY_ROUNDED) lowering->list->call++;
+    /* The same operand x, or the same ids, are about to hold other values. */
+    if (temporary == PM_ROLE_X || temporary == PM_ROLE_IDS || temporary == PM_TEMPORARY_ROUNDED)
+        lowering->list->call++;
     return (pm_region){.buffer = &lowering->list->temporaries[temporary].buffer,
                        .row_stride = size.length,
                        .batch_stride = size.batches > 1 ? size.rows * size.length : 0,

@@ -18,7 +18,8 @@ static bool is_aligned(const pm_job *job, const pm_operand *operand, uint64_t by
     return (operand->offset | row * size | batch * size) % bytes == 0;
 }
 
-/* As f16s they are 128 times smaller than a table's entries, too small for the exact way. */
+/* Not for the exact way: such codes come out 128 times smaller than a table's entries, which would
+ * bring small weights nearer to the subnormals. */
 static bool decodes_as_e2m1(const pm_scheme *scheme, const pm_vk_kernel *kernel) {
     static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     return (kernel->shader == PM_VK_FRAGMENT || kernel->shader == PM_VK_FRAGMENT_STAGED) &&
@@ -115,7 +116,8 @@ static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kern
 }
 
 static bool can_list(const pm_vk_device *device, const pm_job *job) {
-    return job->w.count < LIST_COUNTERS && job->n * job->batch <= INT32_MAX / 1024 &&
+    enum { MOST_SLOTS = 1 << 21 }; /* a single workgroup sorts them, and must not run long */
+    return job->w.count < LIST_COUNTERS && job->n * job->batch <= MOST_SLOTS &&
            device->base.limits.shared >= sizeof(uint32_t) * (LIST_COUNTERS + 1);
 }
 
