@@ -75,7 +75,7 @@ static plan make_plan(const capabilities *can, const gg_tensor *node) {
     if (!self.rows || element_count(node) == 0) return self;
     const gg_tensor *k = node->src[K];
     self.blocks = (uint32_t)divide_up(rows_of_a_head(node), self.rows);
-    uint64_t workgroups = (uint64_t)(self.blocks * k->ne[2] * node->ne[3]);
+    uint64_t workgroups = larger((uint64_t)(self.blocks * k->ne[2] * node->ne[3]), 1);
     uint64_t split_bytes =
         sizeof(float) * (uint64_t)(row_count(node) * (node->ne[0] + PARTIAL_EXTRA));
     uint64_t splits =

@@ -39,10 +39,14 @@ static uint64_t input_bytes(const step *own) {
                        PM_VK_SCRATCH_ALIGNMENT);
 }
 
+/* Of two that list or prepare, in the arguments that those kernels read. */
 static bool are_equal(const pm_vk_dispatch *a, const pm_vk_dispatch *b) {
+    const pm_vk_arguments *one = &a->arguments, *other = &b->arguments;
     return memcmp(&a->kernel, &b->kernel, sizeof a->kernel) == 0 &&
-           memcmp(a->grid, b->grid, sizeof a->grid) == 0 &&
-           memcmp(&a->arguments, &b->arguments, sizeof a->arguments) == 0;
+           memcmp(a->grid, b->grid, sizeof a->grid) == 0 && one->n == other->n &&
+           one->k == other->k && one->batch == other->batch && one->matrices == other->matrices &&
+           one->ids_stride == other->ids_stride && one->x_stride == other->x_stride &&
+           one->x_batch_stride == other->x_batch_stride;
 }
 
 /* Before their addresses are bound. */
