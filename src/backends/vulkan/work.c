@@ -161,10 +161,10 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     double k = (double)job->k, m = (double)job->m, threads = VALUE(THREADS);
     effort each = tile_effort(tile->family, kernel, k / VALUE(K_GROUPS));
     double available = fmin(MOST_REGISTERS, CORE_REGISTERS / threads);
-    double spilt = device->base.description.kind == PM_DEVICE_SOFTWARE_GPU
-                       ? 0
-                       : fmax(0, (each.registers + each.spare_registers / 2) / available - 1);
-    if (spilt > 0 && each.registers > 1.5 * available) return "its registers would spill";
+    bool can_spill = device->base.description.kind != PM_DEVICE_SOFTWARE_GPU;
+    if (can_spill && each.registers > 1.5 * available) return "its registers would spill";
+    double spilt =
+        can_spill ? fmax(0, (each.registers + each.spare_registers / 2) / available - 1) : 0;
 
     double tokens = (double)(job->n * job->batch), matrices = (double)job->w.count;
     double tiles = (double)main->grid[0] * main->grid[1] * main->grid[2];
@@ -187,10 +187,9 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
 
     double row_bytes = VALUE(W_PACKED) ? main->arguments.w_stride * 4.0 : k * VALUE(BITS) / 8;
     double x_total = tokens * k * x_bytes(kernel), y_total = tokens * m * 4 * VALUE(K_GROUPS);
+    double x_distinct = job->x.batch_stride ? x_total : x_total / (double)job->batch;
     /* x and y are often in the cache already, or stay there. */
-    work->memory_bytes =
-        matrices * m * row_bytes +
-        ((job->x.batch_stride ? x_total : x_total / (double)job->batch) + y_total) / 2;
+    work->memory_bytes = matrices * m * row_bytes + (x_distinct + y_total) / 2;
     work->cache_bytes = tiles * fmin(m, VALUE(TILE_ROWS)) * row_bytes / VALUE(K_GROUPS) +
                         main->grid[1] * x_total + 2 * y_total;
     work->local_bytes = tiles * threads * each.local_bytes;
@@ -209,9 +208,8 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     /* A pass beside the product also waits for its own loads, which is half as long again. */
     work->passes = 1 + 1.5 * ((launch->list_bytes > 0) + (launch->prepared_bytes > 0) +
                               (launch->partial_bytes > 0));
-    double x_read = 2 * (job->x.batch_stride ? x_total : x_total / (double)job->batch);
     work->side_bytes =
-        (launch->prepared_bytes > 0 ? x_read + x_total : 0) + (double)launch->partial_bytes;
+        (launch->prepared_bytes > 0 ? 2 * x_distinct + x_total : 0) + (double)launch->partial_bytes;
     work->scratch_bytes = launch->list_bytes + launch->prepared_bytes + launch->partial_bytes;
     return NULL;
 }
