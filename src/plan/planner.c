@@ -8,6 +8,7 @@ void pm_planner_open(pm_context *context, const char *cache, bool load_plans) {
     pm_planner *planner = &context->planner;
     planner->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     planner->check_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    planner->memo.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     pm_cache_locate(cache, &planner->cache);
     pm_cache_load(context, load_plans);
     for (size_t i = 0; i < atomic_load(&planner->trust.count); i++)
@@ -17,6 +18,7 @@ void pm_planner_open(pm_context *context, const char *cache, bool load_plans) {
 void pm_planner_close(pm_planner *planner) {
     pthread_mutex_destroy(&planner->lock);
     pthread_mutex_destroy(&planner->check_lock);
+    pthread_mutex_destroy(&planner->memo.lock);
     pm_invariant_orders_free(planner->orders);
     free(planner->tuned.plans);
 }
@@ -86,7 +88,8 @@ static pm_choice choose(pm_context *context, const pm_plan_query *query, const p
         choice.planned = plan.n;
         if (!choice.declined) return choice;
     }
-    pm_choice choice = pm_choose_route(context->device, job, request);
+    pm_choice choice =
+        pm_memo_choose(&context->planner.memo, context->device, &query->key, job, request);
     choice.basis = request.summation ? PM_BASIS_INVARIANT : PM_BASIS_ESTIMATE;
     return choice;
 }

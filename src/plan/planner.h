@@ -3,7 +3,7 @@
 #define PM_PLAN_PLANNER_H
 
 #include "files/paths.h"
-#include "plan/choose.h"
+#include "plan/memo.h"
 
 #include <pthread.h>
 
@@ -28,6 +28,7 @@ typedef struct pm_planner {
     pm_invariant_order *orders;
     pthread_mutex_t check_lock; /* held during a self-check */
     pm_trust trust;
+    pm_memo memo;
     pm_path cache; /* the folder; empty if there is none */
     atomic_bool told_unwritable;
 } pm_planner;

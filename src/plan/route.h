@@ -36,6 +36,8 @@ typedef struct pm_rates {
     double overlap;
 } pm_rates;
 
+enum { PM_ROUTE_ALIGNMENT = 64 };
+
 struct pm_route {
     char name[48];
     const char *family;
@@ -45,8 +47,8 @@ struct pm_route {
      * apply to every product, and of each value one should apply to every n. */
     uint64_t summation;
     /* Returns why the route cannot compute the product, as a static string; or else NULL, and fills
-     * `work`. It looks at shapes, strides, offsets and types, and a job's memory may be a stand-in
-     * for scratch that is not allocated yet. */
+     * `work`. It looks at shapes, strides and types, and at offsets modulo PM_ROUTE_ALIGNMENT. A
+     * job's memory may be a stand-in for scratch that is not allocated yet. */
     const char *(*assess)(const pm_device *device, const pm_route *route, const pm_job *job,
                           pm_work *work);
     const void *parameters; /* the back end's own */
