@@ -226,6 +226,10 @@ const check_case SUITE[] = {
 
     {"rounding/per-token", KIND_FORM, "q4_0", "1,35",
      .task = {SMALL, .rounding = PM_INPUT_INT8_PER_TOKEN, .batch = {2}, .x.gap = 3}},
+    {"rounding/shared-x", KIND_FORM, "q4_0", "1,35",
+     .task = {.m = 100, .k = 512, .rounding = PM_INPUT_INT8_PER_TOKEN}, .others = WITH_SIBLINGS},
+    {"rounding/long", KIND_FORM, "q4_0", "1,9",
+     .task = {.m = 21, .k = 17152, .rounding = PM_INPUT_INT8_PER_TOKEN}},
     {"rounding/static", KIND_FORM, "q8_0", "1,35",
      .task = {SMALL, .rounding = PM_INPUT_INT8_STATIC, .input_scale = 0.03f,
               .input_zero_point = -21, .bias = BIAS_SHARED}},

@@ -13,6 +13,7 @@ typedef enum pm_vk_shader {
     PM_VK_TILED_I8,
     PM_VK_FRAGMENT,
     PM_VK_FRAGMENT_STAGED,
+    PM_VK_SHALLOW,
     PM_VK_ROWWISE,
     PM_VK_LIST,
     PM_VK_PREPARE,

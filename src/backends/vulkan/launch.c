@@ -78,9 +78,9 @@ static void set_input(const pm_job *job, const pm_operand *x, pm_vk_dispatch *di
 static void set_plain_output(const pm_job *job, const pm_operand *y, pm_vk_dispatch *dispatch) {
     pm_vk_kernel *kernel = &dispatch->kernel;
     VALUE(Y_TYPE) = y->type;
-    /* Only the tiled and fragment kernels store fours. For the others, a constant would just make
-     * more pipelines. */
-    bool fours = kernel->shader >= PM_VK_TILED_F32 && kernel->shader <= PM_VK_FRAGMENT_STAGED;
+    /* Only the tiled kernel and those for matrix units store fours. For the others, a constant
+     * would just make more pipelines. */
+    bool fours = kernel->shader >= PM_VK_TILED_F32 && kernel->shader <= PM_VK_SHALLOW;
     VALUE(Y_ALIGNED) = fours && job->m % 4 == 0 && is_aligned(job, y, 4 * pm_dtype_size(y->type));
     VALUE(BIAS_TYPE) = TYPE_ABSENT;
     dispatch->arguments.y_stride = (uint32_t)y->row_stride;
@@ -240,16 +240,20 @@ static void fit_ring(pm_vk_kernel *kernel) {
     while (VALUE(X_AHEAD) && pieces % VALUE(X_AHEAD)) VALUE(X_AHEAD)--;
 }
 
+static uint64_t pass_columns(const pm_vk_kernel *kernel) {
+    return (uint64_t)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS) * RUN_COLUMNS;
+}
+
 /* Whether every team along k gets the same number of hauls. */
 static bool teams_are_even(const pm_vk_kernel *kernel, uint64_t k) {
-    uint64_t pass = (uint64_t)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS) * RUN_COLUMNS;
-    return pm_divide_up(k, VALUE(W_STEPS) * pass) % ((uint64_t)VALUE(K_TEAMS) * VALUE(K_GROUPS)) ==
+    return pm_divide_up(k, VALUE(W_STEPS) * pass_columns(kernel)) %
+               ((uint64_t)VALUE(K_TEAMS) * VALUE(K_GROUPS)) ==
            0;
 }
 
 static uint32_t column_order(const pm_vk_tile *tile, const pm_job *job) {
-    pm_vk_structure structure = tile->family->structure;
-    bool has_lanes = structure == PM_VK_VECTOR || structure == PM_VK_MATRIX;
+    bool has_lanes =
+        tile->family->structure == PM_VK_VECTOR || pm_vk_uses_matrix_units(tile->family);
     if (!has_lanes || !pm_scheme_is_dense(&job->w.scheme) || job->k % STEP_COLUMNS)
         return ORDER_RUNS;
     return job->w.scheme.code == PM_CODE_F32 && job->x.type == PM_F32 ? ORDER_FOURS : ORDER_EIGHTS;
@@ -257,6 +261,7 @@ static uint32_t column_order(const pm_vk_tile *tile, const pm_job *job) {
 
 static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     const pm_vk_kernel *kernel = &tile->kernel;
+    enum { LONGEST_SHALLOW_K = 256 }; /* four threads hold a token in their registers */
     const pm_vk_family *family = tile->family;
     pm_code_kind code = job->w.scheme.code;
     if (job->k > PM_GPU_LONGEST_K) return "k is beyond 2^25";
@@ -264,6 +269,10 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
         return "the weights are not integers";
     if (family->structure == PM_VK_ROWWISE_DOT && !pm_scheme_is_dense(&job->w.scheme))
         return "it is for dense weights";
+    if (family->structure == PM_VK_SHALLOW_MATRIX && code != PM_CODE_F16)
+        return "it is for f16 weights";
+    if (family->structure == PM_VK_SHALLOW_MATRIX && job->k > LONGEST_SHALLOW_K)
+        return "k is too long for x to be narrowed at once";
     if (family->structure == PM_VK_MATRIX && !job->w.packed && code != PM_CODE_F16)
         return "unpacked weights may not fit f16's range";
     if (family->structure == PM_VK_TILED && family->precision == PM_PRECISION_F32 &&
@@ -289,6 +298,9 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
     set_weights(job, main);
     main->kernel.constants[COLUMN_ORDER] = column_order(tile, job);
     copy_table(device, job, &main->kernel);
+    if (main->kernel.shader == PM_VK_SHALLOW)
+        main->kernel.constants[K_STEPS] =
+            (uint32_t)pm_divide_up(pm_round_up(job->k, pass_columns(&main->kernel)), STEP_COLUMNS);
     if (pm_vk_shared_bytes(&main->kernel) > device->base.limits.shared)
         return "it needs too much shared memory";
     if (experts == EXPERTS_BY_LIST)
@@ -302,6 +314,8 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
         add_preparation(device, job, launch);
     else
         set_input(job, &job->x, main);
+    launch->phases[tile->family->prepares ? PM_VK_PREPARING : PM_VK_MAIN]
+        .kernel.constants[ROUNDING] = job->rounding.kind;
     if (main->kernel.constants[K_GROUPS] > 1)
         add_reduction(device, job, launch);
     else
@@ -328,8 +342,6 @@ static void plan_rows(const pm_vk_device *device, const pm_job *job, pm_vk_dispa
     VALUE(ROUNDING) = job->kind == PM_JOB_ROUND ? job->rounding.kind : 0;
     set_input(job, &job->x, main);
     VALUE(X_ALIGNED) = false;
-    main->arguments.factor = job->rounding.scale;
-    main->arguments.rounding_zero_point = (uint32_t)job->rounding.zero_point;
     set_grid(main, job->n, job->batch, 1);
 }
 
@@ -344,6 +356,12 @@ const char *pm_vk_launch_plan(const pm_vk_device *device, const pm_vk_tile *tile
 
 static Address address_of(const pm_memory *memory, uint64_t offset) {
     return memory ? ((const pm_vk_memory *)memory)->address + offset : 0;
+}
+
+static Address grid_of(const pm_job *job) {
+    uint32_t scale;
+    memcpy(&scale, &job->rounding.scale, sizeof scale);
+    return scale | (Address)(uint32_t)job->rounding.zero_point << 32;
 }
 
 void pm_vk_launch_bind(const pm_job *job, Address inputs, Address partials, pm_vk_launch *launch) {
@@ -363,6 +381,8 @@ void pm_vk_launch_bind(const pm_job *job, Address inputs, Address partials, pm_v
         preparing->x = x;
         preparing->y = main->x = inputs + launch->list_bytes;
     }
+    if (job->rounding.kind != PM_INPUT_AS_IS)
+        main->rounding_grid = preparing->rounding_grid = grid_of(job);
     if (launch->partial_bytes) {
         last = &launch->phases[PM_VK_FINISHING].arguments;
         last->x = main->y = partials;

@@ -25,6 +25,8 @@ static const uint32_t vector_f32[] =
 #include "fragment.spv.inc"
 , fragment_staged[] =
 #include "fragment_staged.spv.inc"
+, shallow[] =
+#include "shallow.spv.inc"
 , rowwise[] =
 #include "rowwise.spv.inc"
 , list[] =
@@ -73,6 +75,7 @@ static const struct shader {
     [PM_VK_TILED_I8] = {CODE_OF(tiled_i8), false},
     [PM_VK_FRAGMENT] = {CODE_OF(fragment), true},
     [PM_VK_FRAGMENT_STAGED] = {CODE_OF(fragment_staged), true},
+    [PM_VK_SHALLOW] = {CODE_OF(shallow), true},
     [PM_VK_ROWWISE] = {CODE_OF(rowwise), true},
     [PM_VK_LIST] = {CODE_OF(list), false},
     [PM_VK_PREPARE] = {CODE_OF(prepare), true},

@@ -23,6 +23,7 @@ typedef struct step {
 } step;
 
 struct pm_program {
+    pm_job *jobs;
     step *steps;
     size_t step_count;
     pm_vk_memory scratch;
@@ -53,6 +54,8 @@ static bool are_equal(const pm_vk_dispatch *a, const pm_vk_dispatch *b) {
 static bool prepare_the_same(const step *a, const step *b) {
     return a->job->x.memory == b->job->x.memory && a->job->x.offset == b->job->x.offset &&
            a->job->ids.memory == b->job->ids.memory && a->job->ids.offset == b->job->ids.offset &&
+           a->job->rounding.scale == b->job->rounding.scale &&
+           a->job->rounding.zero_point == b->job->rounding.zero_point &&
            are_equal(&a->launch.phases[PM_VK_LISTING], &b->launch.phases[PM_VK_LISTING]) &&
            are_equal(&a->launch.phases[PM_VK_PREPARING], &b->launch.phases[PM_VK_PREPARING]);
 }
@@ -230,10 +233,12 @@ pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_pr
     if (!program) return pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "prepare a recording", error);
     program->steps = calloc(count, sizeof *program->steps);
     program->submissions = calloc(count, sizeof(VkCommandBuffer));
-    program->step_count = count;
+    program->jobs = calloc(count, sizeof *program->jobs);
+    if (program->jobs)
+        program->step_count = pm_vk_fold_rounding((pm_vk_device *)base, jobs, count, program->jobs);
     pm_status status =
-        program->steps && program->submissions
-            ? build((pm_vk_device *)base, jobs, program, error)
+        program->jobs && program->steps && program->submissions
+            ? build((pm_vk_device *)base, program->jobs, program, error)
             : pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "prepare a recording", error);
     if (status == PM_OK) *compiled = program;
     if (status != PM_OK) pm_vk_program_discard(base, program);
@@ -301,5 +306,6 @@ void pm_vk_program_discard(pm_device *base, pm_program *program) {
     pm_vk_memory_destroy(device, &program->scratch);
     free(program->submissions);
     free(program->steps);
+    free(program->jobs);
     free(program);
 }

@@ -26,8 +26,9 @@ static bool is_listed(const pm_vk_device *device, const char *name) {
  */
 static uint64_t summation_of(const pm_vk_tile *tile, size_t index) {
     const pm_vk_kernel *kernel = &tile->kernel;
-    if (tile->family->structure != PM_VK_MATRIX) return (uint64_t)(index + 1) << 32;
-    return VALUE(K_TEAMS) | VALUE(W_STEPS) << 8 | VALUE(K_GROUPS) << 16 | VALUE(EXACT) << 24;
+    if (!pm_vk_uses_matrix_units(tile->family)) return (uint64_t)(index + 1) << 32;
+    uint32_t haul = VALUE(K_CHAINS) * VALUE(K_GROUPS) > 1 ? VALUE(W_STEPS) : 0;
+    return VALUE(K_CHAINS) | haul << 8 | VALUE(K_GROUPS) << 16 | VALUE(EXACT) << 24;
 }
 
 /* If the device cannot run it, that is logged at `level`. */

@@ -15,10 +15,11 @@ static const pm_vk_family families[] = {
     {"direct_f16", PM_VK_MATRIX, .precision = PM_PRECISION_F16},
     {"staged_direct", PM_VK_MATRIX, PM_PRECISION_INT8, .stages = true},
     {"staged_direct_f16", PM_VK_MATRIX, PM_PRECISION_F16, .stages = true},
+    {"shallow", PM_VK_SHALLOW_MATRIX, .precision = PM_PRECISION_F16},
 };
 
 /* The kernels write out this many stores. */
-enum { MOST_TOKEN_FRAGMENTS = 16, MOST_VECTOR_TOKENS = 8 };
+enum { MOST_TOKEN_FRAGMENTS = 8, MOST_VECTOR_TOKENS = 8 };
 enum { LARGEST_NUMBER = 64 };
 
 static bool read_number(const char **text, const char *prefix, uint32_t least, uint32_t *number) {
@@ -32,17 +33,28 @@ static bool read_number(const char **text, const char *prefix, uint32_t least, u
     return value >= least && value <= LARGEST_NUMBER;
 }
 
+/* `number` stays as it is if the text goes on in another way. */
+static bool read_option(const char **text, const char *prefix, uint32_t *number) {
+    return strncmp(*text, prefix, strlen(prefix)) != 0 || read_number(text, prefix, 2, number);
+}
+
+static bool read_options(const char *text, pm_vk_kernel *kernel) {
+    VALUE(EXCHANGED_FRAGMENTS) = VALUE(K_GROUPS) = 1;
+    VALUE(K_CHAINS) = VALUE(K_TEAMS);
+    return read_option(&text, ".e", &VALUE(EXCHANGED_FRAGMENTS)) &&
+           read_option(&text, ".c", &VALUE(K_CHAINS)) &&
+           read_option(&text, ".k", &VALUE(K_GROUPS)) && !*text;
+}
+
 /* R and T go to LANE_PAIRS and LANE_TOKENS as they are, for the family to interpret. */
 static bool read_numbers(const char *text, pm_vk_kernel *kernel) {
-    VALUE(K_GROUPS) = 1;
     return read_number(&text, ".", 1, &VALUE(LANE_PAIRS)) &&
            read_number(&text, "x", 1, &VALUE(LANE_TOKENS)) &&
            read_number(&text, ".", 1, &VALUE(ROW_TEAMS)) &&
            read_number(&text, "x", 1, &VALUE(TOKEN_TEAMS)) &&
            read_number(&text, "x", 1, &VALUE(K_TEAMS)) &&
            read_number(&text, ".w", 1, &VALUE(W_STEPS)) &&
-           read_number(&text, "x", 0, &VALUE(X_AHEAD)) &&
-           (!*text || (read_number(&text, ".k", 2, &VALUE(K_GROUPS)) && !*text));
+           read_number(&text, "x", 0, &VALUE(X_AHEAD)) && read_options(text, kernel);
 }
 
 static uint32_t team_count(const pm_vk_kernel *kernel) {
@@ -129,8 +141,36 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
      */
     if (order->columns == 1 && row_fragments * token_fragments * VALUE(W_STEPS) > 2)
         return "a lane would hold too many lines";
+    if (token_fragments % VALUE(EXCHANGED_FRAGMENTS))
+        return "its exchanges do not divide its token fragments";
     if (token_fragments > MOST_TOKEN_FRAGMENTS) return "it has too many token fragments";
     return VALUE(THREADS) < VALUE(TILE_TOKENS) ? "it has fewer threads than tokens" : NULL;
+}
+
+static const char *shape_shallow(const pm_vk_device *device, pm_vk_tile *tile) {
+    pm_vk_kernel *kernel = &tile->kernel;
+    uint32_t team_rows = VALUE(LANE_PAIRS) * device->physical.fragment.rows;
+    const char *obstacle = shape_matrix(device, tile);
+    if (obstacle) return obstacle;
+    kernel->shader = PM_VK_SHALLOW;
+    VALUE(TILE_ROWS) *= VALUE(X_AHEAD);
+    VALUE(X_AHEAD) = 0;
+    if (VALUE(K_TEAMS) * VALUE(K_GROUPS) != 1 || !VALUE(TILE_ROWS))
+        return "a shallow kernel has one team along k, and at least one block of rows";
+    return team_rows * VALUE(FRAGMENT_TOKENS) % (4 * device->physical.description.subgroup_size)
+               ? "a lane's outputs come in fours"
+               : NULL;
+}
+
+static const char *shape_by_structure(const pm_vk_device *device, pm_vk_tile *tile) {
+    switch (tile->family->structure) {
+    case PM_VK_VECTOR: return shape_vector(device, tile);
+    case PM_VK_ROWWISE_DOT: return shape_rowwise(device, &tile->kernel);
+    case PM_VK_TILED: return shape_tiled(tile);
+    case PM_VK_SHALLOW_MATRIX: return shape_shallow(device, tile);
+    case PM_VK_MATRIX: break;
+    }
+    return shape_matrix(device, tile);
 }
 
 static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
@@ -139,10 +179,11 @@ static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
         return "the device has no integer dot product in use";
     if (4 % VALUE(W_STEPS)) return "a haul has 1, 2 or 4 steps";
     pm_vk_structure structure = tile->family->structure;
-    const char *obstacle = structure == PM_VK_VECTOR        ? shape_vector(device, tile)
-                           : structure == PM_VK_ROWWISE_DOT ? shape_rowwise(device, &tile->kernel)
-                           : structure == PM_VK_TILED       ? shape_tiled(tile)
-                                                            : shape_matrix(device, tile);
+    if (VALUE(K_CHAINS) != VALUE(K_TEAMS) &&
+        (structure != PM_VK_MATRIX || tile->family->stages || VALUE(K_GROUPS) > 1 ||
+         VALUE(K_CHAINS) % VALUE(K_TEAMS)))
+        return "it cannot sum as so many teams do";
+    const char *obstacle = shape_by_structure(device, tile);
     if (obstacle) return obstacle;
     if (structure != PM_VK_ROWWISE_DOT && VALUE(TILE_ROWS) % BAND_ROWS)
         return "its rows are not whole bands";
@@ -169,7 +210,7 @@ pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_ti
 
 static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     uint64_t rows = VALUE(TILE_ROWS), tokens = VALUE(TILE_TOKENS);
-    uint64_t staged = 6 * (uint64_t)VECTOR_STAGED_RUNS;
+    uint64_t staged = 6 * (uint64_t)VECTOR_STAGED_RUNS + 2; /* and the range of a token */
     switch ((pm_vk_shader)kernel->shader) {
     case PM_VK_VECTOR_F32: return VECTOR_PARTIAL_WORDS((uint64_t)STEP_RUNS, 1);
     case PM_VK_VECTOR_F32_SUBGROUPS: return VECTOR_PARTIAL_WORDS(1, tokens);
@@ -181,6 +222,9 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     case PM_VK_TILED_I8: return (rows + tokens) * 6 * (TILED_BYTE_COLUMNS / RUN_COLUMNS);
     case PM_VK_FRAGMENT:
     case PM_VK_FRAGMENT_STAGED: return (uint64_t)FRAGMENT_EXCHANGE_WORDS + rows + 2 * tokens;
+    case PM_VK_SHALLOW:
+        return (uint64_t)4 * VALUE(K_STEPS) * PREPARED_STEP_QUADS + tokens +
+               (uint64_t)SHALLOW_SUMS_WORDS;
     default: return 0;
     }
 }

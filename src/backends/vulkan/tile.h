@@ -1,13 +1,15 @@
 /* A route's tile. Its name spells it out:
  *
- *     family.RxT.AxBxC.wWxX[.kG]        fragment.2x8.4x1x2.w2x8
+ *     family.RxT.AxBxC.wWxX[.eE][.cN][.kG]        fragment.2x8.4x1x2.w2x8
  *
  * R, T     a team's rows and tokens. Vector kernels count bands and tokens, those for matrix units
  *          count fragments, and the others count rows and tokens.
  * A, B, C  the workgroup's teams along the rows, the tokens and k
  * W        the steps of k that a team loads at once: 1, 2 or 4
- * X        how far loads run ahead of their use
- * G        the workgroups that split k, if more than one */
+ * X        how far loads run ahead of their use; for `shallow`, the blocks of rows that a team
+ * takes E        the token fragments that pass through shared memory together on their way out N it
+ * gives the bits of a tile with N teams along k, a multiple of C G        the workgroups that split
+ * k */
 #ifndef PM_VULKAN_TILE_H
 #define PM_VULKAN_TILE_H
 
@@ -17,7 +19,8 @@ typedef enum pm_vk_structure {
     PM_VK_VECTOR,
     PM_VK_ROWWISE_DOT,
     PM_VK_TILED,
-    PM_VK_MATRIX
+    PM_VK_MATRIX,
+    PM_VK_SHALLOW_MATRIX
 } pm_vk_structure;
 
 typedef struct pm_vk_family {
@@ -29,8 +32,12 @@ typedef struct pm_vk_family {
     bool stages;   /* subgroups share x through shared memory */
 } pm_vk_family;
 
+static inline bool pm_vk_uses_matrix_units(const pm_vk_family *family) {
+    return family->structure == PM_VK_MATRIX || family->structure == PM_VK_SHALLOW_MATRIX;
+}
+
 static inline bool pm_vk_uses_integer_dot(const pm_vk_family *family) {
-    return family->precision == PM_PRECISION_INT8 && family->structure != PM_VK_MATRIX;
+    return family->precision == PM_PRECISION_INT8 && !pm_vk_uses_matrix_units(family);
 }
 
 struct pm_vk_tile {

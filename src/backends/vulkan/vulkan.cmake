@@ -2,7 +2,7 @@
 set(shaders ${CMAKE_CURRENT_LIST_DIR}/shaders)
 pm_add_shader(packmul_objects fragment SOURCE ${shaders}/fragment.comp DEFINES STAGED=0)
 pm_add_shader(packmul_objects fragment_staged SOURCE ${shaders}/fragment.comp DEFINES STAGED=1)
-foreach(name rowwise list prepare finish gather round probe)
+foreach(name shallow rowwise list prepare finish gather round probe)
   pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/${name}.comp)
 endforeach()
 foreach(name list finish gather round)

@@ -104,6 +104,8 @@ static effort tiled_effort(const pm_vk_kernel *kernel, bool integers, double ste
 static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double pass_runs = (double)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS);
     double hauls = ceil(ceil(k / RUN_COLUMNS / pass_runs) / VALUE(W_STEPS) / VALUE(K_TEAMS));
+    double rounds = fmin(hauls, (double)VALUE(K_CHAINS) / VALUE(K_TEAMS));
+    bool holds_totals = VALUE(K_CHAINS) > VALUE(K_TEAMS);
     double passes = hauls * VALUE(W_STEPS), pairs = VALUE(LANE_PAIRS), tokens = VALUE(LANE_TOKENS);
     double sums = (double)VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) * VALUE(K_TEAMS) / VALUE(THREADS);
     double loaded =
@@ -123,15 +125,36 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double trips = VALUE(X_STAGED) ? passes
                    : on_demand     ? hauls * fmax(1, pairs * words / 32)
                                    : hauls;
-    return (effort){
-        .ops = (narrows ? 280 : 150) + sums * (2.5 + 6.0 / VALUE(K_TEAMS)) + passes * pass,
-        .round_trips = 1.5 + trips + tokens / 8,
-        .local_bytes = passes * (pairs * slot_bytes(kernel) + loaded * run_bytes(kernel) +
-                                 32 * (tokens + loaded) * VALUE(X_STAGED)) +
-                       8 * sums,
-        .matrix_flops = passes * sums * 2 * RUN_COLUMNS * pass_runs,
-        .registers = 20 + sums + pairs * (words + 6) + 2 * ring * x_bytes(kernel),
-        .spare_registers = VALUE(X_AHEAD) ? sums + 16 : 0};
+    /* Nothing overlaps with the exchange between two rounds, so it counts several times. */
+    double exchanging = 2.5 + 12 * (rounds - 1) + 6.0 / VALUE(K_TEAMS);
+    return (effort){.ops = (narrows ? 280 : 150) + sums * exchanging + passes * pass,
+                    .round_trips = 1.5 + trips + rounds * tokens / 8 / VALUE(EXCHANGED_FRAGMENTS),
+                    .local_bytes =
+                        passes * (pairs * slot_bytes(kernel) + loaded * run_bytes(kernel) +
+                                  32 * (tokens + loaded) * VALUE(X_STAGED)) +
+                        8 * rounds * sums,
+                    .matrix_flops = passes * sums * 2 * RUN_COLUMNS * pass_runs,
+                    .registers = 20 + sums + (holds_totals ? sums / VALUE(K_TEAMS) : 0) +
+                                 pairs * (words + 6) + 2 * ring * x_bytes(kernel),
+                    .spare_registers = VALUE(X_AHEAD) ? sums + 16 : 0};
+}
+
+static effort shallow_effort(const pm_vk_kernel *kernel) {
+    double k = (double)VALUE(K_STEPS) * STEP_COLUMNS, pairs = VALUE(LANE_PAIRS),
+           tokens = VALUE(LANE_TOKENS);
+    double turns = (double)VALUE(TILE_ROWS) / VALUE(ROW_TEAMS) / (SHALLOW_SUMS_STRIDE - 4);
+    double outputs = (double)VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) / VALUE(THREADS);
+    double passes = turns * k / RUN_COLUMNS * VALUE(LANE_COLUMNS) / VALUE(FRAGMENT_DEPTH);
+    double runs = VALUE(TILE_TOKENS) * k / RUN_COLUMNS / VALUE(THREADS);
+    return (effort){.ops = 150 + runs * (run_ops(kernel) + 50) + 6 * outputs +
+                           passes * (pairs * (unpacking_ops(kernel) + 10) + 2 * tokens),
+                    .round_trips = 2 + passes / VALUE(W_STEPS),
+                    .local_bytes = runs * (run_bytes(kernel) + 32) +
+                                   passes * (pairs * slot_bytes(kernel) + 32 * tokens) +
+                                   8 * outputs,
+                    .matrix_flops = 2 * outputs * k,
+                    .registers = 30 + fmax(outputs / turns, VALUE(K_STEPS) * 4 * x_bytes(kernel)) +
+                                 pairs * VALUE(W_STEPS) * slot_words(kernel)};
 }
 
 static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel, double k) {
@@ -140,6 +163,7 @@ static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel
     case PM_VK_VECTOR: return vector_effort(kernel, integers, ceil(k / STEP_COLUMNS));
     case PM_VK_ROWWISE_DOT: return rowwise_effort(kernel, k);
     case PM_VK_TILED: return tiled_effort(kernel, integers, ceil(k / STEP_COLUMNS));
+    case PM_VK_SHALLOW_MATRIX: return shallow_effort(kernel);
     case PM_VK_MATRIX: break;
     }
     return matrix_effort(kernel, k);

@@ -54,7 +54,7 @@ void multiply_pass(uint haul, uint pass) {
     if (PARTS > 1) multiply_part(haul, pass, 1);
 }
 
-void multiply_hauls() {
+void start_hauls() {
     uint first = hauls.x + k_team;
     load_part(first, 0);
     EACH_STEP(load_slots, existing_haul(first))
@@ -62,6 +62,10 @@ void multiply_hauls() {
     stage_part(first, 0, buffer_in_use = 0);
     load_part(first, 1);
     barrier();
+}
+
+// Each team has one chain here, and all go on as long as the first team does.
+void multiply_hauls(uint first) {
     [[dont_unroll]] for (uint round = hauls.x; round < hauls.y; round += K_TEAMS) {
         UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++) current_slots[i] = slots[i];
         EACH_STEP(load_slots, existing_haul(round + k_team + K_TEAMS))

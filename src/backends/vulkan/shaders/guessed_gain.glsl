@@ -46,15 +46,17 @@ bool correct_gain(uint token) {
     return gain != USUAL_GAIN;
 }
 
-void report_guess() {
-    // An activation that overflowed has spoilt every sum of its token, so one row fragment shows
-    // it.
+// An activation that overflowed has spoilt every sum of its token, so one row fragment shows it.
+void note_overflow() {
     uint largest = 0;
     UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
         UNROLL for (uint e = 0; e < sums[0].length(); e++)
             largest = max(largest, floatBitsToUint(sums[t * ROW_FRAGMENTS][e]) << 1);
     }
     if (largest >= 0xff000000u) shared_max(overflowed, 1);
+}
+
+void report_guess() {
     UNROLL for (uint word = 0; word < SUITED_WORDS; word++) {
         uint suited = 0;
         UNROLL for (uint t = 0; t < OWN_TOKENS; t++) {

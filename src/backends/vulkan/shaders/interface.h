@@ -34,8 +34,11 @@
     X(45, A_LINES) X(46, A_LINE_PERIOD) X(47, A_COLUMN_PERIOD) \
     X(48, A_ORDER_0) X(49, A_ORDER_1) X(50, A_ORDER_2) X(51, A_ORDER_3) \
     X(52, B_LINES) X(53, B_LINE_PERIOD) X(54, B_COLUMN_PERIOD) \
-    X(55, B_ORDER_0) X(56, B_ORDER_1) X(57, B_ORDER_2) X(58, B_ORDER_3)
-#define CONSTANT_COUNT 59
+    X(55, B_ORDER_0) X(56, B_ORDER_1) X(57, B_ORDER_2) X(58, B_ORDER_3) \
+    X(59, K_CHAINS)            /* see fragment.comp */ \
+    X(60, EXCHANGED_FRAGMENTS) /* see fragment_sums.glsl */ \
+    X(61, K_STEPS)             /* for shallow.comp: all of k, padded to whole passes */
+#define CONSTANT_COUNT 62
 
 /* Push constants: exactly the 128 bytes that every device has. Strides are in elements; those of
  * packed weights are in units of GAINS_BYTES, and w_stride then leads from band to band. */
@@ -53,7 +56,9 @@
 /* Kernels with no epilogue use its fields for their own arguments. */
 #define gather_first_row extra_stride
 #define gather_rows extra_batch_stride
-#define rounding_zero_point extra_stride
+
+/* Kernels that round x have no experts. In place of the ids they get a scale and a zero point. */
+#define rounding_grid ids
 
 /* For the matrix kernel, the host puts this in the place of a CODE_TABLE whose entries are twice
  * the values of E2M1, the 4-bit float: those need no look-up. */
@@ -104,17 +109,23 @@ SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761
 #define TILED_FLOAT_COLUMNS 32U
 #define TILED_BYTE_COLUMNS 64U
 
-/* The fragment kernel passes its sums through shared memory, a token fragment at a time. Four words
- * of padding spread the tokens over the banks. */
+/* The fragment kernel passes its sums through shared memory. Four words of padding spread the
+ * tokens over the banks. */
 #define FRAGMENT_SUMS_STRIDE (VALUE(TILE_ROWS) + 4U)
 #define FRAGMENT_SUMS_WORDS                                                                        \
-    (VALUE(K_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(FRAGMENT_TOKENS) * FRAGMENT_SUMS_STRIDE)
+    (VALUE(K_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(EXCHANGED_FRAGMENTS) * VALUE(FRAGMENT_TOKENS) *   \
+     FRAGMENT_SUMS_STRIDE)
 /* Before that the same memory may hold, for each k team, two parts of staged activations. */
 #define FRAGMENT_STAGED_WORDS                                                                      \
     (VALUE(X_STAGED) * VALUE(K_TEAMS) * VALUE(TILE_TOKENS) * VALUE(FRAGMENT_DEPTH) *               \
      (VALUE(LANE_COLUMNS) > 8U ? 16U : 8U) / VALUE(LANE_COLUMNS))
 #define FRAGMENT_EXCHANGE_WORDS                                                                    \
     (FRAGMENT_SUMS_WORDS > FRAGMENT_STAGED_WORDS ? FRAGMENT_SUMS_WORDS : FRAGMENT_STAGED_WORDS)
+
+/* In the shallow kernel each team does so by itself, a token fragment at a time. */
+#define SHALLOW_SUMS_STRIDE (2U * VALUE(LANE_PAIRS) / VALUE(A_LINES) * VALUE(FRAGMENT_ROWS) + 4U)
+#define SHALLOW_SUMS_WORDS                                                                         \
+    (VALUE(ROW_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(FRAGMENT_TOKENS) * SHALLOW_SUMS_STRIDE)
 
 /* Prepared activations are f16, in blocks of TILE_TOKENS tokens:
  *     [step][half of a run][token][run of the step][8 columns], and then an f32 gain for each

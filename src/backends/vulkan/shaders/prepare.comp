@@ -9,17 +9,13 @@
 
 #include "common.glsl"
 #include "output.glsl"
+#include "rounding.glsl"
 #include "token_gain.glsl"
 
 // Each thread keeps its first X_AHEAD eights in registers between the two sweeps. With WHOLE_STEPS
 // those are all, and k needs no padding.
 Eight held[X_AHEAD];
 shared uint subgroup_peaks[THREADS / STEP_RUNS];
-
-float peak_of(Eight eight) {
-    vec4 sizes = max(abs(four_of(X_TYPE, eight, 0)), abs(four_of(X_TYPE, eight, 1)));
-    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
-}
 
 // As bits, since NVIDIA reduces integers in one instruction.
 float workgroup_peak(float own) {
@@ -67,11 +63,24 @@ void store_token(Address row, float gain, uint place, uint batch) {
     if (thread == 0) store_float(TYPE_F32, block, first_gain + token, gain);
 }
 
+// With ROUNDING, x is f32 and all of it is held.
+void round_held() {
+    Grid grid = given_grid();
+    if (ROUNDING == ROUNDING_PER_TOKEN) {
+        clear_range();
+        vec2 range = vec2(0);
+        UNROLL for (uint i = 0; i < X_AHEAD; i++) range = extend_range(range, held[i]);
+        grid = token_grid(range);
+    }
+    UNROLL for (uint i = 0; i < X_AHEAD; i++) held[i] = round_to_grid(held[i], grid);
+}
+
 void main() {
     Address row = find_x(Token(workgroup().x, workgroup().y));
     UNROLL for (uint i = 0; i < X_AHEAD; i++)
         held[i] = load_place(row, min(gl_LocalInvocationIndex + i * THREADS, eight_count() - 1),
                              WHOLE_STEPS != 0);
+    if (ROUNDING != 0) round_held();
     uint slot = workgroup().x * arguments.batch + workgroup().y;
     uint place = EXPERTS == EXPERTS_BY_LIST ? Words(arguments.ids).at[slot] : workgroup().x;
     float gain = 1;

@@ -4,63 +4,37 @@
 
 #include "common.glsl"
 #include "output.glsl"
+#include "rounding.glsl"
 
-shared uint lowest_size, highest_size;
-
-const uint AT_ONCE = 8; // loads in flight: one token is nothing but the wait for them
-float values[AT_ONCE];
+// Loads in flight: one token is nothing but the wait for them.
+const uint FOURS = 4, AT_ONCE = 4 * FOURS;
+vec4 values[FOURS];
 
 // Past the row's end they repeat its last element.
 void load_values(Address x, uint first) {
     UNROLL for (uint i = 0; i < AT_ONCE; i++)
-        values[i] = load_float(X_TYPE, x, min(first + i * THREADS, arguments.k - 1));
+        values[i / 4][i % 4] = load_float(X_TYPE, x, min(first + i * THREADS, arguments.k - 1));
 }
 
-// Vulkan's division may be 2.5 places off, which would move codes. One Newton step mends that.
-float divide(float a, float b) {
-    precise float quotient = a / b, remainder = fma(-quotient, b, a);
-    precise float better = fma(remainder, 1 / b, quotient);
-    return isnan(better) ? quotient : better;
-}
-
-// ExecuTorch's scale and zero point: 255 steps over the token's range, widened to hold 0.
-vec2 choose_grid(Address x) {
-    const float DEGENERATE_SCALE = 0.1, SMALLEST_SCALE = 6.1e-5, SMALLEST_NORMAL = 1.17549435e-38;
-    if (gl_LocalInvocationIndex == 0) lowest_size = highest_size = 0;
-    barrier();
-    float low = 0, high = 0;
-    for (uint first = gl_LocalInvocationIndex; first < arguments.k; first += AT_ONCE * THREADS) {
-        load_values(x, first);
-        UNROLL for (uint i = 0; i < AT_ONCE; i++) {
-            low = values[i] < low ? values[i] : low;
-            high = values[i] > high ? values[i] : high;
-        }
+// Backwards, so that the thread's first values are left loaded.
+Grid find_grid(Address x) {
+    clear_range();
+    vec2 range = vec2(0);
+    for (uint part = divide_up(arguments.k, AT_ONCE * THREADS); part > 0; part--) {
+        load_values(x, (part - 1) * AT_ONCE * THREADS + gl_LocalInvocationIndex);
+        UNROLL for (uint i = 0; i < FOURS; i++) range = extend_range(range, values[i]);
     }
-    shared_max(lowest_size, floatBitsToUint(abs(low)));
-    shared_max(highest_size, floatBitsToUint(high));
-    barrier();
-    low = -uintBitsToFloat(lowest_size);
-    float scale = divide(uintBitsToFloat(highest_size) - low, 255);
-    if (scale < SMALLEST_NORMAL) scale = DEGENERATE_SCALE;
-    if (scale < SMALLEST_SCALE) {
-        low *= divide(SMALLEST_SCALE, scale);
-        scale = SMALLEST_SCALE;
-    }
-    return vec2(scale, roundEven(clamp(-128 - divide(low, scale), -128, 127)));
+    return token_grid(range);
 }
 
 void round_row(Address x, Address y) {
-    vec2 grid = vec2(arguments.factor, int(arguments.rounding_zero_point));
-    if (ROUNDING == ROUNDING_PER_TOKEN) grid = choose_grid(x);
-    float inverse = divide(1, grid.x);
+    Grid grid = ROUNDING == ROUNDING_PER_TOKEN ? find_grid(x) : given_grid();
     for (uint first = gl_LocalInvocationIndex; first < arguments.k; first += AT_ONCE * THREADS) {
-        load_values(x, first);
+        if (ROUNDING != ROUNDING_PER_TOKEN || first >= THREADS) load_values(x, first);
+        UNROLL for (uint i = 0; i < FOURS; i++) values[i] = round_to_grid(values[i], grid);
         UNROLL for (uint i = 0; i < AT_ONCE; i++) {
-            precise float code = clamp(roundEven(values[i] * inverse) + grid.y, -128, 127);
-            precise float rounded = grid.x * (code - grid.y);
-            uint column = first + i * THREADS;
-            if (column < arguments.k)
-                store_float(TYPE_F32, y, column, isnan(values[i]) ? values[i] : rounded);
+            if (first + i * THREADS < arguments.k)
+                store_float(TYPE_F32, y, first + i * THREADS, values[i / 4][i % 4]);
         }
     }
 }

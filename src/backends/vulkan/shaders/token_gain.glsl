@@ -7,6 +7,11 @@ const float USUAL_GAIN = 16;
 // would show in a sum over a long k.
 const uint LARGE_ENOUGH = 0x60006000u;
 
+float peak_of(Eight eight) {
+    vec4 sizes = max(abs(four_of(X_TYPE, eight, 0)), abs(four_of(X_TYPE, eight, 1)));
+    return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
+}
+
 float token_gain_for(float peak) {
     uint narrowed = packFloat2x16(f16vec2(peak * USUAL_GAIN)),
          exponent = floatBitsToUint(peak) >> 23;

@@ -40,6 +40,7 @@ void load_haul(uint haul) {
 
 #if INTEGER_DOT
 #include "bytes.glsl"
+#include "rounding.glsl"
 
 // In a round, each thread stages one run of each token for its team's next hauls.
 const uint ROUND_HAULS = STEP_SLOTS / STEP_RUNS / W_STEPS;
@@ -77,11 +78,30 @@ Run load_run(uint token, uint first_haul) {
                         load_x(row, first_column(run), EIGHT_GAP, WHOLE_STEPS != 0)));
 }
 
+// With ROUNDING, the tile has one token, of aligned f32 elements.
+Grid grid;
+
+void find_grid() {
+    const uint AT_ONCE = 4; // loads in flight
+    grid = given_grid();
+    if (ROUNDING != ROUNDING_PER_TOKEN) return;
+    clear_range();
+    Words4 x = Words4(find_x(tile_token(0)));
+    uint fours = arguments.k / 4;
+    vec2 range = vec2(0);
+    for (uint first = gl_LocalInvocationIndex; first < fours; first += AT_ONCE * THREADS) {
+        UNROLL for (uint i = 0; i < AT_ONCE; i++)
+            range = extend_range(range, uintBitsToFloat(x.at[min(first + i * THREADS, fours - 1)]));
+    }
+    grid = token_grid(range);
+}
+
 void stage_run(uint token, Run run) {
     vec4 values[4];
     uint peak_bits = 0;
     UNROLL for (uint i = 0; i < 4; i++) {
         values[i] = four_of(X_TYPE, run.halves[i / 2], i % 2);
+        if (ROUNDING != 0) values[i] = round_to_grid(values[i], grid);
         peak_bits = max(peak_bits, peak_of(values[i]));
     }
     float peak = block_peak(peak_bits);
@@ -138,6 +158,7 @@ void multiply_hauls(uvec2 hauls) {
         if (X_AHEAD == 0 || first == hauls.x) load_haul(min(haul, hauls.y - 1));
         hold_loads();
         if (first == hauls.x) fill_code_table(true);
+        if (first == hauls.x && ROUNDING != 0) find_grid();
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
             Run current = run;
             if (t + 1 < TILE_TOKENS) run = load_run(t + 1, haul);
