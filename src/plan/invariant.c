@@ -12,12 +12,14 @@ struct pm_invariant_order {
 };
 
 static const uint64_t LADDER[] = {1, 2, 4, 8, 16, 32, 64, 128, 512, 2048};
-enum { RUNGS = PM_COUNT(LADDER), USUAL_SLOTS = 8 };
+enum { RUNGS = PM_COUNT(LADDER), USUAL_SLOTS = 8, USUAL_HEADS = 32, LONGEST_HEAD = 256 };
 
-/* Nothing that the caller's batching decides may be left. */
+/* Nothing that the caller's batching decides may be left. An unpacked matrix with a short side is
+ * taken for a head of attention, and those never come alone. */
 static pm_plan_key weight_key(pm_plan_key key) {
-    if (key.kind != PM_PLAN_EXPERTS) key.matrices = 1;
-    key.batch = pm_min(key.matrices, USUAL_SLOTS);
+    bool is_head = key.kind == PM_PLAN_UNPACKED && pm_min(key.m, key.k) <= LONGEST_HEAD;
+    if (key.kind != PM_PLAN_EXPERTS) key.matrices = is_head ? USUAL_HEADS : 1;
+    key.batch = is_head ? USUAL_HEADS : pm_min(key.matrices, USUAL_SLOTS);
     return key;
 }
 
@@ -28,7 +30,7 @@ static pm_job plain_job(const pm_device *device, const pm_plan_key *key, const p
     uint64_t row_bytes = packed ? 0 : key->k * scheme->bits / 8;
     uint64_t matrix_bytes = packed ? pm_divide_up(key->m, PM_TILE_ROWS) *
                                          device->backend->layout->band_bytes(scheme, key->k)
-                                   : 0;
+                                   : key->m * row_bytes;
     pm_job job = {.m = key->m,
                   .n = n,
                   .k = key->k,
@@ -39,6 +41,8 @@ static pm_job plain_job(const pm_device *device, const pm_plan_key *key, const p
                   .y = {memory, 0, key->batch * key->m, key->batch > 1 ? key->m : 0, PM_F32}};
     if (key->kind == PM_PLAN_EXPERTS)
         job.ids = (pm_operand){memory, 0, key->batch, key->batch > 1, PM_F32};
+    else if (key->batch > 1)
+        job.x.batch_stride = n * key->k;
     return job;
 }
 

@@ -41,6 +41,7 @@ typedef struct subject {
     pm_weight *weight;
     uint64_t m, k;
     bool experts;
+    pm_buffer *unpacked; /* of f16, in place of the weight */
 } subject;
 
 static void fill(float *values, uint64_t count, uint64_t seed, float size) {
@@ -65,6 +66,11 @@ static const float *multiply(const subject *self, uint64_t n, uint64_t batch) {
     }
     pm_product product = PM_INIT(pm_product);
     product.weight = self->weight;
+    if (self->unpacked) {
+        product.unpacked = (pm_view){.buffer = self->unpacked, .type = PM_F16};
+        product.unpacked_m = self->m;
+        product.unpacked_k = self->k;
+    }
     product.x = (pm_view){.buffer = fixture_buffer(f, x, lines * self->k * sizeof *x),
                           .batch_stride = {n * self->k}};
     product.y = (pm_view){.buffer = fixture_buffer(f, NULL, lines * self->m * sizeof *x),
@@ -87,7 +93,7 @@ static void assert_same_bits(const subject *self, const float *alone, uint64_t n
 
 static subject make_subject(fixture *f, uint64_t m, uint64_t k, bool experts) {
     fixture_rows rows = fixture_random_rows(f, "q4_K", m, k, experts ? EXPERTS : 1, 5);
-    return (subject){f, fixture_weight(f, &rows.desc, &rows.source, NULL), m, k, experts};
+    return (subject){f, fixture_weight(f, &rows.desc, &rows.source, NULL), m, k, experts, NULL};
 }
 
 static void a_token_keeps_its_bits(void **state) {
@@ -111,13 +117,75 @@ static void a_token_keeps_its_bits_among_experts(void **state) {
     assert_same_bits(&experts, alone, 100, 1);
 }
 
+static void a_token_keeps_its_bits_in_attention(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    fixture_rows keys = fixture_random_rows(f, "f16", 80, 128, 1, 5);
+    subject head = {f, .m = 80, .k = 128,
+                    .unpacked = fixture_buffer(f, keys.source.data, (size_t)2 * 80 * 128)};
+    const float *alone = multiply(&head, 1, 1);
+    assert_true(alone[0] != 0);
+    assert_same_bits(&head, alone, 9, 4);
+    assert_same_bits(&head, alone, 300, 1);
+}
+
+/* NULL if the route declines. */
+static const float *forced_result(fixture *f, pm_product product, const char *route) {
+    product.route = route;
+    pm_status status = pm_multiply(f->context, &product, &f->error);
+    if (status == PM_ERROR_UNSUPPORTED) return NULL;
+    ASSERT_OK(f, status);
+    return fixture_read(f, product.y.buffer);
+}
+
+/* Returns how many routes had an earlier one to agree with. */
+static size_t compare_routes(fixture *f, const char *format, uint64_t k) {
+    const uint64_t m = 48, n = 10;
+    fixture_rows rows = fixture_random_rows(f, format, m, k, 1, 5);
+    float *x = fixture_alloc(f, n * k * sizeof *x);
+    for (uint64_t t = 0; t < n; t++) fill(x + t * k, k, t + 1, t == 3 ? 3e5f : 1);
+    pm_product product = PM_INIT(pm_product);
+    product.weight = fixture_weight(f, &rows.desc, &rows.source, NULL);
+    product.x.buffer = fixture_buffer(f, x, n * k * sizeof *x);
+    product.y.buffer = fixture_buffer(f, NULL, n * m * sizeof *x);
+    product.n = n;
+
+    const pm_device *device = f->context->device;
+    const float **results = (const float **)fixture_alloc(f, device->route_count * sizeof *results);
+    size_t compared = 0;
+    for (size_t i = 0; i < device->route_count; i++) {
+        const pm_route *route = &device->routes[i];
+        size_t relatives = 0, first = 0;
+        for (size_t j = 0; j < device->route_count; j++)
+            relatives += device->routes[j].summation == route->summation;
+        results[i] =
+            route->summation && relatives > 1 ? forced_result(f, product, route->name) : NULL;
+        if (!results[i]) continue;
+        while (!results[first] || device->routes[first].summation != route->summation) first++;
+        if (memcmp(results[i], results[first], n * m * sizeof *x) != 0)
+            fail_msg("%s and %s differ for %s", route->name, device->routes[first].name, format);
+        compared += first < i;
+    }
+    return compared;
+}
+
+/* One token is too large for f16. The long k gives the chains unequal numbers of hauls. */
+static void routes_of_one_order_give_the_same_bits(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    size_t compared = compare_routes(f, "q4_K", 9472) + compare_routes(f, "f16", 112);
+    if (compared == 0) skip();
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_MOCK(one_order_serves_every_n_whatever_the_plans),
         ON_MOCK(the_fastest_route_of_the_order_runs),
         ON_MOCK(a_product_that_the_order_declines_is_cut),
+        ON_CPU(routes_of_one_order_give_the_same_bits),
+        ON_GPU(routes_of_one_order_give_the_same_bits),
         ON_CPU(a_token_keeps_its_bits),
         ON_GPU(a_token_keeps_its_bits),
+        ON_CPU(a_token_keeps_its_bits_in_attention),
+        ON_GPU(a_token_keeps_its_bits_in_attention),
         ON_CPU(a_token_keeps_its_bits_among_experts),
         ON_GPU(a_token_keeps_its_bits_among_experts),
     };
