@@ -129,7 +129,7 @@ static void a_token_keeps_its_bits_in_attention(void **state) {
 }
 
 /* NULL if the route declines. */
-static const float *forced_result(fixture *f, pm_product product, const char *route) {
+static const void *forced_result(fixture *f, pm_product product, const char *route) {
     product.route = route;
     pm_status status = pm_multiply(f->context, &product, &f->error);
     if (status == PM_ERROR_UNSUPPORTED) return NULL;
@@ -150,7 +150,7 @@ static size_t compare_routes(fixture *f, const char *format, uint64_t k) {
     product.n = n;
 
     const pm_device *device = f->context->device;
-    const float **results = (const float **)fixture_alloc(f, device->route_count * sizeof *results);
+    const void **results = (const void **)fixture_alloc(f, device->route_count * sizeof *results);
     size_t compared = 0;
     for (size_t i = 0; i < device->route_count; i++) {
         const pm_route *route = &device->routes[i];

@@ -31,8 +31,9 @@ static pm_view make_x(fixture *f, uint64_t n, pm_dtype type) {
     uint64_t seed = 7;
     for (uint64_t i = 0; i < n * K; i++) {
         wide[i] = ((float)fixture_random(&seed, 256) - 128) / (float)(64 << i % 5);
-        if (i % K == K - 1 - i / K) wide[i] = -8 + (float)(i / K) / 4;
-        if (i % K == K / 2 + i / K) wide[i] = 4;
+        uint64_t token = i / K, column = i % K;
+        if (column == K - 1 - token) wide[i] = -8 + (float)token / 4;
+        if (column == K / 2 + token) wide[i] = 4;
         uint32_t bits;
         memcpy(&bits, &wide[i], sizeof bits);
         narrow[i] = (uint16_t)(bits >> 16);

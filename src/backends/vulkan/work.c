@@ -142,7 +142,8 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
 static effort shallow_effort(const pm_vk_kernel *kernel) {
     double k = (double)VALUE(K_STEPS) * STEP_COLUMNS, pairs = VALUE(LANE_PAIRS),
            tokens = VALUE(LANE_TOKENS);
-    double turns = (double)VALUE(TILE_ROWS) / VALUE(ROW_TEAMS) / (SHALLOW_SUMS_STRIDE - 4);
+    double team_rows = 2 * pairs / VALUE(A_LINES) * VALUE(FRAGMENT_ROWS);
+    double turns = VALUE(TILE_ROWS) / team_rows / VALUE(ROW_TEAMS);
     double outputs = (double)VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) / VALUE(THREADS);
     double passes = turns * k / RUN_COLUMNS * VALUE(LANE_COLUMNS) / VALUE(FRAGMENT_DEPTH);
     double runs = VALUE(TILE_TOKENS) * k / RUN_COLUMNS / VALUE(THREADS);
