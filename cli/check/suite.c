@@ -26,6 +26,8 @@ const check_case SUITE[] = {
     {"tiles/wide", KIND_TILES, "q4_K,q6_K,f16", "261", .task = {.m = 531, .k = 512}},
     {"tiles/tall", KIND_TILES, "q4_K,q6_K,f16", "1,2,7", .task = {.m = 531, .k = 768}},
     {"tiles/long", KIND_TILES, "q4_K,q6_K,f16", "1,19", .task = {.m = 37, .k = 8448}},
+    {"tiles/short-k", KIND_TILES, "f16", "261", .task = {.m = 531, .k = 200},
+     .fixed_formats = true},
     {"tiles/whole", KIND_TILES, "q4_K,q6_K,f16", "4,8,16,256", .task = {.m = 512, .k = 1024},
      .least_depth = DEPTH_DEFAULT},
 

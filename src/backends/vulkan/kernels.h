@@ -4,6 +4,8 @@
 
 #include "backends/vulkan/shaders/interface.h"
 
+#include <string.h>
+
 typedef enum pm_vk_shader {
     PM_VK_VECTOR_F32,
     PM_VK_VECTOR_F32_SUBGROUPS,
@@ -42,6 +44,13 @@ typedef struct pm_vk_arguments {
 } pm_vk_arguments;
 
 _Static_assert(sizeof(pm_vk_arguments) == 128, "Vulkan promises 128 bytes of push constants");
+
+/* The value of the argument rounding_grid. */
+static inline Address pm_vk_rounding_grid(float scale, int32_t zero_point) {
+    uint32_t bits;
+    memcpy(&bits, &scale, sizeof bits);
+    return bits | (Address)(uint32_t)zero_point << 32;
+}
 
 typedef struct pm_vk_dispatch {
     pm_vk_kernel kernel;

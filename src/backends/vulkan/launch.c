@@ -358,12 +358,6 @@ static Address address_of(const pm_memory *memory, uint64_t offset) {
     return memory ? ((const pm_vk_memory *)memory)->address + offset : 0;
 }
 
-static Address grid_of(const pm_job *job) {
-    uint32_t scale;
-    memcpy(&scale, &job->rounding.scale, sizeof scale);
-    return scale | (Address)(uint32_t)job->rounding.zero_point << 32;
-}
-
 void pm_vk_launch_bind(const pm_job *job, Address inputs, Address partials, pm_vk_launch *launch) {
     Address x = address_of(job->x.memory, job->x.offset);
     pm_vk_arguments *main = &launch->phases[PM_VK_MAIN].arguments, *last = main;
@@ -382,7 +376,8 @@ void pm_vk_launch_bind(const pm_job *job, Address inputs, Address partials, pm_v
         preparing->y = main->x = inputs + launch->list_bytes;
     }
     if (job->rounding.kind != PM_INPUT_AS_IS)
-        main->rounding_grid = preparing->rounding_grid = grid_of(job);
+        main->rounding_grid = preparing->rounding_grid =
+            pm_vk_rounding_grid(job->rounding.scale, job->rounding.zero_point);
     if (launch->partial_bytes) {
         last = &launch->phases[PM_VK_FINISHING].arguments;
         last->x = main->y = partials;
