@@ -149,9 +149,9 @@ typedef struct pm_context_options {
     pm_parallel_for_fn parallel_for; /* kept, with its user; NULL: the library's own threads */
     void *parallel_for_user;
     const pm_vulkan_device *vulkan; /* an engine's own device, in place of `device` */
-    /* For packing and CPU products; 0: the usable cores. Fewer are used if the system cannot start
-     * them. They are OpenMP's, which ends the process if memory or threads run out later on; 1, or
-     * a parallel_for, does without it. */
+    /* For packing, large transfers and CPU products; 0: the usable cores. Fewer are used if the
+     * system cannot start them. They are OpenMP's, which ends the process if memory or threads run
+     * out later on; 1, or a parallel_for, does without it. */
     uint64_t threads;
     /* The folder for plans and the self-check's results. NULL: $XDG_CACHE_HOME/packmul, or else
      * ~/.cache/packmul. "": nothing is read or saved. */

@@ -23,6 +23,21 @@ static void any_range_is_written_and_read(void **state) {
     check_transfers(fixture_open(state, "allocation=1100"));
 }
 
+/* Threads share such a copy, in parts that do not divide it evenly. */
+static void a_long_range_is_written_and_read(void **state) {
+    enum { SIZE = (9 << 20) + 12345, MARGIN = 77 };
+    fixture *f = fixture_open(state, NULL);
+    uint8_t *want = fixture_alloc(f, MARGIN + SIZE + MARGIN), *got = fixture_alloc(f, SIZE + 1);
+    pm_buffer *buffer = fixture_buffer(f, want, MARGIN + SIZE + MARGIN);
+    for (uint64_t seed = 1, i = 0; i < SIZE; i++)
+        want[MARGIN + i] = (uint8_t)(1 + fixture_random(&seed, 255));
+    ASSERT_OK(f, pm_buffer_write(buffer, MARGIN, want + MARGIN, SIZE, &f->error));
+    assert_int_equal(memcmp(fixture_read(f, buffer), want, MARGIN + SIZE + MARGIN), 0);
+    ASSERT_OK(f, pm_buffer_read(buffer, MARGIN - 1, got, SIZE, &f->error));
+    assert_int_equal(memcmp(got, want + MARGIN - 1, SIZE), 0);
+    assert_int_equal(got[SIZE], 0);
+}
+
 static void ranges_and_sizes_are_checked(void **state) {
     fixture *f = fixture_open(state, NULL);
     char bytes[8] = {0};
@@ -105,6 +120,7 @@ static void a_vulkan_buffer_can_be_wrapped_again(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EVERY_DEVICE(any_range_is_written_and_read),
+        ON_GPU(a_long_range_is_written_and_read),
         ON_EVERY_DEVICE(ranges_and_sizes_are_checked),
         ON_CPU(the_cpu_works_in_wrapped_memory),
         ON_SPY(a_gpu_wraps_no_host_memory),

@@ -36,6 +36,30 @@ typedef struct transfer {
     char *target;
 } transfer;
 
+typedef struct host_copy {
+    char *to;
+    const char *from;
+    uint64_t size;
+} host_copy;
+
+enum { TASK_BYTES = 256 << 10 };
+
+static void copy_part(void *argument, size_t index) {
+    const host_copy *copy = argument;
+    uint64_t at = (uint64_t)index * TASK_BYTES;
+    memcpy(copy->to + at, copy->from + at, pm_min(copy->size - at, TASK_BYTES));
+}
+
+/* One thread copies at a fraction of the bus's speed. Waking the others pays for a transfer that
+ * would take it a millisecond or more. */
+static void copy_on_host(const pm_vk_device *device, const transfer *whole, host_copy copy) {
+    if (whole->size < (uint64_t)2 * STAGE_BYTES)
+        memcpy(copy.to, copy.from, copy.size);
+    else
+        pm_parallel_for(device->base.settings, pm_divide_up(copy.size, TASK_BYTES), copy_part,
+                        &copy);
+}
+
 static pm_status start_piece(pm_vk_device *device, pm_vk_stage *stage, const transfer *whole,
                              uint64_t at, pm_error *error) {
     uint64_t size = pm_min(whole->size - at, STAGE_BYTES), offset = whole->offset + at;
@@ -47,7 +71,8 @@ static pm_status start_piece(pm_vk_device *device, pm_vk_stage *stage, const tra
     } else if (!whole->source && offset % 4 == 0 && size % 4 == 0) {
         device->vk.CmdFillBuffer(stage->commands, whole->buffer, offset, size, 0);
     } else {
-        if (whole->source) memcpy(stage->mapped, whole->source + at, size);
+        if (whole->source)
+            copy_on_host(device, whole, (host_copy){stage->mapped, whole->source + at, size});
         if (!whole->source) memset(stage->mapped, 0, size);
         VkBufferCopy region = {.dstOffset = offset, .size = size};
         device->vk.CmdCopyBuffer(stage->commands, stage->memory.buffer, whole->buffer, 1, &region);
@@ -63,8 +88,9 @@ static pm_status finish_piece(pm_vk_device *device, pm_vk_stage *stage, const tr
                               uint64_t at, pm_error *error) {
     stage->running = false;
     PM_TRY(pm_vk_wait(device, stage->fence, pm_now(), error));
+    uint64_t size = pm_min(whole->size - at, STAGE_BYTES);
     if (whole->target)
-        memcpy(whole->target + at, stage->mapped, pm_min(whole->size - at, STAGE_BYTES));
+        copy_on_host(device, whole, (host_copy){whole->target + at, stage->mapped, size});
     return PM_OK;
 }
 
