@@ -40,6 +40,20 @@ static void the_callers_parallel_for_packs_and_multiplies(void **state) {
     assert_true(packing > 0 && tasks > packing);
 }
 
+/* An engine may write from within its pool, which need not be reentrant. */
+static void transfers_leave_the_callers_parallel_for_alone(void **state) {
+    enum { SIZE = 9 << 20 };
+    fixture *f = *state;
+    size_t tasks = 0;
+    f->options.parallel_for = run_backwards;
+    f->options.parallel_for_user = &tasks;
+    uint8_t *bytes = fixture_alloc(fixture_open(state, NULL), SIZE);
+    bytes[SIZE - 1] = 7;
+    const uint8_t *back = fixture_read(f, fixture_buffer(f, bytes, SIZE));
+    assert_int_equal(back[SIZE - 1], 7);
+    assert_int_equal(tasks, 0);
+}
+
 static void the_default_follows_the_affinity_mask(void **state) {
     (void)state;
 #ifdef __linux__
@@ -133,6 +147,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(each_task_runs_once),
         ON_CPU(the_callers_parallel_for_packs_and_multiplies),
+        ON_GPU(transfers_leave_the_callers_parallel_for_alone),
         cmocka_unit_test(the_default_follows_the_affinity_mask),
         cmocka_unit_test(the_tightest_quota_counts),
         ON_CPU(threads_share_a_context_and_a_weight),

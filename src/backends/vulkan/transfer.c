@@ -51,9 +51,10 @@ static void copy_part(void *argument, size_t index) {
 }
 
 /* One thread copies at a fraction of the bus's speed. Waking the others pays for a transfer that
- * would take it a millisecond or more. */
+ * would take it a millisecond or more. An engine's pool is left alone: the staging buffers are
+ * locked, and a pool that runs other work while it waits could come back for that lock. */
 static void copy_on_host(const pm_vk_device *device, const transfer *whole, host_copy copy) {
-    if (whole->size < (uint64_t)2 * STAGE_BYTES)
+    if (whole->size < (uint64_t)2 * STAGE_BYTES || device->base.settings->parallel_for)
         memcpy(copy.to, copy.from, copy.size);
     else
         pm_parallel_for(device->base.settings, pm_divide_up(copy.size, TASK_BYTES), copy_part,
