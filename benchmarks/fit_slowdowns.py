@@ -6,13 +6,17 @@
     fit_slowdowns.py sweep.json
 
 Only how the routes of one case compare matters, so the sweeps may come from several runs.
+Routes that are always far behind the best get no useful fit. So fit those that serve a stricter
+precision or a plainer GPU among themselves, as with --route 'vector_f32*,rowwise*,tiled_f32*'.
 """
 
 import argparse
 import json
 import subprocess
+import sys
 from collections import defaultdict
 from dataclasses import dataclass
+from fnmatch import fnmatch
 from pathlib import Path
 from typing import Any
 
@@ -52,12 +56,14 @@ def describe(row: dict[str, Any]) -> str:
     return " ".join(str(row[field]) for field in CASE_FIELDS) + f" {int(is_unpacked)}"
 
 
-def read_sweep(files: list[Path], estimator: Path) -> Sweep:
+def read_sweep(files: list[Path], patterns: list[str], estimator: Path) -> Sweep:
     times: dict[tuple[int, str], dict[str, float]] = defaultdict(dict)
     for number, file in enumerate(files):
         for row in json.loads(file.read_text())["results"]:
-            if row["device_microseconds"]:
+            if row["device_microseconds"] and any(fnmatch(row["route"], p) for p in patterns):
                 times[number, describe(row)][row["route"]] = row["device_microseconds"]
+    if not times:
+        sys.exit(f"the sweeps have no time for a route that matches {','.join(patterns)}")
     routes = sorted({route for case in times.values() for route in case})
     measured = np.array([[case.get(route, np.nan) for route in routes] for case in times.values()])
     cases, timed = [case for _, case in times], np.nonzero(~np.isnan(measured))
@@ -96,10 +102,11 @@ def main() -> None:
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument("sweeps", nargs="+", type=Path)
+    parser.add_argument("--route", default="*", help="patterns, with commas between; default: all")
     built = Path(__file__).resolve().parents[1] / "build/vulkan_estimates"
     parser.add_argument("--estimator", type=Path, default=built, help="default: %(default)s")
     options = parser.parse_args()
-    sweep = read_sweep(options.sweeps, options.estimator)
+    sweep = read_sweep(options.sweeps, options.route.split(","), options.estimator)
     slowdowns = fit(sweep)
     chosen = np.nanargmin(sweep.log_estimates(slowdowns), axis=1)
     losses = sweep.log_losses()[np.arange(len(chosen)), chosen]
