@@ -4,22 +4,35 @@
 
 #include <dirent.h>
 #include <ftw.h>
+#include <limits.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <unistd.h>
 
 static char root[] = "/tmp/packmul-faults-XXXXXX";
 
-size_t count_entries(const char *folder) {
+static size_t count_chosen(const char *folder, bool (*counts)(int folder, const char *name)) {
     DIR *listing = opendir(folder);
     assert_non_null(listing);
     size_t count = 0;
-    for (const struct dirent *entry; (entry = readdir(listing));) count += entry->d_name[0] != '.';
+    for (const struct dirent *entry; (entry = readdir(listing));)
+        count += entry->d_name[0] != '.' && (!counts || counts(dirfd(listing), entry->d_name));
     closedir(listing);
     return count;
 }
 
-size_t count_descriptors(void) { return count_entries("/proc/self/fd"); }
+size_t count_entries(const char *folder) { return count_chosen(folder, NULL); }
+
+/* A thread of Mesa's saves each newly compiled shader in its own time, so it may have a file of its
+ * cache open at any moment, or close one between the listing and this look at it. */
+static bool is_lasting_descriptor(int folder, const char *name) {
+    char target[PATH_MAX] = "";
+    return readlinkat(folder, name, target, sizeof target - 1) > 0 &&
+           !strstr(target, "/mesa_shader_cache");
+}
+
+size_t count_descriptors(void) { return count_chosen("/proc/self/fd", is_lasting_descriptor); }
 
 size_t count_mappings(const char *words) {
     FILE *maps = fopen("/proc/self/maps", "r");

@@ -5,6 +5,7 @@
 #include <stddef.h>
 
 size_t count_entries(const char *folder);
+/* Those of the driver's shader cache are left out. */
 size_t count_descriptors(void);
 /* Of files whose paths have `words` in them. */
 size_t count_mappings(const char *words);
