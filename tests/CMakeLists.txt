@@ -6,11 +6,14 @@
 set(PACKMUL_TEST_RELEASE ${PROJECT_BINARY_DIR} CACHE PATH
     "A finished build without sanitizers, for the tests that compile many kernels")
 set(release_programs faults/test_endurance.c vulkan/test_amd_spills.c)
+# Of these, only the cases on the GPU do, as a test of their own whose name ends in ":gpu".
+set(release_on_the_gpu products/test_hard.c plan/test_invariance.c)
 
 # These start first, so that the cores finish together.
 set(longest_tests python/test_install.py metal/test_suite.py
                   cli/test_check.py products/test_properties.c cpu/test_foreign.py cli/test_gpt2.py
-                  products/test_hard.c cli/test_bench.py vulkan/test_amd_spills.c)
+                  plugin/test_llama.py products/test_hard.c:gpu cli/test_bench.py
+                  vulkan/test_amd_spills.c)
 
 set(environment ${PROJECT_BINARY_DIR}/test-env.sh)
 list(JOIN sanitizer_link_flags " " test_link_flags)
@@ -76,8 +79,9 @@ pm_find_tests(c programs)
 foreach(source IN LISTS programs)
   get_filename_component(folder ${source} DIRECTORY)
   get_filename_component(name ${source} NAME_WE)
+  set(release_program ${PACKMUL_TEST_RELEASE}/tests/${folder}/${name})
   if(source IN_LIST release_programs AND NOT PACKMUL_TEST_RELEASE STREQUAL PROJECT_BINARY_DIR)
-    pm_add_test(${source} ${PACKMUL_TEST_RELEASE}/tests/${folder}/${name})
+    pm_add_test(${source} ${release_program})
     continue()
   endif()
   pm_test_helpers(${folder} helpers)
@@ -86,6 +90,11 @@ foreach(source IN LISTS programs)
                                                      RUNTIME_OUTPUT_DIRECTORY ${folder})
   target_link_libraries(${folder}_${name} PRIVATE ${helpers} ${shared_helpers} test_base)
   pm_add_test(${source} $<TARGET_FILE:${folder}_${name}>)
+  if(source IN_LIST release_on_the_gpu AND NOT PACKMUL_TEST_RELEASE STREQUAL PROJECT_BINARY_DIR)
+    pm_add_test(${source}:gpu ${release_program})
+    set_property(TEST ${source}:gpu PROPERTY ENVIRONMENT "PACKMUL_TEST_FILTER=* on the GPU")
+    set_property(TEST ${source} PROPERTY ENVIRONMENT "PACKMUL_TEST_LEAVE_OUT=* on the GPU")
+  endif()
 endforeach()
 
 include(faults/faults.cmake)

@@ -48,10 +48,10 @@ char *fixture_gpu(void) {
     return name ? name : "vulkan";
 }
 
-/* A pattern such as "* on the GPU" picks some of a program's tests. */
+/* A pattern such as "* on the GPU" picks some of a program's tests, or leaves them out. */
 __attribute__((constructor)) static void filter_tests(void) {
-    const char *pattern = getenv("PACKMUL_TEST_FILTER");
-    if (pattern) cmocka_set_test_filter(pattern);
+    cmocka_set_test_filter(getenv("PACKMUL_TEST_FILTER"));
+    cmocka_set_skip_filter(getenv("PACKMUL_TEST_LEAVE_OUT"));
 }
 
 int fixture_setup(void **state) {

@@ -37,6 +37,7 @@ set_source_files_properties(${PROJECT_SOURCE_DIR}/src/backends/cpu/device.c
 # sanitized build and its tests. AddressSanitizer still sees every access.
 if(PACKMUL_SANITIZE)
   file(GLOB kernel_sources ${PROJECT_SOURCE_DIR}/src/backends/cpu/kernels/*.c)
+  list(APPEND kernel_sources ${PROJECT_SOURCE_DIR}/src/backends/reference/product.c)
   set_property(SOURCE ${kernel_sources} APPEND PROPERTY COMPILE_OPTIONS
                -g1 -fno-sanitize=alignment,null,pointer-overflow,object-size)
 endif()
