@@ -6,10 +6,10 @@
  *          count fragments, and the others count rows and tokens.
  * A, B, C  the workgroup's teams along the rows, the tokens and k
  * W        the steps of k that a team loads at once: 1, 2 or 4
- * X        how far loads run ahead of their use; for `shallow`, the blocks of rows that a team
- * takes E        the token fragments that pass through shared memory together on their way out N it
- * gives the bits of a tile with N teams along k, a multiple of C G        the workgroups that split
- * k */
+ * X        how far loads run ahead of their use; for `shallow`, a team's blocks of rows
+ * E        the token fragments that pass through shared memory together on their way out
+ * N        it gives the bits of a tile with N teams along k, a multiple of C
+ * G        the workgroups that split k */
 #ifndef PM_VULKAN_TILE_H
 #define PM_VULKAN_TILE_H
 
