@@ -92,6 +92,17 @@ def test_each_kernel_on_the_driver_as_users_have_it(tmp_path):
     assert_all_passed(report(*options, env=env, release=True))
 
 
+def test_f32_tiles_of_eight_rows_and_tokens_a_thread():
+    """The listed one needs more shared memory than lavapipe has, so half of it stands in."""
+    require_vulkan()
+    routes = "tiled_f32.8x8.16x8x1.w1x1,tiled_f32.8x8.8x16x1.w1x1"
+    options = ["--device", "vulkan", "--disable", "matrix", "--route", routes]
+    options += ["--case", "tiles/wide,tiles/long", "--type", "f16,q4_K"]
+    result = report("check", *options, env={"PACKMUL_VULKAN_ROUTES": routes}, release=True)
+    assert_all_passed(result)
+    assert reached(result, "routes") == set(routes.split(","))
+
+
 def test_a_subnormal_scale_of_normal_weights_is_not_flushed():
     """MXFP8's smallest scale is 2^-127, and its codes reach 448."""
     require_vulkan()
