@@ -81,11 +81,9 @@ Run load_run(uint token, uint first_haul) {
 // With ROUNDING, the tile has one token, of aligned f32 elements.
 Grid grid;
 
-void find_grid() {
+// Of this thread's share of the token.
+vec2 find_range() {
     const uint AT_ONCE = 4; // loads in flight
-    grid = given_grid();
-    if (ROUNDING != ROUNDING_PER_TOKEN) return;
-    clear_range();
     Words4 x = Words4(find_x(tile_token(0)));
     uint fours = arguments.k / 4;
     vec2 range = vec2(0);
@@ -93,7 +91,7 @@ void find_grid() {
         UNROLL for (uint i = 0; i < AT_ONCE; i++)
             range = extend_range(range, uintBitsToFloat(x.at[min(first + i * THREADS, fours - 1)]));
     }
-    grid = token_grid(range);
+    return range;
 }
 
 void stage_run(uint token, Run run) {
@@ -151,14 +149,17 @@ void take_slots(uint next_haul, uint end) {
 }
 
 void multiply_hauls(uvec2 hauls) {
+    const bool NEEDS_RANGE = ROUNDING == ROUNDING_PER_TOKEN;
+    if (NEEDS_RANGE) clear_range();
     [[dont_unroll]] for (uint first = hauls.x; first < hauls.y; first += ROUND_HAULS * K_TEAMS) {
         // Loads return in order, so x goes first and is rounded while the weights are on their way.
         uint haul = first + k_team;
         Run run = load_run(0, haul);
+        vec2 range = NEEDS_RANGE && first == hauls.x ? find_range() : vec2(0);
         if (X_AHEAD == 0 || first == hauls.x) load_haul(min(haul, hauls.y - 1));
         hold_loads();
         if (first == hauls.x) fill_code_table(true);
-        if (first == hauls.x && ROUNDING != 0) find_grid();
+        if (first == hauls.x && ROUNDING != 0) grid = NEEDS_RANGE ? token_grid(range) : given_grid();
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
             Run current = run;
             if (t + 1 < TILE_TOKENS) run = load_run(t + 1, haul);
