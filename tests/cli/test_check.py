@@ -103,6 +103,17 @@ def test_f32_tiles_of_eight_rows_and_tokens_a_thread():
     assert reached(result, "routes") == set(routes.split(","))
 
 
+def test_tiles_with_an_odd_number_of_threads_along_a_side():
+    """Their threads cannot form the squares that the listed tiles have."""
+    require_vulkan()
+    routes = "tiled_f32.4x4.16x3x1.w1x1,tiled_i8.16x4.3x8x1.w1x1"
+    options = ["--device", "vulkan", "--disable", "matrix", "--route", routes]
+    options += ["--case", "tiles/wide", "--type", "q4_0"]
+    result = report("check", *options, env={"PACKMUL_VULKAN_ROUTES": routes}, release=True)
+    assert_all_passed(result)
+    assert reached(result, "routes") == set(routes.split(","))
+
+
 def test_a_subnormal_scale_of_normal_weights_is_not_flushed():
     """MXFP8's smallest scale is 2^-127, and its codes reach 448."""
     require_vulkan()

@@ -217,7 +217,7 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     case PM_VK_VECTOR_I8: return staged + VECTOR_PARTIAL_WORDS((uint64_t)STEP_RUNS, 1);
     case PM_VK_VECTOR_I8_SUBGROUPS: return staged + VECTOR_PARTIAL_WORDS(1, tokens);
     case PM_VK_ROWWISE: return (uint64_t)ROWWISE_PARTIAL_WORDS;
-    case PM_VK_TILED_F32: return TILED_FLOAT_COLUMNS * (rows + tokens);
+    case PM_VK_TILED_F32: return TILED_FLOAT_WORDS(rows) + TILED_FLOAT_WORDS(tokens);
     /* For each run, four words of bytes and two of scales. */
     case PM_VK_TILED_I8: return (rows + tokens) * 6 * (TILED_BYTE_COLUMNS / RUN_COLUMNS);
     case PM_VK_FRAGMENT:

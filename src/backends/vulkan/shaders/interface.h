@@ -108,6 +108,11 @@ SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761
 /* Columns that the tiled kernel stages at a time, as floats or as bytes. */
 #define TILED_FLOAT_COLUMNS 32U
 #define TILED_BYTE_COLUMNS 64U
+/* Threads that stage floats of the same line would write to one bank, but for a gap between their
+ * columns. There is at most one for every eight. */
+#define TILED_GAP 8U
+#define TILED_FLOAT_WORDS(lines)                                                                   \
+    (TILED_FLOAT_COLUMNS * (lines) + TILED_FLOAT_COLUMNS / 8U * TILED_GAP)
 
 /* The fragment kernel passes its sums through shared memory. Four words of padding spread the
  * tokens over the banks. */

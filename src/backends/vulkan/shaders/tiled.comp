@@ -16,9 +16,26 @@ const uint TILE_PAIRS = TILE_ROWS / 2;
 
 vec4 sums[ROW_FOURS * LANE_TOKENS];
 
+// NVIDIA serves 16-byte reads of shared memory faster where neighbours ask for the same place. So
+// four threads in a row form a square of two by two, except in large integer tiles, which lose by it.
+bool forms_squares() {
+    if (INTEGER_DOT != 0 && LANE_TOKENS >= 8) return false;
+    return (ROW_TEAMS | TOKEN_TEAMS) % 2 == 0;
+}
+
 // Places in a tile's fours.
-uint row_four(uint i) { return gl_LocalInvocationIndex % ROW_TEAMS + i * ROW_TEAMS; }
-uint token_four(uint i) { return gl_LocalInvocationIndex / ROW_TEAMS + i * TOKEN_TEAMS; }
+uint row_four(uint i) {
+    uint thread = gl_LocalInvocationIndex;
+    uint team = forms_squares() ? thread / 4 * 2 % ROW_TEAMS + thread % 2 : thread % ROW_TEAMS;
+    return team + i * ROW_TEAMS;
+}
+
+uint token_four(uint i) {
+    uint thread = gl_LocalInvocationIndex;
+    uint team =
+        forms_squares() ? thread / (2 * ROW_TEAMS) * 2 + thread / 2 % 2 : thread / ROW_TEAMS;
+    return team + i * TOKEN_TEAMS;
+}
 
 #if INTEGER_DOT
 #include "bytes.glsl"
@@ -106,38 +123,53 @@ void multiply_slice() {
 const uint SLICE_RUNS = TILED_FLOAT_COLUMNS / RUN_COLUMNS;
 const uint X_PIECES = TILE_TOKENS * TILED_FLOAT_COLUMNS / 8, PIECE_EIGHTS = 1;
 
-shared vec4 w_values[TILED_FLOAT_COLUMNS * TILE_ROWS / 4];
-shared vec4 x_values[TILED_FLOAT_COLUMNS * TILE_TOKENS / 4];
+shared vec4 w_values[TILED_FLOAT_WORDS(TILE_ROWS) / 4];
+shared vec4 x_values[TILED_FLOAT_WORDS(TILE_TOKENS) / 4];
+
+// Where a column starts, in fours. What one thread stages is followed by a gap.
+uint w_column(uint column) { return column * (TILE_ROWS / 4) + column / RUN_COLUMNS * (TILED_GAP / 4); }
+uint x_column(uint column) { return column * (TILE_TOKENS / 4) + column / 8 * (TILED_GAP / 4); }
 
 void stage_slot(Slot slot, uint pair, uint run) {
     Scales scales = slot_scales(slot, pair % BAND_PAIRS);
     UNROLL for (uint four = 0; four < 4; four++) {
         mat2x4 values = weight_values(slot, scales, four);
         UNROLL for (uint i = 0; i < 8; i++) {
-            uint place = (run * RUN_COLUMNS + 4 * four + i / 2) * TILE_ROWS + row_of(pair, i % 2);
-            w_values[place / 4][place % 4] = values[i % 2][i / 2];
+            uint start = run * w_column(RUN_COLUMNS) + w_column(4 * four + i / 2);
+            uint row = row_of(pair, i % 2);
+            w_values[start + row / 4][row % 4] = values[i % 2][i / 2];
         }
     }
 }
 
 void stage_piece(Eight eights[PIECE_EIGHTS], uint token, uint piece) {
     UNROLL for (uint i = 0; i < 8; i++) {
-        uint place = (8 * piece + i) * TILE_TOKENS + token;
-        x_values[place / 4][place % 4] = four_of(X_TYPE, eights[0], i / 4)[i % 4];
+        uint start = piece * x_column(8) + x_column(i);
+        x_values[start + token / 4][token % 4] = four_of(X_TYPE, eights[0], i / 4)[i % 4];
     }
 }
 
-void multiply_slice() {
-    [[dont_unroll]] for (uint first = 0; first < TILED_FLOAT_COLUMNS; first += 4) {
-        UNROLL for (uint c = 0; c < 4; c++) {
-            UNROLL for (uint t = 0; t < TOKEN_FOURS; t++) {
-                vec4 x = x_values[(first + c) * TILE_TOKENS / 4 + token_four(t)];
-                UNROLL for (uint i = 0; i < 4 * ROW_FOURS; i++) {
-                    vec4 w = w_values[(first + c) * TILE_ROWS / 4 + row_four(i / 4)];
-                    sums[i / 4 * LANE_TOKENS + 4 * t + i % 4] += w * x[i % 4];
-                }
+void multiply_four(uint run, uint first) {
+    uint w_run = run * w_column(RUN_COLUMNS), x_run = run * x_column(RUN_COLUMNS);
+    UNROLL for (uint c = 0; c < 4; c++) {
+        UNROLL for (uint t = 0; t < TOKEN_FOURS; t++) {
+            vec4 x = x_values[x_run + x_column(first + c) + token_four(t)];
+            UNROLL for (uint i = 0; i < 4 * ROW_FOURS; i++) {
+                vec4 w = w_values[w_run + w_column(first + c) + row_four(i / 4)];
+                sums[i / 4 * LANE_TOKENS + 4 * t + i % 4] += w * x[i % 4];
             }
         }
+    }
+}
+
+// A run is written out, since NVIDIA's compiler leaves so large a loop rolled. With half or twice
+// as many columns in a turn, the H100 takes 4% to 6% longer.
+void multiply_slice() {
+    [[dont_unroll]] for (uint run = 0; run < SLICE_RUNS; run++) {
+        multiply_four(run, 0);
+        multiply_four(run, 4);
+        multiply_four(run, 8);
+        multiply_four(run, 12);
     }
 }
 
@@ -159,6 +191,10 @@ Piece pieces[OWN_PIECES];
 
 uint own(uint i) { return gl_LocalInvocationIndex + i * THREADS; }
 
+// Neighbours take a token's pieces if they are short, so that together they load whole cache lines.
+uint own_token(uint i) { return INTEGER_DOT != 0 ? own(i) % TILE_TOKENS : own(i) / TOKEN_PIECES; }
+uint own_piece(uint i) { return INTEGER_DOT != 0 ? own(i) / TILE_TOKENS : own(i) % TOKEN_PIECES; }
+
 void load_slice(uint slice) {
     UNROLL for (uint i = 0; i < OWN_SLOTS; i++) {
         if (W_PIECES % THREADS != 0 && own(i) >= W_PIECES) continue;
@@ -167,8 +203,8 @@ void load_slice(uint slice) {
     }
     UNROLL for (uint i = 0; i < OWN_PIECES; i++) {
         if (X_PIECES % THREADS != 0 && own(i) >= X_PIECES) continue;
-        Address row = find_x(tile_token(own(i) % TILE_TOKENS));
-        uint first = (slice * TOKEN_PIECES + own(i) / TILE_TOKENS) * PIECE_EIGHTS;
+        Address row = find_x(tile_token(own_token(i)));
+        uint first = (slice * TOKEN_PIECES + own_piece(i)) * PIECE_EIGHTS;
         UNROLL for (uint e = 0; e < PIECE_EIGHTS; e++)
             pieces[i].eights[e] = load_x(row, 8 * first, 8 * e, false);
     }
@@ -179,8 +215,7 @@ void stage_slice() {
         if (own(i) < W_PIECES) stage_slot(slots[i], own(i) / SLICE_RUNS, own(i) % SLICE_RUNS);
     }
     UNROLL for (uint i = 0; i < OWN_PIECES; i++) {
-        if (own(i) < X_PIECES)
-            stage_piece(pieces[i].eights, own(i) % TILE_TOKENS, own(i) / TILE_TOKENS);
+        if (own(i) < X_PIECES) stage_piece(pieces[i].eights, own_token(i), own_piece(i));
     }
 }
 
