@@ -114,6 +114,22 @@ def test_tiles_with_an_odd_number_of_threads_along_a_side():
     assert reached(result, "routes") == set(routes.split(","))
 
 
+def test_the_fenced_kernel():
+    """lavapipe lists none of its routes, which would add minutes to the other tests."""
+    require_vulkan()
+    routes = "fenced.1x1.2x2x2.w1x1,fenced_f16.1x2.2x1x2.w1x1.e2"
+    options = ["check", "--device", "vulkan"]
+    settings = on_lavapipe(256)
+    listed = report(*options, "--case", "gather/bf16", **settings)["routes"]
+    if not any(route["family"] == "fragment" for route in listed):
+        pytest.skip("the device has no matrix units")
+    settings["env"]["PACKMUL_VULKAN_ROUTES"] = routes
+    options += ["--route", routes, "--case", "tiles/wide,tiles/long", "--type", "iq4_xs,mxfp4,f16"]
+    result = report(*options, **settings)
+    assert_all_passed(result)
+    assert reached(result, "routes") == set(routes.split(","))
+
+
 def test_a_subnormal_scale_of_normal_weights_is_not_flushed():
     """MXFP8's smallest scale is 2^-127, and its codes reach 448."""
     require_vulkan()

@@ -14,6 +14,7 @@ typedef enum pm_vk_shader {
     PM_VK_TILED_F32,
     PM_VK_TILED_I8,
     PM_VK_FRAGMENT,
+    PM_VK_FRAGMENT_FENCED,
     PM_VK_FRAGMENT_STAGED,
     PM_VK_SHALLOW,
     PM_VK_ROWWISE,

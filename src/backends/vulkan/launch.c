@@ -22,7 +22,7 @@ static bool is_aligned(const pm_job *job, const pm_operand *operand, uint64_t by
  * bring small weights nearer to the subnormals. */
 static bool decodes_as_e2m1(const pm_scheme *scheme, const pm_vk_kernel *kernel) {
     static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
-    return (kernel->shader == PM_VK_FRAGMENT || kernel->shader == PM_VK_FRAGMENT_STAGED) &&
+    return kernel->shader >= PM_VK_FRAGMENT && kernel->shader <= PM_VK_FRAGMENT_STAGED &&
            !VALUE(EXACT) && scheme->code == PM_CODE_TABLE && scheme->bits == 4 &&
            !scheme->has_offset && memcmp(scheme->table, doubled, sizeof doubled) == 0;
 }

@@ -23,6 +23,8 @@ static const uint32_t vector_f32[] =
 #include "tiled_i8.spv.inc"
 , fragment[] =
 #include "fragment.spv.inc"
+, fragment_fenced[] =
+#include "fragment_fenced.spv.inc"
 , fragment_staged[] =
 #include "fragment_staged.spv.inc"
 , shallow[] =
@@ -74,6 +76,7 @@ static const struct shader {
     [PM_VK_TILED_F32] = {CODE_OF(tiled_f32), false},
     [PM_VK_TILED_I8] = {CODE_OF(tiled_i8), false},
     [PM_VK_FRAGMENT] = {CODE_OF(fragment), true},
+    [PM_VK_FRAGMENT_FENCED] = {CODE_OF(fragment_fenced), true},
     [PM_VK_FRAGMENT_STAGED] = {CODE_OF(fragment_staged), true},
     [PM_VK_SHALLOW] = {CODE_OF(shallow), true},
     [PM_VK_ROWWISE] = {CODE_OF(rowwise), true},

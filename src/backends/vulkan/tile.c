@@ -11,6 +11,8 @@ static const pm_vk_family families[] = {
     {"tiled_i8", PM_VK_TILED, .precision = PM_PRECISION_INT8},
     {"fragment", PM_VK_MATRIX, PM_PRECISION_INT8, .prepares = true},
     {"fragment_f16", PM_VK_MATRIX, PM_PRECISION_F16, .prepares = true},
+    {"fenced", PM_VK_MATRIX, PM_PRECISION_INT8, .prepares = true, .fences = true},
+    {"fenced_f16", PM_VK_MATRIX, PM_PRECISION_F16, .prepares = true, .fences = true},
     {"direct", PM_VK_MATRIX, .precision = PM_PRECISION_INT8},
     {"direct_f16", PM_VK_MATRIX, .precision = PM_PRECISION_F16},
     {"staged_direct", PM_VK_MATRIX, PM_PRECISION_INT8, .stages = true},
@@ -19,7 +21,7 @@ static const pm_vk_family families[] = {
 };
 
 /* The kernels write out this many stores. */
-enum { MOST_TOKEN_FRAGMENTS = 8, MOST_VECTOR_TOKENS = 8 };
+enum { MOST_FRAGMENT_STORES = 8, MOST_VECTOR_TOKENS = 8 };
 enum { LARGEST_NUMBER = 64 };
 
 static bool read_number(const char **text, const char *prefix, uint32_t least, uint32_t *number) {
@@ -119,7 +121,9 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     const pm_vk_fragment_order *order = &device->order;
     pm_vk_fragment_shape shape = device->physical.fragment;
     uint32_t row_fragments = VALUE(LANE_PAIRS), token_fragments = VALUE(LANE_TOKENS);
-    kernel->shader = tile->family->stages ? PM_VK_FRAGMENT_STAGED : PM_VK_FRAGMENT;
+    kernel->shader = tile->family->stages   ? PM_VK_FRAGMENT_STAGED
+                     : tile->family->fences ? PM_VK_FRAGMENT_FENCED
+                                            : PM_VK_FRAGMENT;
     VALUE(EXACT) = tile->family->precision == PM_PRECISION_F16;
     VALUE(X_STAGED) = tile->family->stages;
     VALUE(X_PREPARED) = tile->family->prepares;
@@ -143,7 +147,9 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
         return "a lane would hold too many lines";
     if (token_fragments % VALUE(EXCHANGED_FRAGMENTS))
         return "its exchanges do not divide its token fragments";
-    if (token_fragments > MOST_TOKEN_FRAGMENTS) return "it has too many token fragments";
+    bool exchanges = tile->family->structure == PM_VK_MATRIX;
+    uint32_t stores = token_fragments / (exchanges ? VALUE(EXCHANGED_FRAGMENTS) : 1);
+    if (stores > MOST_FRAGMENT_STORES) return "it has too many token fragments";
     return VALUE(THREADS) < VALUE(TILE_TOKENS) ? "it has fewer threads than tokens" : NULL;
 }
 
@@ -221,6 +227,7 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     /* For each run, four words of bytes and two of scales. */
     case PM_VK_TILED_I8: return (rows + tokens) * 6 * (TILED_BYTE_COLUMNS / RUN_COLUMNS);
     case PM_VK_FRAGMENT:
+    case PM_VK_FRAGMENT_FENCED:
     case PM_VK_FRAGMENT_STAGED: return (uint64_t)FRAGMENT_EXCHANGE_WORDS + rows + 2 * tokens;
     case PM_VK_SHALLOW:
         return (uint64_t)4 * VALUE(K_STEPS) * PREPARED_STEP_QUADS + tokens +

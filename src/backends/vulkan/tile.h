@@ -30,6 +30,7 @@ typedef struct pm_vk_family {
         precision; /* PM_PRECISION_INT8: integer dot products, or halves.glsl's quick way */
     bool prepares; /* prepare.comp runs first */
     bool stages;   /* subgroups share x through shared memory */
+    bool fences;   /* a subgroup barrier holds the weights' loads ahead of their use */
 } pm_vk_family;
 
 static inline bool pm_vk_uses_matrix_units(const pm_vk_family *family) {

@@ -1,6 +1,8 @@
 # A shader has a variant only where a capability differs. All else is a specialization constant.
 set(shaders ${CMAKE_CURRENT_LIST_DIR}/shaders)
-pm_add_shader(packmul_objects fragment SOURCE ${shaders}/fragment.comp DEFINES STAGED=0)
+pm_add_shader(packmul_objects fragment SOURCE ${shaders}/fragment.comp DEFINES STAGED=0 FENCED=0)
+pm_add_shader(packmul_objects fragment_fenced SOURCE ${shaders}/fragment.comp
+              DEFINES STAGED=0 FENCED=1)
 pm_add_shader(packmul_objects fragment_staged SOURCE ${shaders}/fragment.comp DEFINES STAGED=1)
 foreach(name shallow rowwise list prepare finish gather round probe)
   pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/${name}.comp)

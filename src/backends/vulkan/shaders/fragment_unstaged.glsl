@@ -24,20 +24,43 @@ void load_piece(uint haul, uint piece) {
     }
 }
 
+// Not a function: with one, NVIDIA's compiler leaves the loop around it rolled.
+#define MULTIPLY_PIECES(haul, pass, part)                                                          \
+    UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {                                            \
+        uint piece = (pass * PARTS + part) * TOKEN_FRAGMENTS + t;                                  \
+        UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++)                                             \
+            piece_halves[i] = narrow_eight(pieces[piece % RING * PIECE_EIGHTS + i],                \
+                                           t * B_LINES + i / PART_EIGHTS);                         \
+        if (X_AHEAD != 0) load_piece(haul, piece + X_AHEAD);                                       \
+        multiply_piece(t);                                                                         \
+    }
+
+#if FENCED
+// Where the sums leave few registers, the compiler sinks the loads that run ahead unless a fence
+// follows them. This is a variant because the other tiles lose a third to it even as dead code.
+void multiply_part(uint haul, uint pass, uint part) {
+    decode_part(pass, part);
+    if (X_AHEAD != 0 && part == PARTS - 1) {
+        load_slots(next_haul(haul), pass);
+        subgroupBarrier();
+    }
+    MULTIPLY_PIECES(haul, pass, part)
+}
+
+// Written out, since a loop around the fence would stay rolled.
+void multiply_pass(uint haul, uint pass) {
+    multiply_part(haul, pass, 0);
+    if (PARTS > 1) multiply_part(haul, pass, 1);
+}
+#else
 void multiply_pass(uint haul, uint pass) {
     UNROLL for (uint part = 0; part < PARTS; part++) {
         decode_part(pass, part);
         if (X_AHEAD != 0 && part == PARTS - 1) load_slots(next_haul(haul), pass);
-        UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
-            uint piece = (pass * PARTS + part) * TOKEN_FRAGMENTS + t;
-            UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++)
-                piece_halves[i] = narrow_eight(pieces[piece % RING * PIECE_EIGHTS + i],
-                                               t * B_LINES + i / PART_EIGHTS);
-            if (X_AHEAD != 0) load_piece(haul, piece + X_AHEAD);
-            multiply_piece(t);
-        }
+        MULTIPLY_PIECES(haul, pass, part)
     }
 }
+#endif
 
 void load_haul(uint haul) {
     EACH_STEP(load_slots, haul)
