@@ -125,6 +125,7 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double trips = VALUE(X_STAGED) ? passes
                    : on_demand     ? hauls * fmax(1, pairs * words / 32)
                                    : hauls;
+    bool may_reorder = VALUE(X_AHEAD) && kernel->shader != PM_VK_FRAGMENT_FENCED;
     /* Nothing overlaps with the exchange between two rounds, so it counts several times. */
     double exchanging = 2.5 + 12 * (rounds - 1) + 6.0 / VALUE(K_TEAMS);
     return (effort){.ops = (narrows ? 280 : 150) + sums * exchanging + passes * pass,
@@ -136,7 +137,7 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
                     .matrix_flops = passes * sums * 2 * RUN_COLUMNS * pass_runs,
                     .registers = 20 + sums + (holds_totals ? sums / VALUE(K_TEAMS) : 0) +
                                  pairs * (words + 6) + 2 * ring * x_bytes(kernel),
-                    .spare_registers = VALUE(X_AHEAD) ? sums + 16 : 0};
+                    .spare_registers = may_reorder ? sums + 16 : 0};
 }
 
 static effort shallow_effort(const pm_vk_kernel *kernel) {
