@@ -1,4 +1,5 @@
-# A shader has a variant only where a capability differs. All else is a specialization constant.
+# A shader has a variant only where a capability or its main loop differs. All else is a
+# specialization constant.
 set(shaders ${CMAKE_CURRENT_LIST_DIR}/shaders)
 pm_add_shader(packmul_objects fragment SOURCE ${shaders}/fragment.comp DEFINES STAGED=0 FENCED=0)
 pm_add_shader(packmul_objects fragment_fenced SOURCE ${shaders}/fragment.comp
