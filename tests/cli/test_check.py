@@ -92,42 +92,39 @@ def test_each_kernel_on_the_driver_as_users_have_it(tmp_path):
     assert_all_passed(report(*options, env=env, release=True))
 
 
+def assert_unlisted_routes_pass(routes, *options):
+    settings = on_lavapipe(256)
+    settings["env"]["PACKMUL_VULKAN_ROUTES"] = routes
+    result = report("check", "--device", "vulkan", "--route", routes, *options, **settings)
+    assert_all_passed(result)
+    assert reached(result, "routes") == set(routes.split(","))
+
+
 def test_f32_tiles_of_eight_rows_and_tokens_a_thread():
     """The listed one needs more shared memory than lavapipe has, so half of it stands in."""
     require_vulkan()
     routes = "tiled_f32.8x8.16x8x1.w1x1,tiled_f32.8x8.8x16x1.w1x1"
-    options = ["--device", "vulkan", "--disable", "matrix", "--route", routes]
-    options += ["--case", "tiles/wide,tiles/long", "--type", "f16,q4_K"]
-    result = report("check", *options, env={"PACKMUL_VULKAN_ROUTES": routes}, release=True)
-    assert_all_passed(result)
-    assert reached(result, "routes") == set(routes.split(","))
+    cases = ["--case", "tiles/wide,tiles/long", "--type", "f16,q4_K"]
+    assert_unlisted_routes_pass(routes, "--disable", "matrix", *cases)
 
 
 def test_tiles_with_an_odd_number_of_threads_along_a_side():
     """Their threads cannot form the squares that the listed tiles have."""
     require_vulkan()
     routes = "tiled_f32.4x4.16x3x1.w1x1,tiled_i8.16x4.3x8x1.w1x1"
-    options = ["--device", "vulkan", "--disable", "matrix", "--route", routes]
-    options += ["--case", "tiles/wide", "--type", "q4_0"]
-    result = report("check", *options, env={"PACKMUL_VULKAN_ROUTES": routes}, release=True)
-    assert_all_passed(result)
-    assert reached(result, "routes") == set(routes.split(","))
+    cases = ["--case", "tiles/wide", "--type", "q4_0"]
+    assert_unlisted_routes_pass(routes, "--disable", "matrix", *cases)
 
 
 def test_the_fenced_kernel():
-    """lavapipe lists none of its routes, which would add minutes to the other tests."""
+    """lavapipe lists none of its routes, since every test of all routes would compile them."""
     require_vulkan()
-    routes = "fenced.1x1.2x2x2.w1x1,fenced_f16.1x2.2x1x2.w1x1.e2"
-    options = ["check", "--device", "vulkan"]
-    settings = on_lavapipe(256)
-    listed = report(*options, "--case", "gather/bf16", **settings)["routes"]
-    if not any(route["family"] == "fragment" for route in listed):
+    listed = report("check", "--device", "vulkan", "--case", "gather/bf16", **on_lavapipe(256))
+    if not any(route["family"] == "fragment" for route in listed["routes"]):
         pytest.skip("the device has no matrix units")
-    settings["env"]["PACKMUL_VULKAN_ROUTES"] = routes
-    options += ["--route", routes, "--case", "tiles/wide,tiles/long", "--type", "iq4_xs,mxfp4,f16"]
-    result = report(*options, **settings)
-    assert_all_passed(result)
-    assert reached(result, "routes") == set(routes.split(","))
+    routes = "fenced.1x1.2x2x2.w1x1,fenced_f16.1x2.2x1x2.w1x1.e2"
+    cases = ["--case", "tiles/wide,tiles/long", "--type", "iq4_xs,mxfp4,f16"]
+    assert_unlisted_routes_pass(routes, *cases)
 
 
 def test_a_subnormal_scale_of_normal_weights_is_not_flushed():
