@@ -28,7 +28,7 @@ static void describe_h100(pm_vk_device *device) {
 
 static pm_job read_job(const pm_scheme *scheme, char *numbers) {
     static pm_memory stand_in;
-    enum { M, N, K, BATCH, EXPERTS_THERE, EXPERTS_USED, UNPACKED, FIELDS };
+    enum { M, N, K, BATCH, EXPERTS_THERE, EXPERTS_USED, UNPACKED, ROUNDING_OF_X, FIELDS };
     uint64_t field[FIELDS];
     for (size_t i = 0; i < FIELDS; i++) field[i] = strtoull(numbers, &numbers, 10);
     uint64_t m = field[M], n = field[N], k = field[K], row_bytes = k * scheme->bits / 8;
@@ -42,7 +42,8 @@ static pm_job read_job(const pm_scheme *scheme, char *numbers) {
                         .scheme = *scheme,
                         .packed = !field[UNPACKED]},
                   .x = {.row_stride = k, .batch_stride = n * k, .type = PM_F32},
-                  .y = {.row_stride = m, .batch_stride = n * m, .type = PM_F32}};
+                  .y = {.row_stride = m, .batch_stride = n * m, .type = PM_F32},
+                  .x_rounded = (pm_input_rounding)field[ROUNDING_OF_X]};
     if (!field[EXPERTS_THERE]) return job;
     job.w.count = field[EXPERTS_THERE];
     job.batch = job.ids.row_stride = field[EXPERTS_USED];

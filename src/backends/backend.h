@@ -150,6 +150,8 @@ struct pm_job {
         float scale;
         int32_t zero_point;
     } rounding;
+    /* For a product's estimate: how the PM_JOB_ROUND before it made its x, if from f32 values. */
+    pm_input_rounding x_rounded;
     /* An engine's own Vulkan dispatches. If `write` is set, the job has no kind and no operands. */
     struct {
         void (*write)(void *user, void *command_buffer);

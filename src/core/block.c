@@ -154,6 +154,7 @@ pm_job pm_block_job(const pm_block *block) {
         .repeat = repeat(block),
         .epilogue = block->epilogue,
         .rounding = {block->rounding, block->rounding_scale, block->rounding_zero_point},
+        .x_rounded = block->x_rounded,
     };
     job.bias.row_stride = job.bias.batch_stride;
     job.bias.batch_stride = 0;

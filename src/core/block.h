@@ -43,6 +43,7 @@ typedef struct pm_block {
     pm_input_rounding rounding;
     float rounding_scale;
     int32_t rounding_zero_point;
+    pm_input_rounding x_rounded; /* see pm_job */
 } pm_block;
 
 static inline pm_region pm_region_of(const pm_view *view) {

@@ -114,6 +114,7 @@ static pm_status round_input(pm_lowering *lowering, pm_block *block, pm_error *e
         lowering->waits = true;
         lowering->rounded = rounding;
     }
+    if (block->regions[PM_ROLE_X].type == PM_F32) block->x_rounded = block->rounding;
     block->regions[PM_ROLE_X] = lowering->rounded.regions[PM_ROLE_Y];
     block->rounding = PM_INPUT_AS_IS;
     return PM_OK;

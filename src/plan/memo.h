@@ -8,7 +8,7 @@
 
 #include <pthread.h>
 
-enum { PM_MEMO_ENTRIES = 32, PM_MEMO_FACTS = 36 };
+enum { PM_MEMO_ENTRIES = 32, PM_MEMO_FACTS = 37 };
 
 typedef struct pm_memo_entry {
     pm_plan_key key;

@@ -2,7 +2,7 @@
 #include "core/context.h"
 #include "support/fixture.h"
 
-enum { VARIANTS = 8 };
+enum { VARIANTS = 9 };
 
 static pm_job variant(size_t index, pm_request *request) {
     static pm_memory stand_in;
@@ -23,6 +23,7 @@ static pm_job variant(size_t index, pm_request *request) {
     if (index == 5) job.x.type = PM_F16;
     if (index == 6) job.w.offset = 2;
     if (index == 7) request->summation = UINT64_MAX;
+    if (index == 8) job.x_rounded = PM_INPUT_INT8_PER_TOKEN;
     return job;
 }
 

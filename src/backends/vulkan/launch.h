@@ -25,6 +25,9 @@ typedef struct pm_vk_launch {
  * product, or NULL. `tile` is NULL for other kinds of job. */
 const char *pm_vk_launch_plan(const pm_vk_device *device, const pm_vk_tile *tile, const pm_job *job,
                               pm_vk_launch *launch);
+/* Whether its kernels could round an f32 x as they load it. */
+bool pm_vk_launch_can_round(const pm_vk_device *device, const pm_vk_tile *tile,
+                            const pm_vk_launch *launch);
 /* Copies the jobs, less the roundings of x that their products take over, and returns their count.
  */
 size_t pm_vk_fold_rounding(const pm_vk_device *device, const pm_job *jobs, size_t count,

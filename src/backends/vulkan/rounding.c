@@ -18,12 +18,11 @@ static bool reads_whole_copy(const pm_job *product, const pm_job *rounding) {
            (product->batch == 1 || x->batch_stride == copy->batch_stride);
 }
 
-static bool can_round(const pm_vk_device *device, const pm_job *job) {
-    const pm_vk_tile *tile = job->route->parameters;
-    pm_vk_launch launch;
-    if (job->x.type != PM_F32 || pm_vk_launch_plan(device, tile, job, &launch)) return false;
-    if (tile->family->prepares) return launch.phases[PM_VK_PREPARING].kernel.constants[WHOLE_STEPS];
-    const pm_vk_dispatch *main = &launch.phases[PM_VK_MAIN];
+bool pm_vk_launch_can_round(const pm_vk_device *device, const pm_vk_tile *tile,
+                            const pm_vk_launch *launch) {
+    if (tile->family->prepares)
+        return launch->phases[PM_VK_PREPARING].kernel.constants[WHOLE_STEPS];
+    const pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
     const pm_vk_kernel *kernel = &main->kernel;
     /* Each workgroup works on all of x. That hides in the wait for its first weights, but only
      * while there are so few that they start together. */
@@ -32,6 +31,13 @@ static bool can_round(const pm_vk_device *device, const pm_job *job) {
     return tile->family->structure == PM_VK_VECTOR && pm_vk_uses_integer_dot(tile->family) &&
            VALUE(TILE_TOKENS) == 1 && VALUE(X_ALIGNED) &&
            threads <= device->base.rates.cores * THREADS_OF_A_CORE;
+}
+
+static bool can_round(const pm_vk_device *device, const pm_job *job) {
+    const pm_vk_tile *tile = job->route->parameters;
+    pm_vk_launch launch;
+    return job->x.type == PM_F32 && !pm_vk_launch_plan(device, tile, job, &launch) &&
+           pm_vk_launch_can_round(device, tile, &launch);
 }
 
 /* The jobs right after a rounding that can take it over, or 0 if any other needs its copy. */

@@ -63,7 +63,7 @@ static effort vector_effort(const pm_vk_kernel *kernel, bool integers, double st
     double ahead = integers && VALUE(X_AHEAD);
     double rounds = integers ? ceil(own * STEP_RUNS / STEP_SLOTS) : 0;
     double slot = integers ? 12 + 20 * tokens
-                           : (is_dense(kernel) ? 32 * (VALUE(BITS) == 16) : 100) + 36 * tokens;
+                           : (is_dense(kernel) ? 32 * (VALUE(BITS) == 16) : 130) + 36 * tokens;
     return (effort){
         .ops = 100 + 10 * pairs * tokens +
                own * (pairs * (unpacking_ops(kernel) + slot) + 3 * tokens) +
@@ -101,6 +101,13 @@ static effort tiled_effort(const pm_vk_kernel *kernel, bool integers, double ste
                     .registers = 60 + rows * tokens};
 }
 
+/* Turning an unpacked slot into f16s. The exact way spends much of that on the scales. */
+static double decoding_ops(const pm_vk_kernel *kernel) {
+    if (is_dense(kernel)) return VALUE(CODE) == CODE_F16 ? 10 : 50;
+    if (!VALUE(EXACT)) return 36;
+    return VALUE(SCALE) == SCALE_F16 && !VALUE(HAS_OFFSET) ? 45 : 70;
+}
+
 static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double pass_runs = (double)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS);
     double hauls = ceil(ceil(k / RUN_COLUMNS / pass_runs) / VALUE(W_STEPS) / VALUE(K_TEAMS));
@@ -111,8 +118,7 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double loaded =
         VALUE(X_STAGED) ? VALUE(TILE_TOKENS) * pass_runs * VALUE(K_TEAMS) / VALUE(THREADS) : tokens;
     bool narrows = !VALUE(X_PREPARED) && VALUE(X_TYPE) != TYPE_F16;
-    double decoding = VALUE(CODE) == CODE_F16 ? 10 : is_dense(kernel) ? 50 : VALUE(EXACT) ? 70 : 36;
-    double pass = pairs * (unpacking_ops(kernel) + decoding) +
+    double pass = pairs * (unpacking_ops(kernel) + decoding_ops(kernel)) +
                   loaded * (run_ops(kernel) / 2 + (narrows ? 30 : 0)) +
                   2 * tokens * VALUE(X_STAGED);
     /* Loads that do not run ahead are made as they are needed, into few registers. */
@@ -171,6 +177,19 @@ static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel
     return matrix_effort(kernel, k);
 }
 
+/* What it adds to a vector kernel to round its token itself. */
+static effort rounding_effort(const pm_vk_kernel *kernel, pm_input_rounding kind, double k) {
+    double round_columns = (double)VALUE(K_TEAMS) * STEP_SLOTS * RUN_COLUMNS;
+    effort more = {.ops = 7 * RUN_COLUMNS * ceil(k / VALUE(K_GROUPS) / round_columns)};
+    if (kind != PM_INPUT_INT8_PER_TOKEN) return more;
+    /* The token's range needs the columns of later rounds too, which come 16 at a time. */
+    double later = fmax(0, VALUE(K_GROUPS) == 1 ? k - round_columns : k) / VALUE(THREADS);
+    more.ops += 60 + 4 * (RUN_COLUMNS + later);
+    more.round_trips = ceil(later / 16);
+    more.local_bytes = 4 * later;
+    return more;
+}
+
 /* The tiles that an expert's tokens fill, on average, if tokens pick experts at random. */
 static double expected_tiles(double mean_tokens, double tile_tokens) {
     double tiles = 1 - exp(-mean_tokens), spread = sqrt(2 * mean_tokens);
@@ -186,6 +205,14 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     const pm_vk_kernel *kernel = &main->kernel;
     double k = (double)job->k, m = (double)job->m, threads = VALUE(THREADS);
     effort each = tile_effort(tile->family, kernel, k / VALUE(K_GROUPS));
+    bool follows_rounding = job->x_rounded != PM_INPUT_AS_IS && !job->ids.memory;
+    bool rounds = follows_rounding && pm_vk_launch_can_round(device, tile, launch);
+    if (rounds && !tile->family->prepares) {
+        effort more = rounding_effort(kernel, job->x_rounded, k);
+        each.ops += more.ops;
+        each.round_trips += more.round_trips;
+        each.local_bytes += more.local_bytes;
+    }
     double available = fmin(MOST_REGISTERS, CORE_REGISTERS / threads);
     bool can_spill = device->base.description.kind != PM_DEVICE_SOFTWARE_GPU;
     if (can_spill && each.registers > 1.5 * available) return "its registers would spill";
@@ -233,7 +260,7 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     work->slowdown = tile->slowdown * (1 + 3 * spilt);
     /* A pass beside the product also waits for its own loads, which is half as long again. */
     work->passes = 1 + 1.5 * ((launch->list_bytes > 0) + (launch->prepared_bytes > 0) +
-                              (launch->partial_bytes > 0));
+                              (launch->partial_bytes > 0) + (follows_rounding && !rounds));
     work->side_bytes =
         (launch->prepared_bytes > 0 ? 2 * x_distinct + x_total : 0) + (double)launch->partial_bytes;
     work->scratch_bytes = launch->list_bytes + launch->prepared_bytes + launch->partial_bytes;

@@ -81,13 +81,15 @@ Run load_run(uint token, uint first_haul) {
 // With ROUNDING, the tile has one token, of aligned f32 elements.
 Grid grid;
 
-// Of this thread's share of the token.
-vec2 find_range() {
+// Of this thread's share of what the first round does not load anyway.
+vec2 find_later_range() {
     const uint AT_ONCE = 4; // loads in flight
+    const uint HELD_FOURS = K_GROUPS == 1 ? K_TEAMS * STEP_SLOTS * RUN_COLUMNS / 4 : 0;
     Words4 x = Words4(find_x(tile_token(0)));
     uint fours = arguments.k / 4;
     vec2 range = vec2(0);
-    for (uint first = gl_LocalInvocationIndex; first < fours; first += AT_ONCE * THREADS) {
+    for (uint first = HELD_FOURS + gl_LocalInvocationIndex; first < fours;
+         first += AT_ONCE * THREADS) {
         UNROLL for (uint i = 0; i < AT_ONCE; i++)
             range = extend_range(range, uintBitsToFloat(x.at[min(first + i * THREADS, fours - 1)]));
     }
@@ -155,11 +157,14 @@ void multiply_hauls(uvec2 hauls) {
         // Loads return in order, so x goes first and is rounded while the weights are on their way.
         uint haul = first + k_team;
         Run run = load_run(0, haul);
-        vec2 range = NEEDS_RANGE && first == hauls.x ? find_range() : vec2(0);
+        vec2 range = NEEDS_RANGE && first == hauls.x ? find_later_range() : vec2(0);
         if (X_AHEAD == 0 || first == hauls.x) load_haul(min(haul, hauls.y - 1));
         hold_loads();
         if (first == hauls.x) fill_code_table(true);
-        if (first == hauls.x && ROUNDING != 0) grid = NEEDS_RANGE ? token_grid(range) : given_grid();
+        if (first == hauls.x && ROUNDING != 0)
+            grid = NEEDS_RANGE
+                       ? token_grid(extend_range(extend_range(range, run.halves[0]), run.halves[1]))
+                       : given_grid();
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
             Run current = run;
             if (t + 1 < TILE_TOKENS) run = load_run(t + 1, haul);
