@@ -1,8 +1,9 @@
 /* The cost model's estimates for an H100, on a machine without one. fit_slowdowns.py runs it.
  *
  * Each line of the input is `route format m n k batch experts used unpacked`, as `packmul bench`
- * has them. Each line of the output is two times in microseconds: the part that the route's
- * slowdown leaves alone, and the part that it multiplies. */
+ * has them, and then a pm_input_rounding if x is rounded. Each line of the output is two times in
+ * microseconds: the part that the route's slowdown leaves alone, and the part that it multiplies.
+ */
 #include "backends/vulkan/defaults.h"
 #include "backends/vulkan/launch.h"
 #include "formats/format.h"
