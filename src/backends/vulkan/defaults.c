@@ -42,6 +42,7 @@ const pm_vk_listed_route pm_vk_matrix_routes[] = {
     {"direct.2x1.1x1x16.w1x0", 1.01},
     {"direct.2x1.1x1x16.w2x2", 1.17},
     {"direct.2x1.1x1x32.w1x0", 1.03},
+    {"direct.2x1.1x1x32.w1x1", 0.99},
     {"direct.2x2.1x1x16.w1x0.e2", 0.99},
     {"direct.4x1.1x1x4.w2x0", 1.11},
     {"direct.4x2.1x1x8.w1x2.e2", 0.95},

@@ -131,7 +131,10 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double trips = VALUE(X_STAGED) ? passes
                    : on_demand     ? hauls * fmax(1, pairs * words / 32)
                                    : hauls;
-    bool may_reorder = VALUE(X_AHEAD) && kernel->shader != PM_VK_FRAGMENT_FENCED;
+    /* A ring of one piece leaves the compiler few loads to move. On an H100, filling and draining
+     * it costs about two round trips, which only a long k wins back. */
+    if (VALUE(X_AHEAD) == 1 && !VALUE(X_STAGED)) trips += 2;
+    bool may_reorder = VALUE(X_AHEAD) > 1 && kernel->shader != PM_VK_FRAGMENT_FENCED;
     /* Nothing overlaps with the exchange between two rounds, so it counts several times. */
     double exchanging = 2.5 + 12 * (rounds - 1) + 6.0 / VALUE(K_TEAMS);
     return (effort){.ops = (narrows ? 280 : 150) + sums * exchanging + passes * pass,
