@@ -131,6 +131,11 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double trips = VALUE(X_STAGED) ? passes
                    : on_demand     ? hauls * fmax(1, pairs * words / 32)
                                    : hauls;
+    /* Slots of f32 are the largest. On an H100 they cost as if a team waited three times for each
+     * after its first haul, and as if its lanes collided in the cache's banks as they do for x. */
+    bool is_f32 = VALUE(CODE) == CODE_F32;
+    if (on_demand && is_f32) trips += 3 * (hauls - 1) * pairs * VALUE(W_STEPS);
+    double weight_bytes = pairs * slot_bytes(kernel) * (is_f32 ? 2 : 1);
     /* A ring of one piece leaves the compiler few loads to move. On an H100, filling and draining
      * it costs about two round trips, which only a long k wins back. */
     if (VALUE(X_AHEAD) == 1 && !VALUE(X_STAGED)) trips += 2;
@@ -139,10 +144,9 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double exchanging = 2.5 + 12 * (rounds - 1) + 6.0 / VALUE(K_TEAMS);
     return (effort){.ops = (narrows ? 280 : 150) + sums * exchanging + passes * pass,
                     .round_trips = 1.5 + trips + rounds * tokens / 8 / VALUE(EXCHANGED_FRAGMENTS),
-                    .local_bytes =
-                        passes * (pairs * slot_bytes(kernel) + loaded * run_bytes(kernel) +
-                                  32 * (tokens + loaded) * VALUE(X_STAGED)) +
-                        8 * rounds * sums,
+                    .local_bytes = passes * (weight_bytes + loaded * run_bytes(kernel) +
+                                             32 * (tokens + loaded) * VALUE(X_STAGED)) +
+                                   8 * rounds * sums,
                     .matrix_flops = passes * sums * 2 * RUN_COLUMNS * pass_runs,
                     .registers = 20 + sums + (holds_totals ? sums / VALUE(K_TEAMS) : 0) +
                                  pairs * (words + 6) + 2 * ring * x_bytes(kernel),
