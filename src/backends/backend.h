@@ -101,6 +101,8 @@ typedef struct pm_matrices {
     uint64_t count;
     pm_scheme scheme; /* dense, if not packed */
     bool packed;
+    /* If present, row e holds one f32, which takes the place of scheme.factor for matrix e. */
+    pm_operand factors;
 } pm_matrices;
 
 typedef enum pm_job_kind {

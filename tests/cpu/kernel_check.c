@@ -336,7 +336,8 @@ static void check_finish(trial *t, pm_epilogue epilogue, pm_dtype type, size_t r
         pm_store_float(type, bias, i, next_float(t));
         pm_store_float(type, extra, i, next_float(t) * (type == PM_F32 ? 80.0f : 0.5f));
     }
-    t->kernels->finish(&job, &(pm_token_rows){y, bias, epilogue ? extra : NULL}, 0, sums);
+    pm_token_rows token = {y, bias, epilogue ? extra : NULL, job.w.scheme.factor};
+    t->kernels->finish(&job, &token, 0, sums);
     for (size_t i = 0; i < rows; i++) {
         double want = sums[i] / 2.0 + pm_load_float(type, bias, i),
                other = pm_load_float(type, extra, i);

@@ -104,6 +104,7 @@ typedef struct pm_tile_product {
 typedef struct pm_token_rows {
     char *y;
     const char *bias, *extra;
+    float factor; /* of the token's matrix */
 } pm_token_rows;
 
 typedef enum pm_kernel {
@@ -136,7 +137,7 @@ typedef struct pm_cpu_kernels {
     void (*round_to_shorts)(pm_dtype type, const char *x, size_t columns, pm_shorts *rounded);
     void (*multiply[PM_KERNELS])(const pm_tile_product *product);
     pm_wide_kernel wide[PM_KERNELS]; /* zero where there is none */
-    /* Applies the scheme's factor, the bias and the epilogue to one band, and stores it. */
+    /* Applies the factor, the bias and the epilogue to one band, and stores it. */
     void (*finish)(const pm_job *job, const pm_token_rows *token, size_t first_row,
                    const float *sums);
 } pm_cpu_kernels;

@@ -22,7 +22,8 @@ static void find_rows(const pm_cpu_product *product, block_rows *rows) {
         rows->outputs[i] = (pm_token_rows){
             .y = pm_cpu_item_row(product, &job->y, place),
             .bias = biased ? pm_row_at(&job->bias, 0, block.matrix) : NULL,
-            .extra = job->epilogue ? pm_cpu_item_row(product, &job->extra, place) : NULL};
+            .extra = job->epilogue ? pm_cpu_item_row(product, &job->extra, place) : NULL,
+            .factor = pm_matrix_factor(&job->w, block.matrix)};
     }
 }
 

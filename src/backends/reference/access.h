@@ -26,6 +26,11 @@ static inline const char *pm_matrix_at(const pm_matrices *w, uint64_t matrix) {
     return (const char *)w->memory->host + w->offset + matrix * w->matrix_bytes;
 }
 
+static inline float pm_matrix_factor(const pm_matrices *w, uint64_t matrix) {
+    if (!w->factors.memory || matrix >= w->count) return w->scheme.factor;
+    return pm_load_float(PM_F32, pm_row_at(&w->factors, 0, matrix), 0);
+}
+
 /* The tile that holds `row` and starts at `column`. */
 static inline void pm_load_tile(const pm_running *running, uint64_t matrix, uint64_t row,
                                 uint64_t column, pm_tile *tile) {

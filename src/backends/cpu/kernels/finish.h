@@ -41,7 +41,7 @@ APART void finish_fully(const pm_job *job, const pm_token_rows *token, size_t fi
         widen_row(job->extra.type, token->extra + first_row * pm_dtype_size(job->extra.type), rows,
                   extra);
     for (size_t i = 0; i < rows; i += LANES) {
-        floats value = load_floats(sums + i) * job->w.scheme.factor;
+        floats value = load_floats(sums + i) * token->factor;
         if (token->bias) value += load_floats(bias + i);
         if (token->extra && job->epilogue == PM_EPILOGUE_ADD)
             value += load_floats(extra + i);
@@ -61,7 +61,7 @@ APART void finish_band(const pm_job *job, const pm_token_rows *token, size_t fir
     }
     EACH (v, BAND_VECTORS)
         store_floats(token->y + (first_row + v * LANES) * sizeof(float),
-                     load_floats(sums + v * LANES) * job->w.scheme.factor);
+                     load_floats(sums + v * LANES) * token->factor);
 }
 
 #endif
