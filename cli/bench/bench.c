@@ -101,8 +101,11 @@ static int list_cases(const bench_options *options, bench_settings *settings, ca
     double usual = real_gpu || case_options_given(&options->cases) ? METHOD_SECONDS : DEMO_SECONDS;
     settings_set_times(settings, options->seconds > 0 ? options->seconds : usual, options->warmup);
     TRY(case_options_list(&options->cases, real_gpu, list));
-    for (size_t i = 0; i < list->count; i++)
-        list->cases[i].rounding = (pm_input_rounding)options->rounding;
+    for (bench_case *item = list->cases; item < list->cases + list->count; item++) {
+        item->rounding = (pm_input_rounding)options->rounding;
+        if (item->rounding != PM_INPUT_AS_IS && item->x_kind == ACTIVATIONS_OUTLIERS)
+            return FAIL_USAGE("bench", "--round-x makes its own x, which has no outliers");
+    }
     return STATUS_OK;
 }
 
@@ -212,6 +215,10 @@ int bench_command(int argc, char **argv) {
         {"--ggml-dir", "FOLDER",
          "Where libggml is (default: $PACKMUL_GGML_DIR, or the usual places).",
          .text = &options.ggml_folder},
+        {"--activations", "KIND",
+         "What x is like. With outliers, 0.6% of its channels are 20 to 1000 times the rest, as in "
+         "a real model (default: gaussian).",
+         .choice = &options.cases.request.x_kind, .choices = ACTIVATIONS_NAMES},
         {"--round-x", "WAY", "Round x to 8 bits first, as ExecuTorch's linears may.",
          .choice = &options.rounding, .choices = roundings},
         {"--seconds", "S", "The most that one row's samples should take (default: 3).",

@@ -12,6 +12,8 @@
 
 enum { USUAL_SLOTS = 8, LARGEST_BATCH = 128, MOST_COLUMNS = 64 };
 
+const char *const ACTIVATIONS_NAMES[] = {"gaussian", "outliers", NULL};
+
 static const size_list USUAL_TOKENS = {{1, 16, 512}, 3};
 static const size_list MODEL_TOKENS = {{1, 512}, 2}, ONE_TOKEN = {{1}, 1};
 
@@ -22,6 +24,7 @@ problem case_problem(const bench_case *self) {
     task.unpacked = strcmp(self->class_name, "attention") == 0;
     task.batch[0] = task.weight_batch[0] = self->batch;
     task.rounding = self->rounding;
+    if (self->x_kind == ACTIVATIONS_OUTLIERS) task.outliers = OUTLIERS_SCATTERED;
     if (self->rounding == PM_INPUT_INT8_STATIC) task.input_scale = 0.03F; /* x reaches 4 or so */
     if (self->experts) {
         task.experts = self->experts;
@@ -36,7 +39,7 @@ problem case_problem(const bench_case *self) {
 bool cases_share_shape(const bench_case *a, const bench_case *b) {
     return strcmp(a->format.name, b->format.name) == 0 && a->m == b->m && a->k == b->k &&
            a->batch == b->batch && a->experts == b->experts && a->used == b->used &&
-           case_problem(a).unpacked == case_problem(b).unpacked;
+           a->x_kind == b->x_kind && case_problem(a).unpacked == case_problem(b).unpacked;
 }
 
 short_text case_batch(const bench_case *self) {
@@ -44,6 +47,10 @@ short_text case_batch(const bench_case *self) {
     snprintf(batch.text, sizeof batch.text, self->experts ? "%u/%u" : "%u",
              (unsigned)(self->experts ? self->used : self->batch), (unsigned)self->experts);
     return batch;
+}
+
+const char *case_outliers_note(const bench_case *self) {
+    return self->x_kind == ACTIVATIONS_OUTLIERS ? ", outliers" : "";
 }
 
 void case_put_shape(json_writer *json, const bench_case *self, uint64_t n) {
@@ -55,6 +62,7 @@ void case_put_shape(json_writer *json, const bench_case *self, uint64_t n) {
     json_put_count(json, "batch", self->batch);
     json_put_count(json, "experts", self->experts);
     json_put_count(json, "used", self->used);
+    json_put_text(json, "activations", ACTIVATIONS_NAMES[self->x_kind]);
 }
 
 bool cases_share_weights(const bench_case *a, const bench_case *b) {
@@ -67,7 +75,9 @@ void case_report(pm_log_level level, const bench_case *item, const char *who, co
 }
 
 void case_print_shape(const bench_case *self) {
-    print_padded(stdout, self->format.name, CASE_FORMAT_WIDTH);
+    char label[sizeof self->format.name + 16];
+    snprintf(label, sizeof label, "%s%s", self->format.name, case_outliers_note(self));
+    print_padded(stdout, label, CASE_FORMAT_WIDTH);
     printf(" %6" PRIu64 " %5" PRIu64 " %6" PRIu64 " %6s", self->m, self->n, self->k,
            case_batch(self).text);
 }
@@ -127,6 +137,7 @@ static int append_each_n(case_list *list, const case_request *request, const cha
         pm_error error;
         bench_case item = *shape;
         item.n = tokens->sizes[i];
+        item.x_kind = (activations)request->x_kind;
         item.floor = item.target = NAN;
         TRY(checked(complete(&item, format, &error), &error));
         TRY(append(list, request, &item));
@@ -252,6 +263,11 @@ static pm_status read_row(const fields *header, const fields *row, bench_case *i
             return REFUSE(error, PM_ERROR_BAD_FILE, "%s is '%s', not a number above 0",
                           time_names[i], text);
     }
+    const char *kind = field(header, row, "activations");
+    if (kind) item->x_kind = strcmp(kind, "outliers") == 0;
+    if (kind && strcmp(kind, ACTIVATIONS_NAMES[item->x_kind]) != 0)
+        return REFUSE(error, PM_ERROR_BAD_FILE, "activations is '%s', not gaussian or outliers",
+                      kind);
     const char *name = field(header, row, "class"), *format = field(header, row, "type");
     if (!format) return REFUSE(error, PM_ERROR_BAD_FILE, "a case needs class, type, m, n and k");
     snprintf(item->class_name, sizeof item->class_name, "%s", name ? name : "");
@@ -273,7 +289,7 @@ static int read_cases(case_list *list, const case_request *request, const char *
             split(&header, text + comment);
         } else if (row.count && !comment) {
             pm_error error;
-            bench_case item = {0};
+            bench_case item = {.x_kind = (activations)request->x_kind};
             if (read_row(&header, &row, &item, &error) != PM_OK)
                 return FAIL("%s:%zu: %s", path, number, error.message);
             TRY(append(list, request, &item));

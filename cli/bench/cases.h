@@ -7,11 +7,15 @@
 #include "problem/problem.h"
 #include "text.h"
 
+typedef enum activations { ACTIVATIONS_GAUSSIAN, ACTIVATIONS_OUTLIERS } activations;
+extern const char *const ACTIVATIONS_NAMES[]; /* it ends with NULL */
+
 typedef struct bench_case {
     char class_name[32];
     pm_format_info format;
     uint64_t m, n, k, batch, experts, used;
     pm_input_rounding rounding;
+    activations x_kind;
     double floor, target; /* microseconds, or NaN */
     const char *tensor;   /* its name, if the weight is a model's */
     size_t tensor_index;
@@ -29,6 +33,7 @@ typedef struct case_request {
     const char *formats, *classes, *tensors;
     size_list tokens;
     uint64_t m, k, batch, experts, used;
+    int x_kind; /* the activations of each case that does not name its own */
 } case_request;
 
 /* Each appends the cases that the request's filters leave, and returns an exit status. */
@@ -44,6 +49,8 @@ bool cases_share_shape(const bench_case *a, const bench_case *b);
 bool cases_share_weights(const bench_case *a, const bench_case *b);
 /* "1", or "8/128" for experts. */
 short_text case_batch(const bench_case *self);
+/* What follows a label of the case: ", outliers" or nothing. */
+const char *case_outliers_note(const bench_case *self);
 /* The fields that stand for a case in every command's JSON. */
 void case_put_shape(json_writer *json, const bench_case *self, uint64_t n);
 /* The first columns of a table, on stdout. */

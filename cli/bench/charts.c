@@ -32,12 +32,12 @@ bool chart_starts_at(const results *run, const result_row *row) {
 static label name_shape(const bench_case *item) {
     label name;
     bool plain = item->batch <= 1 && !item->experts;
-    snprintf(name.text, sizeof name.text, "%s, m = %" PRIu64 ", k = %" PRIu64 "%s%s",
+    snprintf(name.text, sizeof name.text, "%s, m = %" PRIu64 ", k = %" PRIu64 "%s%s%s",
              item->format.name, item->m, item->k,
              plain           ? ""
              : item->experts ? ", experts "
                              : ", batch ",
-             plain ? "" : case_batch(item).text);
+             plain ? "" : case_batch(item).text, case_outliers_note(item));
     return name;
 }
 

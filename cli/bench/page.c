@@ -57,7 +57,7 @@ static void write_cell(FILE *stream, double value, const char *suffix) {
 static void write_row(FILE *stream, const results *run, const result_row *row) {
     const bench_case *item = &row->item;
     write_around(stream, "<tr><td>", item->class_name, "");
-    write_around(stream, "<td>", item->format.name, "");
+    write_around(stream, "<td>", item->format.name, case_outliers_note(item));
     fprintf(stream, "<td>%" PRIu64 "<td>%" PRIu64 "<td>%" PRIu64 "<td>%s", item->m, item->n,
             item->k, case_batch(item).text);
     write_cell(stream, row->time, row->cut ? "~" : "");

@@ -97,6 +97,8 @@ static int read_row(const char *path, json_object *object, results *self) {
                           number_of(member(object, "peer", json_type_object), "microseconds")};
     row.weight_bytes = number_of(object, "gigabytes_per_second") * row.time * 1e3;
     row.operations = number_of(object, "teraflops") * row.time * 1e6;
+    if (strcmp(text_of(object, "activations"), ACTIVATIONS_NAMES[ACTIVATIONS_OUTLIERS]) == 0)
+        row.item.x_kind = ACTIVATIONS_OUTLIERS;
     COPY_TEXT(row.item.class_name, text_of(object, "class"));
     COPY_TEXT(row.item.format.name, text_of(object, "format"));
     COPY_TEXT(row.route, text_of(object, "route"));

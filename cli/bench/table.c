@@ -62,6 +62,7 @@ static void begin_text(const table *self) {
     if (settings->routes) printf(" %10s", "estimate");
     if (ggml) printf(" %10s  %7s %6s", "ggml us", "error", "ratio");
     if (self->has_targets) printf(" %7s %7s", "target", "floor");
+    if (self->has_outliers) printf("  activations");
     puts(settings->model ? "  tensor" : "");
 }
 
@@ -71,6 +72,7 @@ void table_begin(table *self, const case_list *list) {
     self->format_width = (int)strlen("type");
     for (const bench_case *item = list->cases; item < list->cases + list->count; item++) {
         self->has_targets = self->has_targets || item->target > 0 || item->floor > 0;
+        self->has_outliers = self->has_outliers || item->x_kind == ACTIVATIONS_OUTLIERS;
         self->format_width = (int)larger((uint64_t)self->format_width, strlen(item->format.name));
     }
     for (size_t i = 0; i < pm_route_count(context); i++) {
@@ -165,6 +167,7 @@ static void print_row(const table *self, const row *line) {
     }
     if (self->has_targets) print_number(7, item->target);
     if (self->has_targets) print_number(7, item->floor);
+    if (self->has_outliers) printf("  %-11s", ACTIVATIONS_NAMES[item->x_kind]);
     if (item->tensor) fputs("  ", stdout);
     if (item->tensor) print_escaped(stdout, item->tensor);
     putchar('\n');

@@ -13,7 +13,7 @@ typedef struct table {
     bool as_json;
     results *kept; /* receives the rows */
     json_writer json;
-    bool has_targets, any_cut, any_tuned;
+    bool has_targets, has_outliers, any_cut, any_tuned;
     int format_width, route_width;
     size_t rows, failures, skipped_cases, skipped_routes;
     ratio_summary ratios, regrets, untuned_regrets;

@@ -9,11 +9,11 @@
 enum { MODEL_SLOTS = 4 };
 
 static const reach REACHES[][DEPTH_FULL + 1] = {
-    [KIND_TILES] = {REACH_ALL, REACH_ALL, REACH_ALL},
+    [KIND_EVERY_ROUTE] = {REACH_ALL, REACH_ALL, REACH_ALL},
+    [KIND_EVERY_FAMILY] = {REACH_FAMILIES, REACH_ALL, REACH_ALL},
     [KIND_FORMATS] = {REACH_ONE, REACH_FAMILIES, REACH_ALL},
     [KIND_FORM] = {REACH_ONE, REACH_FAMILIES, REACH_ALL},
     [KIND_HARD] = {REACH_ONE, REACH_ALL, REACH_ALL},
-    [KIND_MODEL] = {REACH_FAMILIES, REACH_ALL, REACH_ALL},
 };
 
 /* Data depend on names alone, so that a filter reproduces what a whole run found. */
@@ -109,8 +109,8 @@ int plan_suite(plan *self, const plan_request *request) {
 
 static int append_tensor(plan *self, const plan_request *request, const pm_file *file,
                          size_t index) {
-    static const check_case product = {"model/product", KIND_MODEL, .tokens = "1,9,70"};
-    static const check_case gather = {"model/gather", KIND_MODEL, .tokens = "70",
+    static const check_case product = {"model/product", KIND_EVERY_FAMILY, .tokens = "1,9,70"};
+    static const check_case gather = {"model/gather", KIND_EVERY_FAMILY, .tokens = "70",
                                       .task.gather = true};
     pm_error error;
     pm_tensor_info info = PM_INIT(pm_tensor_info);

@@ -18,17 +18,18 @@ static const restriction PLAIN = {.disable = "matrix,integer_dot,subgroup"};
 #define SLOTS(count, used) .experts = (count), .batch = {used}, .y.order = B0_ROW_B1
 #define SHARED_SLOTS(count, used) SLOTS(count, used), .x.shared = {true}
 #define ONES .w_values = W_CONSTANT, .w_size = 1
+#define MATCHED(pattern) .m = 45, .outliers = OUTLIERS_##pattern, .matched = true
 
 const check_case SUITE[] = {
     /* Past the largest tiles, and long enough for k to be split 32 ways. */
-    {"tiles/large", KIND_TILES, "q4_K,q6_K", "261", .task = {.m = 531, .k = 8448},
+    {"tiles/large", KIND_EVERY_ROUTE, "q4_K,q6_K", "261", .task = {.m = 531, .k = 8448},
      .least_depth = DEPTH_DEFAULT},
-    {"tiles/wide", KIND_TILES, "q4_K,q6_K,f16", "261", .task = {.m = 531, .k = 512}},
-    {"tiles/tall", KIND_TILES, "q4_K,q6_K,f16", "1,2,7", .task = {.m = 531, .k = 768}},
-    {"tiles/long", KIND_TILES, "q4_K,q6_K,f16", "1,19", .task = {.m = 37, .k = 8448}},
-    {"tiles/short-k", KIND_TILES, "f16", "261", .task = {.m = 531, .k = 200},
+    {"tiles/wide", KIND_EVERY_ROUTE, "q4_K,q6_K,f16", "261", .task = {.m = 531, .k = 512}},
+    {"tiles/tall", KIND_EVERY_ROUTE, "q4_K,q6_K,f16", "1,2,7", .task = {.m = 531, .k = 768}},
+    {"tiles/long", KIND_EVERY_ROUTE, "q4_K,q6_K,f16", "1,19", .task = {.m = 37, .k = 8448}},
+    {"tiles/short-k", KIND_EVERY_ROUTE, "f16", "261", .task = {.m = 531, .k = 200},
      .fixed_formats = true},
-    {"tiles/whole", KIND_TILES, "q4_K,q6_K,f16", "4,8,16,256", .task = {.m = 512, .k = 1024},
+    {"tiles/whole", KIND_EVERY_ROUTE, "q4_K,q6_K,f16", "4,8,16,256", .task = {.m = 512, .k = 1024},
      .least_depth = DEPTH_DEFAULT},
 
     {"limits/binding-4gib", KIND_HARD, "f16", "1", .task = {.m = 262400, .k = 8192},
@@ -142,6 +143,30 @@ const check_case SUITE[] = {
      .task = {.m = 45, .k = 128, .batch = {3, 2}, .weight_batch = {1, 2}, .unpacked = true,
               .w.shared = {true}}, .fixed_formats = true},
 
+    /* Those for every route have the formats and forms of the tiles' cases, and so their pipelines. */
+    {"outliers/scattered", KIND_EVERY_ROUTE, "q4_K,q6_K,f16", "1,35",
+     .task = {MATCHED(SCATTERED), .k = 2048}},
+    {"outliers/clustered", KIND_EVERY_ROUTE, "q4_K,q6_K,q4_0,q8_0", "1,35",
+     .task = {MATCHED(CLUSTERED), .k = 768}},
+    {"outliers/varying", KIND_EVERY_ROUTE, "q4_K,q8_0", "2,7,70",
+     .task = {MATCHED(VARYING), .k = 768}},
+    {"outliers/full-weights", KIND_EVERY_ROUTE, "q4_K,q8_0", "1,35",
+     .task = {.m = 45, .k = 768, .outliers = OUTLIERS_VARYING}},
+    {"outliers/plain-floats", KIND_EVERY_ROUTE, "f16,f32,bf16", "1,35",
+     .task = {MATCHED(MASSIVE), .k = 712}, .fixed_formats = true},
+    {"outliers/experts", KIND_EVERY_FAMILY, "q4_K", "1,35",
+     .task = {MATCHED(VARYING), .k = 768, SHARED_SLOTS(4, 2), .id_values = IDS_SOME_INVALID}},
+    {"outliers/last-block", KIND_EVERY_FAMILY, "q8_0,q4_0", "1,35",
+     .task = {MATCHED(LAST), .k = 608}, .odd_groups = true},
+    {"outliers/experts-own-input", KIND_FORM, "q4_K", "1,35",
+     .task = {MATCHED(VARYING), .k = 768, SLOTS(7, 3), .x.order = B0_ROW_B1}},
+    {"outliers/x-f16", KIND_FORM, "q4_K", "1,35",
+     .task = {MATCHED(VARYING), .k = 768, .x = SKEWED(PM_F16)}},
+    {"outliers/gate", KIND_FORM, "q4_K", "1,35",
+     .task = {MATCHED(VARYING), .k = 768, .gated = true, .bias = BIAS_SHARED, .batch = {2}}},
+    {"outliers/shared-x", KIND_FORM, "q4_K", "1,35", .task = {MATCHED(VARYING), .k = 768},
+     .others = WITH_SIBLINGS},
+
     {"types/x-f16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .x.type = PM_F16}},
     {"types/x-bf16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .x.type = PM_BF16}},
     {"types/y-f16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .y.type = PM_F16}},
@@ -250,6 +275,8 @@ const check_case SUITE[] = {
     {"formats/short", KIND_FORMATS, NULL, "2,33", .task = {.m = 21, .k = 3}},
     {"formats/zero-weights", KIND_FORMATS, NULL, "5",
      .task = {.m = 83, .k = 768, .w_values = W_ZERO_BLOCKS, .fenced = true}},
+    {"formats/outliers", KIND_FORMATS, NULL, "1,19",
+     .task = {.m = 45, .k = 672, .outliers = OUTLIERS_VARYING}, .odd_groups = true},
     {"formats/gather", KIND_FORMATS, "q6_K", "70", .task = {.m = 45, .k = 544, .gather = true},
      .odd_groups = true},
 };

@@ -8,7 +8,13 @@ typedef enum depth { DEPTH_QUICK, DEPTH_DEFAULT, DEPTH_FULL } depth;
 extern const char *const DEPTH_NAMES[];
 
 /* What a case is there to cover, which decides how many routes and formats it gets. */
-typedef enum case_kind { KIND_TILES, KIND_FORMATS, KIND_FORM, KIND_HARD, KIND_MODEL } case_kind;
+typedef enum case_kind {
+    KIND_EVERY_ROUTE,
+    KIND_EVERY_FAMILY,
+    KIND_FORMATS,
+    KIND_FORM,
+    KIND_HARD
+} case_kind;
 
 /* What else is in the recording. */
 typedef enum company {

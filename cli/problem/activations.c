@@ -1,6 +1,7 @@
 #include "activations.h"
 
 #include "basics.h"
+#include "outliers.h"
 
 #include <math.h>
 
@@ -64,6 +65,7 @@ void activations_make(const problem *task, uint64_t line, uint64_t stream, float
     case X_ZERO_BLOCKS: scale_blocks(task, line, 0, values); break;
     case X_TINY_BLOCKS: scale_blocks(task, line, line % 3 == 2 ? 1e-42 : 2e-38, values); break;
     }
+    outliers_insert(task, line, stream, values);
 }
 
 void activations_round(const problem *task, float *values) {

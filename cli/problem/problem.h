@@ -16,6 +16,16 @@ typedef enum x_pattern {
     X_TINY_BLOCKS  /* the same with values whose reciprocals overflow */
 } x_pattern;
 
+/* Channels of x that are 20 to 1000 times the rest, and vary by up to 30% between tokens. */
+typedef enum outlier_pattern {
+    OUTLIERS_NONE,
+    OUTLIERS_SCATTERED, /* about 0.6% of the channels and at least one, as in a real model */
+    OUTLIERS_CLUSTERED, /* up to six in a block of 32 or of 256 */
+    OUTLIERS_VARYING,   /* each token has some of those, or none */
+    OUTLIERS_LAST,      /* three among the last 32 channels */
+    OUTLIERS_MASSIVE    /* four of 20,000 times the rest, which f16 still holds */
+} outlier_pattern;
+
 typedef enum weight_pattern {
     W_RANDOM,      /* with a root mean square of w_size */
     W_ZERO_BLOCKS, /* with stretches of zero bytes, scales included */
@@ -54,6 +64,8 @@ typedef struct problem {
     uint64_t seed;
     x_pattern x_values;
     weight_pattern w_values;
+    outlier_pattern outliers;
+    bool matched; /* the weights of outlier channels are small, so the others carry the result */
     id_pattern id_values;
     double x_size; /* 0 means 1 */
     double w_size; /* 0 means 0.02 */

@@ -57,14 +57,27 @@ static double element(const array *from, uint64_t line, uint64_t column) {
     return value;
 }
 
+static double norm_of_terms(const float *w, const float *x, uint64_t count) {
+    double squares = 0;
+    for (uint64_t i = 0; i < count; i++) {
+        double term = (double)w[i] * x[i];
+        squares += term * term;
+    }
+    return sqrt(squares);
+}
+
 static expectation multiply(const solver *work, const weight_row *row, uint64_t line) {
     uint64_t k = work->data->task.k;
     double sum = dot(row->values, work->x + line * k, k), root = sqrt((double)k);
-    return (expectation){.value = sum + row->bias,
-                         .size = fabs(sum),
-                         .predicted = row->norm * work->x_norms[line] / root,
-                         .slack = FLT_MIN * ((double)k + root * row->norm) +
-                                  FLT_EPSILON * fabs(row->bias)};
+    expectation result = {.value = sum + row->bias,
+                          .size = fabs(sum),
+                          .predicted = row->norm * work->x_norms[line] / root,
+                          .slack = FLT_MIN * ((double)k + root * row->norm) +
+                                   FLT_EPSILON * fabs(row->bias)};
+    /* The norms predict a large result here, as they do not know that large x meets small w. */
+    if (work->data->task.matched)
+        result.predicted = norm_of_terms(row->values, work->x + line * k, k);
+    return result;
 }
 
 /* v * silu(g), with the uncertainties of both carried through it. */

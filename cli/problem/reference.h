@@ -9,7 +9,7 @@ typedef struct expectation {
     /* Errors are measured against the product alone, so that a bias or a residual hides none. */
     double size;
     /* The size to expect from the operands' sizes, |w| |x| / sqrt(k), had nothing cancelled by
-     * chance. */
+     * chance. With weights that match x's outliers, it is the norm of the terms w[i] x[i]. */
     double predicted;
     /* What f32 itself may lose: numbers below its normal range, and the rounding of an addition. */
     double slack;

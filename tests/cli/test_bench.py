@@ -91,6 +91,23 @@ def test_the_method_is_whole_unless_the_budget_cuts_it():
     assert b"The method was cut" in succeeds("bench", *SHAPE, "-n", "1", "--seconds", "1e-9")
 
 
+def test_activations_with_outliers(tmp_path):
+    options = [*SHAPE, "-n", "3", "--precision", "f32"]
+    (usual,) = rows(*options)
+    (row,) = rows(*options, "--activations", "outliers")
+    assert (usual["activations"], row["activations"]) == ("gaussian", "outliers")
+    # The same x would give the same bits, and so the same error.
+    assert usual["error"] != row["error"] < 1e-5
+    text = succeeds("bench", *options, *BRIEFLY, "--activations", "outliers").decode()
+    heading, line = text.splitlines()[3:5]
+    assert heading.index("activations") == line.index("outliers")
+
+    table = tmp_path / "cases.tsv"
+    table.write_text("class type m n k activations\na f16 8 1 64 gaussian\nb f16 8 1 64 -\n")
+    results = rows("--cases", table, "--activations", "outliers")
+    assert [row["activations"] for row in results] == ["gaussian", "outliers"]
+
+
 def test_a_file_of_cases(table):
     results = rows("--cases", table)
     assert [row["class"] for row in results] == ["decode", "attention", "moe"]
@@ -193,6 +210,15 @@ def test_against_ggml(table, device):
     assert output["mean_ratio"] == pytest.approx(math.prod(ratios) ** (1 / 3), rel=1e-4)
 
 
+def test_ggml_gets_the_same_outliers():
+    """Its output is judged by the same reference as ours."""
+    needs_ggml()
+    options = [*SHAPE, "--type", "f32", "-n", "3", "--activations", "outliers", "--vs", "ggml"]
+    (row,) = rows(*options)
+    assert row["peer"]["failure"] is None
+    assert row["peer"]["error"] < 1e-5
+
+
 def test_ggml_has_a_barrier_between_all_its_products():
     needs_ggml()
     require_vulkan()
@@ -240,6 +266,7 @@ def test_a_missing_ggml(tmp_path):
         ([*SHAPE, "-n", "5..3"], "-n takes"),
         ([*SHAPE, "-n", "1..99999"], "-n takes"),
         ([*SHAPE, "--route", "nothing"], "no route matches"),
+        ([*SHAPE, "--round-x", "token", "--activations", "outliers"], "has no outliers"),
         (["--type", "q9_9"], "q9_9"),
         (["--tensor", "output.weight"], "needs MODEL"),
     ],

@@ -98,6 +98,8 @@ def test_a_live_run_meets_its_baseline(run, tmp_path):
     assert b"faster" in succeeds(*options, save(tmp_path / "slow", run, 1e9), "-n", "2")
     assert packmul(*options, save(tmp_path / "fast", run, 1e-6), "-n", "2").returncode == 1
     assert b"none of these cases" in packmul(*options, tmp_path / "slow", "-n", "3").stderr
+    other_x = packmul(*options, tmp_path / "slow", "-n", "2", "--activations", "outliers")
+    assert b"none of these cases" in other_x.stderr
     assert "not the whole output" in fails(*options, __file__)
 
 

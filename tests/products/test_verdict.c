@@ -1,6 +1,7 @@
 /* The checker must fail every kind of wrong output, and pass right ones. The outputs here come from
  * a plain loop, with no device. */
 #include "problem/basics.h"
+#include "problem/outliers.h"
 #include "problem/verdict.h"
 
 #include <math.h>
@@ -34,9 +35,10 @@ static void multiply(scene *self) {
 static scene scene_make(problem task, uint64_t budget) {
     pm_error error;
     scene self;
-    task.format = "q8_0";
+    if (!task.format) task.format = "q8_0";
     task = problem_completed(task);
     assert_int_equal(matrices_make(&self.weight, &task, 1, &error), PM_OK);
+    if (task.matched) assert_int_equal(outliers_match_weights(&task, &self.weight, &error), PM_OK);
     assert_int_equal(inputs_make(&self.data, &task, 1, &error), PM_OK);
     assert_int_equal(
         reference_make(&self.expected, &self.data, &self.weight, NULL, budget, 2, &error), PM_OK);
@@ -253,6 +255,55 @@ static void fails_a_looser_precision_than_was_claimed(void **state) {
     scene_release(&self);
 }
 
+/* No Gaussian element reaches 10, and the smallest outlier is 20 less 30%. */
+static bool is_outlier(float value) { return fabsf(value) > 10; }
+
+static void scattered_outliers_are_few_large_and_in_the_same_channels(void **state) {
+    (void)state;
+    const problem task = {.m = 1, .n = 5, .k = 32768, .outliers = OUTLIERS_SCATTERED};
+    scene self = scene_make(task, UINT64_MAX);
+    size_t count = 0;
+    float smallest = INFINITY, largest = 0;
+    for (uint64_t i = 0; i < task.n * task.k; i++) {
+        assert_int_equal(is_outlier(self.x[i]), is_outlier(self.x[i % task.k]));
+        if (!is_outlier(self.x[i])) continue;
+        count++;
+        smallest = fminf(smallest, fabsf(self.x[i]));
+        largest = fmaxf(largest, fabsf(self.x[i]));
+    }
+    assert_in_range(count * 10000 / (task.n * task.k), 50, 70);
+    assert_in_range(smallest, 14, 26);
+    assert_in_range(largest, 700, 1300);
+    scene_release(&self);
+}
+
+/* Were the weights not small to match, the outliers' own terms would hide the loss of the rest. */
+static void fails_rounding_that_lets_outliers_take_a_blocks_range(void **state) {
+    (void)state;
+    static const char *const formats[] = {"q4_K", "q6_K", "q8_0", "q4_0", "f16"};
+    for (size_t i = 0; i < COUNT_OF(formats); i++) {
+        for (outlier_pattern kind = OUTLIERS_SCATTERED; kind <= OUTLIERS_MASSIVE; kind++) {
+            problem task = {.format = formats[i], .m = 20, .n = 8, .k = 768, .outliers = kind};
+            task.matched = true;
+            scene self = scene_make(task, UINT64_MAX);
+            float exact[8 * 768];
+            memcpy(exact, self.x, sizeof exact);
+            round_blocks_to_int8(self.x, COUNT_OF(exact));
+            multiply(&self);
+            expect(&self, 2e-2, "token");
+
+            for (size_t j = 0; j < COUNT_OF(exact); j++)
+                self.x[j] = is_outlier(exact[j]) ? 0 : exact[j];
+            round_blocks_to_int8(self.x, COUNT_OF(exact));
+            for (size_t j = 0; j < COUNT_OF(exact); j++)
+                if (is_outlier(exact[j])) self.x[j] = exact[j];
+            multiply(&self);
+            expect(&self, 1e-2, NULL);
+            scene_release(&self);
+        }
+    }
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(holds_the_whole_output_to_the_stated_tolerance),
@@ -265,6 +316,8 @@ int main(void) {
         cmocka_unit_test(wants_zero_from_zero),
         cmocka_unit_test(passes_tiny_outputs_that_cancel_by_chance),
         cmocka_unit_test(fails_a_looser_precision_than_was_claimed),
+        cmocka_unit_test(scattered_outliers_are_few_large_and_in_the_same_channels),
+        cmocka_unit_test(fails_rounding_that_lets_outliers_take_a_blocks_range),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
