@@ -238,6 +238,9 @@ typedef struct pm_weight_desc {
     uint64_t m, k;
     uint64_t count;      /* 0 means 1 */
     double global_scale; /* for formats that have one for the whole tensor; 0: none */
+    /* [count] numbers, of which each multiplies all the weights of its matrix, in any format. NULL:
+     * none. A model's side scales come here, such as those of NVFP4's experts. */
+    const float *matrix_scales;
 } pm_weight_desc;
 
 /* Some rows of a weight in host memory, exactly as the format's own library stores a tensor of that
@@ -264,12 +267,13 @@ PM_API pm_status pm_dequantize(const pm_weight_desc *desc, const pm_source *sour
                                uint64_t first_row, uint64_t row_count, float *values,
                                pm_error *error);
 
-/* Rounds f32 [count * m][k] to the nearest values of the format. Not every format can. */
+/* Rounds f32 [count * m][k] to the nearest values of the format. Not every format can, and desc may
+ * have no matrix_scales. */
 PM_API pm_status pm_quantize(const pm_weight_desc *desc, const float *values,
                              const pm_target *target, pm_error *error);
 
 /* Valid random weights for tests and benchmarks, with a mean near 0 and a root mean square near
- * `rms`. The same seed gives the same bytes within a release. */
+ * `rms`, before any matrix_scales. The same seed gives the same bytes within a release. */
 PM_API pm_status pm_randomize(const pm_weight_desc *desc, uint64_t seed, double rms,
                               const pm_target *target, pm_error *error);
 
@@ -335,14 +339,15 @@ PM_API pm_status pm_weight_create(pm_context *context, const pm_weight_desc *des
 PM_API pm_status pm_weight_load(pm_context *context, const pm_file *file, const char *tensor,
                                 const pm_weight_options *options, pm_weight **weight,
                                 pm_error *error);
-/* desc->format lives as long as the weight. */
+/* desc->format and desc->matrix_scales live as long as the weight. */
 PM_API pm_status pm_weight_describe(const pm_weight *weight, pm_weight_desc *desc, pm_error *error);
 
 /* Replaces any rows, in any order; recordings see the new values. `source` holds just these rows.
  * A failure of the device may leave them half written. */
 PM_API pm_status pm_weight_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
                                  const pm_source *source, pm_error *error);
-/* Gives rows back in their source format, with the same values. */
+/* Gives rows back in their source format. With the weight's global_scale and matrix_scales, they
+ * have the same values. */
 PM_API pm_status pm_weight_export(const pm_weight *weight, uint64_t first_row, uint64_t row_count,
                                   const pm_target *target, pm_error *error);
 /* The exact values of consecutive rows, as f32 [row_count][k] in host memory. */

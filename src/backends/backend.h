@@ -101,7 +101,10 @@ typedef struct pm_matrices {
     uint64_t count;
     pm_scheme scheme; /* dense, if not packed */
     bool packed;
-    /* If present, row e holds one f32, which takes the place of scheme.factor for matrix e. */
+    /* If present, row e holds one f32, which takes the place of scheme.factor for matrix e. Only
+     * packed matrices have them, and dense ones have no other factor than 1 without them. The rows
+     * lie in `memory`, a multiple of 64 bytes after `offset` and a multiple of 64 bytes apart, so
+     * that a kernel can find them from W's address. */
     pm_operand factors;
 } pm_matrices;
 

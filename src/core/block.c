@@ -113,6 +113,15 @@ static pm_operand operand(const pm_block *block, pm_role role) {
     };
 }
 
+static pm_operand listed_factors(const pm_block *block, const pm_part *part) {
+    if (!pm_lists_factors(&block->weight->shape)) return (pm_operand){0};
+    uint64_t list = part->offset + pm_part_band_bytes(block->weight, part);
+    return (pm_operand){.memory = part->memory,
+                        .offset = list + block->first_matrix * PM_FACTOR_BYTES,
+                        .row_stride = block->matrix_step * PM_FACTOR_BYTES / sizeof(float),
+                        .type = PM_F32};
+}
+
 static pm_matrices packed_matrices(const pm_block *block) {
     const pm_weight *weight = block->weight;
     const pm_part *part = &weight->parts[block->first_row / weight->part_rows];
@@ -122,8 +131,9 @@ static pm_matrices packed_matrices(const pm_block *block) {
         .offset = part->offset + (block->first_matrix * part->bands + band) * weight->band_bytes,
         .matrix_bytes = block->matrix_step * part->bands * weight->band_bytes,
         .count = block->matrices,
-        .scheme = weight->shape.format.scheme,
+        .scheme = pm_shape_scheme(&weight->shape, block->first_matrix),
         .packed = true,
+        .factors = listed_factors(block, part),
     };
 }
 

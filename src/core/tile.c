@@ -57,7 +57,7 @@ static void decode_codes(const pm_scheme *scheme, const pm_strip *strip, uint32_
 void pm_strip_values(const pm_scheme *scheme, const pm_strip *strip, uint32_t columns,
                      float *values) {
     decode_codes(scheme, strip, columns, values);
-    if (pm_scheme_is_dense(scheme)) return;
+    if (pm_scheme_is_dense(scheme) && scheme->factor == 1) return;
     uint32_t width = pm_scheme_strip_group(scheme);
     for (uint32_t first = 0; first < columns; first += width) {
         uint32_t end = (uint32_t)pm_min(first + width, columns);

@@ -87,7 +87,8 @@ float pm_strip_scale(const pm_scheme *scheme, const pm_strip *strip, uint32_t gr
 float pm_strip_offset(const pm_scheme *scheme, const pm_strip *strip, uint32_t group);
 
 /* The first `columns` weights. This defines their exact values: in f32, (S * factor) * T, rounded,
- * plus O * factor if the scheme has offsets, with no fused multiply-add. */
+ * plus O * factor if the scheme has offsets, with no fused multiply-add. Dense weights have an S
+ * of 1. */
 void pm_strip_values(const pm_scheme *scheme, const pm_strip *strip, uint32_t columns,
                      float *values);
 

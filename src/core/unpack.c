@@ -18,8 +18,8 @@ static void deliver(const unpacking *work, const pm_strip *strip, pm_place place
         pm_export_strip(shape, strip, place, work->target);
         return;
     }
-    pm_strip_values(&shape->format.scheme, strip,
-                    (uint32_t)pm_min(PM_TILE_COLUMNS, shape->k - place.column),
+    pm_scheme scheme = pm_shape_scheme(shape, (work->stretch->wanted.first + place.row) / shape->m);
+    pm_strip_values(&scheme, strip, (uint32_t)pm_min(PM_TILE_COLUMNS, shape->k - place.column),
                     work->values + place.row * shape->k + place.column);
 }
 

@@ -11,6 +11,7 @@ static void destroy_weight(void *object) {
         pm_memory_free(weight->context, weight->parts[i].memory);
     pm_release(weight->storage);
     pm_release(weight->context);
+    free((void *)weight->shape.matrix_scales);
     free(weight);
 }
 
@@ -18,10 +19,15 @@ static uint64_t band_bytes(const pm_context *context, const pm_shape *shape) {
     return context->device->backend->layout->band_bytes(&shape->format.scheme, shape->k);
 }
 
+static uint64_t factor_bytes(const pm_shape *shape) {
+    return pm_lists_factors(shape) ? shape->count * PM_FACTOR_BYTES : 0;
+}
+
 /* Rounded up, so that weights may follow each other in one buffer. */
 static uint64_t measure(const pm_context *context, const pm_shape *shape) {
     uint64_t bands = shape->count * pm_divide_up(shape->m, PM_TILE_ROWS);
-    return pm_round_up(bands * band_bytes(context, shape), PM_WEIGHT_ALIGNMENT);
+    return pm_round_up(bands * band_bytes(context, shape) + factor_bytes(shape),
+                       PM_WEIGHT_ALIGNMENT);
 }
 
 pm_status pm_weight_size(const pm_context *context, const pm_weight_desc *desc, uint64_t *bytes,
@@ -63,18 +69,15 @@ static pm_status choose_part_rows(const pm_context *context, const pm_shape *sha
                                   pm_error *error) {
     uint64_t limit = context->device->limits.allocation;
     uint64_t slice = shape->count * band_bytes(context, shape);
-    if (slice > limit)
+    if (slice + factor_bytes(shape) > limit)
         return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
                        "%d rows of each of the weight's %" PRIu64 " matrices take %" PRIu64
                        " bytes, which must fit in one allocation of at most %" PRIu64,
-                       PM_TILE_ROWS, shape->count, slice, limit);
+                       PM_TILE_ROWS, shape->count, slice + factor_bytes(shape), limit);
     uint64_t bands = pm_divide_up(shape->m, PM_TILE_ROWS);
-    *rows = pm_divide_up(bands, pm_divide_up(bands, limit / slice)) * PM_TILE_ROWS;
+    uint64_t most_bands = (limit - factor_bytes(shape)) / slice;
+    *rows = pm_divide_up(bands, pm_divide_up(bands, most_bands)) * PM_TILE_ROWS;
     return PM_OK;
-}
-
-static uint64_t part_bytes(const pm_weight *weight, const pm_part *part) {
-    return weight->shape.count * part->bands * weight->band_bytes;
 }
 
 static pm_status place_parts(pm_weight *weight, pm_error *error) {
@@ -87,8 +90,8 @@ static pm_status place_parts(pm_weight *weight, pm_error *error) {
             part->memory = pm_buffer_piece(weight->storage, weight->storage_offset);
             part->offset = weight->storage_offset % weight->storage->piece_bytes;
         } else {
-            PM_TRY(pm_memory_allocate(weight->context, part_bytes(weight, part), &part->memory,
-                                      error));
+            uint64_t bytes = pm_part_band_bytes(weight, part) + factor_bytes(&weight->shape);
+            PM_TRY(pm_memory_allocate(weight->context, bytes, &part->memory, error));
         }
     }
     return PM_OK;
@@ -98,9 +101,27 @@ static pm_status clear_parts(pm_weight *weight, pm_error *error) {
     for (size_t i = 0; i < weight->part_count; i++) {
         const pm_part *part = &weight->parts[i];
         PM_TRY(pm_memory_write(weight->context, part->memory, part->offset, NULL,
-                               part_bytes(weight, part), error));
+                               pm_part_band_bytes(weight, part), error));
     }
     return PM_OK;
+}
+
+static pm_status write_factors(const pm_weight *weight, pm_error *error) {
+    const pm_shape *shape = &weight->shape;
+    if (!pm_lists_factors(shape)) return PM_OK;
+    float *list = calloc(shape->count, PM_FACTOR_BYTES);
+    if (!list) return PM_NO_MEMORY(error, "a weight's scales");
+    for (uint64_t i = 0; i < shape->count; i++)
+        list[i * (PM_FACTOR_BYTES / sizeof *list)] = pm_shape_scheme(shape, i).factor;
+    pm_status status = PM_OK;
+    for (size_t i = 0; i < weight->part_count && status == PM_OK; i++) {
+        const pm_part *part = &weight->parts[i];
+        status = pm_memory_write(weight->context, part->memory,
+                                 part->offset + pm_part_band_bytes(weight, part), list,
+                                 factor_bytes(shape), error);
+    }
+    free(list);
+    return status;
 }
 
 /* Its parts are not placed yet. */
@@ -115,10 +136,17 @@ static pm_status new_weight(pm_context *context, const pm_shape *shape,
     }
     size_t part_count = pm_divide_up(shape->m, part_rows);
     pm_weight *made = calloc(1, sizeof *made + part_count * sizeof(pm_part));
-    if (!made) return PM_NO_MEMORY(error, "a weight");
+    float *scales = shape->matrix_scales ? malloc(shape->count * sizeof *scales) : NULL;
+    if (!made || (shape->matrix_scales && !scales)) {
+        free(made);
+        free(scales);
+        return PM_NO_MEMORY(error, "a weight");
+    }
+    if (scales) memcpy(scales, shape->matrix_scales, shape->count * sizeof *scales);
     pm_handle_init(&made->handle, destroy_weight);
     made->context = pm_retain(context);
     made->shape = *shape;
+    made->shape.matrix_scales = scales;
     made->band_bytes = band_bytes(context, shape);
     made->bytes = bytes;
     made->storage = options->storage ? pm_retain(options->storage) : NULL;
@@ -145,6 +173,7 @@ static pm_status create(pm_context *context, const pm_weight_desc *desc,
     pm_weight *made;
     PM_TRY(new_weight(context, &shape, &options, &made, error));
     pm_status status = place_parts(made, error);
+    if (status == PM_OK) status = write_factors(made, error);
     if (status == PM_OK)
         status = their_source ? pm_weight_fill(made, &source, file, &options, error)
                               : clear_parts(made, error);
@@ -183,8 +212,9 @@ pm_status pm_weight_describe(const pm_weight *weight, pm_weight_desc *desc, pm_e
                            .m = shape->m,
                            .k = shape->k,
                            .count = shape->count,
-                           .global_scale = shape->global_scale};
-    return PM_WRITE_STRUCT(pm_weight_desc, desc, &ours, error);
+                           .global_scale = shape->global_scale,
+                           .matrix_scales = shape->matrix_scales};
+    return pm_desc_write(desc, &ours, error);
 }
 
 void pm_weight_release(pm_weight *weight) { pm_release(weight); }

@@ -5,7 +5,11 @@
 #include "core/buffer.h"
 #include "formats/format.h"
 
-/* The same rows of every matrix, in one allocation: the first matrix's bands, then the second's. */
+/* From one matrix's factor to the next, as pm_matrices.factors asks. */
+enum { PM_FACTOR_BYTES = 64 };
+
+/* The same rows of every matrix, in one allocation: the first matrix's bands, then the second's. If
+ * the weight lists its factors, a copy of the list follows. */
 typedef struct pm_part {
     pm_memory *memory;
     uint64_t offset;
@@ -16,7 +20,7 @@ typedef struct pm_part {
 struct pm_weight {
     pm_handle handle;
     pm_context *context;
-    pm_shape shape;
+    pm_shape shape; /* its matrix_scales are the weight's own copy */
     uint64_t band_bytes;
     uint64_t bytes;
     pm_buffer *storage; /* NULL if the parts' memory is the weight's own */
@@ -25,6 +29,16 @@ struct pm_weight {
     size_t part_count;
     pm_part parts[];
 };
+
+/* Whether kernels read each matrix's factor from memory. One quantized matrix needs no list, as its
+ * scale becomes part of the scheme's factor. */
+static inline bool pm_lists_factors(const pm_shape *shape) {
+    return shape->matrix_scales && (shape->count > 1 || pm_scheme_is_dense(&shape->format.scheme));
+}
+
+static inline uint64_t pm_part_band_bytes(const pm_weight *weight, const pm_part *part) {
+    return weight->shape.count * part->bands * weight->band_bytes;
+}
 
 /* Rows from `first` up to `end`, numbered through the whole stack. */
 typedef struct pm_rows {

@@ -20,11 +20,22 @@ typedef struct pm_shape {
     pm_format format;
     uint64_t m, k, count;
     double global_scale;
+    const float *matrix_scales; /* borrowed; NULL if there are none */
 } pm_shape;
+
+/* The format's scheme, with the matrix's own scale in its factor. */
+static inline pm_scheme pm_shape_scheme(const pm_shape *shape, uint64_t matrix) {
+    pm_scheme scheme = shape->format.scheme;
+    if (shape->matrix_scales) scheme.factor *= shape->matrix_scales[matrix];
+    return scheme;
+}
 
 pm_status pm_format_parse(const char *name, pm_format *format, pm_error *error);
 /* False for a type that we cannot import. */
 bool pm_format_from_ggml(uint32_t ggml_type, pm_format *format);
+
+/* Fills a caller's description. One from an older header is refused if it would lose the scales. */
+pm_status pm_desc_write(pm_weight_desc *theirs, const pm_weight_desc *ours, pm_error *error);
 
 /* These take the caller's structs as they came, and check them. */
 pm_status pm_shape_read(const pm_weight_desc *desc, pm_shape *shape, pm_error *error);

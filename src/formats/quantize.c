@@ -76,6 +76,10 @@ pm_status pm_quantize(const pm_weight_desc *desc, const float *values, const pm_
                       pm_error *error) {
     pm_shape shape;
     PM_TRY(pm_shape_read(desc, &shape, error));
+    if (shape.matrix_scales)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "pm_quantize() takes no matrix_scales: divide the values by them, and leave "
+                       "them out here");
     bool dense = pm_scheme_is_dense(&shape.format.scheme);
     if (!dense && !shape.format.importer->rounder)
         return PM_FAIL(

@@ -3,7 +3,10 @@
 #include "formats/importer.h"
 
 #include <inttypes.h>
+#include <math.h>
 #include <stdio.h>
+
+static const double SMALLEST_SCALE = 1e-30, LARGEST_SCALE = 1e30;
 
 static pm_status check_extent(const char *name, uint64_t extent, pm_error *error) {
     if (extent >= 1 && extent <= INT32_MAX) return PM_OK;
@@ -36,11 +39,25 @@ static pm_status apply_global_scale(pm_shape *shape, pm_error *error) {
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "global_scale is %g, but %s has none: leave it at 0", shape->global_scale,
                        shape->format.name);
-    if (!(shape->global_scale >= 1e-30 && shape->global_scale <= 1e30))
+    if (!(shape->global_scale >= SMALLEST_SCALE && shape->global_scale <= LARGEST_SCALE))
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "global_scale is %g: it must be from 1e-30 to 1e30, or 0 for none",
                        shape->global_scale);
     shape->format.scheme.factor *= (float)shape->global_scale / unit;
+    return PM_OK;
+}
+
+/* The range keeps each factor, and the kernels' multiples of it, among the normal floats. */
+static pm_status check_matrix_scales(const pm_shape *shape, pm_error *error) {
+    for (uint64_t i = 0; shape->matrix_scales && i < shape->count; i++) {
+        double scale = shape->matrix_scales[i];
+        double size = fabs(scale) * (shape->global_scale ? shape->global_scale : 1);
+        if (size == 0 || (size >= SMALLEST_SCALE && size <= LARGEST_SCALE)) continue;
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "the scale of matrix %" PRIu64
+                       " is %g: its magnitude%s must be from 1e-30 to 1e30, or 0",
+                       i, scale, shape->global_scale ? " times global_scale" : "");
+    }
     return PM_OK;
 }
 
@@ -50,12 +67,25 @@ pm_status pm_shape_read(const pm_weight_desc *desc, pm_shape *shape, pm_error *e
     pm_shape read = {.m = ours.m,
                      .k = ours.k,
                      .count = ours.count ? ours.count : 1,
-                     .global_scale = ours.global_scale};
+                     .global_scale = ours.global_scale,
+                     .matrix_scales = ours.matrix_scales};
     PM_TRY(pm_format_parse(ours.format, &read.format, error));
     PM_TRY(check_extents(&read, error));
     PM_TRY(apply_global_scale(&read, error));
+    PM_TRY(check_matrix_scales(&read, error));
     *shape = read;
     return PM_OK;
+}
+
+pm_status pm_desc_write(pm_weight_desc *theirs, const pm_weight_desc *ours, pm_error *error) {
+    enum { END = offsetof(pm_weight_desc, matrix_scales) + sizeof ours->matrix_scales };
+    if (ours->matrix_scales && theirs && theirs->struct_size > sizeof theirs->struct_size &&
+        theirs->struct_size < END)
+        return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
+                       "the weight has matrix_scales, and this program's pm_weight_desc has no "
+                       "place for them: rebuild it with the packmul.h of version %s",
+                       pm_version());
+    return PM_WRITE_STRUCT(pm_weight_desc, theirs, ours, error);
 }
 
 /* One of a caller's three arrays, and the sizes that it may have. */

@@ -31,11 +31,12 @@ pm_status pm_dequantize(const pm_weight_desc *desc, const pm_source *source, uin
     if (row_count && !values)
         return PM_FAIL(error, PM_ERROR_ARGUMENT, "the array for the values is NULL");
     for (place.row = first_row; place.row < first_row + row_count; place.row++) {
+        pm_scheme scheme = pm_shape_scheme(&shape, place.row / shape.m);
         for (place.column = 0; place.column < shape.k; place.column += PM_TILE_COLUMNS) {
             pm_strip strip;
             uint32_t columns = pm_strip_columns(&shape, place);
             pm_import_strip(&shape, &arrays, place, &strip);
-            pm_strip_values(&shape.format.scheme, &strip, columns, values);
+            pm_strip_values(&scheme, &strip, columns, values);
             values += columns;
         }
     }

@@ -20,7 +20,8 @@ static double operand_bytes(const pm_plan_key *key, uint64_t n) {
 }
 
 static pm_status read_key(const pm_tune_shape *shape, pm_plan_key *key, pm_error *error) {
-    pm_weight_desc desc = {sizeof desc, shape->format, shape->m, shape->k, shape->count, 0};
+    pm_weight_desc desc = {sizeof desc, .format = shape->format, .m = shape->m, .k = shape->k,
+                           .count = shape->count};
     pm_shape checked;
     PM_TRY(pm_shape_read(&desc, &checked, error));
     if ((unsigned)shape->precision > PM_PRECISION_INT8)

@@ -118,6 +118,15 @@ static pm_weight *stage_weight(fixture *f, const scenario *plan, const char *for
     fixture_rows rows = fixture_random_rows(f, format, plan->m, plan->k, matrix_count(plan),
                                             fixture_random(seed, UINT32_MAX));
     *values = rows.values;
+    if (plan->has_matrix_scales) {
+        float *scales = fixture_alloc(f, matrix_count(plan) * sizeof *scales);
+        for (uint64_t i = 0; i < matrix_count(plan); i++)
+            scales[i] =
+                (0.3f + (float)fixture_random(seed, 1000) / 500) * (i % 3 == 1 ? -1.0f : 1.0f);
+        for (uint64_t i = 0; i < matrix_count(plan) * plan->m * plan->k; i++)
+            rows.values[i] *= scales[i / (plan->m * plan->k)];
+        rows.desc.matrix_scales = scales;
+    }
     return fixture_weight(f, &rows.desc, &rows.source, NULL);
 }
 
@@ -283,5 +292,6 @@ scenario scenario_random(uint64_t seed) {
     plan.residual_place = random_placement(&seed, true, 3);
     plan.bias_place = random_placement(&seed, false, 3);
     plan.ids_place = random_placement(&seed, false, 1);
+    plan.has_matrix_scales = fixture_random(&seed, 3) == 0;
     return plan;
 }

@@ -23,6 +23,7 @@ typedef struct scenario {
     uint64_t m, n, k;
     uint64_t batch[2], weight_batch[2]; /* 0 means 1 */
     uint64_t experts;                   /* if not 0, batch[0] is the number of slots */
+    bool has_matrix_scales;             /* of a packed weight, and of the gate too */
     placement w, x, y, residual_place, bias_place, ids_place;
     bias_form bias; /* of the gate too */
     residual_form residual;

@@ -90,6 +90,11 @@ static void check_matrices(const pm_job *job) {
                               : (job->m - 1) * w->row_bytes + job->k * w->scheme.bits / 8;
     assert_in_range(w->offset + (w->count - 1) * w->matrix_bytes + last, 1, w->memory->size);
     if (w->packed) assert_int_equal(w->offset % 64, 0);
+    if (!w->factors.memory) return;
+    check_operand(&w->factors, 1, w->count, 1);
+    assert_true(w->packed && w->factors.memory == w->memory && w->factors.offset > w->offset);
+    assert_true(w->factors.row_stride > 0);
+    assert_int_equal((w->factors.offset | w->factors.row_stride * sizeof(float)) % 64, 0);
 }
 
 static void check_job(const pm_job *job) {
@@ -121,6 +126,7 @@ static pm_status compile(pm_device *device, const pm_job *jobs, size_t count, pm
         for (size_t i = 0; i < PM_COUNT(operands); i++)
             operands[i]->memory = inner(operands[i]->memory);
         job->w.memory = inner(job->w.memory);
+        job->w.factors.memory = inner(job->w.factors.memory);
     }
     spy.jobs = jobs;
     spy.job_count = count;

@@ -73,6 +73,7 @@ def run_program(program, **variables):
     "program",
     [
         *(f"core/test_{name}" for name in ["jobs", "limits", "products", "recordings", "threads"]),
+        "core/test_matrix_scales",
         "core/test_weights",
         "formats/test_weights",
         "plan/test_invariance",

@@ -66,6 +66,9 @@ static void set_weights(pm_mtl_dispatch *dispatch, const pm_job *job) {
         w->offset | (job->m > 1 ? arguments->w_stride : 0) | (w->count > 1 ? w->matrix_bytes : 0);
     VALUE(W_ALIGNED) = pm_scheme_is_dense(scheme) && holds_fours(job, scheme->bits / 8, places);
     arguments->factor = scheme->factor;
+    VALUE(OWN_FACTORS) = w->factors.memory != NULL;
+    arguments->factors_offset = w->factors.memory ? w->factors.offset - w->offset : 0;
+    arguments->factor_stride = (uint32_t)w->factors.row_stride;
     memcpy(arguments->table, scheme->table, sizeof arguments->table);
     set_local(dispatch, LOCAL_TABLE, 4 * table_entries(scheme->code, scheme->bits));
     set_operand(dispatch, BIND_W, w->memory, w->offset);

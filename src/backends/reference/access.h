@@ -31,6 +31,12 @@ static inline float pm_matrix_factor(const pm_matrices *w, uint64_t matrix) {
     return pm_load_float(PM_F32, pm_row_at(&w->factors, 0, matrix), 0);
 }
 
+static inline pm_scheme pm_matrix_scheme(const pm_matrices *w, uint64_t matrix) {
+    pm_scheme scheme = w->scheme;
+    scheme.factor = pm_matrix_factor(w, matrix);
+    return scheme;
+}
+
 /* The tile that holds `row` and starts at `column`. */
 static inline void pm_load_tile(const pm_running *running, uint64_t matrix, uint64_t row,
                                 uint64_t column, pm_tile *tile) {

@@ -17,12 +17,13 @@ static void gather_row(const pm_running *running, size_t token) {
     uint64_t matrix = (uint64_t)id / job->gather.rows, row = (uint64_t)id % job->gather.rows;
     if (row < job->gather.first_row || row - job->gather.first_row >= job->m) return;
     row -= job->gather.first_row;
+    pm_scheme scheme = pm_matrix_scheme(&job->w, matrix);
     for (uint64_t column = 0; column < job->k; column += PM_TILE_COLUMNS) {
         pm_tile tile;
         float values[PM_TILE_COLUMNS];
         uint32_t columns = (uint32_t)pm_min(PM_TILE_COLUMNS, job->k - column);
         pm_load_tile(running, matrix, row, column, &tile);
-        pm_strip_values(&job->w.scheme, &tile.rows[row % PM_TILE_ROWS], columns, values);
+        pm_strip_values(&scheme, &tile.rows[row % PM_TILE_ROWS], columns, values);
         pm_convert_floats(PM_F32, values, job->y.type, y + column * element, columns);
     }
 }

@@ -43,12 +43,12 @@ typedef struct panel {
 static void decode(const pm_running *running, pm_tile *tile, panel *w) {
     const pm_matrices *matrices = &running->job->w;
     if (matrices->packed) pm_load_tile(running, w->matrix, w->first_row, w->column, tile);
-    pm_code_kind code = matrices->scheme.code;
+    pm_scheme scheme = pm_matrix_scheme(matrices, w->matrix);
+    pm_code_kind code = scheme.code;
     pm_dtype type = code == PM_CODE_F32 ? PM_F32 : code == PM_CODE_F16 ? PM_F16 : PM_BF16;
     for (size_t row = 0; row < w->rows; row++) {
         if (matrices->packed) {
-            pm_strip_values(&matrices->scheme, &tile->rows[row], (uint32_t)w->columns,
-                            w->values[row]);
+            pm_strip_values(&scheme, &tile->rows[row], (uint32_t)w->columns, w->values[row]);
         } else {
             uint64_t at =
                 (w->first_row + row) * matrices->row_bytes + w->column * pm_dtype_size(type);

@@ -51,7 +51,10 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     uint64_t stride = w->packed ? pm_gpu_layout.band_bytes(&w->scheme, job->k) : w->row_bytes;
     dispatch->arguments.w_stride = (uint32_t)(stride / unit);
     dispatch->arguments.w_matrix_stride = (uint32_t)(w->matrix_bytes / unit);
-    dispatch->arguments.factor = w->scheme.factor;
+    dispatch->arguments.factor = pm_f32_bits(w->scheme.factor);
+    if (!w->factors.memory) return;
+    VALUE(FACTOR_STRIDE) = (uint32_t)(w->factors.row_stride * sizeof(float) / unit);
+    dispatch->arguments.factor = (uint32_t)((w->factors.offset - w->offset) / unit);
 }
 
 static void set_sizes(const pm_job *job, pm_vk_dispatch *dispatch) {

@@ -106,6 +106,12 @@ INLINE float4 load_four(uint type, uint aligned, device const uchar *row, uint c
     return load_any_four(type, row, column, k);
 }
 
+INLINE float matrix_factor(thread const Call &call, uint index) {
+    if (OWN_FACTORS == 0) return call.args->factor;
+    device const float *factors = (device const float *)(call.w + call.args->factors_offset);
+    return factors[ulong(index) * call.args->factor_stride];
+}
+
 struct Token {
     uint row, batch;
 };

@@ -22,8 +22,9 @@
     /* The tile. A team is a SIMD-group's share of k. */ \
     X(17, ROWS) X(18, TOKENS) X(19, TEAMS) \
     X(20, SPLITS)    /* threadgroups that share k, and write partial sums */ \
-    X(21, SHUFFLES)  /* lanes may add their sums without threadgroup memory */
-#define CONSTANT_COUNT 22
+    X(21, SHUFFLES)  /* lanes may add their sums without threadgroup memory */ \
+    X(22, OWN_FACTORS) /* each matrix has its own factor */
+#define CONSTANT_COUNT 23
 /* clang-format on */
 
 /* Buffer indices. Every kernel has them all. */
@@ -49,6 +50,7 @@ typedef struct Arguments {
     uint64_t offsets[OPERAND_COUNT]; /* bytes */
     uint64_t w_stride;               /* bytes from band to band, or else from row to row */
     uint64_t w_matrix_stride;
+    uint64_t factors_offset; /* bytes from W */
     uint32_t m, n, k, batch;
     uint32_t matrices, repeat;
     uint32_t x_stride, x_batch_stride, y_stride, y_batch_stride;
@@ -58,10 +60,10 @@ typedef struct Arguments {
     int32_t zero_point;
     float factor; /* of the weights, or the scale of a static rounding */
     int8_t table[16];
-    uint32_t unused; /* up to a multiple of 8 bytes */
+    uint32_t factor_stride;
 } Arguments;
 
-static_assert(sizeof(Arguments) == 168, "host and kernels must agree on every field's place");
+static_assert(sizeof(Arguments) == 176, "host and kernels must agree on every field's place");
 
 #define EXPERTS_NONE 0U
 #define EXPERTS_BY_SLOT 1U /* a threadgroup takes one slot of one token */

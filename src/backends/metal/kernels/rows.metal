@@ -20,14 +20,14 @@ kernel void gather_rows(KERNEL_PARAMETERS) {
     bool is_second = row % BAND_ROWS >= BAND_PAIRS;
     Pair pair = find_pair(call, expert, is_second ? row - BAND_PAIRS : row);
     Slot slot = load_slot(call, pair, run / STEP_RUNS, run % STEP_RUNS);
-    float scale = (is_second ? slot.scale.y : slot.scale.x) * args->factor;
-    float offset = (is_second ? slot.offset.y : slot.offset.x) * args->factor;
+    float scale = (is_second ? slot.scale.y : slot.scale.x) * matrix_factor(call, expert);
+    float offset = (is_second ? slot.offset.y : slot.offset.x) * matrix_factor(call, expert);
     device uchar *y = find_y(call, make_token(call.group.y, 0U));
     UNROLL for (uint four = 0; four < RUN_COLUMNS / 4U; four++) {
         Fours both = code_values(call, pair, slot, four);
         // The steps of pm_strip_values().
         float4 values = is_second ? both.second : both.first;
-        if (!is_dense()) values *= scale;
+        if (!is_dense() || OWN_FACTORS != 0) values *= scale;
         if (HAS_OFFSET != 0) values = kept_apart(call, values) + kept_apart(call, float4(offset));
         UNROLL for (uint i = 0; i < 4U; i++) {
             uint column = slot.column + 4U * four + i;

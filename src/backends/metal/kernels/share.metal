@@ -77,8 +77,9 @@ INLINE void store_sum(thread const Call &call, thread const Share &share, uint i
     uint row = share.first_row + tile_row;
     if (index >= share.tokens || row >= call.args->m) return;
     Token token = token_of(share, index);
+    float factor = matrix_factor(call, weights_of(call, share));
     // Written as a fused operation, the product cannot be fused with the bias for some tiles only.
-    float value = apply_epilogue(call, token, share.expert, row, fma(sum, call.args->factor, 0.0f));
+    float value = apply_epilogue(call, token, share.expert, row, fma(sum, factor, 0.0f));
     token.batch += share.split * call.args->batch;
     store_float(Y_TYPE, find_y(call, token), row, value);
 }

@@ -136,7 +136,7 @@ void multiply_tile() {
         // A gain of 0 stands for a row of zeros.
         if (line < TILE_ROWS)
             inverse_row_gains[line / 4][line % 4] =
-                gain == 0 ? 0 : inverse_gain(gain) * inverse_unit * arguments.factor;
+                gain == 0 ? 0 : inverse_gain(gain) * inverse_unit * matrix_factor(matrix_index);
     }
     if (ROUNDS > 1) barrier();
     EACH_EXCHANGE(store_totals)

@@ -20,15 +20,15 @@ void main() {
     bool is_second = row % BAND_ROWS >= BAND_PAIRS;
     Slot slot = load_slot(find_pair(find_matrix(matrix), pair, 0), run);
     Scales scales = slot_scales(slot, pair % BAND_PAIRS);
-    precise float scale = (is_second ? scales.scale.y : scales.scale.x) * arguments.factor;
-    precise float offset = (is_second ? scales.offset.y : scales.offset.x) * arguments.factor;
+    precise float scale = (is_second ? scales.scale.y : scales.scale.x) * matrix_factor(matrix);
+    precise float offset = (is_second ? scales.offset.y : scales.offset.x) * matrix_factor(matrix);
     Address y = find_y(Token(workgroup().x, 0));
     UNROLL for (uint four = 0; four < 4; four++) {
         mat2x4 both = code_values(slot, four);
         // The steps of pm_strip_values(), none fused.
         precise vec4 values = is_second ? both[1] : both[0];
         if (LIFTS_SCALES) values *= is_second ? scales.code_unit.y : scales.code_unit.x;
-        if (!DENSE) values *= scale;
+        if (!DENSE || FACTOR_STRIDE != 0) values *= scale;
         if (HAS_OFFSET != 0) values += offset;
         UNROLL for (uint i = 0; i < 4; i++) {
             uint column = run * RUN_COLUMNS + 4 * four + i;

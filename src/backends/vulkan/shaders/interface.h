@@ -37,11 +37,13 @@
     X(55, B_ORDER_0) X(56, B_ORDER_1) X(57, B_ORDER_2) X(58, B_ORDER_3) \
     X(59, K_CHAINS)            /* see fragment.comp */ \
     X(60, EXCHANGED_FRAGMENTS) /* see fragment_sums.glsl */ \
-    X(61, K_STEPS)             /* for shallow.comp: all of k, padded to whole passes */
-#define CONSTANT_COUNT 62
+    X(61, K_STEPS)             /* for shallow.comp: all of k, padded to whole passes */ \
+    X(62, FACTOR_STRIDE)       /* from one matrix's factor to the next; 0: they share one */
+#define CONSTANT_COUNT 63
 
 /* Push constants: exactly the 128 bytes that every device has. Strides are in elements; those of
- * packed weights are in units of GAINS_BYTES, and w_stride then leads from band to band. */
+ * packed weights and of their factors are in units of GAINS_BYTES, and w_stride then leads from
+ * band to band. */
 #define ARGUMENT_FIELDS \
     Address w, x, y, bias, extra, ids; \
     uint32_t m, n, k, batch; \
@@ -49,7 +51,7 @@
     uint32_t repeat; /* batches for each matrix; with EXPERTS_BY_MATRIX, slots for each workgroup */ \
     uint32_t x_stride, x_batch_stride, y_stride, y_batch_stride; \
     uint32_t extra_stride, extra_batch_stride, bias_stride, ids_stride; \
-    float factor; \
+    uint32_t factor; /* a float's bits; with a FACTOR_STRIDE, the distance from w to the factors */ \
     uint32_t first_x, first_y, first_z; /* of this piece of a grid that passes the device's limit */
 /* clang-format on */
 

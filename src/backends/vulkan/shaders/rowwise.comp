@@ -57,5 +57,10 @@ void multiply_tile() {
     if (o >= OUTPUTS || o / TILE_ROWS >= tile_token_count) return;
     float sum = 0;
     for (uint i = 0; i < gl_NumSubgroups; i++) sum += subgroup_sums[i * OUTPUTS + o];
+    if (FACTOR_STRIDE != 0) {
+        // The product must not be fused with the bias, or a token's bits could depend on the tile.
+        precise float scaled = sum * matrix_factor(matrix_index);
+        sum = scaled;
+    }
     store_output(output_token(o / TILE_ROWS), matrix_index, first_row + o % TILE_ROWS, sum);
 }

@@ -89,7 +89,7 @@ void store_fragment(uint first_line, uint t) {
     UNROLL for (uint own = 0; own < OWN; own++) {
         uint i = own * LANES + gl_SubgroupInvocationID % LANES;
         results[own] = uintBitsToFloat(team_sums[area + i / FOURS * STRIDE + i % FOURS]) *
-                       arguments.factor * inverse_token_gains[first + i / FOURS];
+                       matrix_factor(matrix_index) * inverse_token_gains[first + i / FOURS];
     }
     UNROLL for (uint own = 0; own < OWN; own++) {
         uint i = own * LANES + gl_SubgroupInvocationID % LANES;

@@ -118,7 +118,7 @@ void multiply_slice() {
     }
 }
 
-#define RESULT_FACTOR (arguments.factor / LARGEST_BYTE)
+#define RESULT_FACTOR (matrix_factor(matrix_index) / LARGEST_BYTE)
 #else
 const uint SLICE_RUNS = TILED_FLOAT_COLUMNS / RUN_COLUMNS;
 const uint X_PIECES = TILE_TOKENS * TILED_FLOAT_COLUMNS / 8, PIECE_EIGHTS = 1;
@@ -173,7 +173,7 @@ void multiply_slice() {
     }
 }
 
-#define RESULT_FACTOR arguments.factor
+#define RESULT_FACTOR matrix_factor(matrix_index)
 #endif
 
 // What each thread stages. It loads the next slice's while the workgroup multiplies this one.

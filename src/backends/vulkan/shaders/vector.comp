@@ -182,7 +182,7 @@ void multiply_hauls(uvec2 hauls) {
     }
 }
 
-#define RESULT_FACTOR (arguments.factor / LARGEST_BYTE)
+#define RESULT_FACTOR (matrix_factor(matrix_index) / LARGEST_BYTE)
 #else
 void multiply_step(uint haul, uint ahead) {
     UNROLL for (uint eight = 0; eight < 2; eight++) {
@@ -213,7 +213,7 @@ void multiply_hauls(uvec2 hauls) {
     }
 }
 
-#define RESULT_FACTOR arguments.factor
+#define RESULT_FACTOR matrix_factor(matrix_index)
 #endif
 
 void reduce_and_store(uint first, float factor) {

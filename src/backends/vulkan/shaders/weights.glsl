@@ -32,6 +32,13 @@ Address find_matrix(uint index) {
     return advance(arguments.w, index, arguments.w_matrix_stride, W_STRIDE_SHIFT);
 }
 
+float matrix_factor(uint index) {
+    if (FACTOR_STRIDE == 0) return uintBitsToFloat(arguments.factor);
+    Address place =
+        advance(arguments.w, arguments.factor + index * FACTOR_STRIDE, 1, W_STRIDE_SHIFT);
+    return load_float(TYPE_F32, place, 0);
+}
+
 // Rows past the matrix's end read its last band or row again, and are never stored.
 Address find_band(Address matrix, uint row) {
     uint band = min(row, arguments.m - 1) / BAND_ROWS;
