@@ -116,6 +116,8 @@ typedef struct pm_device_info {
     pm_device_kind kind;
     uint32_t subgroup_size; /* 0 on the CPU */
     bool usable;
+    const char *bus_id; /* a GPU's PCI address, as in "0000:3b:00.0"; or empty */
+    uint32_t vendor_id; /* a Vulkan device's vendor: 0x10de is NVIDIA; or else 0 */
 } pm_device_info;
 
 /* Calls task(argument, i) once for each i < count, in any order and on any threads, and returns

@@ -57,11 +57,11 @@ typedef struct pm_stages {
 void pm_parallel_stages(const pm_settings *settings, const pm_stages *stages);
 
 typedef struct pm_description {
-    char id[32], name[256], driver[256], features[256], note[512];
+    char id[32], name[256], driver[256], features[256], note[512], bus_id[16];
     const char *backend;
     uint64_t memory_bytes;
     pm_device_kind kind;
-    uint32_t subgroup_size;
+    uint32_t subgroup_size, vendor_id;
     bool usable;
 } pm_description;
 

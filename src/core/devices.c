@@ -208,6 +208,8 @@ pm_status pm_device_report(const pm_description *description, pm_device_info *in
         .kind = description->kind,
         .subgroup_size = description->subgroup_size,
         .usable = description->usable,
+        .bus_id = description->bus_id,
+        .vendor_id = description->vendor_id,
     };
     return PM_WRITE_STRUCT(pm_device_info, info, &ours, error);
 }

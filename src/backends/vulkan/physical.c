@@ -31,6 +31,7 @@ typedef struct property_chain {
     VkPhysicalDeviceShaderIntegerDotProductProperties dot;
     VkPhysicalDeviceShaderSMBuiltinsPropertiesNV nvidia;
     VkPhysicalDeviceShaderCoreProperties2AMD amd;
+    VkPhysicalDevicePCIBusInfoPropertiesEXT bus;
 } property_chain;
 
 static void link_struct(void *head, void *member, VkStructureType type) {
@@ -218,7 +219,7 @@ static void describe(const VkPhysicalDeviceProperties *properties, pm_vk_physica
         else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
             description->memory_bytes = pm_max(description->memory_bytes, heap->size);
     }
-    physical->vendor = properties->vendorID;
+    description->vendor_id = physical->vendor = properties->vendorID;
     physical->device_id = properties->deviceID;
 }
 
@@ -243,12 +244,18 @@ static const char *examine(const pm_vk_api *api, const extension_list *extension
         LINK(&properties, nvidia, SHADER_SM_BUILTINS_PROPERTIES_NV);
     if (has_extension(extensions, VK_AMD_SHADER_CORE_PROPERTIES_2_EXTENSION_NAME))
         LINK(&properties, amd, SHADER_CORE_PROPERTIES_2_AMD);
+    bool has_bus = has_extension(extensions, VK_EXT_PCI_BUS_INFO_EXTENSION_NAME);
+    if (has_bus) LINK(&properties, bus, PCI_BUS_INFO_PROPERTIES_EXT);
     api->GetPhysicalDeviceProperties2(physical->handle, &properties.base);
 
     pm_description *description = &physical->description;
     snprintf(description->driver, sizeof description->driver, "%.100s %.150s",
              properties.v12.driverName, properties.v12.driverInfo);
     description->subgroup_size = properties.v11.subgroupSize;
+    if (has_bus)
+        snprintf(description->bus_id, sizeof description->bus_id, "%04x:%02x:%02x.%x",
+                 properties.bus.pciDomain & 0xffff, properties.bus.pciBus & 0xff,
+                 properties.bus.pciDevice & 0xff, properties.bus.pciFunction & 0xf);
     if (!features.v12.bufferDeviceAddress) return "its driver has no bufferDeviceAddress";
     if (!features.v11.storageBuffer16BitAccess) return "its driver has no storageBuffer16BitAccess";
     if (!find_queue_family(api, physical)) return "it has no queue that computes";
