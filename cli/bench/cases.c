@@ -3,14 +3,14 @@
 #include "problem/basics.h"
 #include "problem/tensors.h"
 
-#include <errno.h>
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
-enum { USUAL_SLOTS = 8, LARGEST_BATCH = 128, MOST_COLUMNS = 64 };
+enum { USUAL_SLOTS = 8, LARGEST_BATCH = 128 };
 
 const char *const ACTIVATIONS_NAMES[] = {"gaussian", "outliers", NULL};
 
@@ -21,7 +21,7 @@ static bool is_dense(const pm_format_info *format) { return format->bits >= 16; 
 
 problem case_problem(const bench_case *self) {
     problem task = {.format = self->format.name, .m = self->m, .n = self->n, .k = self->k};
-    task.unpacked = strcmp(self->class_name, "attention") == 0;
+    task.unpacked = strcasecmp(self->class_name, "attention") == 0;
     task.batch[0] = task.weight_batch[0] = self->batch;
     task.rounding = self->rounding;
     if (self->x_kind == ACTIVATIONS_OUTLIERS) task.outliers = OUTLIERS_SCATTERED;
@@ -89,8 +89,7 @@ static const char *class_of(const bench_case *self) {
     return self->n <= LARGEST_BATCH ? "batch" : "prefill";
 }
 
-/* Fills in the format, and the class if there is none. */
-static pm_status complete(bench_case *self, const char *format, pm_error *error) {
+pm_status case_complete(bench_case *self, const char *format, pm_error *error) {
     self->format = (pm_format_info)PM_INIT(pm_format_info);
     PASS_ON(pm_format_describe(format, &self->format, error));
     self->batch = larger(self->batch, 1);
@@ -117,7 +116,7 @@ static pm_status complete(bench_case *self, const char *format, pm_error *error)
     return pm_source_sizes(&desc, &sizes, error);
 }
 
-static int append(case_list *list, const case_request *request, const bench_case *item) {
+int cases_append(case_list *list, const case_request *request, const bench_case *item) {
     bool listed = !request->tokens.count;
     for (size_t i = 0; i < request->tokens.count; i++)
         listed = listed || request->tokens.sizes[i] == item->n;
@@ -139,8 +138,8 @@ static int append_each_n(case_list *list, const case_request *request, const cha
         item.n = tokens->sizes[i];
         item.x_kind = (activations)request->x_kind;
         item.floor = item.target = NAN;
-        TRY(checked(complete(&item, format, &error), &error));
-        TRY(append(list, request, &item));
+        TRY(checked(case_complete(&item, format, &error), &error));
+        TRY(cases_append(list, request, &item));
     }
     return STATUS_OK;
 }
@@ -217,91 +216,4 @@ int cases_built_in(case_list *list, const case_request *request, bool large) {
     for (size_t i = 0; i < COUNT_OF(formats); i++)
         TRY(append_each_n(list, request, formats[i], &shape, tokens));
     return STATUS_OK;
-}
-
-/* One line of a file of cases, cut at blanks. */
-typedef struct fields {
-    char line[2048];
-    const char *texts[MOST_COLUMNS];
-    size_t count;
-} fields;
-
-static void split(fields *self, const char *line) {
-    char *state;
-    snprintf(self->line, sizeof self->line, "%s", line);
-    self->count = 0;
-    for (char *text = strtok_r(self->line, " \t\r\n", &state); text && self->count < MOST_COLUMNS;
-         text = strtok_r(NULL, " \t\r\n", &state))
-        self->texts[self->count++] = text;
-}
-
-/* NULL if there is no such column, or it holds "-". */
-static const char *field(const fields *header, const fields *row, const char *name) {
-    for (size_t i = 0; i < header->count && i < row->count; i++)
-        if (strcmp(header->texts[i], name) == 0 && strcmp(row->texts[i], "-") != 0)
-            return row->texts[i];
-    return NULL;
-}
-
-static pm_status read_row(const fields *header, const fields *row, bench_case *item,
-                          pm_error *error) {
-    const char *size_names[] = {"m", "n", "k", "batch", "experts", "used"};
-    uint64_t *sizes[] = {&item->m, &item->n, &item->k, &item->batch, &item->experts, &item->used};
-    for (size_t i = 0; i < COUNT_OF(sizes); i++) {
-        const char *text = field(header, row, size_names[i]);
-        if (text && !parse_size(text, sizes[i]))
-            return REFUSE(error, PM_ERROR_BAD_FILE, "%s is '%s', not a whole number below 2^31",
-                          size_names[i], text);
-    }
-    const char *time_names[] = {"floor", "target"};
-    double *times[] = {&item->floor, &item->target};
-    for (size_t i = 0; i < COUNT_OF(times); i++) {
-        const char *text = field(header, row, time_names[i]);
-        char *end = NULL;
-        *times[i] = text ? strtod(text, &end) : NAN;
-        if (text && (*end || !(*times[i] > 0)))
-            return REFUSE(error, PM_ERROR_BAD_FILE, "%s is '%s', not a number above 0",
-                          time_names[i], text);
-    }
-    const char *kind = field(header, row, "activations");
-    if (kind) item->x_kind = strcmp(kind, "outliers") == 0;
-    if (kind && strcmp(kind, ACTIVATIONS_NAMES[item->x_kind]) != 0)
-        return REFUSE(error, PM_ERROR_BAD_FILE, "activations is '%s', not gaussian or outliers",
-                      kind);
-    const char *name = field(header, row, "class"), *format = field(header, row, "type");
-    if (!format) return REFUSE(error, PM_ERROR_BAD_FILE, "a case needs class, type, m, n and k");
-    snprintf(item->class_name, sizeof item->class_name, "%s", name ? name : "");
-    return complete(item, format, error);
-}
-
-static int read_cases(case_list *list, const case_request *request, const char *path, FILE *file) {
-    fields header, row;
-    char line[sizeof row.line];
-    split(&header, "class type m n k batch experts used");
-    for (size_t number = 1; fgets(line, sizeof line, file); number++) {
-        if (strlen(line) == sizeof line - 1)
-            return FAIL("%s:%zu: the line is too long", path, number);
-        const char *text = line + strspn(line, " \t");
-        bool comment = *text == '#';
-        split(&row, text + comment);
-        if (row.count > 1 && strcmp(row.texts[0], "class") == 0 &&
-            strcmp(row.texts[1], "type") == 0) {
-            split(&header, text + comment);
-        } else if (row.count && !comment) {
-            pm_error error;
-            bench_case item = {.x_kind = (activations)request->x_kind};
-            if (read_row(&header, &row, &item, &error) != PM_OK)
-                return FAIL("%s:%zu: %s", path, number, error.message);
-            TRY(append(list, request, &item));
-        }
-    }
-    return ferror(file) ? FAIL("cannot read '%s': %s", path, strerror(errno)) : STATUS_OK;
-}
-
-int cases_from_file(case_list *list, const case_request *request, const char *path) {
-    FILE *file = fopen(path, "r");
-    if (!file) return FAIL("cannot open '%s': %s", path, strerror(errno));
-    int status = read_cases(list, request, path, file);
-    fclose(file);
-    return status;
 }

@@ -1,15 +1,13 @@
 #include "results.h"
 
 #include "report.h"
+#include "text_file.h"
 
-#include <errno.h>
-#include <fcntl.h>
 #include <json-c/json_object.h>
-#include <json-c/json_util.h>
+#include <json-c/json_tokener.h>
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
-#include <unistd.h>
 
 #define COPY_TEXT(target, text) snprintf(target, sizeof(target), "%s", text)
 
@@ -132,10 +130,10 @@ static int read_document(const char *path, json_object *root, results *self) {
 
 int results_read(const char *path, results *self) {
     *self = (results){0};
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC);
-    if (descriptor < 0) return FAIL("cannot open '%s': %s", path, strerror(errno));
-    json_object *root = json_object_from_fd(descriptor);
-    close(descriptor);
+    char *text;
+    TRY(text_file_read(path, "the output of 'packmul bench --json'", &text));
+    json_object *root = json_tokener_parse(text);
+    free(text);
     int status = read_document(path, root, self);
     json_object_put(root);
     return status;

@@ -132,7 +132,7 @@ def test_the_projects_cases_are_readable():
     ("line", "words"),
     [
         ("decode q4_K 48 one 256", "n is 'one'"),
-        ("decode q4_K 48 1", "at least 1"),
+        ("decode q4_K 48 1 0", "at least 1"),
         ("decode", "a case needs"),
         ("decode q9 48 1 256", "q9"),
         ("decode q4_K 48 1 100", "256"),
