@@ -1,6 +1,7 @@
 #include "options.h"
 
 #include "help.h"
+#include "overwrite.h"
 #include "report.h"
 #include "shared.h"
 #include "text.h"
@@ -170,5 +171,6 @@ bool options_parse(const command_spec *command, int argc, char **argv, int *stat
         return false;
     }
     *status = take_all(&state);
+    if (*status == STATUS_OK) *status = overwrite_check(state.options, state.count);
     return *status == STATUS_OK;
 }

@@ -22,6 +22,9 @@ typedef struct option_spec {
     uint64_t least, most;
     bool *given; /* may be NULL */
     bool required;
+    /* An option whose `text` is a path sets one of these, so that no output replaces an input. */
+    bool reads;
+    const char *writes; /* how the files that it writes begin */
 } option_spec;
 
 typedef struct shared_options shared_options;
@@ -37,7 +40,7 @@ typedef struct command_spec {
     unsigned shared_mask;
 } command_spec;
 
-/* argv[0] is the command's name. False means: return *status now, as the help or a usage error has
+/* argv[0] is the command's name. False means: return *status now, as the help or an error has
  * been printed. */
 bool options_parse(const command_spec *command, int argc, char **argv, int *status);
 

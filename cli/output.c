@@ -31,20 +31,19 @@ static bool names_descriptor(const char *path) {
 }
 
 /* Follows links by hand, since realpath() refuses one whose target does not exist yet. */
-static int find_target(output_file *output) {
-    char link[PATH_MAX], *target = output->target;
-    if (snprintf(target, PATH_MAX, "%s", output->path) >= PATH_MAX)
-        return refuse(output, ENAMETOOLONG);
+int output_follow_links(const char *path, char target[PATH_MAX]) {
+    char link[PATH_MAX];
+    if (snprintf(target, PATH_MAX, "%s", path) >= PATH_MAX) return ENAMETOOLONG;
     for (int links = 0; links < MOST_LINKS; links++) {
         ssize_t length = names_descriptor(target) ? -1 : readlink(target, link, sizeof link);
-        if (length <= 0) return STATUS_OK;
+        if (length <= 0) return 0;
         const char *slash = strrchr(target, '/');
         size_t kept = slash && link[0] != '/' ? (size_t)(slash + 1 - target) : 0;
-        if (kept + (size_t)length >= PATH_MAX) return refuse(output, ENAMETOOLONG);
+        if (kept + (size_t)length >= PATH_MAX) return ENAMETOOLONG;
         memcpy(target + kept, link, (size_t)length);
         target[kept + (size_t)length] = '\0';
     }
-    return refuse(output, ELOOP);
+    return ELOOP;
 }
 
 static int adopt(output_file *output, int descriptor) {
@@ -87,7 +86,8 @@ int output_open(const char *path, output_file *output) {
     signal(SIGXFSZ, SIG_IGN);
     if (!*path) return refuse(output, ENOENT);
     if (output_is_stdout(path)) return open_directly(output, dup(STDOUT_FILENO));
-    TRY(find_target(output));
+    int code = output_follow_links(path, output->target);
+    if (code) return refuse(output, code);
     struct stat old;
     if (stat(output->target, &old) != 0)
         return errno == ENOENT ? adopt(output, temporary_create(output->target, 0666))

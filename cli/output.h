@@ -1,6 +1,6 @@
 /* An output file that appears whole or not at all; one at a time. A link is written through, and an
  * existing file keeps its permissions. Pipes, devices and "-", standard output, are written as the
- * data comes. Each function returns an exit status, having reported any failure. */
+ * data comes. Those on an output_file return an exit status, having reported any failure. */
 #ifndef CLI_OUTPUT_H
 #define CLI_OUTPUT_H
 
@@ -16,6 +16,9 @@ typedef struct output_file {
 
 /* Whether writing to `path` would mix with what the command prints. */
 bool output_is_stdout(const char *path);
+
+/* Finds the name that writing to `path` would replace or create. Returns 0 or an errno. */
+int output_follow_links(const char *path, char target[PATH_MAX]);
 
 /* Close it even after a failure. */
 int output_open(const char *path, output_file *output);

@@ -214,7 +214,7 @@ int bench_command(int argc, char **argv) {
          .choices = peers, .given = &options.has_peer},
         {"--ggml-dir", "FOLDER",
          "Where libggml is (default: $PACKMUL_GGML_DIR, or the usual places).",
-         .text = &options.ggml_folder},
+         .text = &options.ggml_folder, .reads = true},
         {"--activations", "KIND",
          "What x is like. With outliers, 0.6% of its channels are 20 to 1000 times the rest, as in "
          "a real model (default: gaussian).",
@@ -239,17 +239,18 @@ int bench_command(int argc, char **argv) {
          .text = &options.sides[0], .second_text = &options.sides[1]},
         {"--baseline", "FILE",
          "Compare with the --json output of an earlier run, and fail on a regression.",
-         .text = &options.baseline},
+         .text = &options.baseline, .reads = true},
         {"--tolerance", "PERCENT",
          "The slowdown that --baseline (default: 5) or --cliffs (3) lets pass.",
          .number = &options.tolerance},
         {"--floor", NULL, "Also measure the device's floor, as --html and --svg do.",
          .flag = &options.floor},
         {"--html", "FILE", "Write a page with time against n, a roofline and the table.",
-         .text = &options.html},
-        {"--svg", "FILE", "Write the plots of time against n alone.", .text = &options.svg},
+         .text = &options.html, .writes = "<!doctype html>"},
+        {"--svg", "FILE", "Write the plots of time against n alone.", .text = &options.svg,
+         .writes = "<svg "},
         {"--from", "FILE", "Take the --json output of an earlier run, and measure nothing.",
-         .text = &options.saved},
+         .text = &options.saved, .reads = true},
     };
     case_option_specs(&options.cases, BENCH_TOKENS_HELP, specs);
     const command_spec command = {

@@ -9,11 +9,11 @@
 void case_option_specs(case_options *self, const char *tokens_help, option_spec *specs) {
     case_request *request = &self->request;
     const option_spec all[CASE_OPTION_COUNT] = {
-        {"MODEL", NULL, "Take each format and shape of weight in this model.",
-         .text = &self->model},
+        {"MODEL", NULL, "Take each format and shape of weight in this model.", .text = &self->model,
+         .reads = true},
         {"--tensor", "PATTERNS", "Take these tensors of MODEL.", .text = &request->tensors},
         {"--cases", "FILE", "Take the rows of a table such as benchmarks/cases.tsv.",
-         .text = &self->cases},
+         .text = &self->cases, .reads = true},
         {"--type", "FORMATS", "The weight formats. With MODEL or --cases, a filter.",
          .text = &request->formats},
         {"-m", "M", "Output features.", SIZE_OPTION(request->m)},

@@ -7,8 +7,6 @@
 
 #include <inttypes.h>
 #include <stdlib.h>
-#include <string.h>
-#include <sys/stat.h>
 
 static void print_json(const run_job *job) {
     const run_request *request = &job->request;
@@ -41,24 +39,11 @@ static void print_summary(const run_job *job) {
     putchar('\n');
 }
 
-/* A slip of tab completion should not cost a download. The suffixes cover a model's other shards.
- */
-static bool would_replace_model(const run_request *request) {
-    struct stat output, model;
-    if (stat(request->output, &output) != 0 || !S_ISREG(output.st_mode)) return false;
-    const char *dot = strrchr(request->output, '.');
-    if (dot && (strcmp(dot, ".gguf") == 0 || strcmp(dot, ".safetensors") == 0)) return true;
-    return stat(request->model, &model) == 0 && model.st_dev == output.st_dev &&
-           model.st_ino == output.st_ino;
-}
-
 static int check_request(const run_request *request) {
     if (request->bias && request->bias_tensor)
         return FAIL_USAGE("run", "give --bias or --bias-tensor, not both");
     if (request->shared.json && output_is_stdout(request->output))
         return FAIL_USAGE("run", "--json and --output cannot both go to standard output");
-    if (would_replace_model(request))
-        return FAIL("--output would replace the model file '%s'", request->output);
     return STATUS_OK;
 }
 
@@ -99,20 +84,20 @@ int run_command(int argc, char **argv) {
     run_job job = {0};
     run_request *request = &job.request;
     const option_spec options[] = {
-        {"MODEL", NULL, MODEL_HELP, .text = &request->model, .required = true},
+        {"MODEL", NULL, MODEL_HELP, .text = &request->model, .required = true, .reads = true},
         {"--tensor", "NAME", "The weight W, of shape [m][k]. 'packmul inspect' lists the names.",
          .text = &request->tensor, .required = true},
         {"--input", "X.npy",
          "x, of shape [n][k], or [k] for one token: float16, float32 or float64, in either order. "
          "'-' is standard input.",
-         .text = &request->input, .required = true},
+         .text = &request->input, .required = true, .reads = true},
         {"--output", "Y.npy",
          "y, as float32 [n][m]. A failure leaves an existing file untouched. '-' is standard "
          "output.",
-         .text = &request->output, .required = true},
+         .text = &request->output, .required = true, .writes = "\x93NUMPY"},
         {"--matrix", "N", "Which matrix of a stack to use, such as an expert, counted from 0.",
          .count = &request->matrix, .given = &request->matrix_given},
-        {"--bias", "B.npy", "Add this bias, of shape [m].", .text = &request->bias},
+        {"--bias", "B.npy", "Add this bias, of shape [m].", .text = &request->bias, .reads = true},
         {"--bias-tensor", "NAME", "Add this tensor of the model as the bias.",
          .text = &request->bias_tensor},
         {"--route", "NAME", "Force a route, in place of the planner's choice.",

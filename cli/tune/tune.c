@@ -136,10 +136,10 @@ int tune_command(int argc, char **argv) {
              "About how long to measure in all (default: 30). Compiling comes on top.",
              .number = &options.seconds},
         {"--export", "FILE", "Write the device's plans to this file, after any tuning.",
-         .text = &options.export_to},
+         .text = &options.export_to, .writes = "packmul-plans "},
         {"--import", "FILE",
          "Use and save the plans in this file, whatever driver and build made them.",
-         .text = &options.import_from},
+         .text = &options.import_from, .reads = true},
         {"--any-device", NULL, "Import the plans of other devices too.",
          .flag = &options.any_device},
     };

@@ -82,27 +82,18 @@ def test_a_fifo_stays_one(expected):
     assert Path("fifo").is_fifo()
 
 
-def test_the_input_may_be_replaced(expected):
-    succeeds(*RUN, "x.npy")
-    assert_product(np.load("x.npy"), expected)
-
-
 @pytest.mark.parametrize(
     ("name", "cause"),
     [
         ("out", "Is a directory"),
         ("missing/y.npy", "No such file"),
         ("/dev/full", "No space left"),
-        ("model.gguf", "would replace the model"),
-        ("alias", "would replace the model"),
         ("loop", "Too many levels"),
     ],
 )
 def test_outputs_that_are_refused(name, cause):
-    Path("alias").symlink_to("model.gguf")
     Path("loop").symlink_to("loop")
     assert cause in fails(*RUN, name)
-    assert Path("model.gguf").read_bytes().startswith(b"GGUF")
 
 
 def test_a_missing_driver_leaves_the_file():
