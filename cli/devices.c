@@ -26,24 +26,70 @@ static void print_device(const pm_device_info *device) {
     print_detail("note", device->note);
 }
 
-static int print_devices(const pm_device_list *list, bool as_json) {
+#ifdef __APPLE__
+static const char USUAL_BACKEND[] = "metal";
+#else
+static const char USUAL_BACKEND[] = "vulkan";
+#endif
+
+/* A back end that lists no device says why when it is asked to open one. */
+static void explain_absence(const shared_options *shared, pm_error *why) {
+    pm_context *context = NULL;
+    pm_context_options options = shared_context_options(shared);
+    options.device = USUAL_BACKEND;
+    options.log = NULL;
+    if (pm_context_open(&options, &context, why) == PM_OK)
+        snprintf(why->message, sizeof why->message, "one appeared only after the list was made");
+    pm_context_release(context);
+}
+
+/* Why the device "auto" is the CPU, or NULL if it is not. */
+static const char *why_no_gpu(const pm_device_list *list, const shared_options *shared,
+                              pm_error *storage) {
+    bool has_software = false, has_unusable = false;
+    for (size_t i = 0; i < pm_device_list_count(list); i++) {
+        pm_device_info device = PM_INIT(pm_device_info);
+        if (pm_device_list_get(list, i, &device, NULL) != PM_OK || device.kind == PM_DEVICE_CPU)
+            continue;
+        if (device.kind == PM_DEVICE_SOFTWARE_GPU)
+            has_software = true;
+        else if (device.usable)
+            return NULL;
+        else
+            has_unusable = true;
+    }
+    if (has_unusable) return "none is usable, for the reason in its note";
+    if (has_software)
+        return "only a software driver was found: install your GPU's driver, or let the container "
+               "use the GPU";
+    explain_absence(shared, storage);
+    return storage->message;
+}
+
+static int print_devices(const pm_device_list *list, const shared_options *shared) {
+    pm_error error;
     json_writer json = {.stream = stdout};
-    if (as_json) {
+    if (shared->json) {
         json_begin_object(&json, NULL);
         json_begin_array(&json, "devices");
     }
     for (size_t i = 0; i < pm_device_list_count(list); i++) {
-        pm_error error;
         pm_device_info device = PM_INIT(pm_device_info);
         TRY(checked(pm_device_list_get(list, i, &device, &error), &error));
-        if (as_json)
+        if (shared->json)
             json_put_device(&json, NULL, &device);
         else
             print_device(&device);
     }
-    if (as_json) {
+    const char *why = why_no_gpu(list, shared, &error);
+    if (shared->json) {
         json_end_array(&json);
+        json_put_text(&json, "no_gpu", why);
         json_end_object(&json);
+    } else if (why) {
+        fputs("\nNo GPU: ", stdout);
+        print_escaped(stdout, why);
+        putchar('\n');
     }
     return STATUS_OK;
 }
@@ -54,9 +100,8 @@ int devices_command(int argc, char **argv) {
         .name = "devices",
         .usage = "[options]",
         .description = "List the devices that --device can name, with their drivers and the "
-                       "features that packmul uses on them.",
+                       "features that packmul uses on them. If there is no GPU, it says why.",
         .examples = "packmul devices\n"
-                    "packmul devices --verbose    # also says why a GPU is missing\n"
                     "packmul devices --json",
         .shared = &shared,
         .shared_mask = SHARED_DISABLE | SHARED_VERBOSE | SHARED_JSON,
@@ -68,7 +113,7 @@ int devices_command(int argc, char **argv) {
     pm_device_list *list;
     pm_context_options options = shared_context_options(&shared);
     TRY(checked(pm_device_list_create(&options, &list, &error), &error));
-    status = print_devices(list, shared.json);
+    status = print_devices(list, &shared);
     pm_device_list_release(list);
     return status;
 }

@@ -77,6 +77,26 @@ def test_the_cpu_is_listed_with_no_driver():
     assert cpu["name"] in succeeds("devices", env=NO_DRIVER).decode()
 
 
+def assert_no_gpu(words, env):
+    assert words in report("devices", env=env)["no_gpu"]
+    last_line = succeeds("devices", env=env).decode().splitlines()[-1]
+    assert last_line.startswith("No GPU: ")
+    assert words in last_line
+
+
+def test_devices_says_why_there_is_no_gpu(tmp_path):
+    require_vulkan()
+    assert_no_gpu("no Vulkan driver was found", NO_DRIVER)
+    # A file that cannot be loaded hides the system's loader.
+    (tmp_path / "libvulkan.so.1").touch()
+    assert_no_gpu("the Vulkan loader is missing", {"LD_LIBRARY_PATH": str(tmp_path)})
+    listed = report("devices")
+    if {device["kind"] for device in listed["devices"]} == {"cpu", "software_gpu"}:
+        assert_no_gpu("only a software driver", {})
+    else:
+        assert listed["no_gpu"] is None
+
+
 def test_disabled_features_leave_the_list():
     require_vulkan()
     features = next(d for d in report("devices")["devices"] if d["id"] == "vulkan:0")["features"]
