@@ -80,16 +80,44 @@ static expectation multiply(const solver *work, const weight_row *row, uint64_t 
     return result;
 }
 
-/* v * silu(g), with the uncertainties of both carried through it. */
-static expectation apply_gate(expectation v, expectation g) {
-    double sigmoid = 1 / (1 + exp(-g.value)), silu = g.value * sigmoid;
-    double slope = fabs(v.value * sigmoid * (1 + g.value * (1 - sigmoid)));
-    double second_order = 0.05 * v.predicted * g.predicted;
+static double sigmoid(double g) { return 1 / (1 + exp(-g)); }
+
+static double silu_slope(double g) { return fabs(sigmoid(g) * (1 + g * sigmoid(-g))); }
+
+/* SiLU's slope is monotonic but for its minimum near -2.4 and its maximum near 2.4. */
+static double steepest_slope(double from, double to) {
+    const double turn = 2.3993572805;
+    return fmax(
+        fmax(silu_slope(from), silu_slope(to)),
+        fmax(silu_slope(fmin(fmax(-turn, from), to)), silu_slope(fmin(fmax(turn, from), to))));
+}
+
+/* v * silu(g). If the two products are off by dv and dg, the result is off by exactly
+ *     dv * silu(g + dg) + v * (silu(g + dg) - silu(g)).
+ * By the mean value theorem, the difference is at most |dg| times the steepest slope within reach
+ * of g. The slope at g would not do: it is 0 at SiLU's minimum, and dg is several units if the gate
+ * is in the hundreds. */
+static expectation apply_gate(expectation v, expectation g, double tolerance) {
+    double reach = ELEMENT_TOLERANCES * tolerance * fmax(g.size, g.predicted) + g.slack;
+    double silu = g.value * sigmoid(g.value);
+    double slope = steepest_slope(g.value - reach, g.value + reach);
+    double by_v = fabs(silu) + reach * slope, by_g = fabs(v.value) * slope;
+    /* In f32 the sigmoid of a gate under -87 is subnormal, and may be flushed. */
+    double underflow = FLT_MIN * (1 + fabs(v.value * g.value));
     return (expectation){.value = v.value * silu,
                          .size = fabs(v.value * silu),
-                         .predicted =
-                             fmax(hypot(v.predicted * silu, g.predicted * slope), second_order),
-                         .slack = v.slack * fabs(silu) + g.slack * slope + FLT_MIN};
+                         .predicted = hypot(v.predicted * by_v, g.predicted * by_g),
+                         .slack = v.slack * by_v + g.slack * by_g + underflow};
+}
+
+static size_t index_of(const reference *self, uint64_t line, uint64_t column) {
+    return line * self->per_line + column / self->stride;
+}
+
+expectation reference_at(const reference *self, uint64_t line, uint64_t column, double tolerance) {
+    size_t index = index_of(self, line, column);
+    return self->gates ? apply_gate(self->elements[index], self->gates[index], tolerance)
+                       : self->elements[index];
 }
 
 static pm_status load_row(const solver *work, size_t which, uint64_t matrix, uint64_t index,
@@ -113,9 +141,9 @@ static pm_status solve_row(const solver *work, uint64_t matrix, uint64_t index, 
         for (size_t which = 0; !loaded && which < 2 && work->weights[which]; which++)
             PASS_ON(load_row(work, which, matrix, index, &rows[which], error));
         loaded = true;
-        expectation result = multiply(work, &rows[0], line);
-        if (work->weights[1]) result = apply_gate(result, multiply(work, &rows[1], line));
-        *reference_at(work->result, line, index) = result;
+        size_t place = index_of(work->result, line, index);
+        work->result->elements[place] = multiply(work, &rows[0], line);
+        if (work->weights[1]) work->result->gates[place] = multiply(work, &rows[1], line);
     }
     return PM_OK;
 }
@@ -125,7 +153,7 @@ static void solve_chunk(void *argument, size_t chunk) {
     const problem *task = &work->data->task;
     uint64_t chunks = divide_up(task->m, CHUNK_ROWS), first = chunk % chunks * CHUNK_ROWS;
     pm_error error;
-    float *values = malloc(2 * task->k * sizeof *values);
+    float *values = calloc(2 * task->k, sizeof *values);
     pm_status status = values ? PM_OK : OUT_OF_MEMORY(&error);
     for (uint64_t i = first; status == PM_OK && i < smaller(first + CHUNK_ROWS, task->m); i++) {
         weight_row rows[2] = {{.values = values}, {.values = values + task->k}};
@@ -165,8 +193,9 @@ static void add_residual(reference *self, const inputs *data) {
     for (uint64_t line = 0; line < array_lines(residual); line++) {
         for (uint64_t i = reference_first_column(self, line); i < data->task.m; i += self->stride) {
             double addend = element(residual, line, i);
-            reference_at(self, line, i)->value += addend;
-            reference_at(self, line, i)->slack += FLT_EPSILON * fabs(addend);
+            expectation *sum = &self->elements[index_of(self, line, i)];
+            sum->value += addend;
+            sum->slack += FLT_EPSILON * fabs(addend);
         }
     }
 }
@@ -205,7 +234,7 @@ static pm_status solve_gather(reference *self, const inputs *data, const matrice
         if (id < 0 || (uint64_t)id >= task->m * problem_matrices(task)) continue;
         status = pm_dequantize(&weight->desc, &weight->source, (uint64_t)id, 1, values, error);
         for (uint64_t i = 0; status == PM_OK && i < task->k; i++)
-            *reference_at(self, line, i) =
+            self->elements[index_of(self, line, i)] =
                 (expectation){.value = values[i], .size = fabsf(values[i])};
     }
     free(values);
@@ -222,7 +251,8 @@ pm_status reference_make(reference *self, const inputs *data, const matrices *we
     self->stride = smaller(stride, columns);
     self->per_line = divide_up(columns, self->stride);
     self->elements = calloc(lines, self->per_line * sizeof *self->elements);
-    if (!self->elements) return OUT_OF_MEMORY(error);
+    self->gates = task->gated ? calloc(lines, self->per_line * sizeof *self->gates) : NULL;
+    if (!self->elements || (task->gated && !self->gates)) return OUT_OF_MEMORY(error);
     if (task->gather) return solve_gather(self, data, weight, error);
     solver work = {.result = self,
                    .data = data,
@@ -233,5 +263,6 @@ pm_status reference_make(reference *self, const inputs *data, const matrices *we
 
 void reference_release(reference *self) {
     free(self->elements);
+    free(self->gates);
     *self = (reference){0};
 }

@@ -20,6 +20,7 @@ typedef struct expectation {
 typedef struct reference {
     uint64_t stride, per_line;
     expectation *elements;
+    expectation *gates; /* NULL, or the gate's product for each element */
 } reference;
 
 /* About this many multiplications are a fraction of a second for one core. */
@@ -34,8 +35,10 @@ static inline uint64_t reference_first_column(const reference *self, uint64_t li
     return (self->stride - line % self->stride) % self->stride;
 }
 
-static inline expectation *reference_at(const reference *self, uint64_t line, uint64_t column) {
-    return &self->elements[line * self->per_line + column / self->stride];
-}
+/* How far one element may be off, in tolerances. */
+#define ELEMENT_TOLERANCES 5
+
+/* For an output that is to be right within `tolerance`, which decides how far a gate may stray. */
+expectation reference_at(const reference *self, uint64_t line, uint64_t column, double tolerance);
 
 #endif

@@ -84,16 +84,17 @@ static double rounding_of(pm_dtype type, float value) {
 }
 
 static void judge_element(judge *self, uint64_t line, uint64_t column, float value, tally *sums) {
-    const expectation *want = reference_at(self->expected, line, column);
-    double allowed = want->slack + rounding_of(self->y->view.type, value);
-    double error = fmax(fabs(value - want->value) - allowed, 0);
-    double predicted = fmax(want->predicted, NEXT_TO_NOTHING);
-    if (!isfinite(want->value) || error > self->tolerance * chance(1) * fmax(want->size, predicted))
+    expectation want = reference_at(self->expected, line, column, self->tolerance);
+    double allowed = want.slack + rounding_of(self->y->view.type, value);
+    double error = fmax(fabs(value - want.value) - allowed, 0);
+    double predicted = fmax(want.predicted, NEXT_TO_NOTHING);
+    if (!isfinite(want.value) ||
+        error > ELEMENT_TOLERANCES * self->tolerance * fmax(want.size, predicted))
         find_fault(self, "%s, row %" PRIu64 " is %.9g, not %.9g", name_line(self->y, line).text,
-                   column, value, want->value);
-    add(sums, error / predicted, want->size / predicted, 1);
-    add(&self->columns[column], error / predicted, want->size / predicted, 1);
-    add(&self->whole, error, want->size, predicted);
+                   column, value, want.value);
+    add(sums, error / predicted, want.size / predicted, 1);
+    add(&self->columns[column], error / predicted, want.size / predicted, 1);
+    add(&self->whole, error, want.size, predicted);
     self->fourth_powers += predicted * predicted * predicted * predicted;
 }
 
@@ -104,7 +105,7 @@ static bool is_finite_line(judge *self, uint64_t line, const float *values) {
         size_t place = array_place(self->y, line) + i * size;
         bool untouched = memcmp(self->output + place, self->y->bytes + place, size) == 0;
         if ((line + i) % self->expected->stride == 0 &&
-            !isfinite(reference_at(self->expected, line, i)->value))
+            !isfinite(reference_at(self->expected, line, i, self->tolerance).value))
             find_fault(self, "the weights of row %" PRIu64 " are not finite", i);
         find_fault(self, "%s, row %" PRIu64 " %s", name_line(self->y, line).text, i,
                    untouched          ? "was not written"

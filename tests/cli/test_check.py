@@ -147,6 +147,12 @@ def test_other_subgroup_sizes(width, subgroup):
     assert result["device"]["subgroup_size"] == subgroup
 
 
+def test_a_saturated_gate_raises_no_false_alarm_in_any_format(default_run):
+    result = report("check", "--full", "--case", "epilogue/gate-saturated")
+    assert result["passed"]
+    assert reached(result, "formats") == reached(default_run, "formats")
+
+
 def test_depths_widen_the_formats(default_run):
     def formats(*options):
         return reached(report("check", *options), "formats")

@@ -15,33 +15,49 @@
 static const double TOLERANCES[] = {1e-5, 1e-3, 1e-2};
 
 typedef struct scene {
-    matrices weight;
+    matrices weight, gate;
     inputs data;
     reference expected;
     float *w, *x, *y; /* dense; y starts right */
     array output;
+    float *gate_w;                /* NULL without a gate */
+    double (*activation)(double); /* of the gate */
 } scene;
+
+static double silu(double g) { return g / (1 + exp(-g)); }
 
 static void multiply(scene *self) {
     const problem *task = &self->data.task;
     for (uint64_t i = 0; i < task->n * task->m; i++) {
-        double sum = 0;
-        for (uint64_t c = 0; c < task->k; c++)
-            sum += (double)self->x[i / task->m * task->k + c] * self->w[i % task->m * task->k + c];
-        self->y[i] = (float)sum;
+        const float *x = self->x + i / task->m * task->k;
+        double sum = 0, gate = 0;
+        for (uint64_t c = 0; c < task->k; c++) {
+            sum += (double)x[c] * self->w[i % task->m * task->k + c];
+            if (self->gate_w) gate += (double)x[c] * self->gate_w[i % task->m * task->k + c];
+        }
+        self->y[i] = (float)(self->gate_w ? sum * self->activation(gate) : sum);
     }
 }
 
 static scene scene_make(problem task, uint64_t budget) {
     pm_error error;
-    scene self;
+    scene self = {.activation = silu};
     if (!task.format) task.format = "q8_0";
     task = problem_completed(task);
     assert_int_equal(matrices_make(&self.weight, &task, 1, &error), PM_OK);
     if (task.matched) assert_int_equal(outliers_match_weights(&task, &self.weight, &error), PM_OK);
+    if (task.gated) {
+        problem other = task;
+        other.seed = ~task.seed;
+        assert_int_equal(matrices_make(&self.gate, &other, 1, &error), PM_OK);
+        self.gate_w = calloc(task.m * task.k, sizeof(float));
+        assert_int_equal(
+            pm_dequantize(&self.gate.desc, &self.gate.source, 0, task.m, self.gate_w, NULL), PM_OK);
+    }
     assert_int_equal(inputs_make(&self.data, &task, 1, &error), PM_OK);
     assert_int_equal(
-        reference_make(&self.expected, &self.data, &self.weight, NULL, budget, 2, &error), PM_OK);
+        reference_make(&self.expected, &self.data, &self.weight, &self.gate, budget, 2, &error),
+        PM_OK);
     self.w = calloc(task.m * task.k, sizeof(float));
     self.x = calloc(task.n * task.k, sizeof(float));
     self.y = calloc(task.n * task.m, sizeof(float));
@@ -58,6 +74,8 @@ static scene scene_make(problem task, uint64_t budget) {
 
 static void scene_release(scene *self) {
     matrices_release(&self->weight);
+    matrices_release(&self->gate);
+    free(self->gate_w);
     inputs_release(&self->data);
     reference_release(&self->expected);
     array_release(&self->output);
@@ -255,6 +273,50 @@ static void fails_a_looser_precision_than_was_claimed(void **state) {
     scene_release(&self);
 }
 
+/* Rounding x moves such a gate by about 1, which matters wherever it lands near SiLU's minimum. */
+static void passes_gates_in_the_hundreds_from_rounded_activations(void **state) {
+    (void)state;
+    for (uint64_t seed = 0; seed < 8; seed++) {
+        problem task = {.m = 200, .n = 100, .k = 64, .gated = true, .seed = seed};
+        task.x_size = seed % 2 ? 1000 : 10000;
+        scene self = scene_make(task, UINT64_MAX);
+        expect(&self, 1e-5, NULL);
+        round_blocks_to_int8(self.x, task.n * task.k);
+        multiply(&self);
+        expect(&self, 1e-2, NULL);
+        expect(&self, 1e-3, "token");
+        scene_release(&self);
+    }
+}
+
+static double relu(double g) { return fmax(g, 0); }
+static double gelu(double g) { return g * erfc(-g / sqrt(2)) / 2; }
+static double overflowing_silu(double g) { return g * expf((float)g) / (1 + expf((float)g)); }
+static double clamped_silu(double g) { return silu(fmax(g, -5)); }
+static double flushed_silu(double g) { return g < -87.4 ? 0 : silu(g); }
+
+static void fails_a_gate_that_is_not_silu(void **state) {
+    (void)state;
+    static const struct {
+        double (*activation)(double);
+        double x_size, tolerance;
+        const char *words;
+    } gates[] = {{relu, 10, 1e-2, "token"},
+                 {gelu, 10, 1e-2, "token"},
+                 {relu, 1000, 1e-3, "token"},
+                 {clamped_silu, 1000, 1e-2, "token"},
+                 {overflowing_silu, 1000, 1e-2, "token"},
+                 {flushed_silu, 1000, 1e-5, NULL}};
+    for (size_t i = 0; i < COUNT_OF(gates); i++) {
+        problem task = {.m = 45, .n = 35, .k = 64, .gated = true, .x_size = gates[i].x_size};
+        scene self = scene_make(task, UINT64_MAX);
+        self.activation = gates[i].activation;
+        multiply(&self);
+        expect(&self, gates[i].tolerance, gates[i].words);
+        scene_release(&self);
+    }
+}
+
 /* No Gaussian element reaches 10, and the smallest outlier is 20 less 30%. */
 static bool is_outlier(float value) { return fabsf(value) > 10; }
 
@@ -316,6 +378,8 @@ int main(void) {
         cmocka_unit_test(wants_zero_from_zero),
         cmocka_unit_test(passes_tiny_outputs_that_cancel_by_chance),
         cmocka_unit_test(fails_a_looser_precision_than_was_claimed),
+        cmocka_unit_test(passes_gates_in_the_hundreds_from_rounded_activations),
+        cmocka_unit_test(fails_a_gate_that_is_not_silu),
         cmocka_unit_test(scattered_outliers_are_few_large_and_in_the_same_channels),
         cmocka_unit_test(fails_rounding_that_lets_outliers_take_a_blocks_range),
     };
