@@ -1,3 +1,4 @@
+#include "affinity.h"
 #include "commands.h"
 #include "report.h"
 #include "text.h"
@@ -74,5 +75,6 @@ static int dispatch(int argc, char **argv) {
 int main(int argc, char **argv) {
     /* Whole lines, so that messages of processes that share a log do not mix. */
     setvbuf(stderr, NULL, _IOLBF, BUFSIZ);
+    affinity_restore();
     return report_finish(dispatch(argc - 1, argv + 1));
 }

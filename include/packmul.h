@@ -161,6 +161,10 @@ typedef struct pm_context_options {
     uint64_t flags; /* pm_context_flag bits */
 } pm_context_options;
 
+/* The default number of threads, at least 1: the cores of the affinity mask, or of OpenMP's places
+ * if it binds threads, within the control group's CPU quota and $OMP_THREAD_LIMIT. */
+PM_API size_t pm_usable_cores(void);
+
 /* Lists the devices without opening them. The CPU is always there; a missing driver is logged as
  * information and is no error. `options` may be NULL. */
 PM_API pm_status pm_device_list_create(const pm_context_options *options, pm_device_list **list,

@@ -7,7 +7,6 @@
 #include "model.h"
 #include "page.h"
 #include "problem/basics.h"
-#include "problem/workers.h"
 #include "progress.h"
 #include "request.h"
 #include "startup.h"
@@ -142,8 +141,6 @@ static int run_on_device(const bench_options *options, bench_settings settings,
 
 static int run_anew(bench_options *options, const results *old) {
     TRY(case_options_open(&options->cases, "bench"));
-    /* The library's own count may be lower than the peer's, under a container's quota. */
-    if (options->has_peer) options->shared.threads = workers_count(options->shared.threads);
     bench_settings settings;
     int status = settings_open(&settings, &options->shared, options->cases.file);
     settings.routes = options->routes;

@@ -1,6 +1,5 @@
 #include "settings.h"
 
-#include "problem/workers.h"
 #include "progress.h"
 #include "report.h"
 #include "text.h"
@@ -13,7 +12,7 @@ int settings_open(bench_settings *self, const shared_options *shared, const pm_f
                              .read_bandwidth = NAN,
                              .precision = shared_precision(shared),
                              .flags = shared_product_flags(shared),
-                             .threads = workers_count(shared->threads)};
+                             .threads = shared->threads ? shared->threads : pm_usable_cores()};
     settings_set_times(self, METHOD_SECONDS, 0);
     settings_limit_time(self, 0);
     double start = seconds_now();

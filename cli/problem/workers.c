@@ -1,11 +1,10 @@
 #include "workers.h"
 
+#include "affinity.h"
 #include "basics.h"
 
 #include <pthread.h>
-#include <sched.h>
 #include <stdatomic.h>
-#include <unistd.h>
 
 /* Drivers compile shaders on the calling thread, with deep recursion. */
 enum { MOST_THREADS = 256, STACK_BYTES = 16 << 20 };
@@ -18,18 +17,16 @@ typedef struct queue {
 } queue;
 
 size_t workers_count(uint64_t requested) {
-    if (requested) return smaller(requested, MOST_THREADS);
-#ifdef __linux__
-    cpu_set_t usable;
-    if (sched_getaffinity(0, sizeof usable, &usable) == 0) return (size_t)CPU_COUNT(&usable);
-#endif
-    long online = sysconf(_SC_NPROCESSORS_ONLN);
-    return online > 0 ? (size_t)online : 1;
+    return smaller(requested ? requested : pm_usable_cores(), MOST_THREADS);
 }
 
 static void *drain(void *argument) {
     queue *work = argument;
-    for (size_t i = work->next++; i < work->count; i = work->next++) work->task(work->argument, i);
+    for (size_t i = work->next++; i < work->count; i = work->next++) {
+        /* OpenMP pins each thread that forms a team to the same core, as the last task may have. */
+        affinity_restore();
+        work->task(work->argument, i);
+    }
     return NULL;
 }
 

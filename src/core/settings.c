@@ -176,10 +176,12 @@ static size_t startable_threads(size_t wanted) {
 
 void pm_settings_fit_threads(pm_settings *settings) {
     if (settings->parallel_for) return;
-    size_t wanted = pm_min(settings->threads, MOST_THREADS), possible = startable_threads(wanted);
+    size_t wanted = pm_min(settings->threads, MOST_THREADS);
+    size_t bindable = wanted > 1 ? pm_min(wanted, pm_bindable_threads()) : wanted;
+    size_t possible = startable_threads(bindable);
     if (possible == wanted) return;
     /* Their stacks may be what ran out, and the weights need memory too. */
-    settings->threads = pm_max(possible / 2, 1);
+    settings->threads = possible == bindable ? possible : pm_max(possible / 2, 1);
     pm_log(&settings->log, PM_LOG_WARNING,
            "the system allows only %zu threads of %zu, so packmul uses %zu", possible, wanted,
            settings->threads);

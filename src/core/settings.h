@@ -14,8 +14,10 @@ void pm_settings_fit_threads(pm_settings *settings);
 /* Whether the variable is set to anything but "" and "0". */
 bool pm_environment_flag(const char *name);
 
-/* At least 1. */
-size_t pm_usable_cores(void);
+/* The largest team that OpenMP can bind to cores, or SIZE_MAX. GOMP_CPU_AFFINITY may list cores
+ * that the process does not have, and OpenMP ends the process if it tries to start a thread on one.
+ */
+size_t pm_bindable_threads(void);
 /* The tightest CPU quota, in whole cores, of the control groups that the file `membership` lists
  * and of their ancestors under the folder `root`. SIZE_MAX if there is none. */
 size_t pm_cgroup_cores(const char *membership, const char *root);
