@@ -27,12 +27,12 @@ FOR_PLAIN_FLOATS = ["vector_f32", "blocked_int16"]
 
 
 def assert_all_passed(result, unreached=()):
+    """Every route that the filters leave must have run, but for exactly those named."""
     assert result["passed"]
     assert result["failed"] == []
     assert sum(route["checks"] for route in result["routes"]) == result["checks"] > 0
-    assert reached(result, "routes") | set(unreached) >= {
-        route["name"] for route in result["routes"]
-    }
+    listed = {route["name"] for route in result["routes"]}
+    assert listed - reached(result, "routes") == listed & set(unreached)
     bounds = {"f32": 1e-5, "f16": 1e-3, "int8": 1e-2}
     for route in result["routes"]:
         if route["checks"]:
@@ -132,7 +132,14 @@ def test_a_subnormal_scale_of_normal_weights_is_not_flushed():
     require_vulkan()
     options = ["--case", "formats/zero-weights", "--type", "mlx_mxfp8", "--device", "vulkan"]
     result = report("check", *options, "--route", "vector_f32*,direct_f16*", **on_lavapipe(256))
-    assert_all_passed(result, unreached={route["name"] for route in result["routes"]})
+    shape = ["--type", "mlx_mxfp8", "-m", "83", "-n", "5", "-k", "768", "--device", "vulkan"]
+    (product,) = report("explain", *shape, "--estimates", **on_lavapipe(256))["products"]
+    assert_all_passed(
+        result, unreached={c["route"] for c in product["candidates"] if c["declined"]}
+    )
+    families = {route["family"] for route in result["routes"] if route["checks"]}
+    has_matrix_units = "matrix" in result["device"]["features"]
+    assert families == ({"vector_f32", "direct_f16"} if has_matrix_units else {"vector_f32"})
 
 
 @pytest.mark.parametrize(("width", "subgroup"), [(128, 4), (512, 16)])
@@ -147,10 +154,9 @@ def test_other_subgroup_sizes(width, subgroup):
     assert result["device"]["subgroup_size"] == subgroup
 
 
-def test_a_saturated_gate_raises_no_false_alarm_in_any_format(default_run):
+def test_a_saturated_gate_raises_no_false_alarm_in_any_format():
     result = report("check", "--full", "--case", "epilogue/gate-saturated")
-    assert result["passed"]
-    assert reached(result, "formats") == reached(default_run, "formats")
+    assert_all_passed(result)
 
 
 def test_depths_widen_the_formats(default_run):
@@ -178,6 +184,11 @@ def test_a_route_that_no_case_reached_is_reported():
     assert result.returncode == 0
     assert b"not reached" in result.stdout
     assert b"no case reached" in result.stderr
+    gathers = report("check", "--case", "gather/*")
+    others = [route["name"] for route in gathers["routes"] if route["name"] != "gather"]
+    assert_all_passed(gathers, unreached=others)
+    with pytest.raises(AssertionError):
+        assert_all_passed(gathers, unreached=others[1:])
 
 
 def test_no_check_at_all_is_a_failure():
