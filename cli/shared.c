@@ -1,8 +1,7 @@
 #include "shared.h"
 
+#include "problem/lists.h"
 #include "report.h"
-
-#include <string.h>
 
 enum { MOST_THREADS = 1024 };
 
@@ -92,15 +91,9 @@ const char *device_kind_name(pm_device_kind kind) {
     return "unknown";
 }
 
-static void put_features(json_writer *json, const char *features) {
-    json_begin_array(json, "features");
-    while (*features) {
-        char name[64];
-        size_t length = strcspn(features, ",");
-        snprintf(name, sizeof name, "%.*s", (int)length, features);
-        json_put_text(json, NULL, name);
-        features += length + (features[length] == ',');
-    }
+void json_put_list(json_writer *json, const char *key, const char *list) {
+    json_begin_array(json, key);
+    for (list_item item; list_next(&list, &item);) json_put_text(json, NULL, item.text);
     json_end_array(json);
 }
 
@@ -113,7 +106,7 @@ void json_put_device(json_writer *json, const char *key, const pm_device_info *d
     json_put_text(json, "kind", device_kind_name(device->kind));
     json_put_count(json, "memory_bytes", device->memory_bytes);
     json_put_count(json, "subgroup_size", device->subgroup_size);
-    put_features(json, device->features);
+    json_put_list(json, "features", device->features);
     json_put_bool(json, "usable", device->usable);
     json_put_text(json, "note", *device->note ? device->note : NULL);
     json_end_object(json);

@@ -49,6 +49,8 @@ int shared_open_context(const shared_options *shared, pm_context **context, pm_d
 
 /* "cpu", "discrete_gpu", "integrated_gpu" or "software_gpu". */
 const char *device_kind_name(pm_device_kind kind);
+/* A list with commas between its items, as an array. */
+void json_put_list(json_writer *json, const char *key, const char *list);
 /* The object that stands for a device in every command's JSON. */
 void json_put_device(json_writer *json, const char *key, const pm_device_info *device);
 

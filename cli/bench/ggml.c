@@ -1,5 +1,6 @@
 #include "ggml.h"
 
+#include "problem/lists.h"
 #include "report.h"
 
 #include <dlfcn.h>
@@ -13,32 +14,45 @@
 
 enum { GGML_LOG_ERROR = 4 };
 
-static const char *const LIBRARY_NAMES[] = {"libggml.so.0", "libggml.so", "libggml.dylib"};
+static const char *const SUFFIXES[] = {".so.1", ".so.0", ".so", ".dylib"};
+
+/* For each of our features, those of ggml's that do its job. */
+static const struct {
+    const char *ours, *theirs;
+} COUNTERPARTS[] = {
+    {"avx2", "AVX2"},
+    {"avx_vnni", "AVX_VNNI,AVX512_VNNI"},
+    {"avx512_vnni", "AVX512_VNNI"},
+    {"dotprod", "DOTPROD"},
+    {"i8mm", "MATMUL_INT8"},
+    {"integer_dot", "int dot"},
+    {"matrix", "*coopmat*"},
+};
 
 /* An installed ggml may have no run path, and then finds its own parts only if they are loaded. */
-static void load_parts(const char *folder) {
+static void load_parts(const char *folder, const char *suffix) {
     static const char *const parts[] = {"base", "cpu", "blas", "vulkan", "rpc"};
     for (size_t i = 0; i < COUNT_OF(parts); i++) {
         char path[4096];
-        snprintf(path, sizeof path, "%s/libggml-%s.so.0", folder, parts[i]);
+        snprintf(path, sizeof path, "%s/libggml-%s%s", folder, parts[i], suffix);
         dlopen(path, RTLD_NOW | RTLD_LOCAL);
     }
 }
 
 /* Keeps in `why` the complaint about a library that exists, or else about the first name. */
 static void *open_in(const char *folder, char *why, size_t why_size) {
-    for (size_t i = 0; i < COUNT_OF(LIBRARY_NAMES); i++) {
-        char path[4096];
-        snprintf(path, sizeof path, "%s%s%s", folder, *folder ? "/" : "", LIBRARY_NAMES[i]);
+    for (size_t i = 0; i < COUNT_OF(SUFFIXES); i++) {
+        char name[32], path[4096];
+        snprintf(name, sizeof name, "libggml%s", SUFFIXES[i]);
+        snprintf(path, sizeof path, "%s%s%s", folder, *folder ? "/" : "", name);
         void *handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
         if (!handle && *folder && access(path, F_OK) == 0) {
-            load_parts(folder);
+            load_parts(folder, SUFFIXES[i]);
             handle = dlopen(path, RTLD_NOW | RTLD_LOCAL);
         }
         if (handle) return handle;
         const char *message = dlerror();
-        if (message && (!*why || !strstr(message, LIBRARY_NAMES[i])))
-            snprintf(why, why_size, "%s", message);
+        if (message && (!*why || !strstr(message, name))) snprintf(why, why_size, "%s", message);
     }
     return NULL;
 }
@@ -98,24 +112,47 @@ static int check_version(ggml_library *self) {
     long major = strtol(text, &rest, 10);
     long minor = *rest == '.' ? strtol(rest + 1, &rest, 10) : 0;
     long patch = *rest == '.' ? strtol(rest + 1, &rest, 10) : 0;
-    if (major != 0 || minor < 0 || minor > 999 || patch < 0 || patch > 999 ||
-        VERSION(0, minor, patch) < VERSION(0, 9, 4))
-        return FAIL("'%s' is ggml %s; versions from 0.9.4 and below 1 are supported", self->path,
+    bool is_sane =
+        major >= 0 && major < 2 && minor >= 0 && minor < 1000 && patch >= 0 && patch < 1000;
+    long version = is_sane ? VERSION(major, minor, patch) : 0;
+    if (version < VERSION(0, 9, 4))
+        return FAIL("'%s' is ggml %s; versions from 0.9.4 and below 2 are supported", self->path,
                     text);
-    self->type_count = minor >= 16 ? 43 : minor >= 10 ? 42 : 40;
+    self->type_count = version >= VERSION(1, 0, 0)    ? 44
+                       : version >= VERSION(0, 16, 0) ? 43
+                       : version >= VERSION(0, 10, 0) ? 42
+                                                      : 40;
     return STATUS_OK;
 }
 
-static void log_all(int level, const char *text, void *user) {
-    (void)level, (void)user;
-    int length = (int)strcspn(text, "\n");
-    if (length) report(PM_LOG_INFO, "ggml: %.*s", length, text);
+static void append_item(char *list, size_t size, const char *item) {
+    size_t used = strlen(list);
+    snprintf(list + used, size - used, "%s%s", used ? "," : "", item);
 }
 
-static void log_errors(int level, const char *text, void *user) {
-    (void)user;
-    if (level == GGML_LOG_ERROR)
-        report(PM_LOG_WARNING, "ggml: %.*s", (int)strcspn(text, "\n"), text);
+/* The Vulkan back end tells what it was built with only in a line of its log for each device. */
+static void note_vulkan_features(ggml_library *self, const char *line) {
+    static const char label[] = "| matrix cores: ";
+    const char *matrix = strstr(line, label);
+    if (!matrix || !strstr(line, self->hardware)) return;
+    matrix += strlen(label);
+    char kind[32];
+    snprintf(kind, sizeof kind, "%.*s", (int)strcspn(matrix, " \n"), matrix);
+    snprintf(self->features, sizeof self->features, "%s%s",
+             strstr(line, "| int dot: 1") ? "int dot," : "",
+             strcmp(kind, "none") == 0 ? "no matrix cores" : kind);
+}
+
+static void drop_log(int level, const char *text, void *user) {
+    (void)level, (void)text, (void)user;
+}
+
+static void take_log(int level, const char *text, void *user) {
+    ggml_library *self = user;
+    int length = (int)strcspn(text, "\n");
+    note_vulkan_features(self, text);
+    if (length && (self->verbose || level == GGML_LOG_ERROR))
+        report(level == GGML_LOG_ERROR ? PM_LOG_WARNING : PM_LOG_INFO, "ggml: %.*s", length, text);
 }
 
 static bool is_same_hardware(const ggml_api *ggml, ggml_device *device,
@@ -175,24 +212,60 @@ static void set_up_cpu(ggml_library *self, size_t threads) {
     if (extra_types) self->repacking = extra_types(self->device);
 }
 
+static void ask_features(ggml_library *self) {
+    typedef struct ggml_backend_feature {
+        const char *name, *value;
+    } ggml_backend_feature;
+    const ggml_backend_feature *(*get_features)(ggml_registry *);
+    ggml_registry *registry = self->api.backend_dev_backend_reg(self->device);
+    void *address = self->api.backend_reg_get_proc_address(registry, "ggml_backend_get_features");
+    memcpy(&get_features, &address, sizeof address);
+    if (!get_features) return;
+    for (const ggml_backend_feature *each = get_features(registry); each->name; each++)
+        append_item(self->features, sizeof self->features, each->name);
+    if (!*self->features) append_item(self->features, sizeof self->features, "none");
+}
+
+static bool has_any(const char *list, const char *patterns) {
+    for (list_item item; list_next(&list, &item);)
+        if (list_matches(patterns, item.text)) return true;
+    return false;
+}
+
+static void find_lacks(ggml_library *self, const pm_device_info *ours) {
+    for (size_t i = 0; *self->features && i < COUNT_OF(COUNTERPARTS); i++)
+        if (has_any(ours->features, COUNTERPARTS[i].ours) &&
+            !has_any(self->features, COUNTERPARTS[i].theirs))
+            append_item(self->lacks, sizeof self->lacks, COUNTERPARTS[i].ours);
+    if (*self->lacks)
+        report(PM_LOG_WARNING,
+               "this ggml does without %s, which packmul uses here, so the ratios may flatter "
+               "packmul; compare with a build that has it, or give --disable %s",
+               self->lacks, self->lacks);
+}
+
 int ggml_open(ggml_library *self, const char *folder, const pm_device_info *ours, size_t threads,
               bool verbose) {
     void *handle;
-    *self = (ggml_library){0};
+    *self = (ggml_library){.verbose = verbose, .hardware = ours->name};
     TRY(find_library(folder, &handle));
     TRY(bind_functions(self, handle));
     TRY(check_version(self));
-    self->api.log_set(verbose ? log_all : log_errors, NULL);
+    self->api.log_set(take_log, self);
     self->device = find_or_load_device(self, ours);
     if (!self->device) return refuse_devices(self, ours);
     self->backend = self->api.backend_dev_init(self->device, NULL);
     if (!self->backend)
         return FAIL("ggml cannot open %s", self->api.backend_dev_name(self->device));
     if (ours->kind == PM_DEVICE_CPU) set_up_cpu(self, threads);
+    ask_features(self);
+    find_lacks(self, ours);
     return STATUS_OK;
 }
 
 void ggml_close(ggml_library *self) {
     if (self->backend) self->api.backend_free(self->backend);
     self->backend = NULL;
+    /* The library outlives `self`, and may log as the process ends. */
+    if (self->api.log_set) self->api.log_set(drop_log, NULL);
 }

@@ -70,6 +70,11 @@ typedef struct ggml_library {
     ggml_api api;
     char path[4096];
     int type_count; /* a higher type makes it abort */
+    bool verbose;
+    const char *hardware; /* the name of our device */
+    /* Lists: what its kernels use, in its own words, and which of our device's features they leave
+     * unused. Both are empty if it does not tell. */
+    char features[512], lacks[128];
     ggml_device *device;
     ggml_backend *backend;
     /* Ends with NULL, or is NULL: where the CPU keeps weights that it repacks. */

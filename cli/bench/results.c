@@ -11,6 +11,12 @@
 
 #define COPY_TEXT(target, text) snprintf(target, sizeof(target), "%s", text)
 
+/* A plot travels without the run's warnings, so the name says if the peer was at a disadvantage. */
+static void name_peer(results *self, const char *name, const char *version, const char *lacks) {
+    snprintf(self->peer, sizeof self->peer, "%s %s%s%.*s", name, version, *lacks ? ", no " : "",
+             (int)strcspn(lacks, ","), lacks);
+}
+
 results results_begin(const bench_settings *settings) {
     results self = {.batch_invariant = settings->flags & PM_PRODUCT_BATCH_INVARIANT};
     COPY_TEXT(self.version, pm_version());
@@ -18,7 +24,7 @@ results results_begin(const bench_settings *settings) {
     COPY_TEXT(self.driver, settings->device.driver);
     COPY_TEXT(self.precision, precision_name(settings->precision));
     if (settings->ggml)
-        snprintf(self.peer, sizeof self.peer, "ggml %s", settings->ggml->api.version());
+        name_peer(&self, "ggml", settings->ggml->api.version(), settings->ggml->lacks);
     return self;
 }
 
@@ -117,9 +123,9 @@ static int read_document(const char *path, json_object *root, results *self) {
     COPY_TEXT(self->driver, text_of(device, "driver"));
     COPY_TEXT(self->precision, text_of(root, "precision"));
     self->batch_invariant = flag_of(root, "batch_invariant");
-    if (peer)
-        snprintf(self->peer, sizeof self->peer, "%s %s", text_of(peer, "name"),
-                 text_of(peer, "version"));
+    json_object *lacks = member(peer, "lacks", json_type_array);
+    const char *lack = lacks ? json_object_get_string(json_object_array_get_idx(lacks, 0)) : NULL;
+    if (peer) name_peer(self, text_of(peer, "name"), text_of(peer, "version"), lack ? lack : "");
     self->floor = (device_floor){fmax(number_of(floor, "launch_microseconds"), 0),
                                  fmax(number_of(floor, "gigabytes_per_second") * 1e9, 0),
                                  fmax(number_of(floor, "teraflops") * 1e12, 0)};

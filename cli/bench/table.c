@@ -39,6 +39,8 @@ static void begin_json(table *self) {
         json_put_text(json, "version", ggml->api.version());
         json_put_text(json, "library", ggml->path);
         json_put_text(json, "device", ggml->api.backend_dev_name(ggml->device));
+        json_put_list(json, "features", ggml->features);
+        json_put_list(json, "lacks", ggml->lacks);
         json_end_object(json);
     } else {
         json_put_null(json, "peer");
@@ -53,6 +55,7 @@ static void begin_text(const table *self) {
     if (ggml)
         printf(", against ggml %s on %s", ggml->api.version(),
                ggml->api.backend_dev_name(ggml->device));
+    if (ggml && *ggml->features) printf(" (%s)", ggml->features);
     if (!isnan(settings->read_bandwidth))
         printf("\nReading memory on %zu thread%s: %.1f GB/s", settings->threads,
                settings->threads == 1 ? "" : "s", settings->read_bandwidth / 1e9);
@@ -245,6 +248,8 @@ static void end_text(const table *self) {
         printf("Geometric mean of ggml's time over %s: %.2fx in %zu case%s, and %.2fx at least.\n",
                settings->routes ? "the fastest route's" : "ours", ratio_summary_mean(&self->ratios),
                count, count == 1 ? "" : "s", self->ratios.least);
+    if (count && *settings->ggml->lacks)
+        printf("That may be unfair to ggml: this build does without %s.\n", settings->ggml->lacks);
     if (settings->routes) puts("* The planner's choice.");
     print_regret("It", &self->regrets);
     if (self->any_tuned) print_regret("The untuned choice", &self->untuned_regrets);

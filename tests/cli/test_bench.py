@@ -3,6 +3,8 @@
 import json
 import math
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -35,6 +37,12 @@ def shapes(results):
 def needs_ggml():
     if not os.environ.get("PACKMUL_GGML_DIR"):
         pytest.skip("PACKMUL_GGML_DIR is not set")
+
+
+def newest_ggml():
+    if not os.environ.get("PACKMUL_TEST_LLAMA_CPP"):
+        pytest.skip("the newest llama.cpp is not built")
+    return f"{os.environ['PACKMUL_TEST_LLAMA_CPP']}/bin"
 
 
 @pytest.fixture
@@ -191,14 +199,17 @@ def test_a_sweep_of_routes():
     }
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan"])
-def test_against_ggml(table, device):
+@pytest.mark.parametrize(("device", "newest"), [("cpu", False), ("cpu", True), ("vulkan", False)])
+def test_against_ggml(table, device, newest):
     needs_ggml()
     if device == "vulkan":
         require_vulkan()
     env = ON_VULKAN if device == "vulkan" else {}
     options = ["--cases", table, "--vs", "ggml", *BRIEFLY]
+    if newest:
+        options += ["--ggml-dir", newest_ggml()]
     output = report("bench", *options, env=env, release=device == "vulkan")
+    assert output["peer"]["version"].startswith("1." if newest else "0.")
     assert output["peer"]["device"].lower().startswith(device)
     ratios = []
     for row in output["results"]:
@@ -208,6 +219,56 @@ def test_against_ggml(table, device):
         assert peer["ratio"] == pytest.approx(peer["microseconds"] / row["microseconds"], rel=1e-4)
         ratios.append(peer["ratio"])
     assert output["mean_ratio"] == pytest.approx(math.prod(ratios) ** (1 / 3), rel=1e-4)
+
+
+def instruction_sets_of(folder):
+    """Asks ggml by other functions than the command does."""
+    script = """
+import ctypes, sys
+ctypes.CDLL(sys.argv[1] + "/libggml-base.so")
+cpu = ctypes.CDLL(sys.argv[1] + "/libggml-cpu.so")
+cpu.ggml_cpu_init()
+print(*(name for name in sys.argv[2:] if getattr(cpu, "ggml_cpu_has_" + name)()))
+"""
+    names = ["sse3", "avx2", "avx_vnni", "avx512_vnni", "neon", "dotprod", "matmul_int8"]
+    return set(
+        subprocess.check_output([sys.executable, "-c", script, folder, *names]).decode().split()
+    )
+
+
+@pytest.mark.parametrize("newest", [False, True])
+def test_a_peer_with_fewer_instruction_sets_is_called_unfair(tmp_path, newest):
+    needs_ggml()
+    folder = newest_ggml() if newest else os.environ["PACKMUL_GGML_DIR"]
+    theirs = instruction_sets_of(folder)
+    options = ["bench", *SHAPE, "-n", "1", *BRIEFLY, "--vs", "ggml", "--ggml-dir", folder]
+    result = packmul(*options, "--json")
+    output = json.loads(result.stdout)
+    assert theirs <= {name.lower() for name in output["peer"]["features"]}
+    equals = {"matmul_int8": "i8mm", "avx512_vnni": "avx_vnni"}
+    theirs |= {equals[name] for name in theirs & equals.keys()}
+    lacks = [name for name in output["device"]["features"] if name not in theirs]
+    assert output["peer"]["lacks"] == lacks
+    if lacks:
+        words = f"does without {','.join(lacks)}"
+        assert f"warning: this ggml {words}" in result.stderr.decode()
+        text = succeeds(*options).decode()
+        assert ",".join(output["peer"]["features"]) in text.splitlines()[0]
+        assert words in text.split("Geometric mean")[1]
+        succeeds("bench", "--from", "-", "--svg", tmp_path / "plot", input=result.stdout)
+        assert f", no {lacks[0]}<" in (tmp_path / "plot").read_text()
+    fair = packmul(*options, "--disable", ",".join(lacks))
+    assert (fair.returncode, fair.stderr) == (0, b"")
+    assert b"unfair" not in fair.stdout
+
+
+def test_a_peer_that_leaves_a_gpus_features_unused_is_called_unfair():
+    needs_ggml()
+    require_vulkan()
+    env = {**ON_VULKAN, "GGML_VK_DISABLE_INTEGER_DOT_PRODUCT": "1"}
+    output = report("bench", *SHAPE, "-n", "1", *BRIEFLY, "--vs", "ggml", env=env, release=True)
+    assert set(output["peer"]["lacks"]) == {"integer_dot"} & set(output["device"]["features"])
+    assert output["peer"]["features"]
 
 
 def test_ggml_gets_the_same_outliers():
