@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from invoke import fails, packmul, report, require_vulkan, succeeds
+from invoke import command_line, fails, packmul, report, require_vulkan, succeeds
 from small_models import write_gguf
 
 CASES = Path(__file__).parents[2] / "benchmarks" / "cases.tsv"
@@ -128,6 +128,26 @@ def test_a_file_of_cases(table):
     for option in (["--class", "m*"], ["--type", "q4_k", "-n", "2"]):
         assert shapes(rows("--cases", table, *option)) == [("moe", "q4_K", 16, 2, 256)]
     assert "leave none" in fails("bench", "--cases", table, "--class", "prefill")
+
+
+def test_json_keeps_a_name_as_text(table):
+    table.write_bytes(b'</a>"\\\x1b\x7f\xff\xe2\x80\xae\xc3\xa9 f16 8 1 32\n')
+    text = succeeds("bench", "--cases", table, *BRIEFLY, "--json").decode()
+    assert json.loads(text)["results"][0]["class"] == '</a>"\\\x1b\x7f\ufffd\u202e\u00e9'
+    assert "<" not in text
+    assert text.replace("\n", "").isprintable()
+
+
+def test_a_run_that_is_killed_keeps_its_finished_rows():
+    options = [*SHAPE, "-n", "1..1000", "--seconds", "0.1", "--device", "cpu", "--json"]
+    with subprocess.Popen(command_line("bench", *options), stdout=subprocess.PIPE) as process:
+        text = b""
+        while not text.endswith(b"\n    }"):
+            more = process.stdout.read1()
+            assert more
+            text += more
+        process.kill()
+    assert json.loads(text + b"]}")["results"][0]["n"] == 1
 
 
 def test_the_projects_cases_are_readable():
