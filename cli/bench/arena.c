@@ -108,8 +108,9 @@ void arena_verify(arena *self, entrant *ours) {
         ours->outcome = verdict_of_error(&error);
     timing_first_run(ours);
     if (verdict_passed(&ours->outcome))
-        ours->outcome = verdict_of_buffer(y, &self->expected, self->y,
-                                          precision_tolerance(ours->route.precision));
+        ours->outcome =
+            verdict_of_buffer(y, &self->expected, self->y,
+                              problem_tolerance(&self->data.task, ours->route.precision));
 }
 
 void arena_close(arena *self) {

@@ -170,7 +170,9 @@ static void print_row(const table *self, const row *line) {
     }
     if (self->has_targets) print_number(7, item->target);
     if (self->has_targets) print_number(7, item->floor);
-    if (self->has_outliers) printf("  %-11s", ACTIVATIONS_NAMES[item->x_kind]);
+    if (self->has_outliers)
+        printf("  %-*s", item->tensor ? (int)strlen("activations") : 0,
+               ACTIVATIONS_NAMES[item->x_kind]);
     if (item->tensor) fputs("  ", stdout);
     if (item->tensor) print_escaped(stdout, item->tensor);
     putchar('\n');

@@ -10,8 +10,6 @@
 
 enum { MOST_REPEATS = 100 };
 static const double REPEAT_SECONDS = 0.5;
-/* What the default precision promises for quantized weights on a real model's activations. */
-static const double OUTLIER_TOLERANCE = 2e-2;
 
 /* Enough for every element of the built-in cases. */
 #define CHECK_BUDGET (8 * REFERENCE_BUDGET)
@@ -205,16 +203,8 @@ static pm_status repeat(const run *self, pm_error *error) {
     return status;
 }
 
-static double tolerance_of(const trial *item, pm_precision precision) {
-    if (item->task.gather) return 0;
-    if (!item->task.outliers || precision != PM_PRECISION_INT8)
-        return precision_tolerance(precision);
-    /* Whoever keeps weights in plain floats expects no more than f16's error on real inputs. */
-    return item->format.bits >= 16 ? precision_tolerance(PM_PRECISION_F16) : OUTLIER_TOLERANCE;
-}
-
 static verdict judge(const run *self) {
-    double tolerance = tolerance_of(self->from->item, self->route->precision);
+    double tolerance = problem_tolerance(&self->from->parts[0].data.task, self->route->precision);
     verdict worst = {0};
     for (size_t i = 0; i < self->from->count && verdict_passed(&worst); i++) {
         const part *each = &self->from->parts[i];

@@ -1,6 +1,7 @@
 #include "problem.h"
 
 #include "basics.h"
+#include "lists.h"
 
 problem problem_completed(problem self) {
     for (size_t axis = 0; axis < 2; axis++) {
@@ -19,4 +20,12 @@ uint64_t problem_matrices(const problem *self) {
 double precision_tolerance(pm_precision precision) {
     if (precision == PM_PRECISION_F32) return 1e-5;
     return precision == PM_PRECISION_F16 ? 1e-3 : 1e-2;
+}
+
+double problem_tolerance(const problem *self, pm_precision precision) {
+    if (self->gather) return 0;
+    if (!self->outliers || precision != PM_PRECISION_INT8) return precision_tolerance(precision);
+    /* Whoever keeps weights in plain floats expects no more than f16's error on real inputs. */
+    return formats_hold("f32,f16,bf16", self->format) ? precision_tolerance(PM_PRECISION_F16)
+                                                      : 2e-2;
 }

@@ -77,5 +77,7 @@ problem problem_completed(problem self);
 uint64_t problem_matrices(const problem *self);
 /* The relative L2 error that a precision promises to stay under. */
 double precision_tolerance(pm_precision precision);
+/* The same for this problem: a gather is exact, and int8 has other promises for x with outliers. */
+double problem_tolerance(const problem *self, pm_precision precision);
 
 #endif

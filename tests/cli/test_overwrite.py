@@ -139,9 +139,14 @@ def test_no_output_replaces_another(second):
 @pytest.mark.parametrize("option", WRITERS)
 def test_an_earlier_output_in_a_models_folder_is_replaced(option):
     output = Path("folder/result")
-    succeeds(*WRITERS[option], "folder", option, output)
+    arguments = [*WRITERS[option], "folder"]
+    if arguments[0] == "bench":  # A plot of a new run would first measure the device's floor.
+        row = {"format": "f32", "m": 4, "n": 1, "k": 32, "microseconds": 2}
+        Path("run.json").write_text(json.dumps({"device": {}, "results": [row]}))
+        arguments = ["bench", "--from", "run.json"]
+    succeeds(*arguments, option, output)
     output.write_bytes(output.read_bytes() + b"earlier")
-    succeeds(*WRITERS[option], "folder", option, output)
+    succeeds(*arguments, option, output)
     assert not output.read_bytes().endswith(b"earlier")
 
 

@@ -352,7 +352,7 @@ static void fails_rounding_that_lets_outliers_take_a_blocks_range(void **state) 
             memcpy(exact, self.x, sizeof exact);
             round_blocks_to_int8(self.x, COUNT_OF(exact));
             multiply(&self);
-            expect(&self, 2e-2, "token");
+            expect(&self, problem_tolerance(&task, PM_PRECISION_INT8), "token");
 
             for (size_t j = 0; j < COUNT_OF(exact); j++)
                 self.x[j] = is_outlier(exact[j]) ? 0 : exact[j];
@@ -364,6 +364,17 @@ static void fails_rounding_that_lets_outliers_take_a_blocks_range(void **state) 
             scene_release(&self);
         }
     }
+}
+
+static void holds_outliers_to_the_documented_bounds(void **state) {
+    (void)state;
+    problem task = {.format = "q8_0", .outliers = OUTLIERS_MASSIVE};
+    assert_true(problem_tolerance(&task, PM_PRECISION_INT8) == 2e-2);
+    assert_true(problem_tolerance(&task, PM_PRECISION_F32) == 1e-5);
+    task.format = "bf16";
+    assert_true(problem_tolerance(&task, PM_PRECISION_INT8) == 1e-3);
+    task.outliers = OUTLIERS_NONE;
+    assert_true(problem_tolerance(&task, PM_PRECISION_INT8) == 1e-2);
 }
 
 int main(void) {
@@ -382,6 +393,7 @@ int main(void) {
         cmocka_unit_test(fails_a_gate_that_is_not_silu),
         cmocka_unit_test(scattered_outliers_are_few_large_and_in_the_same_channels),
         cmocka_unit_test(fails_rounding_that_lets_outliers_take_a_blocks_range),
+        cmocka_unit_test(holds_outliers_to_the_documented_bounds),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);
 }
