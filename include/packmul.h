@@ -298,10 +298,12 @@ typedef struct pm_tensor_info {
     uint64_t shape[PM_MAX_RANK]; /* outermost first, as in NumPy; k is last */
     uint64_t rank;
     uint64_t m, k, count; /* the shape as a weight */
-    uint64_t file_bytes;  /* with its scales and offsets; 0 if the type is unknown */
+    uint64_t file_bytes;  /* with all its scales and offsets; 0 if the type is unknown */
 } pm_tensor_info;
 
-/* Opens a model. This reads only its header. The file must not shrink while it is open. */
+/* Opens a model. This reads only its headers and side scales. Once one of its files has been
+ * written to, pm_file_source() and pm_weight_load() fail with PM_ERROR_BAD_FILE for the tensors in
+ * it. */
 PM_API pm_status pm_file_open(const char *path, pm_file **file, pm_error *error);
 /* A description, such as "GGUF version 3". */
 PM_API const char *pm_file_kind(const pm_file *file);
@@ -311,7 +313,8 @@ PM_API pm_status pm_file_tensor(const pm_file *file, size_t index, pm_tensor_inf
 /* For an unknown name, the message suggests the closest ones. */
 PM_API pm_status pm_file_find(const pm_file *file, const char *name, size_t *index,
                               pm_error *error);
-/* Describes a tensor and points `source` into the mapping. */
+/* Describes a tensor, with its side scales, and points `source` into the mapping. The file must not
+ * be written to while those pointers are in use. */
 PM_API pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc,
                                 pm_source *source, pm_error *error);
 PM_API void pm_file_release(pm_file *file);
@@ -341,7 +344,7 @@ PM_API pm_status pm_weight_size(const pm_context *context, const pm_weight_desc 
 PM_API pm_status pm_weight_create(pm_context *context, const pm_weight_desc *desc,
                                   const pm_source *source, const pm_weight_options *options,
                                   pm_weight **weight, pm_error *error);
-/* The same from a file's tensor. It hands the file's pages back to the system as it goes. */
+/* The same from a file's tensor. It holds only a little of the file in memory at a time. */
 PM_API pm_status pm_weight_load(pm_context *context, const pm_file *file, const char *tensor,
                                 const pm_weight_options *options, pm_weight **weight,
                                 pm_error *error);

@@ -60,7 +60,10 @@ static pm_status count_work(arena *self, pm_error *error) {
 static pm_status make_host_weights(const bench_settings *settings, const bench_case *item,
                                    const problem *task, matrices *host, pm_error *error) {
     if (!item->tensor) return matrices_make(host, task, settings->threads, error);
-    return matrices_of_tensor(host, settings->model, item->tensor_index, error);
+    PASS_ON(matrices_of_tensor(host, settings->model, item->tensor_index, error));
+    /* ggml's product knows no side scales, so both sides of a comparison do without them. */
+    if (settings->ggml) host->desc.matrix_scales = NULL;
+    return PM_OK;
 }
 
 pm_status arena_open(arena *self, const bench_settings *settings, const bench_case *item,

@@ -48,11 +48,12 @@ int tensors_choose(const pm_file *file, const tensor_filter *filter, size_t **in
     TRY(require_names(file, filter->names));
     size_t *chosen = calloc(pm_file_tensor_count(file) + 1, sizeof *chosen), used = 0, left = 0;
     if (!chosen) return FAIL("out of memory");
+    pm_tensor_info first_left = {0};
     for (size_t i = 0; i < pm_file_tensor_count(file); i++) {
         pm_tensor_info info = tensor_at(file, i);
         bool wanted = filter->names ? is_named(filter->names, info.name) : info.rank > 1;
         wanted = wanted && formats_hold(filter->formats, info.format);
-        left += wanted && info.problem;
+        if (wanted && info.problem && left++ == 0) first_left = info;
         if (info.problem) continue;
         for (size_t j = 0; wanted && !filter->names && !filter->all && j < used; j++) {
             pm_tensor_info other = tensor_at(file, chosen[j]);
@@ -61,7 +62,9 @@ int tensors_choose(const pm_file *file, const tensor_filter *filter, size_t **in
         if (wanted) chosen[used++] = i;
     }
     if (left)
-        report(PM_LOG_WARNING, "left out %zu of the tensors: 'packmul inspect' says why", left);
+        report(PM_LOG_WARNING,
+               "left out %zu of the tensors, as 'packmul inspect' shows. The first is '%s': %s",
+               left, first_left.name, first_left.problem);
     if (!used) {
         free(chosen);
         return FAIL("the model has no weight matrix%s", filter->formats ? " of that type" : "");

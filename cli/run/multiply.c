@@ -19,7 +19,7 @@ static int pack_weight(run_job *job) {
     options.progress_user = "packing";
     TRY_CALL(job, pm_weight_size(job->context, &job->desc, &job->resident_bytes, &job->error));
     double start = seconds_now();
-    /* Loading by name hands the file's pages back as it goes, but it cannot pick a matrix. */
+    /* Loading by name holds less of the file in memory, but it cannot pick a matrix. */
     pm_status status = job->stack_count == 1
                            ? pm_weight_load(job->context, job->file, job->request.tensor, &options,
                                             &job->weight, &job->error)

@@ -33,6 +33,7 @@ static int pick_matrix(run_job *job) {
     narrow(&source->data, &source->data_size, request->matrix, count);
     narrow(&source->scales, &source->scales_size, request->matrix, count);
     narrow(&source->offsets, &source->offsets_size, request->matrix, count);
+    if (job->desc.matrix_scales) job->desc.matrix_scales += request->matrix;
     job->desc.count = 1;
     return STATUS_OK;
 }

@@ -5,11 +5,15 @@
 #include "files/file.h"
 
 #include <inttypes.h>
+#include <stdatomic.h>
 #include <stdlib.h>
+
+enum { ARRAYS = 3 }; /* of a source: data, scales and offsets */
 
 typedef struct packing {
     const pm_source *source; /* holds the wanted rows alone */
     const pm_file *file;
+    pm_reader readers[ARRAYS]; /* of the file, for each array that the source has */
     pm_progress_fn progress;
     void *progress_user;
     uint64_t rows_done;
@@ -18,8 +22,15 @@ typedef struct packing {
     void *old_first, *old_last;
 } packing;
 
-static void pack_band(void *argument, size_t index) {
-    const packing *work = argument;
+/* The first failure among the threads that pack a stretch. */
+typedef struct shared_packing {
+    packing work;
+    atomic_bool failed;
+    pm_error error;
+} shared_packing;
+
+/* `source` holds the rows `given`, which include the band's wanted ones. */
+static void pack_band(const packing *work, size_t index, const pm_source *source, pm_rows given) {
     const pm_stretch *stretch = work->stretch;
     const pm_weight *weight = stretch->weight;
     const pm_shape *shape = &weight->shape;
@@ -32,15 +43,48 @@ static void pack_band(void *argument, size_t index) {
     memset(band, 0, weight->band_bytes);
 
     pm_tile tile = {0};
-    pm_place place = {.rows = stretch->wanted.end - stretch->wanted.first};
+    pm_place place = {.rows = given.end - given.first};
     for (; place.column < shape->k; place.column += PM_TILE_COLUMNS) {
         if (old) layout->unpack(&shape->format.scheme, shape->k, place.column, old, &tile);
         for (uint64_t row = rows.first; row < rows.end; row++) {
-            place.row = row - stretch->wanted.first;
-            pm_import_strip(shape, work->source, place, &tile.rows[row - held.first]);
+            place.row = row - given.first;
+            pm_import_strip(shape, source, place, &tile.rows[row - held.first]);
         }
         layout->pack(&shape->format.scheme, shape->k, place.column, &tile, band);
     }
+}
+
+/* In every format that files hold, the rows follow each other in each array. */
+static pm_status pack_band_from_file(const packing *work, size_t index, pm_error *error) {
+    pm_rows rows = pm_band_rows(work->stretch, index);
+    uint64_t all = work->stretch->wanted.end, count = rows.end - rows.first;
+    pm_source part = *work->source;
+    const void **arrays[ARRAYS] = {&part.data, &part.scales, &part.offsets};
+    size_t *sizes[ARRAYS] = {&part.data_size, &part.scales_size, &part.offsets_size};
+    char *copy = malloc((part.data_size + part.scales_size + part.offsets_size) / all * count);
+    if (!copy) return PM_NO_MEMORY(error, "staging a weight");
+    pm_status status = PM_OK;
+    for (size_t i = 0, used = 0; i < ARRAYS && status == PM_OK; used += *sizes[i++]) {
+        if (*sizes[i] == 0) continue;
+        const char *start = (const char *)*arrays[i] + *sizes[i] / all * rows.first;
+        *arrays[i] = copy + used;
+        *sizes[i] = *sizes[i] / all * count;
+        status = pm_reader_copy(&work->readers[i], start, *sizes[i], copy + used, error);
+    }
+    if (status == PM_OK) pack_band(work, index, &part, rows);
+    free(copy);
+    return status;
+}
+
+static void pack_task(void *argument, size_t index) {
+    shared_packing *shared = argument;
+    const packing *work = &shared->work;
+    pm_error error;
+    if (!work->file)
+        pack_band(work, index, work->source, work->stretch->wanted);
+    else if (pack_band_from_file(work, index, &error) != PM_OK &&
+             !atomic_exchange(&shared->failed, true))
+        shared->error = error;
 }
 
 static pm_status save_if_kept(const pm_stretch *stretch, uint64_t index, void **old,
@@ -56,18 +100,28 @@ static pm_status save_if_kept(const pm_stretch *stretch, uint64_t index, void **
 }
 
 static pm_status pack_stretch(const pm_stretch *stretch, void *user, pm_error *error) {
-    packing work = *(const packing *)user;
-    work.stretch = stretch;
+    shared_packing shared = {.work = *(const packing *)user};
+    packing *work = &shared.work;
+    work->stretch = stretch;
     pm_context *context = stretch->weight->context;
-    pm_status status = save_if_kept(stretch, 0, &work.old_first, error);
+    pm_status status = save_if_kept(stretch, 0, &work->old_first, error);
     if (status == PM_OK && stretch->bands > 1)
-        status = save_if_kept(stretch, stretch->bands - 1, &work.old_last, error);
-    if (status == PM_OK) pm_parallel_for(&context->settings, stretch->bands, pack_band, &work);
-    free(work.old_first);
-    free(work.old_last);
+        status = save_if_kept(stretch, stretch->bands - 1, &work->old_last, error);
+    if (status == PM_OK) pm_parallel_for(&context->settings, stretch->bands, pack_task, &shared);
+    free(work->old_first);
+    free(work->old_last);
+    if (atomic_load(&shared.failed))
+        return PM_FAIL(error, shared.error.status, "%s", shared.error.message);
     if (status != PM_OK || !stretch->staged) return status;
     return pm_memory_write(context, stretch->part->memory, stretch->offset, stretch->host,
                            stretch->size, error);
+}
+
+/* Bytes that were read while the file was being written to may be of either version. */
+static pm_status check_file(const packing *work, pm_error *error) {
+    for (size_t i = 0; i < ARRAYS; i++)
+        if (work->readers[i].mapping) PM_TRY(pm_mapping_check(work->readers[i].mapping, error));
+    return PM_OK;
 }
 
 /* Drops all up to the stretch's end, since the system maps neighbouring pages along with each one
@@ -75,16 +129,18 @@ static pm_status pack_stretch(const pm_stretch *stretch, void *user, pm_error *e
 static void drop_source_pages(const packing *work, const pm_stretch *stretch) {
     uint64_t rows = stretch->wanted.end, end = pm_band_rows(stretch, stretch->bands - 1).end;
     const pm_source *source = work->source;
-    const void *arrays[] = {source->data, source->scales, source->offsets};
-    size_t sizes[] = {source->data_size, source->scales_size, source->offsets_size};
-    for (size_t i = 0; i < PM_COUNT(arrays); i++) {
-        if (sizes[i] > 0) pm_file_drop_pages(work->file, arrays[i], sizes[i] / rows * end);
+    const void *arrays[ARRAYS] = {source->data, source->scales, source->offsets};
+    size_t sizes[ARRAYS] = {source->data_size, source->scales_size, source->offsets_size};
+    for (size_t i = 0; i < ARRAYS; i++) {
+        if (sizes[i] > 0 && work->readers[i].descriptor < 0)
+            pm_file_drop_pages(work->file, arrays[i], sizes[i] / rows * end);
     }
 }
 
 static pm_status fill_stretch(const pm_stretch *stretch, void *user, pm_error *error) {
     packing *work = user;
     PM_TRY(pack_stretch(stretch, work, error));
+    PM_TRY(check_file(work, error));
     if (work->file) drop_source_pages(work, stretch);
     if (!work->progress) return PM_OK;
     for (uint64_t i = 0; i < stretch->bands; i++) {
@@ -103,8 +159,14 @@ pm_status pm_weight_fill(pm_weight *weight, const pm_source *source, const pm_fi
                     .file = file,
                     .progress = options->progress,
                     .progress_user = options->progress_user};
+    const void *arrays[ARRAYS] = {source->data, source->scales, source->offsets};
+    for (size_t i = 0; i < ARRAYS && file; i++)
+        if (arrays[i]) work.readers[i] = pm_reader_open(pm_file_mapping(file, arrays[i]));
     pm_rows all = {0, weight->shape.count * weight->shape.m};
-    return pm_weight_walk(weight, all, fill_stretch, &work, error);
+    pm_status status = pm_weight_walk(weight, all, fill_stretch, &work, error);
+    for (size_t i = 0; i < ARRAYS; i++)
+        if (work.readers[i].mapping) pm_reader_close(&work.readers[i]);
+    return status;
 }
 
 pm_status pm_weight_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,

@@ -4,6 +4,7 @@
 #include "files/model.h"
 #include "files/shown.h"
 #include "files/suggest.h"
+#include "formats/format.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -31,7 +32,8 @@ pm_status pm_file_tensor(const pm_file *file, size_t index, pm_tensor_info *info
         .m = desc.m,
         .k = desc.k,
         .count = desc.count,
-        .file_bytes = (uint64_t)tensor->data.size + tensor->scales.size + tensor->offsets.size,
+        .file_bytes = (uint64_t)tensor->data.size + tensor->scales.size + tensor->offsets.size +
+                      tensor->side_scale_bytes,
     };
     memcpy(ours.shape, tensor->shape, sizeof ours.shape);
     return PM_WRITE_STRUCT(pm_tensor_info, info, &ours, error);
@@ -55,6 +57,23 @@ pm_status pm_file_find(const pm_file *file, const char *name, size_t *index, pm_
                    pm_show(name).text, closest);
 }
 
+const pm_mapping *pm_file_mapping(const pm_file *file, const void *start) {
+    for (size_t i = 0; i < file->mapping_count; i++) {
+        const pm_mapping *mapping = &file->mappings[i];
+        if ((uintptr_t)start - (uintptr_t)mapping->bytes < mapping->size) return mapping;
+    }
+    return NULL;
+}
+
+static pm_status check_unchanged(const pm_file *file, const pm_tensor *tensor, pm_error *error) {
+    const pm_bytes arrays[] = {tensor->data, tensor->scales, tensor->offsets};
+    for (size_t i = 0; i < PM_COUNT(arrays); i++) {
+        const pm_mapping *mapping = arrays[i].size ? pm_file_mapping(file, arrays[i].start) : NULL;
+        if (mapping) PM_TRY(pm_mapping_check(mapping, error));
+    }
+    return PM_OK;
+}
+
 pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc, pm_source *source,
                          pm_error *error) {
     PM_TRY(check_index(file, index, error));
@@ -62,6 +81,7 @@ pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc
     if (tensor->problem)
         return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "tensor '%s' cannot be a weight: %s",
                        pm_show(tensor->name).text, tensor->problem);
+    PM_TRY(check_unchanged(file, tensor, error));
     pm_weight_desc our_desc = pm_tensor_desc(tensor);
     pm_source our_source = {
         .data = tensor->data.start,
@@ -75,7 +95,7 @@ pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc
      */
     pm_source unused;
     PM_TRY(PM_READ_STRUCT(pm_source, &unused, source, error));
-    PM_TRY(PM_WRITE_STRUCT(pm_weight_desc, desc, &our_desc, error));
+    PM_TRY(pm_desc_write(desc, &our_desc, error));
     return PM_WRITE_STRUCT(pm_source, source, &our_source, error);
 }
 
@@ -86,11 +106,13 @@ void pm_file_drop_pages(const pm_file *file, const void *start, size_t size) {
 
 void pm_file_release(pm_file *file) {
     if (!file) return;
-    for (size_t i = 0; i < file->tensor_count; i++) {
-        free(file->tensors[i].name);
-        free(file->tensors[i].problem);
+    for (size_t i = 0; i < file->tensor_count; i++) pm_tensor_release(&file->tensors[i]);
+    for (size_t i = 0; i < file->metadata_count; i++) {
+        free(file->metadata[i].key);
+        free(file->metadata[i].value);
     }
     for (size_t i = 0; i < file->mapping_count; i++) pm_mapping_close(&file->mappings[i]);
+    free(file->metadata);
     free(file->by_name);
     free(file->tensors);
     free(file->mappings);

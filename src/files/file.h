@@ -2,7 +2,10 @@
 #ifndef PM_FILES_FILE_H
 #define PM_FILES_FILE_H
 
-#include "packmul.h"
+#include "files/mapping.h"
+
+/* The one of the model's files that holds the byte at `start`, or NULL. */
+const pm_mapping *pm_file_mapping(const pm_file *file, const void *start);
 
 /* Hands the pages under [start, start + size) back to the system, so that packing a model does not
  * keep it resident. They are read again if they are used again. Bytes outside the file's mappings

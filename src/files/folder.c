@@ -51,12 +51,10 @@ static pm_status add_series(pm_file *file, const char *folder, const char *name,
     pm_shard_name shard;
     PM_TRY(pm_path_inside(folder, name, &path, error));
     if (!pm_shard_name_parse(path.text, &shard)) return pm_safetensors_add(file, path.text, error);
-    /* Some publishers number their shards from 0. */
-    pm_shard_renumber(&path, &shard, 0);
-    unsigned first = pm_path_exists(path.text) ? 0 : 1;
-    for (unsigned number = first; number <= shard.count; number++) {
+    unsigned first, last;
+    pm_shard_range(&path, &shard, &first, &last);
+    for (unsigned number = first; number <= last; number++) {
         pm_shard_renumber(&path, &shard, number);
-        if (first == 0 && number == shard.count && !pm_path_exists(path.text)) break;
         PM_TRY(pm_as_shard(pm_safetensors_add(file, path.text, error), number, shard.count, error));
     }
     return PM_OK;

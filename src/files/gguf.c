@@ -2,8 +2,12 @@
 
 #include "core/numbers.h"
 #include "files/gguf_types.h"
+#include "files/overlaps.h"
+#include "files/paths.h"
 #include "files/shown.h"
+#include "files/siblings.h"
 #include "files/sniff.h"
+#include "formats/format.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -191,50 +195,87 @@ static pm_status set_type(const cursor *in, pm_tensor *tensor, uint32_t number) 
         return FAIL_DAMAGED(in, "tensor '%s' has an impossible size", pm_show(tensor->name).text);
     tensor->data.size = bytes;
     if (type.is_weight) return PM_OK;
-    return pm_tensor_refuse(tensor, in->error, "%s is not a format for weights", type.name);
+    return pm_tensor_refuse(tensor, in->error, "%s is not a format for weights that packmul reads",
+                            type.name);
 }
 
-static pm_status read_tensor(cursor *in, pm_file *file, uint64_t alignment, uint64_t *offset,
-                             uint64_t *data_size) {
+static pm_status read_tensor(cursor *in, pm_file *file, uint64_t alignment, uint64_t *data_size) {
     pm_tensor *tensor;
     uint64_t type;
     PM_TRY(read_name(in, file, &tensor));
     PM_TRY(read_shape(in, tensor));
     PM_TRY(read_number(in, 4, &type));
-    PM_TRY(read_number(in, 8, offset));
+    PM_TRY(read_number(in, 8, &tensor->offset));
     PM_TRY(set_type(in, tensor, (uint32_t)type));
-    if (*offset > SIZE_MAX / 4 || *offset % alignment)
+    if (tensor->offset > SIZE_MAX / 4 || tensor->offset % alignment)
         return FAIL_DAMAGED(in,
                             "tensor '%s' has the offset %" PRIu64 ", with an alignment of %" PRIu64,
-                            pm_show(tensor->name).text, *offset, alignment);
-    *data_size = pm_max(*data_size, *offset + tensor->data.size);
+                            pm_show(tensor->name).text, tensor->offset, alignment);
+    *data_size = pm_max(*data_size, tensor->offset + tensor->data.size);
     return PM_OK;
+}
+
+/* Forks of ggml gave the numbers from 40 on to types of their own before ggml used them. If such a
+ * type is smaller than ggml's, its tensors seem to overlap. If it is larger, each seems to be
+ * followed by a gap, which unlike padding is not one byte repeated. */
+static pm_status check_gap(const cursor *in, const pm_tensor *tensor, const pm_tensor *next,
+                           uint64_t alignment) {
+    enum { FIRST_CONTESTED_TYPE = 40, BYTES_COMPARED = 4096 };
+    uint64_t room = next->offset - tensor->offset;
+    uint64_t padded = pm_round_up(tensor->data.size, alignment);
+    pm_format format;
+    if (room <= padded || pm_format_parse(tensor->format, &format, NULL) != PM_OK ||
+        format.ggml_type < FIRST_CONTESTED_TYPE)
+        return PM_OK;
+    const unsigned char *gap = tensor->data.start + padded;
+    if (memcmp(gap, gap + 1, pm_min(room - padded, BYTES_COMPARED) - 1) == 0) return PM_OK;
+    return PM_FAIL(
+        in->error, PM_ERROR_BAD_FILE,
+        "'%s' is damaged, or its writer has another layout for %s: tensor '%s' takes %zu "
+        "bytes, but its data goes on for %" PRIu64 ", up to the offset of '%s'",
+        pm_show(in->mapping->path).text, tensor->format, pm_show(tensor->name).text,
+        tensor->data.size, room, pm_show(next->name).text);
 }
 
 static bool fits_exactly(const cursor *in, uint64_t data_size, uint64_t alignment) {
     return pm_round_up(in->at, alignment) + pm_round_up(data_size, alignment) == in->mapping->size;
 }
 
-static pm_status read_tensors(cursor *in, pm_file *file, uint64_t count, uint64_t *offsets,
-                              uint64_t stated_alignment, uint64_t first_alignment) {
+static pm_status read_tensors(cursor *in, pm_file *file, uint64_t count, uint64_t stated_alignment,
+                              uint64_t first_alignment) {
     uint64_t alignment = stated_alignment ? stated_alignment : DEFAULT_ALIGNMENT, data_size = 0;
     /* gguf-py pads every shard to the model's alignment, but states it only in the first. Other
      * writers use the default in the later ones. The file's size tells which this is. */
     bool may_inherit = !stated_alignment && first_alignment;
     for (uint64_t i = 0; i < count; i++)
-        PM_TRY(read_tensor(in, file, may_inherit ? 1 : alignment, &offsets[i], &data_size));
+        PM_TRY(read_tensor(in, file, may_inherit ? 1 : alignment, &data_size));
     if (may_inherit && !fits_exactly(in, data_size, alignment) &&
         fits_exactly(in, data_size, first_alignment))
         alignment = first_alignment;
 
+    /* Tensors that overlap also seem to pass the file's end, so they are looked for first. */
+    size_t first = file->tensor_count - count;
+    const pm_tensor **order;
+    PM_TRY(pm_order_by_offset(file, first, &order, in->error));
     /* A file with no data need not be padded. */
     uint64_t start = data_size ? pm_round_up(in->at, alignment) : in->at;
+    pm_status status = PM_OK;
     if (start + data_size > in->mapping->size)
-        return PM_FAIL_INCOMPLETE(in->mapping, "tensor data", start + data_size, in->error);
-    pm_tensor *tensors = file->tensors + (file->tensor_count - count);
-    for (uint64_t i = 0; i < count; i++)
-        tensors[i].data.start = in->mapping->bytes + start + offsets[i];
-    return PM_OK;
+        status = PM_FAIL_INCOMPLETE(in->mapping, "tensor data", start + data_size, in->error);
+    for (size_t i = first; i < file->tensor_count && status == PM_OK; i++)
+        file->tensors[i].data.start = in->mapping->bytes + start + file->tensors[i].offset;
+    for (size_t i = 0; order[i] && order[i + 1] && status == PM_OK; i++)
+        status = check_gap(in, order[i], order[i + 1], alignment);
+    free(order);
+    return status;
+}
+
+static pm_status read_counts(cursor *in, uint64_t *version, uint64_t *tensors, uint64_t *pairs) {
+    PM_TRY(read_version(in, version));
+    PM_TRY(read_number(in, 8, tensors));
+    PM_TRY(read_number(in, 8, pairs));
+    PM_TRY(within_limit(in, "its count of tensors", *tensors, PM_MOST_TENSORS));
+    return within_limit(in, "its count of metadata keys", *pairs, MOST_PAIRS);
 }
 
 pm_status pm_gguf_read(pm_file *file, const pm_mapping *mapping, uint64_t first_alignment,
@@ -242,19 +283,94 @@ pm_status pm_gguf_read(pm_file *file, const pm_mapping *mapping, uint64_t first_
     cursor in = {.mapping = mapping, .error = error};
     *header = (pm_gguf_header){0};
     uint64_t tensor_count, pair_count;
-    PM_TRY(read_version(&in, &header->version));
-    PM_TRY(read_number(&in, 8, &tensor_count));
-    PM_TRY(read_number(&in, 8, &pair_count));
-    PM_TRY(within_limit(&in, "its count of tensors", tensor_count, PM_MOST_TENSORS));
-    PM_TRY(within_limit(&in, "its count of metadata keys", pair_count, MOST_PAIRS));
+    PM_TRY(read_counts(&in, &header->version, &tensor_count, &pair_count));
     for (uint64_t i = 0; i < pair_count; i++) PM_TRY(read_pair(&in, header));
     if (!file || !tensor_count) return PM_OK;
-
     PM_TRY(expect(&in, tensor_count, SMALLEST_TENSOR_ENTRY));
-    uint64_t *offsets = calloc(tensor_count, sizeof *offsets);
-    if (!offsets) return PM_FAIL_MEMORY(error);
-    pm_status status =
-        read_tensors(&in, file, tensor_count, offsets, header->alignment, first_alignment);
-    free(offsets);
-    return status;
+    return read_tensors(&in, file, tensor_count, header->alignment, first_alignment);
+}
+
+/* ---- What the metadata and the other tensors say about a weight ------------------------------ */
+
+/* general.tensor_extra.name lists tensors, and each other key of that group has a value for each.
+ */
+static const char EXTRAS[] = "general.tensor_extra.";
+
+typedef struct extras {
+    cursor names; /* at the list's type; its mapping is NULL if there is no list */
+    pm_bytes unknown_key;
+} extras;
+
+static bool starts_with(pm_bytes key, const char *text) {
+    return key.size >= strlen(text) && memcmp(key.start, text, strlen(text)) == 0;
+}
+
+static bool is_key(pm_bytes key, const char *text) {
+    return key.size == strlen(text) && starts_with(key, text);
+}
+
+/* These describe the model, and their words may be those of a tensor's name by chance. */
+static bool is_descriptive(pm_bytes key) {
+    static const char *const starts[] = {
+        "tokenizer.",   "quantize.imatrix.", "general.name",        "general.basename",
+        "general.tags", "general.languages", "general.architecture"};
+    for (size_t i = 0; i < PM_COUNT(starts); i++)
+        if (starts_with(key, starts[i])) return true;
+    return false;
+}
+
+/* Passes over the value at the cursor, and refuses the tensors that its strings name. */
+static pm_status check_value(cursor *in, const pm_file *file, pm_bytes key, bool is_harmless) {
+    uint64_t type, count = 1;
+    PM_TRY(read_value_type(in, &type));
+    bool is_list = type == VALUE_ARRAY;
+    if (is_list) {
+        PM_TRY(read_value_type(in, &type));
+        PM_TRY(read_number(in, 8, &count));
+    }
+    if (is_harmless || type != VALUE_STRING) return skip_values(in, type, count, is_list);
+    for (uint64_t i = 0; i < count; i++) {
+        pm_bytes text;
+        PM_TRY(read_string(in, "the length of a string", LARGEST_HEADER, &text));
+        /* A setting of one plain word is no tensor's name, even if it is spelt like one. */
+        if (is_list || memchr(text.start, '.', text.size))
+            PM_TRY(pm_check_listed_name(file, key, text, in->error));
+    }
+    return PM_OK;
+}
+
+static pm_status check_pair(cursor *in, const pm_file *file, extras *found) {
+    pm_bytes key;
+    PM_TRY(read_string(in, "the length of a key", LONGEST_KEY, &key));
+    bool is_extra = starts_with(key, EXTRAS), is_harmless = is_extra || is_descriptive(key);
+    /* prec_a4 says whether x may be rounded to 4 bits, which packmul never does. */
+    if (is_key(key, "general.tensor_extra.name"))
+        found->names = *in;
+    else if (is_extra && !is_key(key, "general.tensor_extra.prec_a4"))
+        found->unknown_key = key;
+    if (!is_harmless) PM_TRY(pm_check_key(file, key, in->error));
+    return check_value(in, file, key, is_harmless);
+}
+
+pm_status pm_gguf_check_metadata(const pm_file *file, const pm_mapping *mapping, pm_error *error) {
+    cursor in = {.mapping = mapping, .error = error};
+    uint64_t version, tensor_count, pair_count;
+    PM_TRY(read_counts(&in, &version, &tensor_count, &pair_count));
+    extras found = {0};
+    for (uint64_t i = 0; i < pair_count; i++) PM_TRY(check_pair(&in, file, &found));
+    if (!found.names.mapping || !found.unknown_key.size) return PM_OK;
+    return check_value(&found.names, file, found.unknown_key, false);
+}
+
+pm_status pm_gguf_fold_scales(pm_file *file, pm_error *error) {
+    for (size_t i = 0; i < file->tensor_count; i++) {
+        pm_tensor *weight = &file->tensors[i], *scale = pm_sibling(file, weight, "scale");
+        if (!scale) continue;
+        /* Gemma 4 gives this name to the gain of the norm before its router. */
+        scale->harmless = pm_has_suffix(weight->name, ".ffn_gate_inp.weight") &&
+                          weight->rank == 2 && scale->rank == 1 &&
+                          scale->shape[0] == weight->shape[1] && scale->shape[0] > 1;
+        if (!scale->harmless) PM_TRY(pm_fold_side_scale(file, weight, scale, NULL, error));
+    }
+    return PM_OK;
 }

@@ -15,6 +15,12 @@ typedef struct pm_gguf_header {
 pm_status pm_gguf_read(pm_file *file, const pm_mapping *mapping, uint64_t first_alignment,
                        pm_gguf_header *header, pm_error *error);
 
+/* Refuses the tensors that one file's metadata has something to say about. The model's tensors
+ * must be complete and indexed, since the first shard speaks for all. */
+pm_status pm_gguf_check_metadata(const pm_file *file, const pm_mapping *mapping, pm_error *error);
+/* Folds each LAYER.scale into its LAYER.weight. It needs the index of names. */
+pm_status pm_gguf_fold_scales(pm_file *file, pm_error *error);
+
 /* Adds the tensors of the file, or of all the shards if it is one. */
 pm_status pm_gguf_open(pm_file *file, const pm_mapping *mapping, pm_error *error);
 

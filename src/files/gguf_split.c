@@ -69,11 +69,19 @@ static pm_status read_shards(pm_file *file, const char *opened, pm_gguf_header e
     return PM_OK;
 }
 
-pm_status pm_gguf_open(pm_file *file, const pm_mapping *mapping, pm_error *error) {
+static pm_status read_model(pm_file *file, const pm_mapping *mapping, pm_error *error) {
     pm_gguf_header header;
     PM_TRY(pm_gguf_read(NULL, mapping, 0, &header, error));
     /* A merged model keeps the keys, with a count of 0. */
     if (header.split_count > 1) return read_shards(file, mapping->path, header, error);
     snprintf(file->kind, sizeof file->kind, "GGUF version %" PRIu64, header.version);
     return pm_gguf_read(file, mapping, 0, &header, error);
+}
+
+pm_status pm_gguf_open(pm_file *file, const pm_mapping *mapping, pm_error *error) {
+    PM_TRY(read_model(file, mapping, error));
+    PM_TRY(pm_model_index(file, error));
+    for (size_t i = 0; i < file->mapping_count; i++)
+        PM_TRY(pm_gguf_check_metadata(file, &file->mappings[i], error));
+    return pm_gguf_fold_scales(file, error);
 }

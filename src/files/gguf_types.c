@@ -11,8 +11,11 @@ static const struct {
     uint32_t number;
     pm_gguf_type type;
 } OTHERS[] = {
-    {15, {"q8_K", 256, 292, false}}, {24, {"i8", 1, 1, false}},  {25, {"i16", 1, 2, false}},
-    {26, {"i32", 1, 4, false}},      {27, {"i64", 1, 8, false}}, {28, {"f64", 1, 8, false}},
+    {15, {"q8_K", 256, 292, false}},   {24, {"i8", 1, 1, false}},
+    {25, {"i16", 1, 2, false}},        {26, {"i32", 1, 4, false}},
+    {27, {"i64", 1, 8, false}},        {28, {"f64", 1, 8, false}},
+    {31, {"q4_0_4_4", 32, 18, false}}, {32, {"q4_0_4_8", 32, 18, false}},
+    {33, {"q4_0_8_8", 32, 18, false}}, {43, {"f8_e4m3", 1, 1, false}},
 };
 
 pm_gguf_type pm_gguf_type_of(uint32_t number) {

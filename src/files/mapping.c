@@ -9,9 +9,33 @@
 #include <fcntl.h>
 #include <inttypes.h>
 #include <stdio.h>
+#include <stdlib.h>
 #include <sys/mman.h>
-#include <sys/stat.h>
+#include <time.h>
 #include <unistd.h>
+
+/* Without O_NONBLOCK, opening a FIFO would wait for a writer. */
+enum { OPEN_FLAGS = O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY };
+
+static struct timespec written_at(const struct stat *status) {
+#ifdef __APPLE__
+    return status->st_mtimespec;
+#else
+    return status->st_mtim;
+#endif
+}
+
+/* Linux stamps files with a clock that ticks as seldom as every 10 ms. A write in the same tick as
+ * the last one would leave the stamp as it is, so a file that new is given time to age. */
+static void outwait_tick(const struct stat *status) {
+    const double tick = 0.011;
+    struct timespec now, then = written_at(status);
+    clock_gettime(CLOCK_REALTIME, &now);
+    double age = difftime(now.tv_sec, then.tv_sec) + (double)(now.tv_nsec - then.tv_nsec) * 1e-9;
+    if (age < 0 || age >= tick) return;
+    struct timespec rest = {.tv_nsec = (long)((tick - age) * 1e9)};
+    while (nanosleep(&rest, &rest) != 0 && errno == EINTR) continue;
+}
 
 static bool exists_with_suffix(const char *path, const char *suffix) {
     pm_path other;
@@ -66,22 +90,91 @@ static pm_status map_descriptor(int descriptor, pm_mapping *mapping, pm_error *e
     if (bytes == MAP_FAILED) return refuse_system("map", path, errno, error);
     mapping->bytes = bytes;
     mapping->size = (size_t)status.st_size;
+    mapping->opened = status;
+    outwait_tick(&status);
     return PM_OK;
+}
+
+static pm_status keep_names(pm_mapping *mapping, pm_error *error) {
+    const char *path = mapping->path;
+    char *location = realpath(path, NULL);
+    /* A file with no name of its own, such as /proc/self/fd/3, is found the way it was opened. */
+    if (!location && errno != ENOMEM) location = strdup(path);
+    mapping->location = location;
+    mapping->path = strdup(path);
+    if (mapping->path && mapping->location) return PM_OK;
+    pm_mapping_close(mapping);
+    return refuse_system("open", path, ENOMEM, error);
 }
 
 pm_status pm_mapping_open(const char *path, pm_mapping *mapping, pm_error *error) {
     *mapping = (pm_mapping){.path = path};
-    /* Without O_NONBLOCK, opening a FIFO would wait for a writer. */
-    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK | O_NOCTTY);
+    int descriptor = open(path, OPEN_FLAGS);
     if (descriptor < 0)
         return errno == ENOENT ? refuse_missing(path, error)
                                : refuse_system("open", path, errno, error);
     pm_status status = map_descriptor(descriptor, mapping, error);
     close(descriptor);
-    return status;
+    return status == PM_OK ? keep_names(mapping, error) : status;
 }
 
-void pm_mapping_close(const pm_mapping *mapping) { munmap((void *)mapping->bytes, mapping->size); }
+void pm_mapping_close(const pm_mapping *mapping) {
+    munmap((void *)mapping->bytes, mapping->size);
+    free((void *)mapping->path);
+    free((void *)mapping->location);
+}
+
+static bool is_mapped_file(const pm_mapping *mapping, const struct stat *status) {
+    return status->st_dev == mapping->opened.st_dev && status->st_ino == mapping->opened.st_ino;
+}
+
+static pm_status refuse_changed(const pm_mapping *mapping, pm_error *error) {
+    return PM_FAIL(error, PM_ERROR_BAD_FILE,
+                   "'%s' has changed since the model was opened: open it again",
+                   pm_show(mapping->path).text);
+}
+
+pm_status pm_mapping_check(const pm_mapping *mapping, pm_error *error) {
+    struct stat status;
+    if (stat(mapping->location, &status) != 0 || !is_mapped_file(mapping, &status)) return PM_OK;
+    struct timespec now = written_at(&status), then = written_at(&mapping->opened);
+    bool is_same = status.st_size == mapping->opened.st_size && now.tv_sec == then.tv_sec &&
+                   now.tv_nsec == then.tv_nsec;
+    return is_same ? PM_OK : refuse_changed(mapping, error);
+}
+
+pm_reader pm_reader_open(const pm_mapping *mapping) {
+    int descriptor = open(mapping->location, OPEN_FLAGS);
+    struct stat status;
+    if (descriptor >= 0 && (fstat(descriptor, &status) != 0 || !is_mapped_file(mapping, &status))) {
+        close(descriptor);
+        descriptor = -1;
+    }
+    return (pm_reader){mapping, descriptor};
+}
+
+pm_status pm_reader_copy(const pm_reader *reader, const void *start, size_t size, void *target,
+                         pm_error *error) {
+    enum { LONGEST_READ = 1 << 30 }; /* macOS refuses one of 2 GiB. */
+    if (reader->descriptor < 0) {
+        memcpy(target, start, size);
+        return PM_OK;
+    }
+    size_t offset = (size_t)((const unsigned char *)start - reader->mapping->bytes);
+    for (size_t done = 0; done < size;) {
+        ssize_t got = pread(reader->descriptor, (char *)target + done,
+                            pm_min(size - done, LONGEST_READ), (off_t)(offset + done));
+        if (got == 0) return refuse_changed(reader->mapping, error);
+        if (got < 0 && errno != EINTR)
+            return refuse_system("read", reader->mapping->path, errno, error);
+        if (got > 0) done += (size_t)got;
+    }
+    return PM_OK;
+}
+
+void pm_reader_close(const pm_reader *reader) {
+    if (reader->descriptor >= 0) close(reader->descriptor);
+}
 
 void pm_mapping_drop_pages(const pm_mapping *mapping, const void *start, size_t size) {
     size_t first = (uintptr_t)start - (uintptr_t)mapping->bytes;

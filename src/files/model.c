@@ -1,6 +1,7 @@
 #include "files/model.h"
 
 #include "files/shown.h"
+#include "files/siblings.h"
 #include "formats/format.h"
 
 #include <inttypes.h>
@@ -27,7 +28,7 @@ pm_status pm_model_map(pm_file *file, const char *path, pm_mapping *mapping, pm_
     if (!mappings) return PM_FAIL_MEMORY(error);
     file->mappings = mappings;
     PM_TRY(pm_mapping_open(path, mapping, error));
-    mappings[file->mapping_count++] = (pm_mapping){.bytes = mapping->bytes, .size = mapping->size};
+    mappings[file->mapping_count++] = *mapping;
     return PM_OK;
 }
 
@@ -54,19 +55,28 @@ pm_status pm_model_add(pm_file *file, const char *path, const char *name, size_t
     char *copy = strndup(name, length);
     if (!copy) return PM_FAIL_MEMORY(error);
     *tensor = &tensors[file->tensor_count++];
-    **tensor = (pm_tensor){.name = copy};
+    **tensor = (pm_tensor){.name = copy, .path = path};
     return PM_OK;
+}
+
+pm_status pm_model_add_metadata(pm_file *file, const char *key, const char *value,
+                                pm_error *error) {
+    pm_metadata *pairs =
+        with_room(file->metadata, file->metadata_count, &file->metadata_capacity, sizeof *pairs);
+    if (!pairs) return PM_FAIL_MEMORY(error);
+    file->metadata = pairs;
+    pm_metadata *pair = &pairs[file->metadata_count++];
+    *pair = (pm_metadata){strdup(key), strdup(strlen(value) > PM_LONGEST_TENSOR_NAME ? "" : value)};
+    return pair->key && pair->value ? PM_OK : PM_FAIL_MEMORY(error);
 }
 
 static void drop_folded(pm_file *file) {
     size_t kept = 0;
     for (size_t i = 0; i < file->tensor_count; i++) {
-        if (file->tensors[i].folded) {
-            free(file->tensors[i].name);
-            free(file->tensors[i].problem);
-        } else {
+        if (file->tensors[i].folded)
+            pm_tensor_release(&file->tensors[i]);
+        else
             file->tensors[kept++] = file->tensors[i];
-        }
     }
     file->tensor_count = kept;
 }
@@ -79,18 +89,26 @@ static int compare_name(const void *name, const void *entry) {
     return strcmp(name, (*(pm_tensor *const *)entry)->name);
 }
 
-pm_status pm_model_index(pm_file *file, const char *path, pm_error *error) {
+static pm_status check_distinct(const pm_tensor *a, const pm_tensor *b, pm_error *error) {
+    if (strcmp(a->name, b->name) != 0 || a->elsewhere || b->elsewhere) return PM_OK;
+    if (a->path == b->path)
+        return PM_FAIL(error, PM_ERROR_BAD_FILE, "'%s' has two tensors named '%s'",
+                       pm_show(a->path).text, pm_show(a->name).text);
+    return PM_FAIL(error, PM_ERROR_BAD_FILE,
+                   "'%s' and '%s' hold two tensors named '%s'; if they are versions of one model, "
+                   "name the file that you want, or move the other version away",
+                   pm_show(a->path).text, pm_show(b->path).text, pm_show(a->name).text);
+}
+
+pm_status pm_model_index(pm_file *file, pm_error *error) {
     drop_folded(file);
     free(file->by_name);
     file->by_name = calloc(file->tensor_count + 1, sizeof(pm_tensor *));
     if (!file->by_name) return PM_FAIL_MEMORY(error);
     for (size_t i = 0; i < file->tensor_count; i++) file->by_name[i] = &file->tensors[i];
     qsort(file->by_name, file->tensor_count, sizeof(pm_tensor *), compare_tensors);
-    for (size_t i = 1; i < file->tensor_count; i++) {
-        if (compare_tensors(&file->by_name[i - 1], &file->by_name[i]) == 0)
-            return PM_FAIL(error, PM_ERROR_BAD_FILE, "'%s' has two tensors named '%s'",
-                           pm_show(path).text, pm_show(file->by_name[i]->name).text);
-    }
+    for (size_t i = 1; i < file->tensor_count; i++)
+        PM_TRY(check_distinct(file->by_name[i - 1], file->by_name[i], error));
     return PM_OK;
 }
 
@@ -111,21 +129,39 @@ static pm_status judge(pm_tensor *tensor, pm_error *error) {
     return pm_tensor_refuse(tensor, error, "%s", reason.message);
 }
 
-pm_status pm_model_finish(pm_file *file, const char *path, pm_error *error) {
-    PM_TRY(pm_model_index(file, path, error));
+pm_status pm_model_finish(pm_file *file, pm_error *error) {
+    PM_TRY(pm_model_index(file, error));
+    PM_TRY(pm_check_siblings(file, error));
+    bool is_indexed = true;
+    for (size_t i = 0; i < file->tensor_count; i++) {
+        file->tensors[i].folded = file->tensors[i].elsewhere;
+        is_indexed &= !file->tensors[i].folded;
+    }
+    if (!is_indexed) PM_TRY(pm_model_index(file, error));
     for (size_t i = 0; i < file->tensor_count; i++) PM_TRY(judge(&file->tensors[i], error));
     return PM_OK;
 }
 
 pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *format, ...) {
     if (tensor->problem) return PM_OK;
-    char reason[400];
+    char reason[640];
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(reason, sizeof reason, format, arguments);
     va_end(arguments);
     tensor->problem = strdup(reason);
     return tensor->problem ? PM_OK : PM_FAIL_MEMORY(error);
+}
+
+void pm_tensor_forgive(pm_tensor *tensor) {
+    free(tensor->problem);
+    tensor->problem = NULL;
+}
+
+void pm_tensor_release(pm_tensor *tensor) {
+    free(tensor->name);
+    free(tensor->problem);
+    free(tensor->matrix_scales);
 }
 
 bool pm_tensor_volume(const pm_tensor *tensor, uint32_t axes, uint64_t unit, uint64_t *volume) {
@@ -143,5 +179,6 @@ pm_weight_desc pm_tensor_desc(const pm_tensor *tensor) {
     desc.m = rank > 1 ? tensor->shape[rank - 2] : 1;
     if (!pm_tensor_volume(tensor, rank > 2 ? rank - 2 : 0, 1, &desc.count)) desc.count = UINT64_MAX;
     desc.global_scale = tensor->global_scale;
+    desc.matrix_scales = tensor->matrix_scales;
     return desc;
 }

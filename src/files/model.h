@@ -10,6 +10,7 @@ enum {
     PM_MOST_TENSORS = 1 << 20,
     PM_MOST_SHARDS = 1 << 14,
     PM_LONGEST_TENSOR_NAME = 1024,
+    PM_MOST_SIDE_SCALES = 1 << 24,
 };
 
 typedef struct pm_bytes {
@@ -19,46 +20,69 @@ typedef struct pm_bytes {
 
 typedef struct pm_tensor {
     char *name;
-    char *problem; /* NULL if it can be a weight */
+    char *problem;    /* NULL if it can be a weight */
+    const char *path; /* of its file, borrowed from the mapping */
     char format[48];
     uint64_t shape[PM_MAX_RANK]; /* outermost first */
     uint32_t rank;
     bool folded; /* it is part of another tensor, such as its scales, and is not listed */
+    bool
+        elsewhere; /* it is in a shard that was not asked for: it has no bytes, and is not listed */
+    bool harmless; /* its reader knows that it changes no weight, whatever its name suggests */
+    uint64_t offset; /* from the start of its file's data */
     pm_bytes data, scales, offsets;
     double global_scale;
+    float *matrix_scales; /* owned; NULL if it has no side scale */
+    size_t side_scale_bytes;
 } pm_tensor;
+
+typedef struct pm_metadata {
+    char *key, *value;
+} pm_metadata;
 
 struct pm_file {
     char kind[64];
+    char method[96];   /* of quantization, as config.json names it; or empty */
+    bool lacks_shards; /* one shard was asked for, and some of the others cannot be read */
     pm_mapping *mappings;
     size_t mapping_count, mapping_capacity;
     pm_tensor *tensors;
     size_t tensor_count, tensor_capacity;
-    pm_tensor **by_name; /* sorted; see pm_model_index() */
+    pm_tensor **by_name;   /* sorted; see pm_model_index() */
+    pm_metadata *metadata; /* of safetensors files, kept until all the tensors are known */
+    size_t metadata_count, metadata_capacity;
+    uint64_t side_scale_count;
 };
 
 #define PM_FAIL_MEMORY(error)                                                                      \
     PM_FAIL(error, PM_ERROR_HOST_MEMORY, "out of host memory while reading a model's header")
 
-/* Maps `path` for as long as the model lives. `mapping` is a copy that borrows `path`. */
+/* Maps `path` for as long as the model lives. `mapping` is a copy of the model's own. */
 pm_status pm_model_map(pm_file *file, const char *path, pm_mapping *mapping, pm_error *error);
 
 /* Passes `status` on, and says which shard it is if that was not found. */
 pm_status pm_as_shard(pm_status status, uint64_t number, uint64_t count, pm_error *error);
 
-/* Appends a tensor that has only a name. The pointer is good until the next one is added. */
+/* Appends a tensor that has only a name, and borrows `path`. The pointer is good until the next one
+ * is added. */
 pm_status pm_model_add(pm_file *file, const char *path, const char *name, size_t length,
                        pm_tensor **tensor, pm_error *error);
+/* Keeps copies of both. A value that is too long to be a tensor's name becomes empty. */
+pm_status pm_model_add_metadata(pm_file *file, const char *key, const char *value, pm_error *error);
 /* Drops the folded tensors and sorts the names, which must differ. */
-pm_status pm_model_index(pm_file *file, const char *path, pm_error *error);
+pm_status pm_model_index(pm_file *file, pm_error *error);
 /* NULL if there is none. It needs the index. */
 pm_tensor *pm_model_lookup(const pm_file *file, const char *name);
 /* The last step of opening: indexes the tensors, and notes which of them cannot be weights. */
-pm_status pm_model_finish(pm_file *file, const char *path, pm_error *error);
+pm_status pm_model_finish(pm_file *file, pm_error *error);
 
 /* Notes why a tensor cannot be a weight, unless there is a reason already. */
 pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *format, ...)
     PM_PRINTF(3, 4);
+/* Forgets the reason, to make way for a better one or for none. */
+void pm_tensor_forgive(pm_tensor *tensor);
+/* Frees what the tensor owns. */
+void pm_tensor_release(pm_tensor *tensor);
 /* The product of the first `axes` sizes and `unit`. False if it overflows. */
 bool pm_tensor_volume(const pm_tensor *tensor, uint32_t axes, uint64_t unit, uint64_t *volume);
 pm_weight_desc pm_tensor_desc(const pm_tensor *tensor);

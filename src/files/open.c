@@ -1,4 +1,5 @@
 /* Hands a path to the reader that its contents call for. */
+#include "files/config.h"
 #include "files/folder.h"
 #include "files/gguf.h"
 #include "files/mlx.h"
@@ -9,25 +10,28 @@
 #include <stdlib.h>
 #include <sys/stat.h>
 
-static pm_status combine_mlx(pm_file *file, const char *config_path, pm_error *error) {
-    if (!pm_path_exists(config_path)) return pm_mlx_combine(file, NULL, error);
+static pm_status apply_config(pm_file *file, const char *config_path, pm_error *error) {
+    if (!pm_path_exists(config_path)) return pm_config_apply(file, NULL, error);
     pm_mapping config;
-    PM_TRY(pm_mapping_open(config_path, &config, error));
-    pm_status status = pm_mlx_combine(file, &config, error);
+    pm_error unread;
+    if (pm_mapping_open(config_path, &config, &unread) != PM_OK) {
+        PM_TRY(pm_config_failed(file, &unread, error));
+        return pm_config_apply(file, NULL, error);
+    }
+    pm_status status = pm_config_apply(file, &config, error);
     pm_mapping_close(&config);
     return status;
 }
 
-static pm_status finish_safetensors(pm_file *file, const char *path, const char *config_path,
-                                    size_t shards, pm_error *error) {
+static pm_status finish_safetensors(pm_file *file, const char *config_path, size_t shards,
+                                    pm_error *error) {
     pm_safetensors_sort(file);
     bool is_mlx = pm_mlx_present(file);
     int length = snprintf(file->kind, sizeof file->kind, "%ssafetensors", is_mlx ? "MLX " : "");
     if (shards > 1)
         snprintf(file->kind + length, sizeof file->kind - length, ", %zu shards", shards);
-    if (!is_mlx) return PM_OK;
-    PM_TRY(pm_model_index(file, path, error));
-    return combine_mlx(file, config_path, error);
+    PM_TRY(pm_model_index(file, error));
+    return apply_config(file, config_path, error);
 }
 
 static pm_status read_file(pm_file *file, const char *path, pm_error *error) {
@@ -36,7 +40,7 @@ static pm_status read_file(pm_file *file, const char *path, pm_error *error) {
     pm_content content = pm_sniff(&mapping);
     if (content == PM_CONTENT_GGUF) return pm_gguf_open(file, &mapping, error);
     if (content == PM_CONTENT_SAFETENSORS)
-        PM_TRY(pm_safetensors_read(file, &mapping, error));
+        PM_TRY(pm_safetensors_read_alone(file, &mapping, error));
     else if (content == PM_CONTENT_JSON)
         PM_TRY(pm_safetensors_read_index(file, &mapping, NULL, error));
     else
@@ -44,7 +48,7 @@ static pm_status read_file(pm_file *file, const char *path, pm_error *error) {
     pm_path config;
     PM_TRY(pm_path_beside(path, "config.json", &config, error));
     /* The first mapping is the index, if there are more. */
-    return finish_safetensors(file, path, config.text, file->mapping_count - 1, error);
+    return finish_safetensors(file, config.text, file->mapping_count - 1, error);
 }
 
 static pm_status read_folder(pm_file *file, const char *path, pm_error *error) {
@@ -52,7 +56,7 @@ static pm_status read_folder(pm_file *file, const char *path, pm_error *error) {
     PM_TRY(pm_folder_read(file, path, &inside, error));
     if (inside.text[0]) return read_file(file, inside.text, error);
     PM_TRY(pm_path_inside(path, "config.json", &inside, error));
-    return finish_safetensors(file, path, inside.text, file->mapping_count, error);
+    return finish_safetensors(file, inside.text, file->mapping_count, error);
 }
 
 pm_status pm_file_open(const char *path, pm_file **file, pm_error *error) {
@@ -64,7 +68,7 @@ pm_status pm_file_open(const char *path, pm_file **file, pm_error *error) {
     struct stat found;
     bool is_folder = stat(path, &found) == 0 && S_ISDIR(found.st_mode);
     pm_status status = is_folder ? read_folder(model, path, error) : read_file(model, path, error);
-    if (status == PM_OK) status = pm_model_finish(model, path, error);
+    if (status == PM_OK) status = pm_model_finish(model, error);
     if (status == PM_OK)
         *file = model;
     else

@@ -83,3 +83,10 @@ void pm_shard_renumber(pm_path *path, const pm_shard_name *name, unsigned number
     for (size_t at = DIGITS; at-- > 0; number /= 10)
         path->text[name->number_at + at] = (char)('0' + number % 10);
 }
+
+void pm_shard_range(pm_path *path, const pm_shard_name *name, unsigned *first, unsigned *last) {
+    pm_shard_renumber(path, name, 0);
+    *first = pm_path_exists(path->text) ? 0 : 1;
+    pm_shard_renumber(path, name, name->count);
+    *last = *first == 0 && !pm_path_exists(path->text) ? name->count - 1 : name->count;
+}

@@ -29,5 +29,8 @@ typedef struct pm_shard_name {
 bool pm_shard_name_parse(const char *path, pm_shard_name *name);
 /* Changes `path`, which `name` was parsed from, to that of another shard. */
 void pm_shard_renumber(pm_path *path, const pm_shard_name *name, unsigned number);
+/* The numbers of the series' first and last shard. Some publishers count from 0, and then may or
+ * may not reach the count in the name. It leaves `path` renumbered. */
+void pm_shard_range(pm_path *path, const pm_shard_name *name, unsigned *first, unsigned *last);
 
 #endif

@@ -2,6 +2,8 @@
 
 #include "core/numbers.h"
 #include "files/json_text.h"
+#include "files/overlaps.h"
+#include "files/paths.h"
 #include "files/shown.h"
 #include "files/sniff.h"
 
@@ -62,6 +64,7 @@ static pm_status read_place(reader *in, json_object *entry, pm_tensor *tensor) {
     if (!read_counts(pm_json_member(entry, "data_offsets", json_type_array), range, 2) ||
         range[0] > range[1] || range[1] > SIZE_MAX / 4)
         return refuse_entry(in, tensor, "has no valid data_offsets");
+    tensor->offset = range[0];
     tensor->data.size = range[1] - range[0];
     /* A short file is reported once its whole size is known. */
     in->needed_size = pm_max(in->needed_size, in->data_start + range[1]);
@@ -92,7 +95,19 @@ static pm_status read_dtype(const reader *in, json_object *entry, pm_tensor *ten
                             tensor->format);
 }
 
+static pm_status read_metadata(const reader *in, json_object *metadata, pm_file *file) {
+    if (!metadata) return PM_OK;
+    json_object_iter member;
+    json_object_object_foreachC(metadata, member) {
+        bool is_text = json_object_is_type(member.val, json_type_string);
+        PM_TRY(pm_model_add_metadata(file, member.key,
+                                     is_text ? json_object_get_string(member.val) : "", in->error));
+    }
+    return PM_OK;
+}
+
 static pm_status read_entries(reader *in, json_object *root, pm_file *file) {
+    size_t first = file->tensor_count;
     json_object_iter member;
     json_object_object_foreachC(root, member) {
         if (strcmp(member.key, "__metadata__") == 0) continue;
@@ -105,7 +120,10 @@ static pm_status read_entries(reader *in, json_object *root, pm_file *file) {
     }
     if (in->needed_size > in->mapping->size)
         return PM_FAIL_INCOMPLETE(in->mapping, "tensor data", in->needed_size, in->error);
-    return PM_OK;
+    const pm_tensor **order;
+    PM_TRY(pm_order_by_offset(file, first, &order, in->error));
+    free(order);
+    return read_metadata(in, pm_json_member(root, "__metadata__", json_type_object), file);
 }
 
 pm_status pm_safetensors_read(pm_file *file, const pm_mapping *mapping, pm_error *error) {
@@ -132,6 +150,39 @@ pm_status pm_safetensors_add(pm_file *file, const char *path, pm_error *error) {
     pm_mapping mapping;
     PM_TRY(pm_model_map(file, path, &mapping, error));
     return pm_safetensors_read(file, &mapping, error);
+}
+
+/* A shard that is missing or damaged does not keep the one that was asked for from opening. */
+static pm_status add_names(pm_file *file, const char *path, pm_error *error) {
+    size_t first = file->tensor_count;
+    pm_mapping mapping;
+    pm_status status = pm_mapping_open(path, &mapping, NULL);
+    if (status == PM_OK) {
+        status = pm_safetensors_read(file, &mapping, NULL);
+        pm_mapping_close(&mapping);
+    }
+    for (size_t i = first; i < file->tensor_count; i++) {
+        file->tensors[i].elsewhere = true;
+        file->tensors[i].path = "";
+        file->tensors[i].data = (pm_bytes){0};
+    }
+    file->lacks_shards |= status != PM_OK;
+    return status == PM_ERROR_HOST_MEMORY ? PM_FAIL_MEMORY(error) : PM_OK;
+}
+
+pm_status pm_safetensors_read_alone(pm_file *file, const pm_mapping *mapping, pm_error *error) {
+    PM_TRY(pm_safetensors_read(file, mapping, error));
+    pm_path path;
+    pm_shard_name shard;
+    if (!pm_shard_name_parse(mapping->path, &shard) || shard.count > PM_MOST_SHARDS) return PM_OK;
+    PM_TRY(pm_path_inside("", mapping->path, &path, error));
+    unsigned first, last;
+    pm_shard_range(&path, &shard, &first, &last);
+    for (unsigned number = first; number <= last; number++) {
+        pm_shard_renumber(&path, &shard, number);
+        if (number != shard.number) PM_TRY(add_names(file, path.text, error));
+    }
+    return PM_OK;
 }
 
 static int compare_naturally(const void *a, const void *b) {

@@ -49,6 +49,43 @@ static void arguments_are_checked(void **state) {
     assert_null(desc.format);
 }
 
+/* Two matrices of one row of nvfp4, with every code 1.0 and a block scale of 2. */
+static pm_file *open_scaled_experts(void) {
+    static const char header[] =
+        "{\"weight\":{\"dtype\":\"U32\",\"shape\":[2,1,2],\"data_offsets\":[0,16]},"
+        "\"scales\":{\"dtype\":\"U8\",\"shape\":[2,1,1],\"data_offsets\":[16,18]},"
+        "\"weight_scale_2\":{\"dtype\":\"F32\",\"shape\":[2],\"data_offsets\":[18,26]}}";
+    char folder[] = "/tmp/packmul-test-XXXXXX", path[64];
+    assert_non_null(mkdtemp(folder));
+    snprintf(path, sizeof path, "%s/model", folder);
+    FILE *stream = fopen(path, "wb");
+    assert_non_null(stream);
+    fwrite(&(uint64_t){sizeof header - 1}, 8, 1, stream);
+    fputs(header, stream);
+    for (int i = 0; i < 18; i++) fputc(i < 16 ? 0x22 : 0x40, stream);
+    fwrite((float[]){0.25f, 3}, sizeof(float), 2, stream);
+    assert_int_equal(fclose(stream), 0);
+    pm_file *file;
+    assert_int_equal(pm_file_open(path, &file, NULL), PM_OK);
+    assert_int_equal(unlink(path) | rmdir(folder), 0);
+    return file;
+}
+
+static void a_source_comes_with_its_side_scales_or_not_at_all(void **state) {
+    (void)state;
+    pm_file *file = open_scaled_experts();
+    pm_weight_desc desc = PM_INIT(pm_weight_desc);
+    pm_weight_desc old = {.struct_size = offsetof(pm_weight_desc, matrix_scales)};
+    pm_source source = PM_INIT(pm_source);
+    assert_int_equal(pm_file_source(file, 0, &old, &source, NULL), PM_ERROR_UNSUPPORTED);
+    assert_null(source.data);
+    assert_int_equal(pm_file_source(file, 0, &desc, &source, NULL), PM_OK);
+    float values[32];
+    assert_int_equal(pm_dequantize(&desc, &source, 0, 2, values, NULL), PM_OK);
+    for (int i = 0; i < 32; i++) assert_true(values[i] == (i < 16 ? 0.5f : 6));
+    pm_file_release(file);
+}
+
 static void the_closest_name_comes_first(void **state) {
     static const char *const cases[][2] = {
         {"model.mxfp8.wieght", "model.mxfp8.weight"},
@@ -133,6 +170,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         cmocka_unit_test(failures_clear_the_handle),
         cmocka_unit_test(arguments_are_checked),
+        cmocka_unit_test(a_source_comes_with_its_side_scales_or_not_at_all),
         cmocka_unit_test(the_closest_name_comes_first),
         cmocka_unit_test(messages_escape_names),
         cmocka_unit_test(long_names_keep_their_end),

@@ -88,13 +88,14 @@ def test_gaps_and_any_order(path):
 
 def test_tensors_that_are_no_weights_spoil_no_others(path):
     others = {
-        "does not know GGUF type 77": entry(b"future", kind=77),
-        "i32 is not a format": entry(b"ids", kind=Type.I32),
+        "does not know GGUF type 77": entry(b"future", kind=77, offset=32),
+        "f8_e4m3 is not a format": entry(b"bytes", shape=(16, 2), kind=43, offset=64),
+        "i32 is not a format": entry(b"ids", kind=Type.I32, offset=96),
         "it is empty": entry(b"empty", shape=(4, 2, 0)),
-        "it is a scalar": entry(b"scalar", shape=()),
+        "it is a scalar": entry(b"scalar", shape=(), offset=128),
     }
     values = np.arange(8, dtype="<f4").reshape(2, 4)
-    path.write_bytes(raw_gguf([*others.values(), entry()], data=values.tobytes()))
+    path.write_bytes(raw_gguf([*others.values(), entry()], data=values.tobytes() * 5))
     assert_holds(path, "w", values, path.parent)
     for cause, tensor in zip(others, tensors_of(path).values(), strict=False):
         assert cause in tensor["problem"]
@@ -159,6 +160,11 @@ DAMAGED = {
     "the offset 4,": raw_gguf([entry(offset=4)]),
     f"the offset {2**64 - 32},": raw_gguf([entry(offset=2**64 - 32)]),
     "two tensors named 'w'": raw_gguf([entry(), entry(offset=32)]),
+    "'w' takes 64 bytes from offset 0, so it overlaps 'v' at offset 32": raw_gguf(
+        [entry(shape=(4, 4)), entry(b"v", offset=32)]
+    ),
+    "overlaps 'w' at offset 0": raw_gguf([entry(shape=(4, 4)), entry(b"first rows")]),
+    "overlaps 'future'": raw_gguf([entry(shape=(4, 4)), entry(b"future", kind=77, offset=32)]),
 }
 
 
@@ -170,10 +176,41 @@ def test_damage_is_named(path, cause):
     assert cause in message
 
 
+def q2_0_model(block_bytes, block_length, order, gap=b""):
+    """Type 42 has 18 bytes for 64 weights in ggml, and other sizes in its forks."""
+    blocks = np.random.default_rng(2).bytes(64 * 512 // block_length * block_bytes)
+    tensors = {b"up": ((512, 64), 42, blocks), b"norm": ((512,), 0, bytes(2048))}
+    tensors[b"down"] = tensors[b"up"]
+    entries, data = [], b""
+    for name in order:
+        shape, kind, content = tensors[name]
+        entries.append(entry(name, shape, kind, len(data)))
+        data += content + gap
+    return raw_gguf(entries, data=data)
+
+
+@pytest.mark.parametrize("order", [(b"up", b"down", b"norm"), (b"norm", b"down", b"up")])
+def test_a_fork_that_gives_a_type_another_layout(path, order):
+    for block, cause in {(34, 128): "so it overlaps", (10, 32): "its data goes on"}.items():
+        path.write_bytes(q2_0_model(*block, order))
+        message = fails("inspect", path)
+        assert "another layout for q2_0" in message
+        assert cause in message
+    path.write_bytes(q2_0_model(18, 64, order, gap=bytes(1024)))
+    assert tensors_of(path)["up"]["problem"] is None
+
+
 def test_the_limits_themselves_are_allowed(path):
     pairs = [nested(8), pair(b"k" * 65535, 0, b"1")]
     path.write_bytes(raw_gguf([entry(b"n" * 1024, shape=(1,) * 8)], pairs))
     assert tensors_of(path)["n" * 1024]["problem"] is None
+
+
+def test_the_limit_on_side_scales(path):
+    weight = entry(b"w.weight", (1, 1, 2**24 + 1), Type.F16, offset=32)
+    path.write_bytes(raw_gguf([entry(b"w.scale", (1,)), weight]))
+    os.truncate(path, 2**26)
+    assert "limit of 16777216 matrices with side scales" in fails("inspect", path)
 
 
 def peak_memory(model):

@@ -96,6 +96,48 @@ def test_affine_settings_are_never_guessed(model, change, cause):
     assert tensors["model.mxfp4.weight"]["problem"] is None
 
 
+EIGHT_BITS = {"bits": 8, "group_size": 32}  # The same shapes as the model's 4 bits in groups of 64.
+LAYERS = [
+    *(f"text.layers.{block}.{name}" for block in (1, 11) for name in ("mlp.gate", "mlp.up")),
+    *("text.embed", "text.lm_head"),
+]
+GATE, UP, _, _, EMBED, HEAD = LAYERS
+# Entries of config.json, and the layers that they leave in doubt.
+ENTRIES = {
+    "its own name": ({GATE: EIGHT_BITS}, []),
+    "another prefix": ({"model.text.layers.1.mlp.gate": EIGHT_BITS}, [GATE]),
+    "another prefix and no number": ({"lm_head": EIGHT_BITS}, [HEAD]),
+    "another last word": ({"text.layers.1.mlp.router": EIGHT_BITS}, [GATE, UP]),
+    "another last word and no number": ({"head": EIGHT_BITS}, [EMBED, HEAD]),
+    "both names": ({GATE: EIGHT_BITS, "layers.1.mlp.gate": EIGHT_BITS}, []),
+    "a block that was dropped": ({"text.layers.12.mlp.gate": EIGHT_BITS}, []),
+    "shapes that would differ": ({"layers.1.mlp.gate": {"bits": 8, "group_size": 64}}, []),
+    "the model's settings": ({"layers.1.mlp.gate": {"bits": 4, "group_size": 64}}, []),
+    "nested": ({"overrides": {GATE: EIGHT_BITS}}, [GATE]),
+    "false": ({GATE: False}, [GATE]),
+    "an unknown setting": ({GATE: {**EIGHT_BITS, "hadamard": True}}, [GATE]),
+}
+
+
+@pytest.mark.parametrize("case", ENTRIES)
+def test_a_format_in_doubt_is_not_guessed(tmp_path, case):
+    entries, in_doubt = ENTRIES[case]
+    half = np.ones((2, 1), np.float16)
+    parts = {"weight": np.ones((2, 8), np.uint32), "scales": half, "biases": half}
+    tensors = {f"{layer}.{leaf}": array for layer in LAYERS for leaf, array in parts.items()}
+    save_file(tensors, tmp_path / "model.safetensors")
+    settings = {"bits": 4, "group_size": 64, **entries}
+    (tmp_path / "config.json").write_text(json.dumps({"quantization": settings}))
+    listed = tensors_of(tmp_path)
+    for layer in LAYERS:
+        tensor = listed[f"{layer}.weight"]
+        if layer in in_doubt:
+            assert "config.json" in tensor["problem"]
+        else:
+            layout = "8_g32" if layer in entries else "4_g64"
+            assert (tensor["format"], tensor["problem"]) == (f"mlx_affine{layout}_f16", None)
+
+
 BAD_CONFIGS = {
     "ends too early": CONFIG[:100].encode(),
     "invalid JSON in line 4": CONFIG.replace('"bits":', "bits:").encode(),
@@ -123,7 +165,7 @@ BAD_PARTS = {
     "does not match that of its .scales": {"scales": HALVES[0], "biases": HALVES[0]},
     "one shape and one float type": {"scales": HALVES, "biases": HALVES.astype(np.float32)},
     "not laid out as": {"scales": np.ones((2, 3, 3), np.uint8)},
-    "global scale of its own": {"scales": BYTES, "global_scale": np.float32([1, 2])},
+    "has 3 numbers": {"scales": BYTES, "global_scale": np.float32([1, 2, 3])},
     ".global_scale is 0": {"scales": BYTES, "global_scale": np.float32([0, 0])},
 }
 

@@ -45,7 +45,7 @@ def entry(**changes):
 
 def test_one_file(tmp_path):
     save_file(VALUES, tmp_path / "any name.safetensors", {"format": "pt"})
-    (tmp_path / "config.json").write_text("not read, as nothing is quantized")
+    (tmp_path / "config.json").write_text("not needed, as nothing is quantized")
     assert_clean(tmp_path / "any name.safetensors", tmp_path)
     assert_clean(tmp_path, tmp_path)
     assert report("inspect", tmp_path)["kind"] == "safetensors"
@@ -101,7 +101,11 @@ def test_an_index_stays_in_its_folder(tmp_path, file):
 def test_two_copies_in_one_folder(tmp_path):
     save_file(VALUES, tmp_path / "model.safetensors")
     save_file(VALUES, tmp_path / "model.fp16.safetensors")
-    assert "two tensors named 'a.weight'" in fails("inspect", tmp_path)
+    message = fails("inspect", tmp_path)
+    assert "two tensors named 'a.weight'" in message
+    assert "/model.safetensors'" in message
+    assert "/model.fp16.safetensors'" in message
+    assert_clean(tmp_path / "model.fp16.safetensors", tmp_path)
 
 
 @pytest.mark.parametrize("padding", ["", " ", "\0\0\0", "\n"])
@@ -147,6 +151,9 @@ DAMAGED = {
     "rank of tensor 'w' is 9": raw({"w": entry(shape=[1] * 9)}),
     "no valid data_offsets": raw({"w": entry(data_offsets=[8, 0])}),
     "do not match its shape": raw({"w": entry(shape=[2**62 + 2])}),
+    "'a' takes 8 bytes from offset 0, so it overlaps 'b' at offset 4": raw(
+        {"b": entry(data_offsets=[4, 12]), "a": entry()}, bytes(12)
+    ),
     "name of 1025 bytes": raw({"n" * 1025: entry()}),
 }
 

@@ -34,9 +34,12 @@ def seed_gguf(corpus: Path) -> None:
             writer.add_custom_alignment(64)
             writer.add_array("nested", [["a", "b"], ["c"]])
             writer.add_uint16("split.count", 1)
+        if kind % 5 == 0:
+            writer.add_array("general.tensor_extra.name", ["a.weight"])
+            writer.add_array("general.tensor_extra.a.weight.gain", ["a.weight"])
         block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
         writer.add_tensor("a.weight", np.ones((2, 1, block_bytes), np.uint8), raw_dtype=kind)
-        writer.add_tensor("a.bias", np.ones(2, np.float32))
+        writer.add_tensor("a.scale" if kind % 3 else "a.bias", np.ones(2, np.float32))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
         writer.write_tensors_to_file()
@@ -55,11 +58,21 @@ def seed_safetensors(corpus: Path) -> None:
             "scales": np.ones((2, 2), np.uint8),
             "global_scale": np.ones(1, np.float32),
         },
+        "experts": {
+            "weight": np.ones((2, 1, 2), np.uint32),
+            "scales": np.ones((2, 1, 1), np.uint8),
+            "weight_global_scale": np.arange(1, 3, dtype=np.float32),
+        },
+        "awq": {"qweight": codes.view(np.int32), "scales": half, "bias": half},
+        "a.0.own": {"weight": codes, "scales": half, "biases": half, "weight.x_scale": half},
     }
     settings = {"bits": 4, "group_size": 32, "mode": "affine", "own": {"bits": 2, "group_size": 32}}
+    settings |= {"b.0.own": {"bits": 2, "group_size": 64}, "quant_method": "awq"}
     config = json.dumps({"quantization": settings}).encode()
     for layer, parts in layers.items():
-        model = save({f"{layer}.{part}": array for part, array in parts.items()}, {"format": "mlx"})
+        model = save(
+            {f"{layer}.{part}": array for part, array in parts.items()}, {"a.0.own.layout": "mlx"}
+        )
         (corpus / layer).write_bytes(model + b"CONFIG" + config)
 
 

@@ -38,7 +38,7 @@ static void exercise_tensor(const pm_file *file, size_t index, pm_bytes input) {
 }
 
 void exercise_model(pm_file *file, pm_status status, pm_error *error, pm_bytes input) {
-    if (status == PM_OK) status = pm_model_finish(file, "input", error);
+    if (status == PM_OK) status = pm_model_finish(file, error);
     if (status == PM_OK) {
         for (size_t i = 0; i < pm_file_tensor_count(file); i++) exercise_tensor(file, i, input);
         size_t index;
