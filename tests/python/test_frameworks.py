@@ -130,6 +130,25 @@ def test_weights_from_mlx(cpu, dtype, options):
     assert np.array_equal(packmul.dequantize(weight.to(packmul.Context("cpu"))), expected)
 
 
+def test_mlx_experts_with_a_global_scale_each(cpu, tmp_path):
+    """This is how mlx-lm quantizes and saves them."""
+    experts = [mx.array(normal(20, 128) * size) for size in (0.01, 1, 30)]
+    largest = mx.stack([mx.abs(expert).max() for expert in experts])
+    options = [{"mode": "nvfp4", "global_scale": scale} for scale in largest]
+    parts = [mx.quantize(expert, **own) for expert, own in zip(experts, options, strict=True)]
+    expected = [
+        mx.dequantize(*part, **own, dtype=mx.float32)
+        for part, own in zip(parts, options, strict=True)
+    ]
+    codes, scales = (mx.stack(list(arrays)) for arrays in zip(*parts, strict=True))
+    tensors = {"up.weight": codes, "up.scales": scales, "up.global_scale": largest}
+    mx.save_safetensors(str(tmp_path / "model.safetensors"), tensors, {"format": "mlx"})
+    loaded = packmul.open(tmp_path, context=cpu)["up.weight"]
+    given = packmul.Weight.from_mlx(codes, scales, mode="nvfp4", global_scale=largest, context=cpu)
+    for weight in (loaded, given):
+        assert np.array_equal(packmul.dequantize(weight), mx.stack(expected))
+
+
 def test_wrong_options_for_mlx():
     arrays = mx.quantize(mx.array(normal(20, 128)), bits=8)
     with pytest.raises(ValueError, match="do not fit bits=4 and group_size=64"):

@@ -134,6 +134,18 @@ def test_state_dict():
         target.load_state_dict(state)
 
 
+def test_a_side_scale_is_a_part_of_the_state(cpu):
+    values, x = torch.randn(8, 32), torch.randn(3, 32)
+    make = packmul.Weight.from_blocks
+    scaled = Linear(make("f32", values, matrix_scales=0.25, context=cpu), precision="f32")
+    plain = Linear(make("f32", values, context=cpu), precision="f32")
+    other = copy.deepcopy(plain)
+    other.load_state_dict(safetensors.torch.load(safetensors.torch.save(scaled.state_dict())))
+    assert_close(other(x), x @ values.T * 0.25)
+    other.load_state_dict(plain.state_dict())
+    assert_close(other(x), x @ values.T)
+
+
 def test_a_float_checkpoint_is_quantized_as_it_loads():
     source, target = Tiny(1), Tiny(2)
     swap_linears(target)

@@ -57,6 +57,69 @@ def test_a_model_is_a_mapping(path, context):
         model["up.weight"]
 
 
+EXPERT_SCALES = np.float32([2**-10, -4, 0.5])
+
+
+def write_scaled_experts(path, **others):
+    """Returns what the experts mean. Powers of two keep that exact."""
+    blocks = gguf.quantize(normal(3, 8, 32), Type.Q8_0)
+    writer = gguf.GGUFWriter(path, "llama")
+    writer.add_tensor("experts.weight", blocks, raw_dtype=Type.Q8_0)
+    for leaf, array in {"scale": EXPERT_SCALES, **others}.items():
+        writer.add_tensor(f"experts.{leaf}", array)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return gguf.dequantize(blocks, Type.Q8_0) * EXPERT_SCALES[:, None, None]
+
+
+def test_side_scales_stay_with_their_weight(tmp_path, cpu, context):
+    values = write_scaled_experts(tmp_path / "model.gguf")
+    weight = packmul.open(tmp_path / "model.gguf", context=context)["experts.weight"]
+    assert np.array_equal(weight.matrix_scales, EXPERT_SCALES)
+    x, ids = normal(2, 32), np.int32([[2, 0], [1, 2]])
+    y = packmul.matmul(x, weight, experts=ids, precision="f32")
+    assert_close(y, np.einsum("nk,nsmk->nsm", x, values[ids].astype(np.float64)))
+    rebuilt = packmul.Weight.from_blocks(
+        "q8_0", *weight.to_blocks(), shape=weight.shape, matrix_scales=EXPERT_SCALES, context=cpu
+    )
+    moved = weight.to(packmul.Context("cpu"))
+    for each in (weight, rebuilt, moved, pickle.loads(pickle.dumps(weight))):
+        assert np.array_equal(packmul.dequantize(each), values)
+
+
+def test_the_shapes_of_matrix_scales(cpu):
+    values = normal(2, 3, 4, 8)
+    make = partial(packmul.Weight.from_blocks, "f32", values, context=cpu)
+    assert make().matrix_scales is None
+    for scales in (2, np.arange(6.0).reshape(2, 3)):
+        expected = values * np.float32(scales)[..., None, None]
+        assert np.array_equal(packmul.dequantize(make(matrix_scales=scales)), expected)
+    with pytest.raises(ValueError, match=r"the shape of the stack, \(2, 3\)"):
+        make(matrix_scales=np.ones((3, 2)))
+    with pytest.raises(ValueError, match="the scale of matrix 0 is nan"):
+        make(matrix_scales=np.nan)
+
+
+def test_a_weight_with_an_unknown_sibling_is_not_loaded(tmp_path):
+    write_scaled_experts(tmp_path / "model.gguf", rotation=normal(32))
+    model = packmul.open(tmp_path / "model.gguf")
+    assert "experts.weight" not in model
+    with pytest.raises(KeyError, match=r"'experts\.rotation' belongs to it"):
+        model["experts.weight"]
+
+
+@pytest.mark.parametrize("kept", [0.5, 1])
+def test_a_file_that_is_written_to_while_it_is_open(tmp_path, cpu, kept):
+    path = tmp_path / "model.gguf"
+    write_scaled_experts(path)
+    model = packmul.open(path, context=cpu)
+    path.write_bytes(bytes(int(path.stat().st_size * kept)))
+    with pytest.raises(packmul.BadFileError, match="has changed since the model was opened"):
+        model["experts.weight"]
+
+
 def test_wrong_files_and_names(path, tmp_path):
     with pytest.raises(FileNotFoundError, match="absent.gguf"):
         packmul.open(tmp_path / "absent.gguf")

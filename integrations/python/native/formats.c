@@ -4,8 +4,13 @@
 int description_parse(PyObject *tuple, void *target) {
     pm_weight_desc *desc = target;
     *desc = (pm_weight_desc)PM_INIT(pm_weight_desc);
-    return PyArg_ParseTuple(tuple, "sKKKd", &desc->format, &desc->count, &desc->m, &desc->k,
-                            &desc->global_scale);
+    const char *scales;
+    Py_ssize_t size;
+    if (!PyArg_ParseTuple(tuple, "sKKKdy#", &desc->format, &desc->count, &desc->m, &desc->k,
+                          &desc->global_scale, &scales, &size))
+        return 0;
+    if (size > 0) desc->matrix_scales = (const void *)scales;
+    return 1;
 }
 
 pm_target arrays_as_target(const source_arrays *arrays) {

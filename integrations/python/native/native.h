@@ -64,7 +64,8 @@ extern PyMethodDef gate_functions[], call_functions[], context_functions[], file
     format_functions[], weight_functions[], buffer_functions[], product_functions[],
     tuning_functions[], dlpack_functions[];
 
-/* These parse for "O&" too. A description is (format, count, m, k, global_scale). */
+/* These parse for "O&" too. A description is (format, count, m, k, global_scale,
+ * matrix_scales), of which the last is bytes that hold `count` floats or none. */
 int description_parse(PyObject *tuple, void *target);
 
 /* A weight's data, scales and offsets, from three contiguous buffers. */

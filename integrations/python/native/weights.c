@@ -35,8 +35,10 @@ FUNCTION(describe_weight) {
     if (!CALL(&call, pm_weight_describe(weight.pointer, &desc, &call.error)) ||
         !CALL(&call, pm_weight_size(context.pointer, &desc, &bytes, &call.error)))
         return NULL;
-    return Py_BuildValue("(sKKKd)K", desc.format, desc.count, desc.m, desc.k, desc.global_scale,
-                         bytes);
+    const char *scales = desc.matrix_scales ? (const char *)desc.matrix_scales : "";
+    size_t size = desc.matrix_scales ? desc.count * sizeof(float) : 0;
+    return Py_BuildValue("(sKKKdy#)K", desc.format, desc.count, desc.m, desc.k, desc.global_scale,
+                         scales, (Py_ssize_t)size, bytes);
 }
 
 FUNCTION(write_weight) {

@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
+from packmul import _host
 from packmul._arguments import Shape, shape_of, size
 from packmul._library import native
 
@@ -55,6 +56,7 @@ class Description(NamedTuple):
     m: int
     k: int
     global_scale: float
+    matrix_scales: bytes  # float32, one for each matrix; or empty
 
     @property
     def rows(self) -> int:
@@ -65,14 +67,28 @@ class Description(NamedTuple):
         return data, scales, offsets
 
 
+def _scale_bytes(scales: Any, stack: Shape) -> bytes:
+    values = _host.dense(_host.floats(scales, "matrix_scales"), _host.FLOAT32)
+    if values.size != 1 and values.shape not in (stack, (math.prod(stack),)):
+        raise ValueError(
+            f"matrix_scales has the shape {values.shape}; it must be one number, or have the "
+            f"shape of the stack, {stack}"
+        )
+    return np.broadcast_to(values.ravel(), math.prod(stack)).tobytes()
+
+
 def describe(
-    format: str | int, shape: Iterable[int], global_scale: float | None = None
+    format: str | int,
+    shape: Iterable[int],
+    global_scale: float | None = None,
+    matrix_scales: Any = None,
 ) -> tuple[Description, Shape]:
     """Checks a weight's format and shape."""
     shape = shape_of(shape, 1)
     *stack, m, k = (1, 1, *shape)
     matrices = size(math.prod(stack), "the number of matrices")
     name = format_info(format).name
-    description = Description(name, matrices, m, k, float(global_scale or 0))
+    scales = b"" if matrix_scales is None else _scale_bytes(matrix_scales, shape[:-2])
+    description = Description(name, matrices, m, k, float(global_scale or 0), scales)
     native.source_sizes(description)
     return description, shape

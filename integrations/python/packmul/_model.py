@@ -112,6 +112,7 @@ class Model(Mapping[str, Weight]):
 def open(path: str | os.PathLike[str], *, context: Context | None = None) -> Model:
     """Opens a GGUF file, a safetensors file or index, or a folder such as MLX's.
 
-    Only the headers are read. The files must not shrink while the model is open.
+    Only the headers and side scales are read. If a file is written to while the model is open,
+    loading a weight from it raises BadFileError.
     """
     return Model(path, context=context)

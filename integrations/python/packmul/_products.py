@@ -124,7 +124,7 @@ def matmul(
     """
     require_weight(weight, "weight")
     context = weight._context
-    _format, matrices, m, k, _scale = weight._description
+    matrices, m, k = weight._description[1:4]
     if recording is not None:
         require_recording(recording, context)
     if gate is not None:

@@ -1,13 +1,16 @@
 """Finds a weight's format and shape from the arrays of GGUF, MLX and ExecuTorch."""
 
+from typing import Any
+
 from packmul._arguments import Shape
 from packmul._formats import describe, format_info
-from packmul._host import BFLOAT16, FLOAT16, FLOAT32, Host
+from packmul._host import BFLOAT16, FLOAT16, FLOAT32, Host, dense, view
 from packmul._library import native
 
 _SCALE_TYPES = {FLOAT32: "f32", FLOAT16: "f16", BFLOAT16: "bf16"}
 # Each mode's default group size and bits, as in mx.quantize.
 _MLX_MODES = {"affine": (64, 4), "mxfp4": (32, 4), "nvfp4": (16, 4), "mxfp8": (32, 8)}
+_NVFP4_LARGEST = 448 * 6  # The global scale that changes nothing.
 _EXECUTORCH_FORMATS = {
     "_weight_int8pack_mm": "et_int8",
     "linear_q8csw": "et_int8",
@@ -65,6 +68,19 @@ def mlx(
             f"group_size={group_size}; pass those that they were quantized with"
         )
     return name, (*data.shape[:-1], k)
+
+
+def mlx_global_scales(given: Any, mode: str) -> tuple[float | None, Host | None]:
+    """MLX's global_scale, as a weight's global_scale or else as its matrix_scales."""
+    if given is None:
+        return None, None
+    values = view(given, "global_scale")
+    values = dense(values, FLOAT32) if values.dtype == BFLOAT16 else values
+    if values.size == 1:
+        return float(values.item()), None
+    if mode != "nvfp4":
+        raise ValueError(f"mode is {mode!r}, but only nvfp4 has a global_scale")
+    return None, dense(values, FLOAT32) / _NVFP4_LARGEST
 
 
 def executorch(operator: str, data: Host, scales: Host, k: int | None) -> tuple[str, Shape]:

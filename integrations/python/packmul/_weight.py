@@ -3,6 +3,9 @@
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
+import numpy as np
+from numpy.typing import NDArray
+
 from packmul import _host, _sources
 from packmul._arguments import Shape
 from packmul._context import Context, resolve
@@ -44,6 +47,7 @@ class Weight:
         *,
         shape: Iterable[int] | None = None,
         global_scale: float | None = None,
+        matrix_scales: Any = None,
         context: Context | None = None,
     ) -> "Weight":
         """Packs a weight from its format's own bytes, which are not needed afterwards.
@@ -53,6 +57,8 @@ class Weight:
             data, scales, offsets: Arrays of any type, or bytes. A GGUF format has `data` alone.
             shape: (..., m, k). It may be left out if the last axis of `data` is one row's.
             global_scale: Of the whole tensor, for "mlx_nvfp4".
+            matrix_scales: What multiplies each matrix, in any format: one number, or an array in
+                the shape of the stack. A GGUF file has them in the tensor NAME.scale.
         """
         given = {"data": data, "scales": scales, "offsets": offsets}
         blocks, scales, offsets = (
@@ -60,7 +66,7 @@ class Weight:
         )
         if shape is None:
             shape = _sources.shape_of_blocks(format, blocks)
-        description, shape = describe(format, shape, global_scale)
+        description, shape = describe(format, shape, global_scale, matrix_scales)
         context = resolve(context)
         handle = native.create_weight(context._handle, description, (blocks, scales, offsets))
         return adopt(context, handle, shape)
@@ -74,15 +80,26 @@ class Weight:
         group_size: int | None = None,
         bits: int | None = None,
         mode: str = "affine",
-        global_scale: float | None = None,
+        global_scale: Any = None,
         context: Context | None = None,
     ) -> "Weight":
-        """Packs the results of `mx.quantize`, given the same options as that was."""
+        """Packs the results of `mx.quantize`, given the same options as that was.
+
+        For a stack of experts, `global_scale` may be an array with a number for each.
+        """
         w, scales = _host.view(w, "w"), _host.view(scales, "scales")
         biases = None if biases is None else _host.view(biases, "biases")
         format, shape = _sources.mlx(w, scales, biases, mode, group_size, bits)
+        shared, own = _sources.mlx_global_scales(global_scale, mode)
         return Weight.from_blocks(
-            format, w, scales, biases, shape=shape, global_scale=global_scale, context=context
+            format,
+            w,
+            scales,
+            biases,
+            shape=shape,
+            global_scale=shared,
+            matrix_scales=own,
+            context=context,
         )
 
     @staticmethod
@@ -139,11 +156,20 @@ class Weight:
         return self._description.global_scale or None
 
     @property
+    def matrix_scales(self) -> NDArray[np.float32] | None:
+        """What multiplies each matrix besides its blocks, in the shape of the stack."""
+        scales = self._description.matrix_scales
+        return np.frombuffer(scales, np.float32).reshape(self._shape[:-2]) if scales else None
+
+    @property
     def context(self) -> Context:
         return self._context
 
     def to_blocks(self) -> Blocks:
-        """The inverse of `from_blocks`, as flat arrays of bytes."""
+        """The inverse of `from_blocks`, as flat arrays of bytes.
+
+        They give the same values only with the weight's `global_scale` and `matrix_scales`.
+        """
         data, scales, offsets = arrays = self._description.new_arrays()
         native.export_weight(self._handle, self._description.rows, arrays)
         return Blocks(data, scales if scales.size else None, offsets if offsets.size else None)
@@ -152,7 +178,14 @@ class Weight:
         """The same weight on another context."""
         if context is self._context:
             return self
-        return _rebuild(self.format, self._shape, self.global_scale, self.to_blocks(), context)
+        return _rebuild(
+            self.format,
+            self._shape,
+            self.global_scale,
+            self.to_blocks(),
+            context,
+            self.matrix_scales,
+        )
 
     def __repr__(self) -> str:
         return f"<packmul.Weight {self.format} {self._shape} on {self._context.device.id}>"
@@ -164,7 +197,8 @@ class Weight:
         return self
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[object, ...]]:
-        return _rebuild, (self.format, self._shape, self.global_scale, tuple(self.to_blocks()))
+        blocks, scales = tuple(self.to_blocks()), self.matrix_scales
+        return _rebuild, (self.format, self._shape, self.global_scale, blocks, None, scales)
 
 
 def _rebuild(
@@ -173,10 +207,16 @@ def _rebuild(
     global_scale: float | None,
     blocks: tuple[Bytes, Bytes | None, Bytes | None],
     context: Context | None = None,
+    matrix_scales: NDArray[np.float32] | None = None,
 ) -> Weight:
     """Pickles refer to this function by name."""
     return Weight.from_blocks(
-        format, *blocks, shape=shape, global_scale=global_scale, context=context
+        format,
+        *blocks,
+        shape=shape,
+        global_scale=global_scale,
+        matrix_scales=matrix_scales,
+        context=context,
     )
 
 

@@ -45,6 +45,8 @@ def to_state(weight: packmul.Weight, prefix: str) -> dict[str, torch.Tensor]:
     state["shape"] = torch.tensor(weight.shape)
     if weight.global_scale:
         state["global_scale"] = torch.tensor(weight.global_scale, dtype=torch.float64)
+    if weight.matrix_scales is not None:
+        state["matrix_scales"] = torch.tensor(weight.matrix_scales)
     return {prefix + name: tensor for name, tensor in state.items()}
 
 
@@ -56,6 +58,7 @@ def _from_state(state: dict[str, torch.Tensor], context: packmul.Context) -> pac
         state.get("offsets"),
         shape=state["shape"].tolist(),
         global_scale=float(state.get("global_scale", 0)),
+        matrix_scales=state.get("matrix_scales"),
         context=context,
     )
 
@@ -70,7 +73,7 @@ class PackedWeight(torch.nn.Module):
     """
 
     _REQUIRED = ("format", "shape", "data")
-    _OPTIONAL = ("scales", "offsets", "global_scale")
+    _OPTIONAL = ("scales", "offsets", "global_scale", "matrix_scales")
     _sample: torch.Tensor
 
     def __init__(self, packed: packmul.Weight, dtype: torch.dtype = torch.float32) -> None:
