@@ -2,7 +2,8 @@
 
 JOBS ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN 2>/dev/null || echo 2)
 PREFIX ?= /usr/local
-PACKMUL_TOOLS ?= $(CURDIR)/.tools
+ARCHS ?= .
+PACKMUL_TOOLS ?= $(or $(XDG_CACHE_HOME),$(HOME)/.cache)/packmul-tools
 export JOBS CMAKE_ARGS PACKMUL_TOOLS
 export CMAKE_GENERATOR ?= Ninja
 
@@ -13,7 +14,7 @@ build = cmake -S . -B $(1) --log-level=WARNING -DPACKMUL_TOOLS="$(PACKMUL_TOOLS)
 strict = -DPACKMUL_WERROR=ON -DPACKMUL_TESTS=ON
 sanitized = -DPACKMUL_SANITIZE=ON -DCMAKE_BUILD_TYPE=Debug -DPACKMUL_TEST_RELEASE="$(CURDIR)/build/strict"
 
-.PHONY: all demo test lint format install clean help
+.PHONY: all demo test test-archs lint format install clean help
 .NOTPARALLEL:
 
 all: ## build the command, the libraries and the llama.cpp plug-in into build/
@@ -41,6 +42,12 @@ test: ## lint, then run the tests under ASan and UBSan (CTEST_ARGS='-L core' pic
 	@ctest --test-dir build/sanitize -j $(JOBS) --output-on-failure --no-tests=error $(CTEST_ARGS)
 endif
 
+test-archs: ## run every model of llama.cpp's test-llama-archs with the plug-in (ARCHS=regex picks some)
+	@scripts/setup test
+	@$(call build,build/strict,$(strict),packmul_products lavapipe_specializer)
+	. build/strict/test-env.sh && PACKMUL_TEST_ARCHITECTURES='$(ARCHS)' \
+	    pytest -rs -p no:cacheprovider tests/plugin/test_architectures.py
+
 lint: ## build a release with warnings as errors, and run the formatters' checks and the linters
 	@scripts/setup lint
 	@$(call build,build/strict,$(strict))
@@ -53,8 +60,8 @@ format: ## rewrite C and Python in the project's style
 install: all ## install into PREFIX (default /usr/local)
 	cmake --install build --prefix "$(PREFIX)"
 
-clean: ## remove build/; the installed tools in .tools/ stay
+clean: ## remove build/; the installed tools in PACKMUL_TOOLS stay
 	rm -rf build
 
 help: ## show this list
-	@sed -n 's/^\([a-z]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-8s %s\n", $$1, $$2}'
+	@sed -n 's/^\([a-z]*\):.*## /\1|/p' Makefile | awk -F'|' '{printf "make %-11s %s\n", $$1, $$2}'

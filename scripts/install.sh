@@ -46,9 +46,11 @@ install_wanted() {
 }
 
 # A folder's stamp is written last and names the folder, whose files hold absolute paths. So an
-# interrupted installation, a changed pin and a moved checkout all lead to a fresh one.
-is_current() { [[ -f $1/.installed && $(<"$1/.installed") == "$*" ]]; }
-mark_current() { echo "$*" >"$1/.installed"; }
+# interrupted installation, a changed pin and a moved folder all lead to a fresh one. A link to the
+# folder does not.
+stamp_of() { echo "$(cd -P "$1" && pwd)" "${@:2}"; }
+is_current() { [[ -f $1/.installed && $(<"$1/.installed") == "$(stamp_of "$@")" ]]; }
+mark_current() { stamp_of "$@" >"$1/.installed"; }
 
 # python_venv FOLDER REQUIREMENTS: makes a virtual environment from a requirements file's text.
 python_venv() {
