@@ -9,6 +9,7 @@ int check_command(int argc, char **argv);
 int bench_command(int argc, char **argv);
 int tune_command(int argc, char **argv);
 int explain_command(int argc, char **argv);
+int exec_command(int argc, char **argv);
 int plugin_path_command(int argc, char **argv);
 
 #endif

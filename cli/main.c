@@ -16,6 +16,7 @@ static const struct {
     {"bench", "Time products, alone or against ggml", bench_command},
     {"tune", "Find and save the fastest routes for a model", tune_command},
     {"explain", "Show how the route for a product is chosen", explain_command},
+    {"exec", "Run a llama.cpp program with the plug-in", exec_command},
     {"plugin-path", "Print where the llama.cpp plug-in is", plugin_path_command},
 };
 

@@ -1,9 +1,10 @@
+#include "plugin_path.h"
+
 #include "commands.h"
 #include "report.h"
 #include "shared.h"
 
 #include <errno.h>
-#include <limits.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -25,7 +26,7 @@ static bool find_own_folder(char folder[PATH_MAX]) {
     return true;
 }
 
-static int find_plugin(char path[PATH_MAX]) {
+int plugin_path_find(char path[PATH_MAX]) {
     char folder[PATH_MAX], candidate[2 * PATH_MAX];
     if (!find_own_folder(folder))
         return FAIL("cannot tell where this program is: %s", strerror(errno));
@@ -54,7 +55,7 @@ int plugin_path_command(int argc, char **argv) {
     if (!options_parse(&command, argc, argv, &status)) return status;
 
     char path[PATH_MAX];
-    TRY(find_plugin(path));
+    TRY(plugin_path_find(path));
     if (shared.json) {
         json_writer json = {.stream = stdout};
         json_begin_object(&json, NULL);

@@ -12,7 +12,8 @@ set(release_on_the_gpu products/test_hard.c plan/test_invariance.c)
 # These start first, so that the cores finish together.
 set(longest_tests python/test_install.py metal/test_suite.py
                   cli/test_check.py products/test_properties.c cpu/test_foreign.py cli/test_gpt2.py
-                  plugin/test_llama.py products/test_hard.c:gpu cli/test_bench.py
+                  plugin/test_architectures.py plugin/test_llama.py
+                  products/test_hard.c:gpu cli/test_bench.py
                   vulkan/test_amd_spills.c)
 
 set(environment ${PROJECT_BINARY_DIR}/test-env.sh)
@@ -104,6 +105,13 @@ file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)
 if(fuzz_sources)
   add_library(fuzz_targets OBJECT ${fuzz_sources})
   target_link_libraries(fuzz_targets PRIVATE test_base)
+endif()
+
+# The plug-in's tests build these themselves, and they are here for the same reason.
+if(PACKMUL_VULKAN_INCLUDE AND EXISTS ${PACKMUL_TOOLS}/llama.cpp/include/llama.h)
+  add_library(plugin_test_programs OBJECT plugin/logits.c plugin/twin_card.c)
+  target_include_directories(plugin_test_programs SYSTEM PRIVATE ${PACKMUL_VULKAN_INCLUDE}
+                             ${PACKMUL_TOOLS}/llama.cpp/include)
 endif()
 
 include(metal/emulator.cmake)

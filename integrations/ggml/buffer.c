@@ -18,12 +18,12 @@ static void *get_base(gg_buffer *buffer) { return ours(buffer)->base; }
 
 /* Packing a model's matrix as it arrives saves reading it back at its first product. */
 static bool is_packed_on_arrival(gg_buffer *buffer, const gg_tensor *tensor, size_t size) {
-    return fields_of(buffer)->usage == GG_USAGE_WEIGHTS && size == ggml.tensor_bytes(tensor) &&
+    return fields_of(buffer)->usage == GG_USAGE_WEIGHTS && size == ggml.nbytes(tensor) &&
            is_whole_weight(tensor) && can_pack_in_place(ours(buffer)->device, tensor);
 }
 
-static void write_tensor(gg_buffer *buffer, gg_tensor *tensor, const void *data, size_t offset,
-                         size_t size) {
+static void set_tensor(gg_buffer *buffer, gg_tensor *tensor, const void *data, size_t offset,
+                       size_t size) {
     storage *self = ours(buffer);
     if (!device_enter(self->device)) return;
     pm_error error;
@@ -41,8 +41,8 @@ static void fill_range(storage *self, range place, uint8_t value) {
     device_leave(self->device);
 }
 
-static void fill_tensor(gg_buffer *buffer, gg_tensor *tensor, uint8_t value, size_t offset,
-                        size_t size) {
+static void memset_tensor(gg_buffer *buffer, gg_tensor *tensor, uint8_t value, size_t offset,
+                          size_t size) {
     fill_range(ours(buffer), part_of(tensor, offset, size), value);
 }
 
@@ -51,8 +51,8 @@ static void clear_buffer(gg_buffer *buffer, uint8_t value) {
     fill_range(self, (range){self->base, self->base + fields_of(buffer)->size}, value);
 }
 
-static void read_tensor(gg_buffer *buffer, const gg_tensor *tensor, void *data, size_t offset,
-                        size_t size) {
+static void get_tensor(gg_buffer *buffer, const gg_tensor *tensor, void *data, size_t offset,
+                       size_t size) {
     storage *self = ours(buffer);
     if (!device_enter(self->device)) return;
     pm_error error;
@@ -64,24 +64,24 @@ static void read_tensor(gg_buffer *buffer, const gg_tensor *tensor, void *data, 
 }
 
 static gg_buffer *wrap_storage(gg_buffer_type *type, storage *self, size_t size) {
-    typedef gg_buffer *version_2(gg_buffer_type *, gg_buffer_calls_2, void *, size_t);
-    typedef gg_buffer *version_3(gg_buffer_type *, gg_buffer_calls_3, void *, size_t);
-    gg_buffer_calls_3 calls = {.older = {.free = free_buffer,
-                                         .base = get_base,
-                                         .fill = fill_tensor,
-                                         .write = write_tensor,
-                                         .read = read_tensor,
-                                         .clear = clear_buffer}};
-    if (ggml.interface_version == 2)
-        return ((version_2 *)ggml.new_buffer)(type, calls.older, self, size);
-    return ((version_3 *)ggml.new_buffer)(type, calls, self, size);
+    typedef gg_buffer *version_2(gg_buffer_type *, gg_buffer_i_2, void *, size_t);
+    typedef gg_buffer *version_3(gg_buffer_type *, gg_buffer_i_3, void *, size_t);
+    gg_buffer_i_3 calls = {.older = {.free_buffer = free_buffer,
+                                     .get_base = get_base,
+                                     .memset_tensor = memset_tensor,
+                                     .set_tensor = set_tensor,
+                                     .get_tensor = get_tensor,
+                                     .clear = clear_buffer}};
+    if (!ggml.has_set_tensor_n)
+        return ((version_2 *)ggml.buffer_init)(type, calls.older, self, size);
+    return ((version_3 *)ggml.buffer_init)(type, calls, self, size);
 }
 
 static device *device_of(gg_buffer_type *type) {
     return (device *)((char *)type - offsetof(device, buffer_type));
 }
 
-static gg_buffer *allocate(gg_buffer_type *type, size_t size) {
+static gg_buffer *alloc_buffer(gg_buffer_type *type, size_t size) {
     device *own = device_of(type);
     if (!device_enter(own)) return NULL;
     storage *created = NULL;
@@ -102,7 +102,7 @@ static size_t get_alignment(gg_buffer_type *type) {
 }
 
 /* Kernels take a tensor's address, so a buffer must be one allocation. */
-static size_t get_largest_buffer(gg_buffer_type *type) {
+static size_t get_max_size(gg_buffer_type *type) {
     device *own = device_of(type);
     if (!device_enter(own)) return SIZE_MAX;
     size_t largest = own->limits.allocation;
@@ -110,22 +110,22 @@ static size_t get_largest_buffer(gg_buffer_type *type) {
     return largest;
 }
 
-static size_t get_room_for(gg_buffer_type *type, const gg_tensor *tensor) {
+static size_t get_alloc_size(gg_buffer_type *type, const gg_tensor *tensor) {
     device *own = device_of(type);
-    if (!is_whole_weight(tensor) || !device_enter(own)) return ggml.tensor_bytes(tensor);
-    size_t room = storage_room_for(own, tensor);
+    if (!is_whole_weight(tensor) || !device_enter(own)) return ggml.nbytes(tensor);
+    size_t room = storage_alloc_size(own, tensor);
     device_leave(own);
     return room;
 }
 
 #define BUFFER_TYPE_OF(self)                                                                       \
     {                                                                                              \
-        .name = get_name, .allocate = allocate, .alignment = get_alignment,                        \
-        .largest_buffer = get_largest_buffer, .room_for = get_room_for, .device = &(self)->theirs  \
+        .get_name = get_name, .alloc_buffer = alloc_buffer, .get_alignment = get_alignment,        \
+        .get_max_size = get_max_size, .get_alloc_size = get_alloc_size, .device = &(self)->theirs  \
     }
 
 void buffer_type_describe(device *self) {
-    if (ggml.interface_version == 2)
+    if (!ggml.has_alloc_buffer_n)
         self->buffer_type.version_2 = (gg_buffer_type_2)BUFFER_TYPE_OF(self);
     else
         self->buffer_type.version_3 = (gg_buffer_type_3)BUFFER_TYPE_OF(self);

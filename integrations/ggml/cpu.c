@@ -23,15 +23,32 @@ static void run_on_ggmls_team(void *unused, size_t count, void (*task)(void *, s
 #define SET_TEAM_SIZE(threads) ((void)(threads))
 #endif
 
-/* Products of what ggml holds itself, such as a KV cache, stay with ggml. A quantized leaf with no
- * buffer yet is a test's. */
-static bool supports(device *own, const gg_tensor *node) {
+/* A quantized matrix outside our buffers is packed anew for every graph. That lets ggml's own tests
+ * reach our kernels, but would crawl with a model's weights, as behind ggml-rpc-server. */
+static bool is_worth_a_copy(const gg_tensor *weight) {
+    enum { MOST_BYTES = 1 << 20 };
+    const gg_buffer *buffer = owner_of(weight)->buffer;
+    const gg_buffer_fields *home = buffer ? fields_of(buffer) : NULL;
+    bool is_a_models = home && (home->usage == GG_USAGE_WEIGHTS || home->size == 0 ||
+                                !ggml.buft_is_host(home->buft));
+    return is_quantized(weight) && !is_a_models && ggml.nbytes(weight) <= MOST_BYTES;
+}
+
+/* Products of what ggml holds itself, such as a KV cache or mapped weights, stay with ggml. */
+static bool has_kernel(device *own, const gg_tensor *node) {
     const gg_tensor *weight = node->src[0];
     if (is_product(node))
-        return (is_on(own, weight) || is_quantized(weight)) && product_is_supported(own, node);
+        return (is_on(own, weight) || is_worth_a_copy(weight)) && product_is_supported(own, node);
     /* llama.cpp asks before it places a weight, and an embedding is better left in its mapping. */
     return op_of(node) == OP_GET_ROWS && storage_of(own, weight) && gather_is_supported(node) &&
            weight->type != GG_F32;
+}
+
+/* llama.cpp turns flash attention and its other fused ops off unless they run on their layer's own
+ * device. Ops that read a matrix are still declined, so that it goes on to look for a buffer type
+ * that packs the matrix. */
+static bool must_accept(device *own, const gg_tensor *node) {
+    return own->has_layers && !is_product(node) && op_of(node) != OP_GET_ROWS;
 }
 
 /* Only the one after a product of the same x, such as up after gate, joins it. */
@@ -50,7 +67,7 @@ static bool joins(const product *group, size_t count, const gg_tensor *node) {
 static pm_status record_next(recorder *to, const gg_graph *graph, int *next, pm_error *error) {
     product group[MOST_SIDE_BY_SIDE];
     size_t count = 0;
-    for (; *next < graph->node_count; ++*next) {
+    for (; *next < graph->n_nodes; ++*next) {
         const gg_tensor *node = graph->nodes[*next];
         if (!has_work(node)) continue;
         if (count > 0 && !(is_product(node) && joins(group, count, node))) break;
@@ -66,15 +83,18 @@ static pm_status record_graph(stream *self, const gg_graph *graph, pm_error *err
     if (!self->recording) TRY(pm_recording_create(own->context, &self->recording, error));
     TRY(prepare_tensors(own, graph, error));
     recorder to = {.device = own, .recording = self->recording};
-    for (int next = 0; next < graph->node_count;) TRY(record_next(&to, graph, &next, error));
+    for (int next = 0; next < graph->n_nodes;) TRY(record_next(&to, graph, &next, error));
     return PM_OK;
 }
 
 /* The lock is free while it runs, so that several streams can compute at once. */
-static pm_status compute(stream *self, const gg_graph *graph, pm_error *error) {
+static pm_status compute(stream *self, const gg_graph *graph, int *next, pm_error *error) {
+    gg_graph part = nodes_with_kernels(self->device, graph, *next);
+    *next += part.n_nodes;
+    if (part.n_nodes == 0) return PM_OK;
     if (!device_enter(self->device)) return FAIL(error, PM_ERROR_NO_DEVICE, "it is not open");
     SET_TEAM_SIZE(self->threads);
-    pm_status status = record_graph(self, graph, error);
+    pm_status status = record_graph(self, &part, error);
     device_leave(self->device);
     if (status == PM_OK) status = pm_recording_submit(self->recording, error);
     if (status == PM_OK) status = pm_recording_wait(self->recording, NULL, error);
@@ -85,5 +105,6 @@ static pm_status compute(stream *self, const gg_graph *graph, pm_error *error) {
 
 const device_kind cpu_kind = {.parallel_for = PARALLEL_FOR,
                               .reads_host_memory = true,
-                              .supports = supports,
+                              .has_kernel = has_kernel,
+                              .must_accept = must_accept,
                               .compute = compute};

@@ -49,8 +49,10 @@ void device_leave(device *self) { pthread_mutex_unlock(&self->lock); }
 /* An idle device stays open, as llama.cpp makes and frees several models while it sizes one. But
  * only closing prints the profile, and only a new context gets over a failure. */
 void device_leave_for_good(device *self) {
-    if (--self->users == 0 && (self->failure.status != PM_OK || switch_is_on("PACKMUL_PROFILE")))
-        close_device(self);
+    if (--self->users == 0) {
+        self->is_in_meta_device = self->has_layers = false;
+        if (self->failure.status != PM_OK || switch_is_on("PACKMUL_PROFILE")) close_device(self);
+    }
     device_leave(self);
 }
 
@@ -62,11 +64,11 @@ static const char *get_description(gg_device *theirs) { return ours(theirs)->des
 
 static int get_type(gg_device *theirs) { return ours(theirs)->type; }
 
-static gg_buffer_type *get_buffer_type(gg_device *theirs) { return buffer_type_of(ours(theirs)); }
-
-static gg_buffer_type *get_cpu_buffer_type(gg_device *theirs) {
-    (void)theirs;
-    return ggml.cpu_buffer_type();
+/* The CPU device works in ggml's own buffers, so that no result has to be copied. Its packed
+ * buffers hold weights alone: see repack.c. */
+static gg_buffer_type *get_buffer_type(gg_device *theirs) {
+    device *self = ours(theirs);
+    return self->kind->reads_host_memory ? ggml.cpu_buffer_type() : buffer_type_of(self);
 }
 
 /* The CPU's memory is that of ggml's own CPU device, so it reports none. */
@@ -79,41 +81,67 @@ static void get_memory(gg_device *theirs, size_t *free_bytes, size_t *total_byte
     device_leave(self);
 }
 
-static void get_properties(gg_device *theirs, gg_device_properties *properties) {
+static void get_props(gg_device *theirs, gg_device_props *props) {
     device *self = ours(theirs);
-    get_memory(theirs, &properties->free_bytes, &properties->total_bytes);
-    properties->name = self->name;
-    properties->description = self->description;
-    properties->type = self->type;
+    get_memory(theirs, &props->memory_free, &props->memory_total);
+    props->name = self->name;
+    props->description = self->description;
+    props->type = self->type;
     /* llama.cpp passes over a device with the id of an earlier one. */
-    properties->bus_id = *self->bus_id && !self->is_repeated ? self->bus_id : NULL;
-    properties->is_asynchronous = properties->has_host_buffers = false;
-    properties->wraps_host_memory = properties->has_events = false;
-    if (ggml.asks_about_mappings) properties->loads_from_mappings = true;
+    props->device_id = *self->bus_id && !self->is_repeated ? self->bus_id : NULL;
+    props->async = props->host_buffer = props->buffer_from_host_ptr = props->events = false;
+    if (ggml.has_mmap_support) props->mmap_support = true;
+}
+
+static bool is_in_meta_buffer(const gg_tensor *tensor) {
+    return tensor->buffer && ggml.buft_is_meta(fields_of(tensor->buffer)->buft);
+}
+
+/* ggml's meta device does not tell its members that they are. But the scheduler asks about a
+ * graph's leaves before its nodes, and the loader asks about each weight, so we see its buffers in
+ * time. */
+static void watch_for_meta_device(device *self, const gg_tensor *node) {
+    bool is_seen = is_in_meta_buffer(node);
+    for (int i = 0; i < GG_SOURCES; i++) is_seen |= node->src[i] && is_in_meta_buffer(node->src[i]);
+    if (is_seen) self->is_in_meta_device = true;
+}
+
+static bool accepts(device *self, const gg_tensor *node) {
+    return is_passive(node) || self->kind->has_kernel(self, node) ||
+           (self->kind->must_accept(self, node) && fallback_supports(node));
+}
+
+/* The scheduler places a node that works in place without regard to whose memory it writes, and
+ * later nodes would miss a write from another device. So it must stay with its tensor. */
+static bool writes_a_result_of_the_cpu(device *self, const gg_tensor *node) {
+    const gg_tensor *owner = node->view_src;
+    return owner && !owner->buffer && !is_passive(node) && !accepts(self, owner);
 }
 
 static bool supports_op(gg_device *theirs, const gg_tensor *node) {
-    return is_passive(node) || ours(theirs)->kind->supports(ours(theirs), node);
+    device *self = ours(theirs);
+    watch_for_meta_device(self, node);
+    return accepts(self, node) && !writes_a_result_of_the_cpu(self, node);
 }
 
-static bool supports_buffer_type(gg_device *theirs, gg_buffer_type *type) {
+static bool supports_buft(gg_device *theirs, gg_buffer_type *type) {
     device *self = ours(theirs);
     return type == buffer_type_of(self) ||
-           (self->kind->reads_host_memory && ggml.is_host_memory(type));
+           (self->kind->reads_host_memory && ggml.buft_is_host(type));
 }
 
 void device_describe(device *self, const device_kind *kind, const pm_device_info *info,
-                     gg_registry *registry) {
-    *self = (device){.theirs = {.name = get_name,
-                                .description = get_description,
-                                .memory = get_memory,
-                                .type = get_type,
-                                .properties = get_properties,
-                                .start = stream_start,
-                                .buffer_type = get_buffer_type,
+                     gg_reg *registry) {
+    *self = (device){.theirs = {.get_name = get_name,
+                                .get_description = get_description,
+                                .get_memory = get_memory,
+                                .get_type = get_type,
+                                .get_props = get_props,
+                                .init_backend = stream_start,
+                                .get_buffer_type = get_buffer_type,
                                 .supports_op = supports_op,
-                                .supports_buffer_type = supports_buffer_type,
-                                .registry = registry,
+                                .supports_buft = supports_buft,
+                                .reg = registry,
                                 .context = self},
                      .kind = kind,
                      .type = info->kind == PM_DEVICE_CPU              ? GG_DEVICE_ACCELERATOR
@@ -121,8 +149,7 @@ void device_describe(device *self, const device_kind *kind, const pm_device_info
                                                                       : GG_DEVICE_GPU,
                      .total_bytes = info->memory_bytes,
                      .lock = PTHREAD_RECURSIVE_MUTEX_INITIALIZER_NP};
-    self->twin = self->theirs;
-    self->twin.buffer_type = get_cpu_buffer_type;
+    snprintf(self->bus_id, sizeof self->bus_id, "%s", info->bus_id);
     snprintf(self->id, sizeof self->id, "%s", info->id);
     snprintf(self->description, sizeof self->description, "%s", info->name);
     buffer_type_describe(self);

@@ -5,6 +5,9 @@
 #include "tensor.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
+
+enum { MOST_CARDS = 64 }; /* in one machine */
 
 typedef struct device device;
 typedef struct storage storage;
@@ -15,14 +18,20 @@ typedef struct stream {
     device *device;
     int threads;             /* as ggml sets them; 0 until it does */
     pm_recording *recording; /* the CPU's */
+    gg_backend *fallback;    /* ggml's CPU back end; NULL until a node needs it */
 } stream;
 
 /* How the CPU and a GPU differ. */
 typedef struct device_kind {
     pm_parallel_for_fn parallel_for; /* or NULL */
     bool reads_host_memory;
-    bool (*supports)(device *, const gg_tensor *node); /* of a node that is not passive */
-    pm_status (*compute)(stream *, const gg_graph *, pm_error *);
+    /* Both are asked about nodes that are not passive. A node that has no kernel is declined,
+     * unless it must be accepted all the same; it then goes to fallback.c. */
+    bool (*has_kernel)(device *, const gg_tensor *node);
+    bool (*must_accept)(device *, const gg_tensor *node);
+    /* Computes the nodes from `*next` up to the first that needs the fallback, which may be that
+     * very one, and moves `*next` there. */
+    pm_status (*compute)(stream *, const gg_graph *, int *next, pm_error *);
     void (*optimize)(gg_backend *, gg_graph *); /* or NULL */
 
     /* The rest is NULL for the CPU. All are called with the lock held. */
@@ -38,7 +47,6 @@ typedef struct device_kind {
 
 struct device {
     gg_device theirs;
-    gg_device twin; /* the same with ggml's CPU buffers: see stream.c */
     union {
         gg_buffer_type_2 version_2;
         gg_buffer_type_3 version_3;
@@ -49,6 +57,11 @@ struct device {
     char bus_id[16];  /* empty if it is unknown */
     bool is_repeated; /* an earlier device is on the same card */
     uint64_t total_bytes;
+    const char *replaced; /* the name of the back end that had this card, or NULL */
+    /* Whether a model is split over it by `-sm tensor`, and whether llama.cpp has put layers on it
+     * although it is the CPU. Both last until the last user has gone. */
+    atomic_bool is_in_meta_device, has_layers;
+    atomic_bool has_reported; /* its line on stderr */
 
     /* Guards all that follows, and the device's storage. Its holder may take it again. */
     pthread_mutex_t lock;
@@ -56,6 +69,7 @@ struct device {
     pm_device_limits limits;
     size_t users; /* buffers and streams */
     uint64_t allocated_bytes;
+    size_t packed_count; /* of weights, in all of its buffers */
     /* ggml's reads and writes return no status. If one fails, all graphs fail with its error until
      * the last user has gone. */
     pm_error failure;
@@ -65,7 +79,7 @@ struct device {
 extern const device_kind cpu_kind, gpu_kind;
 
 void device_describe(device *self, const device_kind *kind, const pm_device_info *info,
-                     gg_registry *registry);
+                     gg_reg *registry);
 
 /* Locks the device, and opens it if it is closed. If that fails, it is logged and nothing is held.
  */
@@ -86,7 +100,7 @@ static inline gg_buffer_type *buffer_type_of(device *self) {
 /* Whether the tensor is in a buffer of this device. llama.cpp asks with an empty one, too. */
 static inline bool is_on(device *self, const gg_tensor *tensor) {
     const gg_buffer *buffer = owner_of(tensor)->buffer;
-    return buffer && fields_of(buffer)->type == buffer_type_of(self);
+    return buffer && fields_of(buffer)->buft == buffer_type_of(self);
 }
 
 /* buffer.c */
@@ -96,7 +110,27 @@ void buffer_type_describe(device *self);
 gg_backend *stream_start(gg_device *theirs, const char *parameters);
 void stream_set_threads(gg_backend *theirs, int threads);
 
-/* rivals.c. Takes other back ends off the cards of these devices. */
-void unload_rivals(device *devices, size_t count);
+/* fallback.c */
+/* Whether no kernel of ours can compute this node, with its tensors where they now are. */
+bool needs_fallback(device *own, const gg_tensor *node);
+/* The nodes from `first` up to the next that needs the fallback. There may be none. */
+gg_graph nodes_with_kernels(device *own, const gg_graph *graph, int first);
+bool fallback_supports(const gg_tensor *node);
+pm_status fallback_compute(stream *self, const gg_tensor *node, pm_error *error);
+
+/* repack.c. Lists the CPU device's buffer type among those that llama.cpp repacks weights into. */
+void offer_for_repacking(device *own);
+
+/* rivals.c. Takes the cards of these devices from other back ends. `are_named` is false if they are
+ * all the cards that the user has left visible. */
+void replace_rivals(device *devices, size_t count, bool are_named);
+
+/* visible.c. A card's place in the user's list of visible ones: 0 if there is no list, and HIDDEN
+ * if it is not in it. */
+enum { HIDDEN = -1 };
+int visible_position(const pm_device_info *card);
+
+/* registry.c. Whether ggml_backend_init() has been called. */
+bool plugin_was_loaded(void);
 
 #endif

@@ -4,11 +4,11 @@
 
 host ggml;
 
-#define SUPPORTED_VERSIONS "0.12 to 0.21, and 1.0"
+#define SUPPORTED_VERSIONS "0.12 to 1.0"
 
 /* A host that was itself opened with dlopen, as by Python, keeps its symbols out of the global
  * scope. Those of the caller's library and of its dependencies can still be had by its handle. */
-static void *open_library_of(const void *address) {
+void *host_open_library_of(const void *address) {
     Dl_info place;
     return dladdr(address, &place) ? dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
 }
@@ -37,7 +37,7 @@ static pm_status check_version(void *library, pm_error *error) {
     char *rest;
     long major = strtol(version(), &rest, 10);
     long minor = *rest == '.' ? strtol(rest + 1, NULL, 10) : -1;
-    if (!(major == 0 && minor >= 12 && minor <= 21) && !(major == 1 && minor == 0))
+    if (!(major == 0 && minor >= 12) && !(major == 1 && minor == 0))
         return FAIL(error, PM_ERROR_UNSUPPORTED,
                     "this program has ggml %.40s, and the plug-in supports " SUPPORTED_VERSIONS,
                     version());
@@ -45,12 +45,47 @@ static pm_status check_version(void *library, pm_error *error) {
         return FAIL(error, PM_ERROR_UNSUPPORTED,
                     "this ggml was built with other limits: a tensor takes %zu bytes, not %d",
                     tensor_overhead(), GG_TENSOR_OVERHEAD);
-    ggml.interface_version = major == 0 ? 2 : 3;
-    ggml.asks_about_mappings = major > 0 || minor >= 20;
+    ggml.has_mmap_support = major > 0 || minor >= 20;
     return PM_OK;
 }
 
-/* ggml has no count of its ops and checks no bounds, but GLU is the last in all these versions. */
+static size_t buffer_table_bytes(void) {
+    return ggml.has_set_tensor_n ? sizeof(gg_buffer_i_3) : sizeof(gg_buffer_i_2);
+}
+
+/* llama.cpp changes its ggml between releases, so the version does not settle the tables. Two new
+ * functions tell which of them have grown. Then ggml is asked for the field that follows each
+ * table, in a mock object whose every word holds its own offset, and the answer must be our offset.
+ */
+static pm_status check_tables(void *library, pm_error *error) {
+    gg_unused found;
+    ggml.has_alloc_buffer_n = host_look_up(library, "ggml_backend_buft_alloc_buffer_n", &found);
+    ggml.has_set_tensor_n = host_look_up(library, "ggml_backend_tensor_set_n", &found);
+    const struct {
+        const char *table, *getter;
+        size_t offset;
+    } checks[] = {
+        {"ggml_backend_buffer_type_i", "ggml_backend_buft_get_device",
+         ggml.has_alloc_buffer_n ? offsetof(gg_buffer_type_3, device)
+                                 : offsetof(gg_buffer_type_2, device)},
+        {"ggml_backend_buffer_i", "ggml_backend_buffer_get_type", buffer_table_bytes()},
+        {"ggml_backend_i", "ggml_backend_get_device", offsetof(gg_backend, device)},
+        {"ggml_backend_device_i", "ggml_backend_dev_backend_reg", offsetof(gg_device, reg)}};
+    uintptr_t mock[128];
+    for (size_t i = 0; i < COUNT(mock); i++) mock[i] = i * sizeof *mock;
+    for (size_t i = 0; i < COUNT(checks); i++) {
+        void *(*getter)(void *);
+        TRY(require(library, checks[i].getter, (void *)&getter, error));
+        if ((uintptr_t)getter(mock) != checks[i].offset)
+            return FAIL(error, PM_ERROR_UNSUPPORTED,
+                        "this ggml's %s has another length than in the versions that the plug-in "
+                        "knows",
+                        checks[i].table);
+    }
+    return PM_OK;
+}
+
+/* ggml has no count of its ops and checks no bounds, but all that we know come before GLU. */
 static pm_status learn_ops(void *library, pm_error *error) {
 #define AS_NAME(name) #name,
     static const char *const names[OP_COUNT] = {"", KNOWN_OPS(AS_NAME)};
@@ -75,24 +110,42 @@ static void learn_formats(void) {
 }
 
 static pm_status attach(void *library, pm_error *error) {
+    static gg_unused attached; /* a function that tells one ggml from another */
+    gg_unused own;
+    host_look_up(library, "ggml_version", (void *)&own);
+    if (attached)
+        return attached == own ? PM_OK
+                               : FAIL(error, PM_ERROR_UNSUPPORTED,
+                                      "it already serves another ggml in this process");
     TRY(check_version(library, error));
-    TRY(require(library, "ggml_log_internal", (void *)&ggml.log, error));
-    TRY(require(library, "ggml_op_desc", (void *)&ggml.describe_op, error));
-    TRY(require(library, "ggml_nbytes", (void *)&ggml.tensor_bytes, error));
-    TRY(require(library, "ggml_type_size", (void *)&ggml.type_size, error));
-    TRY(require(library, "ggml_blck_size", (void *)&ggml.block_length, error));
-    TRY(require(library, "ggml_backend_buffer_init", (void *)&ggml.new_buffer, error));
-    TRY(require(library, "ggml_backend_cpu_buffer_type", (void *)&ggml.cpu_buffer_type, error));
-    TRY(require(library, "ggml_backend_buft_is_host", (void *)&ggml.is_host_memory, error));
-    if (host_look_up(library, "ggml_backend_reg_get", (void *)&ggml.registry_at) &&
-        host_look_up(library, "ggml_backend_unload", (void *)&ggml.unload))
-        host_look_up(library, "ggml_backend_reg_count", (void *)&ggml.registry_count);
+    TRY(check_tables(library, error));
+    const struct {
+        const char *name;
+        void *function;
+    } needed[] = {{"ggml_log_internal", (void *)&ggml.log},
+                  {"ggml_op_desc", (void *)&ggml.op_desc},
+                  {"ggml_nbytes", (void *)&ggml.nbytes},
+                  {"ggml_type_size", (void *)&ggml.type_size},
+                  {"ggml_blck_size", (void *)&ggml.blck_size},
+                  {"ggml_backend_buffer_init", (void *)&ggml.buffer_init},
+                  {"ggml_backend_cpu_buffer_type", (void *)&ggml.cpu_buffer_type},
+                  {"ggml_backend_buft_is_host", (void *)&ggml.buft_is_host},
+                  {"ggml_backend_buft_is_meta", (void *)&ggml.buft_is_meta},
+                  {"ggml_backend_dev_count", (void *)&ggml.dev_count},
+                  {"ggml_backend_dev_get", (void *)&ggml.dev_get},
+                  {"ggml_backend_dev_by_type", (void *)&ggml.dev_by_type},
+                  {"ggml_backend_device_register", (void *)&ggml.device_register},
+                  {"ggml_backend_unload", (void *)&ggml.unload}};
+    for (size_t i = 0; i < COUNT(needed); i++)
+        TRY(require(library, needed[i].name, needed[i].function, error));
     learn_formats();
-    return learn_ops(library, error);
+    TRY(learn_ops(library, error));
+    attached = own;
+    return PM_OK;
 }
 
 pm_status host_attach(const void *caller, pm_error *error) {
-    void *library = open_library_of(caller);
+    void *library = host_open_library_of(caller);
     pm_status status = attach(library, error);
     if (library) dlclose(library);
     return status;
@@ -101,14 +154,18 @@ pm_status host_attach(const void *caller, pm_error *error) {
 void host_log(void *unused, pm_log_level level, const char *message) {
     static const int levels[] = {[PM_LOG_ERROR] = GG_LOG_ERROR,
                                  [PM_LOG_WARNING] = GG_LOG_WARNING,
-                                 [PM_LOG_INFO] = GG_LOG_INFO};
+                                 [PM_LOG_INFO] = GG_LOG_DEBUG};
     (void)unused;
-    /* The debugging lines, one for each product, would drown llama.cpp's own. */
+    /* Our notes are for those who ask llama.cpp for all of its log. The debugging lines, one for
+     * each product, would drown even that. */
     if (level != PM_LOG_DEBUG) ggml.log(levels[level], "packmul: %s\n", message);
 }
 
+void *host_proc_address(gg_device *theirs, const char *name) {
+    gg_reg *reg = theirs->reg;
+    return reg && reg->get_proc_address ? reg->get_proc_address(reg, name) : NULL;
+}
+
 gg_buffer_fields *fields_of(const gg_buffer *buffer) {
-    size_t table =
-        ggml.interface_version == 2 ? sizeof(gg_buffer_calls_2) : sizeof(gg_buffer_calls_3);
-    return (gg_buffer_fields *)((const char *)buffer + table);
+    return (gg_buffer_fields *)((const char *)buffer + buffer_table_bytes());
 }

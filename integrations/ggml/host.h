@@ -11,7 +11,7 @@
     X(NONE) X(VIEW) X(RESHAPE) X(PERMUTE) X(TRANSPOSE) X(MUL_MAT) X(MUL_MAT_ID) \
     X(GET_ROWS) X(SET_ROWS) X(DUP) X(CPY) X(CONT) X(ADD) X(SUB) X(MUL) X(DIV) X(SCALE) X(CLAMP) \
     X(UNARY) X(GLU) X(NORM) X(RMS_NORM) X(SUM_ROWS) X(SOFT_MAX) X(ROPE) X(ARGSORT) \
-    X(FLASH_ATTN_EXT)
+    X(FLASH_ATTN_EXT) X(GATED_DELTA_NET) X(OPT_STEP_ADAMW)
 #define AS_ENUMERATOR(name) OP_##name,
 typedef enum op { OP_UNKNOWN, KNOWN_OPS(AS_ENUMERATOR) OP_COUNT } op;
 /* clang-format on */
@@ -19,38 +19,48 @@ typedef enum op { OP_UNKNOWN, KNOWN_OPS(AS_ENUMERATOR) OP_COUNT } op;
 enum { MOST_GGML_OPS = 256, MOST_GGML_TYPES = 64 };
 
 typedef struct host {
-    int interface_version;
-    bool asks_about_mappings; /* gg_device_properties.loads_from_mappings */
+    /* Whether buffer types, and buffers, have the longer tables of version 3 of the interface. */
+    bool has_alloc_buffer_n, has_set_tensor_n;
+    bool has_mmap_support; /* in gg_device_props */
     op ops[MOST_GGML_OPS];
-    const char
-        *formats[MOST_GGML_TYPES]; /* the library's names for types; NULL where it has none */
+    /* The library's names for ggml's types; NULL where it has none. */
+    const char *formats[MOST_GGML_TYPES];
 
+    /* ggml's functions, without the prefix ggml_ or ggml_backend_. */
     void (*log)(int level, const char *format, ...);
-    const char *(*describe_op)(const gg_tensor *); /* for UNARY and GLU, the function's name */
-    size_t (*tensor_bytes)(const gg_tensor *);
+    const char *(*op_desc)(const gg_tensor *); /* for UNARY and GLU, the function's name */
+    size_t (*nbytes)(const gg_tensor *);
     size_t (*type_size)(int type); /* of a block */
-    int64_t (*block_length)(int type);
-    gg_unused new_buffer; /* its type depends on the interface's version */
+    int64_t (*blck_size)(int type);
+    gg_unused buffer_init; /* its type depends on has_set_tensor_n */
     gg_buffer_type *(*cpu_buffer_type)(void);
-    bool (*is_host_memory)(gg_buffer_type *);
-
-    /* NULL in a program that has ggml's base library alone. */
-    size_t (*registry_count)(void);
-    gg_registry *(*registry_at)(size_t index);
-    void (*unload)(gg_registry *);
+    bool (*buft_is_host)(gg_buffer_type *);
+    bool (*buft_is_meta)(gg_buffer_type *);
+    size_t (*dev_count)(void);
+    gg_device *(*dev_get)(size_t index);
+    gg_device *(*dev_by_type)(int type);
+    void (*device_register)(gg_device *);
+    void (*unload)(gg_reg *);
 } host;
 
 /* Constant once host_attach() has succeeded. */
 extern host ggml;
 
-/* `caller` is an address in the code that loads us. Fails for a ggml that is not supported. */
+/* `caller` is an address in the code that loads us. Fails for a ggml that is not supported, and for
+ * any but the first of several in one process. */
 pm_status host_attach(const void *caller, pm_error *error);
+
+/* A handle for dlsym, which the caller closes, on the library that holds this address; or NULL. */
+void *host_open_library_of(const void *address);
 
 /* In a library, or else among the global symbols. `function` points to a pointer to a function. */
 bool host_look_up(void *library, const char *name, void *function);
 
 /* A pm_log_fn that writes to ggml's log. */
 void host_log(void *unused, pm_log_level level, const char *message);
+
+/* One of the optional functions of a device's registry, or NULL. */
+void *host_proc_address(gg_device *theirs, const char *name);
 
 gg_buffer_fields *fields_of(const gg_buffer *buffer);
 

@@ -10,9 +10,10 @@ bool fits_a_view(const gg_tensor *tensor) {
     return has_dense_rows(tensor) && tensor->ne[0] <= INT32_MAX && row_count(tensor) <= INT32_MAX;
 }
 
+/* A GPU would be sent a weight from elsewhere, and would pack it, for every graph. */
 static bool can_be_packed(device *own, const gg_tensor *weight) {
     bool is_elsewhere = owner_of(weight)->buffer && !is_on(own, weight);
-    return is_whole_weight(weight) && !is_elsewhere;
+    return is_whole_weight(weight) && (!is_elsewhere || own->kind->reads_host_memory);
 }
 
 bool product_is_supported(device *own, const gg_tensor *node) {
@@ -45,11 +46,18 @@ static bool may_be_packed(const gg_tensor *node) {
     return is_product(node) || (op_of(node) == OP_GET_ROWS && gather_is_supported(node));
 }
 
+static const packed_parts *parts_of(device *own, const gg_tensor *tensor) {
+    const storage *home = storage_of(own, tensor);
+    return home && is_contiguous(tensor) ? storage_find(home, tensor) : NULL;
+}
+
 bool reads_packed(device *own, const gg_tensor *node) {
-    if (!may_be_packed(node)) return false;
-    const storage *home = storage_of(own, node->src[0]);
-    return must_be_packed(node) ||
-           (home && is_contiguous(node->src[0]) && storage_find(home, node->src[0]));
+    return may_be_packed(node) && (must_be_packed(node) || parts_of(own, node->src[0]));
+}
+
+uint64_t second_part_row(device *own, const gg_tensor *node) {
+    const packed_parts *packed = parts_of(own, node->src[0]);
+    return packed && packed->count > 1 ? packed->parts[1].first_row : 0;
 }
 
 /* The i-th tensor that a node uses as ggml lays it out, or NULL. It is the node itself at -1. */
@@ -59,7 +67,7 @@ static const gg_tensor *plain_operand(device *own, const gg_tensor *node, int i)
 }
 
 static bool is_used_plain(device *own, const gg_graph *graph, const gg_tensor *weight) {
-    for (int n = 0; n < graph->node_count; n++) {
+    for (int n = 0; n < graph->n_nodes; n++) {
         for (int i = -1; i < FIRST_PIN && has_work(graph->nodes[n]); i++) {
             const gg_tensor *tensor = plain_operand(own, graph->nodes[n], i);
             if (tensor && owner_of(tensor)->buffer == owner_of(weight)->buffer &&
@@ -91,10 +99,10 @@ static pm_status pack_weight(device *own, const gg_graph *graph, const gg_tensor
 }
 
 pm_status prepare_tensors(device *own, const gg_graph *graph, pm_error *error) {
-    for (int n = 0; n < graph->node_count; n++) {
+    for (int n = 0; n < graph->n_nodes; n++) {
         if (has_work(graph->nodes[n])) TRY(unpack_operands(own, graph->nodes[n], error));
     }
-    for (int n = 0; n < graph->node_count; n++) {
+    for (int n = 0; n < graph->n_nodes; n++) {
         const gg_tensor *node = graph->nodes[n];
         if (has_work(node) && must_be_packed(node))
             TRY(pack_weight(own, graph, node->src[0], error));
@@ -117,15 +125,26 @@ static void release_operands(operands *self) {
     for (size_t i = 0; i < self->copy_count; i++) pm_weight_release(self->copies[i]);
 }
 
-static pm_status weight_of(operands *self, const gg_tensor *tensor, const pm_weight **weight,
-                           pm_error *error) {
+/* All of the tensor's rows as one weight, which is a copy unless it is packed in one part. */
+static pm_status whole_weight_of(operands *self, const gg_tensor *tensor, const pm_weight **weight,
+                                 pm_error *error) {
     device *own = self->recorder->device;
-    const storage *home = storage_of(own, tensor);
-    *weight = home ? storage_find(home, tensor) : NULL;
-    if (*weight) return PM_OK;
+    const packed_parts *packed = parts_of(own, tensor);
+    if (packed && packed->count == 1) {
+        *weight = packed->parts->weight;
+        return PM_OK;
+    }
     TRY(storage_pack_copy(own, tensor, &self->copies[self->copy_count], error));
     *weight = self->copies[self->copy_count++];
     self->recorder->holds_copies = true;
+    return PM_OK;
+}
+
+static pm_status weight_of(operands *self, const gg_tensor *tensor, size_t part,
+                           const pm_weight **weight, pm_error *error) {
+    const packed_parts *packed = parts_of(self->recorder->device, tensor);
+    if (!packed) return whole_weight_of(self, tensor, weight, error);
+    *weight = packed->parts[part].weight;
     return PM_OK;
 }
 
@@ -147,8 +166,7 @@ static pm_status view_of(operands *self, const gg_tensor *tensor, pm_view *view,
         view->offset = (uint64_t)(tensor->data - home->base);
         return PM_OK;
     }
-    TRY(pm_buffer_wrap(own->context, tensor->data, ggml.tensor_bytes(tensor), &view->buffer,
-                       error));
+    TRY(pm_buffer_wrap(own->context, tensor->data, ggml.nbytes(tensor), &view->buffer, error));
     self->wrapped[self->wrapped_count++] = view->buffer;
     return PM_OK;
 }
@@ -163,7 +181,7 @@ static pm_status ids_of(operands *self, const gg_tensor *tensor, pm_indices *ids
 /* Since ggml 1.0 a node may say how far x can be rounded. Sums are f32 whatever it says. */
 static pm_precision precision_of(const gg_tensor *node) {
     enum { ROUNDING_OF_X = 3, TO_F32 = 10, TO_F16 = 20 };
-    int32_t least = node->parameters[ROUNDING_OF_X];
+    int32_t least = node->op_params[ROUNDING_OF_X];
     if (least == 0 || least > TO_F16) return PM_PRECISION_DEFAULT;
     return least == TO_F32 ? PM_PRECISION_F32 : PM_PRECISION_F16;
 }
@@ -183,23 +201,31 @@ static void put_tokens_in_rows(pm_view *view) {
         view->buffer, view->offset, view->batch_stride[0], {view->row_stride}, view->type};
 }
 
-static pm_status describe_product(operands *self, const product *from, pm_product *to,
+static void skip_columns(pm_view *view, uint64_t columns) {
+    if (view->buffer) view->offset += columns * (view->type == PM_F32 ? 4 : 2);
+}
+
+static pm_status describe_product(operands *self, const product *from, size_t part, pm_product *to,
                                   pm_error *error) {
     const gg_tensor *node = from->node, *weight = node->src[0];
     *to = (pm_product){.struct_size = sizeof *to, .precision = precision_of(node)};
     if (reads_packed(self->recorder->device, node)) {
-        TRY(weight_of(self, weight, &to->weight, error));
+        TRY(weight_of(self, weight, part, &to->weight, error));
     } else {
         TRY(view_of(self, weight, &to->unpacked, error));
         to->unpacked_k = (uint64_t)weight->ne[0];
         to->unpacked_m = (uint64_t)weight->ne[1];
     }
-    if (from->gate) TRY(weight_of(self, from->gate->src[0], &to->gate, error));
+    if (from->gate) TRY(weight_of(self, from->gate->src[0], part, &to->gate, error));
     gg_tensor y = result_of(from);
     TRY(view_of(self, node->src[1], &to->x, error));
     TRY(view_of(self, &y, &to->y, error));
     TRY(view_of(self, from->bias, &to->bias, error));
     TRY(view_of(self, from->residual, &to->residual, error));
+    uint64_t first_row = part > 0 ? second_part_row(self->recorder->device, node) : 0;
+    skip_columns(&to->y, first_row);
+    skip_columns(&to->bias, first_row);
+    skip_columns(&to->residual, first_row);
     if (op_of(node) == OP_MUL_MAT_ID) {
         to->batch[0] = (uint64_t)node->ne[1];
         to->n = (uint64_t)node->ne[2];
@@ -215,27 +241,39 @@ static pm_status describe_product(operands *self, const product *from, pm_produc
     return PM_OK;
 }
 
-pm_status record_products(recorder *self, const product *products, size_t count, pm_error *error) {
+static pm_status record_part(recorder *self, const product *products, size_t count, size_t part,
+                             pm_error *error) {
     operands made = {.recorder = self};
     pm_product described[MOST_SIDE_BY_SIDE];
     const pm_product *list[MOST_SIDE_BY_SIDE];
+    const gg_tensor *last_x = NULL;
+    size_t listed = 0;
     pm_status status = PM_OK;
-    for (size_t i = 0; i < count && status == PM_OK; i++) {
-        status = describe_product(&made, &products[i], &described[i], error);
-        list[i] = &described[i];
+    for (const product *each = products; each < products + count && status == PM_OK; each++) {
+        if (part > 0 && second_part_row(self->device, each->node) == 0) continue;
+        pm_product *to = &described[listed];
+        status = describe_product(&made, each, part, to, error);
         /* The library prepares x once only if it is in the same buffer. */
-        if (i > 0 && products[i].node->src[1] == products[i - 1].node->src[1])
-            described[i].x.buffer = described[i - 1].x.buffer;
+        if (listed > 0 && each->node->src[1] == last_x) to->x.buffer = to[-1].x.buffer;
+        last_x = each->node->src[1];
+        list[listed++] = to;
     }
-    if (status == PM_OK) status = pm_record_products(self->recording, list, count, error);
+    if (status == PM_OK && listed > 0)
+        status = pm_record_products(self->recording, list, listed, error);
     release_operands(&made);
     return status;
+}
+
+pm_status record_products(recorder *self, const product *products, size_t count, pm_error *error) {
+    for (size_t part = 0; part < MOST_PARTS; part++)
+        TRY(record_part(self, products, count, part, error));
+    return PM_OK;
 }
 
 pm_status record_gather(recorder *self, const gg_tensor *node, pm_error *error) {
     operands made = {.recorder = self};
     pm_gather gather = {.struct_size = sizeof gather, .n = (uint64_t)node->ne[1]};
-    pm_status status = weight_of(&made, node->src[0], &gather.weight, error);
+    pm_status status = whole_weight_of(&made, node->src[0], &gather.weight, error);
     if (status == PM_OK) status = ids_of(&made, node->src[1], &gather.ids, error);
     if (status == PM_OK) status = view_of(&made, node, &gather.y, error);
     if (status == PM_OK) status = pm_record_gather(self->recording, &gather, error);

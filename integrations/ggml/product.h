@@ -29,6 +29,8 @@ bool product_is_supported(device *own, const gg_tensor *node);
 bool gather_is_supported(const gg_tensor *node);
 /* Whether the node's first source is read in packed form. */
 bool reads_packed(device *own, const gg_tensor *node);
+/* The row at which the second part of a product's weight starts, or 0 if it has none. */
+uint64_t second_part_row(device *own, const gg_tensor *node);
 
 /* Puts each tensor of the graph in the form that it is read in. It comes before any recording,
  * because a change of form makes the device forget its recorded work. */

@@ -5,31 +5,44 @@ enum { MOST_DEVICES = 16 }; /* llama.cpp's own limit */
 
 static device devices[MOST_DEVICES];
 static size_t device_count;
+static bool are_named, was_loaded;
 
-static const char *get_name(gg_registry *self) {
+static const char *get_name(gg_reg *self) {
     (void)self;
     return "Packmul";
 }
 
-static size_t get_device_count(gg_registry *self) {
+static size_t get_device_count(gg_reg *self) {
     (void)self;
     return device_count;
 }
 
-static gg_device *get_device(gg_registry *self, size_t index) {
+static gg_device *get_device(gg_reg *self, size_t index) {
     (void)self;
     return index < device_count ? &devices[index].theirs : NULL;
 }
 
-static void *get_function(gg_registry *self, const char *name) {
-    (void)self;
-    return strcmp(name, "ggml_backend_set_n_threads") == 0 ? (void *)stream_set_threads : NULL;
+/* llama.cpp asks this only of the devices that it puts layers on. Whoever names the CPU device for
+ * that wants it to pack, as a GPU does, whatever --no-repack says. */
+static gg_buffer_type **get_extra_bufts(gg_device *theirs) {
+    static gg_buffer_type *packed[2];
+    device *self = theirs->context;
+    if (self->kind != &cpu_kind) return NULL;
+    self->has_layers = true;
+    packed[0] = buffer_type_of(self);
+    return packed;
 }
 
-static gg_registry registry = {.name = get_name,
-                               .device_count = get_device_count,
-                               .device = get_device,
-                               .function = get_function};
+static void *get_proc_address(gg_reg *self, const char *name) {
+    (void)self;
+    if (strcmp(name, GG_GET_EXTRA_BUFTS) == 0) return (void *)get_extra_bufts;
+    return strcmp(name, GG_SET_N_THREADS) == 0 ? (void *)stream_set_threads : NULL;
+}
+
+static gg_reg registry = {.get_name = get_name,
+                          .get_device_count = get_device_count,
+                          .get_device = get_device,
+                          .get_proc_address = get_proc_address};
 
 /* Why the plug-in cannot use a device, or NULL. */
 static const char *problem_of(const pm_device_info *info) {
@@ -59,15 +72,24 @@ static pm_device_info info_at(const pm_device_list *list, size_t index) {
     return info;
 }
 
+/* Those that the user has left visible, in the user's order. */
 static void offer_all(const pm_device_list *list, pm_device_kind kind) {
-    for (size_t i = 0; i < pm_device_list_count(list); i++) {
+    int positions[MOST_CARDS];
+    size_t count = smaller(pm_device_list_count(list), MOST_CARDS);
+    for (size_t i = 0; i < count; i++) {
         pm_device_info info = info_at(list, i);
-        if (info.kind != kind) continue;
-        if (problem_of(&info))
-            ggml.log(GG_LOG_WARNING, "packmul: passing over %s: %s\n", info.name,
-                     problem_of(&info));
-        else
-            offer(&info);
+        positions[i] = info.kind == kind ? visible_position(&info) : HIDDEN;
+    }
+    for (int position = 0; position < MOST_CARDS; position++) {
+        for (size_t i = 0; i < count; i++) {
+            if (positions[i] != position) continue;
+            pm_device_info info = info_at(list, i);
+            if (problem_of(&info))
+                ggml.log(GG_LOG_WARNING, "packmul: passing over %s: %s\n", info.name,
+                         problem_of(&info));
+            else
+                offer(&info);
+        }
     }
 }
 
@@ -98,12 +120,14 @@ static pm_status choose(const pm_device_list *list, const char *wanted, pm_error
         if (device_count == 0) offer_all(list, is_auto ? PM_DEVICE_CPU : PM_DEVICE_SOFTWARE_GPU);
         if (device_count > 0) return PM_OK;
         return FAIL(error, PM_ERROR_NO_DEVICE,
-                    "no Vulkan device can be used; `packmul devices` says why");
+                    "no Vulkan device can be used; `packmul devices` says why, unless a variable "
+                    "such as GGML_VK_VISIBLE_DEVICES hides them");
     }
     if (strcmp(wanted, "cpu") == 0) {
         offer_all(list, PM_DEVICE_CPU);
         return PM_OK;
     }
+    are_named = true;
     for (const char *id = wanted; *id; id += *id == ',') {
         size_t length = strcspn(id, ",");
         TRY(offer_by_id(list, id, (int)smaller(length, 64), error));
@@ -112,27 +136,45 @@ static pm_status choose(const pm_device_list *list, const char *wanted, pm_error
     return PM_OK;
 }
 
-static pm_status start(const void *caller, pm_error *error) {
-    TRY(host_attach(caller, error));
-    registry.interface_version = ggml.interface_version;
+/* That a machine has no GPU is nothing to report: the CPU device is for such machines. */
+static void log_problems(void *user, pm_log_level level, const char *message) {
+    if (level != PM_LOG_INFO) host_log(user, level, message);
+}
+
+static pm_status list_devices(pm_error *error) {
     const char *wanted = getenv("PACKMUL_DEVICE");
-    pm_context_options options = {.struct_size = sizeof options, .device = "auto", .log = host_log};
+    pm_context_options options = {
+        .struct_size = sizeof options, .device = "auto", .log = log_problems};
     pm_device_list *list;
     TRY(pm_device_list_create(&options, &list, error));
     pm_status status = choose(list, wanted && *wanted ? wanted : "auto", error);
     pm_device_list_release(list);
+    if (status != PM_OK) device_count = 0;
     return status;
 }
 
-/* ggml loads its back ends on one thread, and some programs have it do so twice. */
-gg_registry *ggml_backend_init(void) {
+static pm_status start(const void *caller, pm_error *error) {
+    TRY(host_attach(caller, error));
+    registry.api_version = ggml.has_alloc_buffer_n ? 3 : 2;
+    if (device_count == 0) TRY(list_devices(error));
+    if (devices->kind == &cpu_kind)
+        offer_for_repacking(devices);
+    else
+        replace_rivals(devices, device_count, are_named);
+    return PM_OK;
+}
+
+bool plugin_was_loaded(void) { return was_loaded; }
+
+/* ggml loads its back ends on one thread, and some programs have it do so several times. */
+gg_reg *ggml_backend_init(void) {
+    static pm_error reported;
     pm_error error;
-    if (device_count == 0 && start(__builtin_return_address(0), &error) != PM_OK) {
-        /* Not through ggml's log, which may be unknown to us, and which llama-bench silences. */
+    was_loaded = true;
+    if (start(__builtin_return_address(0), &error) == PM_OK) return &registry;
+    /* Not through ggml's log, which may be unknown to us, and which llama-bench silences. */
+    if (strcmp(error.message, reported.message) != 0)
         fprintf(stderr, "packmul: the plug-in is not used: %s\n", error.message);
-        device_count = 0;
-        return NULL;
-    }
-    if (devices->kind != &cpu_kind) unload_rivals(devices, device_count);
-    return &registry;
+    reported = error;
+    return NULL;
 }

@@ -5,7 +5,7 @@ struct packed_tensor {
     size_t row_bytes;
     int type;
     pm_weight_desc desc;
-    pm_weight *weight;
+    packed_parts packed;
 };
 
 storage *storage_of(device *own, const gg_tensor *tensor) {
@@ -41,11 +41,16 @@ pm_status storage_create(device *own, uint64_t size, storage **created, pm_error
     return status;
 }
 
+static void release_parts(const packed_parts *packed) {
+    for (size_t i = 0; i < packed->count; i++) pm_weight_release(packed->parts[i].weight);
+}
+
 void storage_destroy(storage *self) {
     pm_error error;
     device_note(self->device, finish_writes(self, &error), &error);
     forget_work(self);
-    for (size_t i = 0; i < self->packed_count; i++) pm_weight_release(self->packed[i].weight);
+    for (size_t i = 0; i < self->packed_count; i++) release_parts(&self->packed[i].packed);
+    self->device->packed_count -= self->packed_count;
     self->device->allocated_bytes -= pm_buffer_size(self->buffer);
     pm_buffer_release(self->buffer);
     free(self->packed);
@@ -70,8 +75,9 @@ bool is_whole_weight(const gg_tensor *tensor) {
 }
 
 /* 0 for a shape that the library refuses. */
-static uint64_t packed_bytes(const device *own, const gg_tensor *tensor) {
+static uint64_t packed_bytes(const device *own, const gg_tensor *tensor, int64_t rows) {
     pm_weight_desc desc = describe(tensor);
+    desc.m = (uint64_t)rows;
     uint64_t bytes;
     return pm_weight_size(own->context, &desc, &bytes, NULL) == PM_OK ? bytes : 0;
 }
@@ -79,13 +85,31 @@ static uint64_t packed_bytes(const device *own, const gg_tensor *tensor) {
 /* Matrix units take f32 and bf16 only once they are packed. But most float tensors are no weights,
  * so they get only a little extra room, and none where they have few or short rows. */
 bool can_pack_in_place(device *own, const gg_tensor *tensor) {
-    uint64_t bytes = packed_bytes(own, tensor), plain = ggml.tensor_bytes(tensor);
+    uint64_t bytes = packed_bytes(own, tensor, tensor->ne[1]), plain = ggml.nbytes(tensor);
     return bytes > 0 && (is_quantized(tensor) || bytes <= plain + plain / 64);
 }
 
-uint64_t storage_room_for(device *own, const gg_tensor *tensor) {
+uint64_t storage_alloc_size(device *own, const gg_tensor *tensor) {
     bool may_grow = is_whole_weight(tensor) && can_pack_in_place(own, tensor);
-    return larger(ggml.tensor_bytes(tensor), may_grow ? packed_bytes(own, tensor) : 0);
+    return larger(ggml.nbytes(tensor), may_grow ? packed_bytes(own, tensor, tensor->ne[1]) : 0);
+}
+
+/* Whoever marks a buffer as one of weights has laid it out by our sizes. In any other, the next
+ * tensor may follow the plain bytes at once: the client of ggml-rpc-server asks for few sizes, and
+ * the server marks no buffer. */
+static uint64_t room_of(device *own, const gg_tensor *tensor) {
+    bool was_asked = fields_of(owner_of(tensor)->buffer)->usage == GG_USAGE_WEIGHTS;
+    return was_asked ? storage_alloc_size(own, tensor) : ggml.nbytes(tensor);
+}
+
+/* How many rows of each matrix fit there once packed. Unless all do, it is a round number, so that
+ * the results of the others stay aligned. */
+static uint64_t rows_that_fit(const device *own, const gg_tensor *tensor, uint64_t room) {
+    enum { ROUND_ROWS = 64 };
+    int64_t rows = tensor->ne[1];
+    while (rows > 0 && packed_bytes(own, tensor, rows) > room)
+        rows = (rows - 1) / ROUND_ROWS * ROUND_ROWS;
+    return (uint64_t)rows;
 }
 
 /* ---- The list of packed tensors ---- */
@@ -122,21 +146,46 @@ static packed_tensor *first_overlapping(const storage *self, range place) {
 
 static void drop(storage *self, packed_tensor *entry) {
     forget_work(self);
-    pm_weight_release(entry->weight);
+    release_parts(&entry->packed);
+    self->device->packed_count--;
     memmove(entry, entry + 1,
             (size_t)(self->packed + --self->packed_count - entry) * sizeof *entry);
 }
 
-const pm_weight *storage_find(const storage *self, const gg_tensor *tensor) {
+const packed_parts *storage_find(const storage *self, const gg_tensor *tensor) {
     const packed_tensor *entry = first_overlapping(self, range_of(tensor));
     if (!entry || entry->room.first != tensor->data || entry->type != tensor->type) return NULL;
     pm_weight_desc desc = describe(tensor);
     bool same =
         desc.m == entry->desc.m && desc.k == entry->desc.k && desc.count == entry->desc.count;
-    return same ? entry->weight : NULL;
+    return same ? &entry->packed : NULL;
 }
 
 /* ---- Reading and writing ---- */
+
+/* Moves rows, numbered through all matrices, out to `target` or else in from `source`. */
+static pm_status move_rows(const packed_tensor *entry, uint64_t first, uint64_t count, void *target,
+                           const void *source, pm_error *error) {
+    const packed_parts *packed = &entry->packed;
+    for (uint64_t done = 0, rows; done < count; done += rows) {
+        uint64_t matrix = (first + done) / entry->desc.m, row = (first + done) % entry->desc.m;
+        const packed_part *part = &packed->parts[row >= packed->parts->rows];
+        row -= part->first_row;
+        rows = packed->count == 1 ? count : smaller(count - done, part->rows - row);
+        uint64_t at = done * entry->row_bytes, size = rows * entry->row_bytes;
+        row += matrix * part->rows;
+        if (target) {
+            pm_target to = {
+                .struct_size = sizeof to, .data = (char *)target + at, .data_size = size};
+            TRY(pm_weight_export(part->weight, row, rows, &to, error));
+        } else {
+            pm_source from = {
+                .struct_size = sizeof from, .data = (const char *)source + at, .data_size = size};
+            TRY(pm_weight_write(part->weight, row, rows, &from, error));
+        }
+    }
+    return PM_OK;
+}
 
 /* `place` lies within the entry's plain bytes. */
 static pm_status export_bytes(const packed_tensor *entry, range place, void *data,
@@ -144,13 +193,12 @@ static pm_status export_bytes(const packed_tensor *entry, range place, void *dat
     size_t from = (size_t)(place.first - entry->room.first), size = length_of(place);
     uint64_t first_row = from / entry->row_bytes;
     uint64_t rows = divide_up(from + size, entry->row_bytes) - first_row;
-    pm_target target = {.struct_size = sizeof target, .data_size = rows * entry->row_bytes};
-    target.data = target.data_size == size ? data : malloc(target.data_size);
-    if (!target.data) return NO_MEMORY(error, "a weight's rows");
-    pm_status status = pm_weight_export(entry->weight, first_row, rows, &target, error);
-    if (target.data == data) return status;
-    if (status == PM_OK) memcpy(data, (char *)target.data + from % entry->row_bytes, size);
-    free(target.data);
+    char *whole_rows = rows * entry->row_bytes == size ? data : malloc(rows * entry->row_bytes);
+    if (!whole_rows) return NO_MEMORY(error, "a weight's rows");
+    pm_status status = move_rows(entry, first_row, rows, whole_rows, NULL, error);
+    if (whole_rows == data) return status;
+    if (status == PM_OK) memcpy(data, whole_rows + from % entry->row_bytes, size);
+    free(whole_rows);
     return status;
 }
 
@@ -160,11 +208,15 @@ pm_status storage_read(storage *self, range place, void *data, pm_error *error) 
         part = (range){part.end, place.end};
         char *target = (char *)data + (part.first - place.first);
         const packed_tensor *entry = first_overlapping(self, part);
-        range plain = entry ? plain_range(entry) : (range){place.end, place.end};
-        bool is_packed = part.first >= plain.first && part.first < plain.end;
-        const char *border = is_packed                  ? plain.end
-                             : part.first < plain.first ? plain.first
-                                                        : entry->room.end;
+        bool is_packed = false;
+        const char *border = place.end;
+        if (entry) {
+            range plain = plain_range(entry);
+            is_packed = part.first >= plain.first && part.first < plain.end;
+            border = is_packed                  ? plain.end
+                     : part.first < plain.first ? plain.first
+                                                : entry->room.end;
+        }
         if (border < part.end) part.end = border;
         TRY(is_packed ? export_bytes(entry, part, target, error)
                       : pm_buffer_read(self->buffer, offset_of(self, part.first), target,
@@ -230,9 +282,21 @@ pm_status storage_unpack(storage *self, range place, pm_error *error) {
     return vacate(self, place, false, error);
 }
 
-/* A piece of a weight may end within a block, so the weight stays plain until it is next used. */
+static bool is_some_rows_of(const packed_tensor *entry, range place) {
+    range plain = plain_range(entry);
+    return place.first >= plain.first && place.end <= plain.end &&
+           length_of(place) < length_of(plain) && length_of(place) % entry->row_bytes == 0 &&
+           (size_t)(place.first - plain.first) % entry->row_bytes == 0;
+}
+
+/* Whole rows, such as an expert for llama.cpp's cache of them, go straight into the packed weight.
+ * Any other piece may end within a block, so the weight stays plain until it is next used. */
 pm_status storage_write(storage *self, range place, const void *data, uint8_t value,
                         pm_error *error) {
+    const packed_tensor *entry = first_overlapping(self, place);
+    if (entry && data && is_some_rows_of(entry, place))
+        return move_rows(entry, (size_t)(place.first - entry->room.first) / entry->row_bytes,
+                         length_of(place) / entry->row_bytes, NULL, data, error);
     TRY(vacate(self, place, true, error));
     return write_plain(self, place, data, value, error);
 }
@@ -244,30 +308,59 @@ static pm_status create_weight(device *own, const gg_tensor *tensor, const void 
                                pm_error *error) {
     pm_weight_desc desc = describe(tensor);
     pm_source source = {
-        .struct_size = sizeof source, .data = data, .data_size = ggml.tensor_bytes(tensor)};
+        .struct_size = sizeof source, .data = data, .data_size = ggml.nbytes(tensor)};
     return pm_weight_create(own->context, &desc, &source, options, weight, error);
+}
+
+static pm_status add_part(device *own, packed_tensor *entry, uint64_t first_row, uint64_t rows,
+                          const pm_weight_options *options, pm_error *error) {
+    pm_weight_desc desc = entry->desc;
+    desc.m = rows;
+    packed_part *part = &entry->packed.parts[entry->packed.count];
+    *part = (packed_part){NULL, first_row, rows};
+    TRY(pm_weight_create(own->context, &desc, NULL, options, &part->weight, error));
+    entry->packed.count++;
+    return PM_OK;
+}
+
+static pm_status create_parts(storage *self, const gg_tensor *tensor, const void *data,
+                              packed_tensor *entry, pm_error *error) {
+    device *own = self->device;
+    pm_weight_options in_place = {.struct_size = sizeof in_place,
+                                  .storage = self->buffer,
+                                  .storage_offset = offset_of(self, tensor->data)};
+    uint64_t rows = entry->desc.m, fitting = rows_that_fit(own, tensor, length_of(entry->room));
+    if (fitting == 0 || fitting == rows) {
+        entry->packed = (packed_parts){{{.rows = rows}}, 1};
+        return create_weight(own, tensor, data, fitting ? &in_place : NULL,
+                             &entry->packed.parts->weight, error);
+    }
+    TRY(add_part(own, entry, 0, fitting, &in_place, error));
+    TRY(add_part(own, entry, fitting, rows - fitting, NULL, error));
+    return move_rows(entry, 0, entry->desc.count * rows, NULL, data, error);
 }
 
 pm_status storage_write_packed(storage *self, const gg_tensor *tensor, const void *data,
                                pm_error *error) {
-    packed_tensor entry = {{tensor->data, tensor->data + storage_room_for(self->device, tensor)},
-                           row_bytes(tensor),
-                           tensor->type,
-                           describe(tensor),
-                           NULL};
+    packed_tensor entry = {.room = {tensor->data, tensor->data + room_of(self->device, tensor)},
+                           .row_bytes = row_bytes(tensor),
+                           .type = tensor->type,
+                           .desc = describe(tensor)};
     TRY(vacate(self, entry.room, true, error));
     TRY(finish_writes(self, error));
     packed_tensor *list = realloc(self->packed, (self->packed_count + 1) * sizeof *list);
     if (!list) return NO_MEMORY(error, "a list of weights");
     self->packed = list;
-    pm_weight_options options = {.struct_size = sizeof options,
-                                 .storage = self->buffer,
-                                 .storage_offset = offset_of(self, tensor->data)};
     forget_work(self);
-    TRY(create_weight(self->device, tensor, data, &options, &entry.weight, error));
+    pm_status status = create_parts(self, tensor, data, &entry, error);
+    if (status != PM_OK) {
+        release_parts(&entry.packed);
+        return status;
+    }
     size_t index = search(self, tensor->data);
     memmove(list + index + 1, list + index, (self->packed_count++ - index) * sizeof *list);
     list[index] = entry;
+    self->device->packed_count++;
     return PM_OK;
 }
 

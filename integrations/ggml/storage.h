@@ -10,6 +10,20 @@
 
 typedef struct packed_tensor packed_tensor;
 
+/* The same rows of each of a tensor's matrices, as a weight of the library. */
+typedef struct packed_part {
+    pm_weight *weight;
+    uint64_t first_row, rows;
+} packed_part;
+
+/* A packed tensor is larger than a plain one. If it was given no room for that, its last rows are a
+ * second part, in memory of their own. */
+enum { MOST_PARTS = 2 };
+typedef struct packed_parts {
+    packed_part parts[MOST_PARTS];
+    size_t count;
+} packed_parts;
+
 struct storage {
     device *device;
     pm_buffer *buffer;
@@ -26,10 +40,10 @@ void storage_destroy(storage *self);
 
 /* Whether the library has a format for the tensor, and it is all of a leaf of the graph. */
 bool is_whole_weight(const gg_tensor *tensor);
-/* For a whole weight: whether its room in a buffer will hold it packed. */
+/* For a whole weight: whether we pack it where it lies, rather than into a copy. */
 bool can_pack_in_place(device *own, const gg_tensor *tensor);
-/* What a tensor takes in a buffer. */
-uint64_t storage_room_for(device *own, const gg_tensor *tensor);
+/* The room that we ask for a tensor in a buffer. */
+uint64_t storage_alloc_size(device *own, const gg_tensor *tensor);
 
 /* NULL `data` writes `value` to every byte. */
 pm_status storage_write(storage *self, range place, const void *data, uint8_t value,
@@ -41,8 +55,8 @@ pm_status storage_write_packed(storage *self, const gg_tensor *tensor, const voi
 
 /* Turns whatever is packed there back to ggml's layout. */
 pm_status storage_unpack(storage *self, range place, pm_error *error);
-/* The tensor's weight if it is packed now, or else NULL. It belongs to the storage. */
-const pm_weight *storage_find(const storage *self, const gg_tensor *tensor);
+/* The tensor's parts if it is packed now, or else NULL. They last until the storage changes. */
+const packed_parts *storage_find(const storage *self, const gg_tensor *tensor);
 /* Packs, in place, a tensor that can be. */
 pm_status storage_pack(storage *self, const gg_tensor *tensor, pm_error *error);
 /* Packs a whole weight into memory of its own. It may also be in host memory. */

@@ -18,7 +18,7 @@ static inline bool is_product(const gg_tensor *tensor) {
 }
 
 static inline const gg_tensor *owner_of(const gg_tensor *tensor) {
-    return tensor->viewed ? tensor->viewed : tensor;
+    return tensor->view_src ? tensor->view_src : tensor;
 }
 
 static inline int64_t row_count(const gg_tensor *tensor) {
@@ -40,11 +40,11 @@ static inline bool is_float(const gg_tensor *tensor) {
 }
 
 static inline bool is_quantized(const gg_tensor *tensor) {
-    return ggml.block_length(tensor->type) > 1;
+    return ggml.blck_size(tensor->type) > 1;
 }
 
 static inline size_t row_bytes(const gg_tensor *tensor) {
-    return ggml.type_size(tensor->type) * (size_t)(tensor->ne[0] / ggml.block_length(tensor->type));
+    return ggml.type_size(tensor->type) * (size_t)(tensor->ne[0] / ggml.blck_size(tensor->type));
 }
 
 static inline bool has_dense_rows(const gg_tensor *tensor) {
@@ -70,16 +70,17 @@ static inline bool coincide(const gg_tensor *a, const gg_tensor *b) {
 }
 
 static inline range range_of(const gg_tensor *tensor) {
-    return (range){tensor->data, tensor->data + ggml.tensor_bytes(tensor)};
+    return (range){tensor->data, tensor->data + ggml.nbytes(tensor)};
 }
 
 static inline float float_parameter(const gg_tensor *node, int index) {
     float value;
-    memcpy(&value, &node->parameters[index], sizeof value);
+    memcpy(&value, &node->op_params[index], sizeof value);
     return value;
 }
 
-/* No op has this many sources. The slots from here on hold our own pins: see gpu/arrange.c. */
+/* No op that we have a kernel for has this many sources. The slots from here on hold our own pins:
+ * see gpu/arrange.c. */
 enum { FIRST_PIN = 6 };
 
 /* Newer versions of ggml give old ops new sources and parameters, which are absent by default. A
@@ -89,7 +90,7 @@ static inline bool has_at_most(const gg_tensor *node, int sources, int parameter
         if (node->src[i]) return false;
     }
     for (int i = parameters; i < GG_PARAMETERS; i++) {
-        if (node->parameters[i]) return false;
+        if (node->op_params[i]) return false;
     }
     return true;
 }

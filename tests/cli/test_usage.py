@@ -23,7 +23,7 @@ def test_every_command_has_help_with_examples():
         text = succeeds(command, "--help").decode()
         assert text.startswith(f"Usage: packmul {command} ")
         assert f"  packmul {command}" in text.split("Examples:")[1]
-        assert "--json" in text
+        assert ("--json" in text) == (command != "exec")
         assert succeeds("help", command).decode() == text
 
 

@@ -39,13 +39,16 @@ def plugin(sanitized: bool = False) -> Path:
 
 
 @cache
-def library() -> ctypes.CDLL:
-    return ctypes.CDLL(str(folder() / "libggml.so"))
+def library_in(place: Path) -> ctypes.CDLL:
+    loaded = ctypes.CDLL(str(place / "libggml.so"))
+    if loaded.ggml_backend_reg_count() == 0:
+        loaded.ggml_backend_load_all_from_path(bytes(place))
+    return loaded
 
 
 def call(name: str, *arguments: Any, result: Any = Pointer) -> Any:
     """ggml_NAME. Python's ints go as 64 bits, which also serves a parameter of 32."""
-    function = library()[f"ggml_{name}"]
+    function = library_in(folder())[f"ggml_{name}"]
     function.restype = result
     kinds = {int: ctypes.c_int64, bool: ctypes.c_int64, Type: ctypes.c_int64, float: ctypes.c_float}
     return function(*(kinds[type(a)](a) if type(a) in kinds else a for a in arguments))
@@ -66,6 +69,18 @@ def load_plugin(copy: Path, **environment: str) -> Pointer:
 def cpu_device() -> Pointer:
     device: Pointer = call("backend_dev_by_name", b"CPU")
     return device
+
+
+def weights_buffer_type(device: Pointer) -> Pointer:
+    """The first of the device's extra buffer types, or else its default one."""
+    registry = call("backend_dev_backend_reg", device)
+    address = call("backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts")
+    if address and call("backend_dev_name", device, result=ctypes.c_char_p) != b"CPU":
+        extras = ctypes.CFUNCTYPE(ctypes.POINTER(Pointer), Pointer)(address.value)(device)
+        if extras:
+            return Pointer(extras[0].value)
+    default: Pointer = call("backend_dev_buffer_type", device)
+    return default
 
 
 def encode(values: NDArray[Any], kind: Type) -> bytes:
@@ -138,7 +153,7 @@ class Graph:
         return self.new(self.caches, values, kind)
 
     def place(self) -> None:
-        buffer_type = call("backend_dev_buffer_type", self.device)
+        buffer_type = weights_buffer_type(self.device)
         for context in (self.weights, self.caches):
             if call("get_first_tensor", context):
                 buffer = call("backend_alloc_ctx_tensors_from_buft", context, buffer_type)

@@ -5,7 +5,18 @@ import ctypes
 import gguf
 import numpy as np
 import pytest
-from ggml_api import Type, call, encode, floats, graph_on, load_plugin, read, relative_error, write
+from ggml_api import (
+    Type,
+    call,
+    encode,
+    floats,
+    graph_on,
+    load_plugin,
+    read,
+    relative_error,
+    weights_buffer_type,
+    write,
+)
 
 ROWS, LENGTH, TOKENS = 21, 256, 2
 ROW_BYTES = 144
@@ -125,7 +136,7 @@ def test_a_float_weight_has_room_to_be_packed(g, kind):
     layer = Layer(g, g.weight, kind, rows=32)
     g.schedule(layer.y)
     layer.assert_holds(layer.blocks)
-    buffer_type = call("backend_dev_buffer_type", g.device)
+    buffer_type = weights_buffer_type(g.device)
     room = call("backend_buft_get_alloc_size", buffer_type, layer.weight, result=ctypes.c_size_t)
     on_gpu = call("backend_dev_name", g.device, result=ctypes.c_char_p) == b"Packmul0"
     assert (room > len(layer.blocks)) == on_gpu, "only a GPU's layout needs more"
@@ -159,6 +170,6 @@ def test_a_quantized_input_may_change_between_runs(g):
 
 
 def test_too_large_a_buffer_is_an_error_and_does_no_harm(layer, device, capfd):
-    assert not call("backend_buft_alloc_buffer", call("backend_dev_buffer_type", device), 1 << 50)
+    assert not call("backend_buft_alloc_buffer", weights_buffer_type(device), 1 << 50)
     assert "packmul: Packmul" in capfd.readouterr().err
     layer.assert_holds(layer.blocks)

@@ -1,16 +1,17 @@
 """What goes wrong comes back as one of ggml's errors, or as a line that says why."""
 
 import ctypes
-import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from compiler import compile_library
-from ggml_api import Type, call, floats, folder, graph_on, load_plugin, plugin
+from compiler import wrap_driver
+from ggml_api import Type, call, floats, folder, graph_on, load_plugin
+from programs import launcher, own_lines, run
 
 HERE = Path(__file__).parent
 FAILED, ALLOCATION_FAILED = -1, -2
@@ -18,15 +19,8 @@ FAILED, ALLOCATION_FAILED = -1, -2
 
 @pytest.fixture
 def gpu(tmp_path, monkeypatch):
-    manifest = Path(os.environ["VK_DRIVER_FILES"])
-    manifest = next(manifest.glob("*.json")) if manifest.is_dir() else manifest
-    description = json.loads(manifest.read_text())
-    real = manifest.parent / description["ICD"]["library_path"]
-    links = ["-Wl,--no-as-needed", real, f"-Wl,-rpath,{real.parent}"]
-    compile_library(tmp_path / "driver.so", HERE / "failing_driver.c", *links)
-    description["ICD"]["library_path"] = str(tmp_path / "driver.so")
-    (tmp_path / "driver.json").write_text(json.dumps(description))
-    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "driver.json"))
+    manifest = wrap_driver(tmp_path / "driver.json", HERE / "failing_driver.c")
+    monkeypatch.setenv("VK_DRIVER_FILES", str(manifest))
     monkeypatch.setenv("PACKMUL_DISABLE", "matrix")
     # The layer does not expect a device to go on working after it was lost.
     monkeypatch.delenv("PACKMUL_VULKAN_VALIDATE", raising=False)
@@ -71,50 +65,13 @@ def test_a_graph_without_memory_can_be_tried_again(gpu, monkeypatch, capfd):
         assert np.allclose(floats(y), 3)
 
 
-def test_a_node_that_was_declined_is_an_error_if_it_comes_anyway(gpu, capfd):
+def test_a_node_that_ggmls_cpu_cannot_compute_either_is_an_error(gpu, capfd):
     with graph_on(gpu) as g:
-        g.expand(g.cumsum(g.new(g.context, (8,), Type.F32)))
+        g.expand(g.cast(g.new(g.context, (256,), Type.F32), Type.IQ3_S))
         backend = g.own(call("backend_dev_init", gpu, None), "backend_free")
         g.own(call("backend_alloc_ctx_tensors", g.context, backend), "backend_buffer_free")
         assert call("backend_graph_compute", backend, g.graph, result=ctypes.c_int) == FAILED
-    assert "a CUMSUM, is not supported" in capfd.readouterr().err
-
-
-def start_beside(library, **environment):
-    """Whether the plug-in starts in a process that has this library, and what it says."""
-    program = (
-        "import ctypes, sys; ctypes.CDLL(sys.argv[1], ctypes.RTLD_GLOBAL);"
-        "sys.exit(ctypes.CDLL(sys.argv[2]).ggml_backend_init() == 0)"
-    )
-    result = subprocess.run(
-        [sys.executable, "-c", program, library, plugin()],
-        env={**os.environ, **environment},
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    return result.returncode == 0, result.stderr
-
-
-@pytest.mark.parametrize(
-    ("version", "overhead", "reason"),
-    [
-        ("0.11.1", 368, "has ggml 0.11.1, and the plug-in supports 0.12 to 0.21, and 1.0"),
-        ("0.22.0", 368, "has ggml 0.22.0"),
-        ("1.1.0", 368, "has ggml 1.1.0"),
-        ("unknown", 368, "has ggml unknown"),
-        ("0.12.0", 432, "a tensor takes 432 bytes"),
-        ("0.12.0", 368, "does not export ggml_log_internal"),
-    ],
-)
-def test_another_ggml_is_declined(tmp_path, version, overhead, reason):
-    source = f"""const char *ggml_version(void) {{ return "{version}"; }}
-                 unsigned long ggml_tensor_overhead(void) {{ return {overhead}; }}"""
-    compile_library(tmp_path / "ggml.so", "-xc", "-", source=source)
-    started, message = start_beside(tmp_path / "ggml.so")
-    assert not started
-    assert message.startswith("packmul: the plug-in is not used: ")
-    assert reason in message
+    assert "a CPY, is not supported" in capfd.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -127,9 +84,10 @@ def test_another_ggml_is_declined(tmp_path, version, overhead, reason):
     ],
 )
 def test_a_device_that_cannot_be_had_is_named(environment, reason):
-    started, message = start_beside(folder() / "libggml-base.so", **environment)
-    assert not started
-    assert reason in message
+    output = run(*launcher(), folder().parent / "bin/llama-bench", "--list-devices", **environment)
+    assert reason in own_lines(output)[-1]
+    assert output.count("packmul: the plug-in is not used: ") == 1
+    assert not re.search(r"^ +Packmul", output, re.MULTILINE)
 
 
 def test_buffers_and_fusions_under_the_sanitizers():
@@ -141,7 +99,7 @@ def test_buffers_and_fusions_under_the_sanitizers():
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    tests = [HERE / "test_buffers.py", f"{HERE}/test_ops.py::test_op"]
+    tests = [HERE / "test_buffers.py", HERE / "test_fallback.py", f"{HERE}/test_ops.py::test_op"]
     command = [
         sys.executable,
         "-m",
@@ -151,6 +109,6 @@ def test_buffers_and_fusions_under_the_sanitizers():
         "no:cacheprovider",
         *tests,
         "-k",
-        "cpu or pieces or rope or routing or mix",
+        "cpu or pieces or rope or routing or mix or fallback or adjacent",
     ]
     subprocess.run(command, env={**os.environ, **environment}, check=True)

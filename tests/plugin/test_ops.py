@@ -1,8 +1,11 @@
 """Each op and fusion of the GPU device, through ggml's scheduler, against its own CPU back end."""
 
+from functools import partial
+
+import gguf
 import numpy as np
 import pytest
-from ggml_api import Type, cpu_device, floats, graph_on, load_plugin, relative_error
+from ggml_api import Type, cpu_device, encode, floats, graph_on, load_plugin, relative_error
 
 EXACT, FLOAT, HALF = 0, 1e-5, 1e-3
 # Both sides round x to 8 bits, each within 1e-2 and in its own way.
@@ -227,6 +230,44 @@ ATTENTION = {
 def test_attention(request, device, name):
     bound, build = ATTENTION[name]
     assert_matches_ggml(request.getfixturevalue(device), build, bound)
+
+
+@pytest.mark.parametrize("device", ["gpu", "matrix_gpu"])
+@pytest.mark.parametrize("kind", [Type.F32, Type.BF16, Type.Q8_0])
+def test_attention_beyond_the_range_of_f16(request, device, kind):
+    """Each sequence has other sizes. Expected values are NumPy's, from the cache as it is stored.
+
+    The first has one value of 131072 among ones, with equal scores. In the last, values grow from
+    tile to tile. Q8_0 cannot hold the smallest or the largest, since its scales are f16.
+    """
+    positions, length = 96, 32
+    extreme = 1e3 if kind == Type.Q8_0 else 1e20
+    random = np.random.default_rng(3)
+    q = random.normal(size=(4, 1, 2, length))
+    k, v = random.normal(size=(2, 4, 1, positions, length))
+    k[0], v[0] = 0, 1
+    v[0, 0, 5] = 131072
+    q[1], k[1], v[1] = q[1] / (1e3 * extreme), k[1] * 1e3 * extreme, v[1] * 1e3 * extreme
+    q[2], k[2], v[2] = q[2] * 1e2 * extreme, k[2] / (1e2 * extreme), v[2] / extreme
+    v[3] *= np.geomspace(1, 1e6, positions)[:, None]
+    k, v = (
+        gguf.dequantize(np.frombuffer(encode(values, kind), np.uint8), kind).reshape(values.shape)
+        for values in (k, v)
+    )
+    weights = np.exp(q @ k.astype(float).swapaxes(2, 3) * length**-0.5)
+    expected = weights / weights.sum(axis=3, keepdims=True) @ v
+    assert expected[0, 0, 0, 0] == pytest.approx((131072 + 95) / 96, rel=1e-3)
+
+    def build(g, copies):
+        # So many sequences fill the device, and then the positions are not split.
+        q_all, k_all, v_all = (np.concatenate([values] * copies) for values in (q, k, v))
+        cached = g.cache(k_all, kind), g.cache(v_all, kind)
+        return g.flash_attn_ext(g.input(q_all), *cached, None, length**-0.5, 0.0, 0.0)
+
+    for copies in (1, 33):
+        (actual,) = evaluate(request.getfixturevalue(device), partial(build, copies=copies))
+        for ours, right in zip(actual.reshape(-1, 2 * length)[:4], expected, strict=True):
+            assert relative_error(ours, right.ravel()) < HALF
 
 
 DECLINED = {

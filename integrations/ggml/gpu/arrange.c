@@ -1,13 +1,12 @@
 /* Changes to a graph before ggml gives its nodes memory, so that more can run at once or be fused.
  */
-#include "fusion.h"
-#include "gpu.h"
+#include "program.h"
 
 static bool is_leaf(const gg_tensor *tensor) { return op_of(tensor) == OP_NONE; }
 
 /* The nodes that stay together: a product and, if it has one, the ADD of its bias. */
 static int product_length(const gg_graph *graph, int index) {
-    const gg_tensor *next = index + 1 < graph->node_count ? graph->nodes[index + 1] : NULL;
+    const gg_tensor *next = index + 1 < graph->n_nodes ? graph->nodes[index + 1] : NULL;
     return next && op_of(next) == OP_ADD && next->src[0] == graph->nodes[index] &&
                    is_leaf(next->src[1])
                ? 2
@@ -15,7 +14,7 @@ static int product_length(const gg_graph *graph, int index) {
 }
 
 /* What an op changes in place is seen by later nodes with no edge in the graph to say so. */
-static bool may_change_an_input(const gg_tensor *node) { return has_work(node) && node->viewed; }
+static bool may_change_an_input(const gg_tensor *node) { return has_work(node) && node->view_src; }
 
 static void move_back(gg_graph *graph, int from, int to) {
     gg_tensor *node = graph->nodes[from];
@@ -29,7 +28,7 @@ static int gather_siblings(gg_graph *graph, int index) {
     enum { REACH = 32 }; /* nodes; less than a layer, so that results do not live much longer */
     const gg_tensor *first = graph->nodes[index];
     int end = index + product_length(graph, index);
-    for (int i = end; i < graph->node_count && i < index + REACH; i++) {
+    for (int i = end; i < graph->n_nodes && i < index + REACH; i++) {
         const gg_tensor *node = graph->nodes[i];
         if (may_change_an_input(node)) break;
         if (op_of(node) != op_of(first) || !is_leaf(node->src[0]) ||
@@ -69,10 +68,10 @@ static void pin_inputs(gg_graph *graph, const fusion *fused) {
 void arrange_graph(gg_backend *theirs, gg_graph *graph) {
     device *own = ((stream *)theirs)->device;
     if (!device_enter(own)) return;
-    for (int i = 0; i < graph->node_count && own->gpu->fuses;)
+    for (int i = 0; i < graph->n_nodes && own->gpu->fuses;)
         i = is_product(graph->nodes[i]) ? gather_siblings(graph, i) : i + 1;
-    for (int i = 0; i < graph->node_count; i++) {
-        if (!has_work(graph->nodes[i])) continue;
+    for (int i = 0; i < graph->n_nodes; i++) {
+        if (!has_work(graph->nodes[i]) || !op_has_kernel(own, graph->nodes[i])) continue;
         fusion fused = fuse(own, graph, i);
         pin_inputs(graph, &fused);
         i = fused.end - 1;

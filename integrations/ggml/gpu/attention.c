@@ -8,6 +8,7 @@ enum { SOFTMAX_SCALE, ALIBI, LOGIT_CAP, KNOWN_PARAMETERS = 5 }; /* then a precis
 enum {
     LONGEST_HEAD = 256, /* that attention_matrix.comp writes out */
     PLAIN_THREADS = 4 * TILE,
+    LARGEST_BYTES = 16, /* of shared memory, for the largest key and value, with padding */
     /* Two for each core of the largest GPUs, which is what their registers hold. On a smaller GPU
      * the further splits cost little. */
     ENOUGH_WORKGROUPS = 256
@@ -62,7 +63,8 @@ static plan choose_plain_kernel(const capabilities *can, const gg_tensor *node) 
     uint64_t bytes_of_a_row = sizeof(float) * ((uint64_t)node->src[Q]->ne[0] + (uint64_t)2 * TILE);
     for (uint32_t rows = MOST_ROWS; rows >= FEWEST_ROWS; rows /= 2) {
         bool is_wasteful = rows > FEWEST_ROWS && rows_of_a_head(node) <= rows / 2;
-        if (!is_wasteful && tile_bytes(node) + rows * bytes_of_a_row <= can->shared_bytes &&
+        if (!is_wasteful &&
+            tile_bytes(node) + LARGEST_BYTES + rows * bytes_of_a_row <= can->shared_bytes &&
             PLAIN_THREADS <= can->most_threads)
             return (plan){.shader = SHADER_ATTENTION_PLAIN, .threads = PLAIN_THREADS, .rows = rows};
     }

@@ -20,7 +20,7 @@ bool is_aligned(const gg_tensor *tensor, size_t bytes) {
         if (tensor->ne[axis] > 1 && tensor->nb[axis] % bytes != 0) return false;
     }
     return has_dense_rows(tensor) &&
-           (tensor->data ? (uintptr_t)tensor->data : tensor->view_offset) % bytes == 0;
+           (tensor->data ? (uintptr_t)tensor->data : tensor->view_offs) % bytes == 0;
 }
 
 bool goes_in_fours(const gg_tensor *tensor) {

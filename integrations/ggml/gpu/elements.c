@@ -22,7 +22,7 @@ uint32_t map_variant(const gg_tensor *node) {
                     {"SILU", SILU},   {"SWIGLU", SILU},    {"GELU", GELU},    {"GEGLU", GELU},
                     {"TANH", TANH},   {"SIGMOID", SIGMOID}};
     for (size_t i = 0; i < COUNT(variants); i++) {
-        if (strcmp(ggml.describe_op(node), variants[i].name) == 0) return variants[i].variant;
+        if (strcmp(ggml.op_desc(node), variants[i].name) == 0) return variants[i].variant;
     }
     return ABSENT;
 }
@@ -35,7 +35,7 @@ bool map_supports(const gg_tensor *node) {
 
 /* A GLU with one source finds its gate in the first half of each row, or else in the second. */
 static gg_tensor half_of_rows(const gg_tensor *node, bool is_gate) {
-    bool is_swapped = node->parameters[1];
+    bool is_swapped = node->op_params[1];
     gg_tensor half = *node->src[0];
     half.ne[0] = node->ne[0];
     if (is_gate == is_swapped) half.data += (size_t)half.ne[0] * half.nb[0];
@@ -51,7 +51,7 @@ dispatch map_dispatch(const capabilities *can, const gg_tensor *node) {
         a = &halves[0];
         b = &halves[1];
     }
-    dispatch self = start_dispatch(can, ggml.describe_op(node), SHADER_MAP, ELEMENT_THREADS);
+    dispatch self = start_dispatch(can, ggml.op_desc(node), SHADER_MAP, ELEMENT_THREADS);
     uint32_t *constants = self.kernel.constants;
     constants[VARIANT] = map_variant(node);
     constants[Y_TYPE] = type_of(node);
@@ -89,7 +89,7 @@ dispatch move_dispatch(const capabilities *can, const gg_tensor *node) {
                                                     : RESHAPING_COPY;
     const gg_tensor *ids = variant >= GATHER ? node->src[1] : NULL;
     const gg_tensor *covered = variant == SCATTER ? a : node;
-    dispatch self = start_dispatch(can, ggml.describe_op(node), SHADER_MOVE, ELEMENT_THREADS);
+    dispatch self = start_dispatch(can, ggml.op_desc(node), SHADER_MOVE, ELEMENT_THREADS);
     uint32_t *constants = self.kernel.constants;
     constants[VARIANT] = variant;
     constants[Y_TYPE] = moved_type(node);

@@ -1,7 +1,7 @@
 /* Whether a run of nodes that forms a pattern may be fused. */
 #include "fusion.h"
 
-#include "gpu.h"
+#include "program.h"
 
 bool is_inside(const fusion *self, const gg_tensor *tensor) {
     for (size_t i = 0; i < self->count; i++) {
@@ -15,12 +15,12 @@ static bool is_output(const fusion *self, const gg_tensor *tensor) {
 }
 
 int count_uses(const gg_graph *graph, const gg_tensor *tensor) {
-    if (!graph->uses || graph->slot_count == 0) return -1;
-    size_t slot = ((uintptr_t)tensor >> 4) % graph->slot_count;
-    for (size_t tried = 0; tried < graph->slot_count;
-         tried++, slot = (slot + 1) % graph->slot_count) {
-        if (!(graph->slot_is_used[slot / 32] >> slot % 32 & 1)) break;
-        if (graph->slots[slot] == tensor) return graph->uses[slot];
+    if (!graph->use_counts || graph->visited_hash_set.size == 0) return -1;
+    size_t slot = ((uintptr_t)tensor >> 4) % graph->visited_hash_set.size;
+    for (size_t tried = 0; tried < graph->visited_hash_set.size;
+         tried++, slot = (slot + 1) % graph->visited_hash_set.size) {
+        if (!(graph->visited_hash_set.used[slot / 32] >> slot % 32 & 1)) break;
+        if (graph->visited_hash_set.keys[slot] == tensor) return graph->use_counts[slot];
     }
     return -1;
 }
@@ -94,8 +94,9 @@ fusion fuse(device *own, const gg_graph *graph, int index) {
     fusion run = {.members = {first}, .main = first, .input = first->src[0]};
     int ends[MOST_MEMBERS] = {0};
     size_t available = 1, longest = own->gpu->fuses ? longest_pattern(first) : 1;
-    for (int i = index + 1; i < graph->node_count && available < longest; i++) {
+    for (int i = index + 1; i < graph->n_nodes && available < longest; i++) {
         if (!has_work(graph->nodes[i])) continue;
+        if (!op_has_kernel(own, graph->nodes[i])) break;
         ends[available] = i + 1;
         run.members[available++] = graph->nodes[i];
     }

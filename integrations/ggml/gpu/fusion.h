@@ -25,8 +25,8 @@ typedef struct fusion {
     const gg_tensor *clamp;    /* a member, if the chosen experts' weights are normalized */
 } fusion;
 
-/* The longest run that starts at this node, which has work. Once the nodes have memory, it also
- * makes sure that no output lies on an input. */
+/* The longest run that starts at this node, which has work and a kernel. Once the nodes have
+ * memory, it also makes sure that no output lies on an input. */
 fusion fuse(device *own, const gg_graph *graph, int index);
 
 /* How many nodes of the whole graph read the tensor, also beyond our part of it; -1 if unknown. */

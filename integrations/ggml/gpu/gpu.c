@@ -20,10 +20,11 @@ static void close_gpu(device *own) {
     own->gpu = NULL;
 }
 
-static pm_status run_graph(device *own, const gg_graph *graph, pm_error *error) {
+static pm_status run_nodes(device *own, const gg_graph *graph, int *next, pm_error *error) {
     TRY(device_check(own, error));
     program *recorded;
-    TRY(programs_find(own, graph, &recorded, error));
+    TRY(programs_find(own, graph, next, &recorded, error));
+    if (!recorded) return PM_OK;
     device_note(own, uploads_submit(own->gpu, error), error);
     TRY(device_check(own, error));
     TRY(pm_recording_submit(recorded->recording, error));
@@ -31,16 +32,17 @@ static pm_status run_graph(device *own, const gg_graph *graph, pm_error *error) 
 }
 
 /* The lock is held throughout. The device has one queue, so graphs would take turns anyway. */
-static pm_status compute(stream *self, const gg_graph *graph, pm_error *error) {
+static pm_status compute(stream *self, const gg_graph *graph, int *next, pm_error *error) {
     device *own = self->device;
     if (!device_enter(own)) return FAIL(error, PM_ERROR_NO_DEVICE, "it is not open");
-    pm_status status = run_graph(own, graph, error);
+    pm_status status = run_nodes(own, graph, next, error);
     if (status == PM_ERROR_DEVICE_LOST) own->failure = *error;
     device_leave(own);
     return status;
 }
 
-const device_kind gpu_kind = {.supports = op_is_supported,
+const device_kind gpu_kind = {.has_kernel = op_has_kernel,
+                              .must_accept = op_must_be_accepted,
                               .compute = compute,
                               .optimize = arrange_graph,
                               .open = open_gpu,

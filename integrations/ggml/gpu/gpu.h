@@ -78,7 +78,7 @@ typedef struct gpu {
 /* vulkan.c */
 pm_status vulkan_status(VkResult result, const char *action, pm_error *error);
 #define VULKAN_TRY(call, action) TRY(vulkan_status(call, action, error))
-/* Fills in the device's bus id, and its gpu's handles, functions and capabilities. */
+/* Fills in the gpu's handles, functions and capabilities. */
 pm_status vulkan_examine(device *own, pm_error *error);
 uint64_t vulkan_free_bytes(device *own);
 

@@ -31,7 +31,7 @@ static bool reads_a_packed_weight(const gg_tensor *node) {
     return false;
 }
 
-bool op_is_supported(device *own, const gg_tensor *node) {
+bool op_has_kernel(device *own, const gg_tensor *node) {
     if (is_product(node)) return product_is_supported(own, node);
     if (op_of(node) == OP_GET_ROWS && is_quantized(node->src[0]) && gather_is_supported(node))
         return true;
@@ -46,6 +46,15 @@ bool op_is_supported(device *own, const gg_tensor *node) {
     case FAMILY_ROPE: return rope_supports(node);
     default: return op_of(node) == OP_FLASH_ATTN_EXT && supports_attention(own, node);
     }
+}
+
+/* ggml's scheduler sends most declined nodes to the CPU with fewer copies than our fallback makes,
+ * and llama.cpp has other ways to compute a declined flash attention. These are the exceptions:
+ * - The scheduler cannot move a node that works in place, and aborts.
+ * - The meta device cannot take back a split tensor that the CPU has computed, and aborts.
+ * - In place of a declined delta net, build 9222 computes other values for Kimi's models. */
+bool op_must_be_accepted(device *own, const gg_tensor *node) {
+    return node->view_src || own->is_in_meta_device || op_of(node) == OP_GATED_DELTA_NET;
 }
 
 dispatch op_dispatch(const capabilities *can, const fusion *fused) {

@@ -19,7 +19,7 @@ static bool is_done(const reader *self) { return self->taken == self->fusion->co
 
 /* Whether a view shows all elements of a tensor, in their order. */
 static bool shows_all_of(const gg_tensor *view, const gg_tensor *tensor) {
-    return origin_of(view) == tensor && view->view_offset == tensor->view_offset &&
+    return origin_of(view) == tensor && view->view_offs == tensor->view_offs &&
            element_count(view) == element_count(tensor) && is_contiguous(view) &&
            is_contiguous(tensor);
 }
@@ -50,9 +50,9 @@ static bool match_gate(device *own, fusion *self, reader *next) {
     self->product = (product){.node = up, .gate = gate, .result = glu};
     return ((gate == first && up == second) || (gate == second && up == first)) &&
            up->src[1] == gate->src[1] && up->src[2] == gate->src[2] &&
-           memcmp(up->parameters, gate->parameters, sizeof up->parameters) == 0 &&
+           memcmp(up->op_params, gate->op_params, sizeof up->op_params) == 0 &&
            have_same_shape(up->src[0], gate->src[0]) && reads_packed(own, up) &&
-           reads_packed(own, gate);
+           reads_packed(own, gate) && second_part_row(own, up) == second_part_row(own, gate);
 }
 
 /* For one token, the CONT that puts attention's heads side by side moves nothing. */
@@ -122,7 +122,7 @@ static bool picks_the_best(const gg_tensor *picked, const gg_tensor *softmax,
                            const gg_tensor *order) {
     const gg_tensor *table = picked->src[0], *ids = picked->src[1];
     return shows_all_of(table, softmax) && table->ne[0] == 1 && table->ne[1] == softmax->ne[0] &&
-           origin_of(ids) == order && ids->view_offset == 0 && ids->ne[0] <= order->ne[0] &&
+           origin_of(ids) == order && ids->view_offs == 0 && ids->ne[0] <= order->ne[0] &&
            ids->ne[1] == row_count(order) && ids->ne[2] == 1 && ids->nb[1] == order->nb[1] &&
            has_dense_rows(ids) && picked->type == GG_F32;
 }
@@ -132,7 +132,7 @@ static bool match_routing(fusion *self) {
     const gg_tensor *softmax = self->main, *order = take(&next, OP_ARGSORT);
     const gg_tensor *picked = take(&next, OP_GET_ROWS);
     if (!order || !picked || softmax->src[1] || float_parameter(softmax, 0) != 1 ||
-        order->src[0] != softmax || order->parameters[0] != DESCENDING ||
+        order->src[0] != softmax || order->op_params[0] != DESCENDING ||
         !picks_the_best(picked, softmax, order))
         return false;
     self->main = self->second_result = order;
@@ -146,7 +146,7 @@ static bool match_routing(fusion *self) {
 }
 
 static bool shows_slot(const gg_tensor *view, const gg_tensor *weighted, size_t slot) {
-    return origin_of(view) == weighted && view->view_offset == slot * weighted->nb[1] &&
+    return origin_of(view) == weighted && view->view_offs == slot * weighted->nb[1] &&
            view->ne[0] == weighted->ne[0] && view->ne[1] == weighted->ne[2] &&
            row_count(view) == view->ne[1] && has_dense_rows(view) && view->nb[1] == weighted->nb[2];
 }
@@ -155,7 +155,7 @@ static bool match_mix(fusion *self) {
     reader next = {self, 1};
     const gg_tensor *weighted = self->main, *weights = weighted->src[1], *sum = NULL;
     if (weighted->type != GG_F32 || self->input->type != GG_F32 || weights->type != GG_F32 ||
-        weighted->viewed || weighted->ne[3] != 1 || weights->ne[0] != 1 ||
+        weighted->view_src || weighted->ne[3] != 1 || weights->ne[0] != 1 ||
         row_count(weights) != row_count(weighted))
         return false;
     for (size_t slot = 1; slot < (size_t)weighted->ne[1]; slot++) {

@@ -160,8 +160,7 @@ static pm_status add_product(builder *self, const product *step, const footprint
     self->products[self->product_count++] = *step;
     /* x as f16. Experts have it for each slot, in lists that may be half empty. */
     const gg_tensor *x = step->node->src[1], *ids = step->node->src[2];
-    uint64_t scratch =
-        ids ? 4 * (uint64_t)(x->ne[0] * element_count(ids)) : ggml.tensor_bytes(x) / 2;
+    uint64_t scratch = ids ? 4 * (uint64_t)(x->ne[0] * element_count(ids)) : ggml.nbytes(x) / 2;
     self->program->scratch_bytes = larger(self->program->scratch_bytes, scratch);
     return PM_OK;
 }
@@ -181,24 +180,10 @@ static pm_status add_fusion(builder *self, const fusion *fused, pm_error *error)
     return add_dispatch(self, &step, &touched, error);
 }
 
-/* A program may compute a graph without ggml's scheduler, which is what asks and copies. */
-static pm_status check_node(device *own, const gg_tensor *node, pm_error *error) {
-    for (int i = -1; i < FIRST_PIN; i++) {
-        const gg_tensor *tensor = i < 0 ? node : node->src[i];
-        if (tensor && element_count(tensor) > 0 && !storage_of(own, tensor))
-            return FAIL(error, PM_ERROR_ARGUMENT,
-                        "the tensor \"%s\" is not in a buffer of this device", tensor->name);
-    }
-    if (op_is_supported(own, node)) return PM_OK;
-    return FAIL(error, PM_ERROR_UNSUPPORTED, "the node \"%s\", a %s, is not supported", node->name,
-                ggml.describe_op(node));
-}
-
 pm_status program_record(program *self, device *own, const gg_graph *graph, pm_error *error) {
     size_t most_launches = 1;
-    for (int i = 0; i < graph->node_count; i++) {
+    for (int i = 0; i < graph->n_nodes; i++) {
         if (!has_work(graph->nodes[i])) continue;
-        TRY(check_node(own, graph->nodes[i], error));
         most_launches += op_of(graph->nodes[i]) == OP_FLASH_ATTN_EXT ? 2 : 1;
     }
     TRY(prepare_tensors(own, graph, error));
@@ -209,7 +194,7 @@ pm_status program_record(program *self, device *own, const gg_graph *graph, pm_e
                      .recorder = {.device = own, .recording = self->recording},
                      .next_launch = self->launches,
                      .first_launch = self->launches};
-    for (int i = 0; i < graph->node_count; i++) {
+    for (int i = 0; i < graph->n_nodes; i++) {
         if (!has_work(graph->nodes[i])) continue;
         fusion fused = fuse(own, graph, i);
         TRY(add_fusion(&build, &fused, error));

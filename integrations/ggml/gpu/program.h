@@ -14,7 +14,8 @@ typedef struct signature {
 
 struct program {
     program *next;
-    uint64_t uid; /* of the graph that ran it last */
+    uint64_t uid;   /* of the graph that ran it last */
+    int first, end; /* its nodes in that graph */
     signature signature;
     pm_recording *recording;
     launch *launches;
@@ -26,12 +27,16 @@ struct program {
 pm_status program_record(program *self, device *own, const gg_graph *graph, pm_error *error);
 void program_destroy(program *self);
 
-/* programs.c. The program belongs to the device, and lasts until the next call of either. */
-pm_status programs_find(device *own, const gg_graph *graph, program **found, pm_error *error);
+/* programs.c. Finds the program for the nodes from `*next` up to the first that needs the fallback,
+ * and moves `*next` there. It is NULL if they have no work. It belongs to the device, and lasts
+ * until the next call of either function. */
+pm_status programs_find(device *own, const gg_graph *graph, int *next, program **found,
+                        pm_error *error);
 void programs_forget(device *own);
 
 /* ops.c */
-bool op_is_supported(device *own, const gg_tensor *node);
+bool op_has_kernel(device *own, const gg_tensor *node);
+bool op_must_be_accepted(device *own, const gg_tensor *node);
 /* For any fusion but a product, a weight's rows or attention. */
 dispatch op_dispatch(const capabilities *can, const fusion *fused);
 

@@ -16,7 +16,7 @@ typedef struct tensor_facts {
 /* It has no padding, so that it can be compared as bytes. It is followed by its sources' facts. */
 typedef struct node_facts {
     tensor_facts own;
-    int32_t op, flags, uses, sources, parameters[GG_PARAMETERS];
+    int32_t op, flags, uses, sources, op_params[GG_PARAMETERS];
 } node_facts;
 
 static tensor_facts facts_of(const gg_tensor *tensor) {
@@ -28,7 +28,7 @@ static tensor_facts facts_of(const gg_tensor *tensor) {
 
 static char *append_node(char *end, const gg_graph *graph, const gg_tensor *node) {
     node_facts facts = {facts_of(node), node->op, node->flags, count_uses(graph, node), 0, {0}};
-    memcpy(facts.parameters, node->parameters, sizeof facts.parameters);
+    memcpy(facts.op_params, node->op_params, sizeof facts.op_params);
     char *next = end + sizeof facts;
     for (int i = 0; i < FIRST_PIN && !is_passive(node); i++) {
         if (!node->src[i]) continue;
@@ -43,20 +43,20 @@ static char *append_node(char *end, const gg_graph *graph, const gg_tensor *node
 
 static pm_status sign(const gg_graph *graph, signature *made, pm_error *error) {
     size_t largest_node = sizeof(node_facts) + FIRST_PIN * sizeof(tensor_facts);
-    char *bytes = malloc((size_t)graph->node_count * largest_node + 1), *end = bytes;
+    char *bytes = malloc((size_t)graph->n_nodes * largest_node + 1), *end = bytes;
     if (!bytes) return NO_MEMORY(error, "a graph's signature");
-    for (int i = 0; i < graph->node_count; i++) end = append_node(end, graph, graph->nodes[i]);
+    for (int i = 0; i < graph->n_nodes; i++) end = append_node(end, graph, graph->nodes[i]);
     *made = (signature){bytes, (size_t)(end - bytes)};
     return PM_OK;
 }
 
-/* Takes a program out of the list. With no signature, it goes by the uid. */
-static program *take(gpu *self, uint64_t uid, const signature *wanted) {
+/* Takes a program out of the list. With no signature, it goes by the uid and first node. */
+static program *take(gpu *self, uint64_t uid, int first, const signature *wanted) {
     for (program **link = &self->programs; *link; link = &(*link)->next) {
         program *entry = *link;
         bool is_same = wanted ? entry->signature.size == wanted->size &&
                                     memcmp(entry->signature.bytes, wanted->bytes, wanted->size) == 0
-                              : uid != 0 && entry->uid == uid;
+                              : uid != 0 && entry->uid == uid && entry->first == first;
         if (!is_same || entry->is_single_use) continue;
         *link = entry->next;
         return entry;
@@ -87,7 +87,7 @@ static pm_status find_by_signature(device *own, const gg_graph *graph, program *
                                    pm_error *error) {
     signature wanted;
     TRY(sign(graph, &wanted, error));
-    *found = take(own->gpu, 0, &wanted);
+    *found = take(own->gpu, 0, 0, &wanted);
     program *made = *found ? NULL : calloc(1, sizeof *made);
     if (!made) {
         free(wanted.bytes);
@@ -101,10 +101,28 @@ static pm_status find_by_signature(device *own, const gg_graph *graph, program *
     return status;
 }
 
-pm_status programs_find(device *own, const gg_graph *graph, program **found, pm_error *error) {
-    *found = take(own->gpu, graph->uid, NULL);
-    if (!*found) TRY(find_by_signature(own, graph, found, error));
+static bool any_has_work(const gg_graph *graph) {
+    for (int i = 0; i < graph->n_nodes; i++) {
+        if (has_work(graph->nodes[i])) return true;
+    }
+    return false;
+}
+
+pm_status programs_find(device *own, const gg_graph *graph, int *next, program **found,
+                        pm_error *error) {
+    int first = *next;
+    *found = take(own->gpu, graph->uid, first, NULL);
+    if (*found) {
+        *next = (*found)->end;
+    } else {
+        gg_graph part = nodes_with_kernels(own, graph, first);
+        *next += part.n_nodes;
+        if (!any_has_work(&part)) return PM_OK;
+        TRY(find_by_signature(own, &part, found, error));
+    }
     (*found)->uid = graph->uid;
+    (*found)->first = first;
+    (*found)->end = *next;
     (*found)->next = own->gpu->programs;
     own->gpu->programs = *found;
     return PM_OK;

@@ -21,7 +21,7 @@ enum { MODE_NORMAL = 0, MODE_NEOX = 2 };
 
 bool rope_supports(const gg_tensor *node) {
     const gg_tensor *a = node->src[0];
-    int32_t mode = node->parameters[MODE];
+    int32_t mode = node->op_params[MODE];
     return (mode == MODE_NORMAL || mode == MODE_NEOX) && has_at_most(node, 3, KNOWN_PARAMETERS) &&
            is_float(node) && is_float(a) && has_dense_rows(node) && has_dense_rows(a) &&
            a->ne[0] % 2 == 0 && has_dense_rows(node->src[1]);
@@ -30,21 +30,20 @@ bool rope_supports(const gg_tensor *node) {
 /* The pair that turns so many times in the length that the model was trained on. */
 static float pair_that_turns(const gg_tensor *node, int parameter) {
     float angle = 2 * (float)M_PI * float_parameter(node, parameter);
-    return (float)node->parameters[ROTATED_LENGTH] / 2 *
-           logf((float)node->parameters[TRAINED_LENGTH] / angle) /
-           logf(float_parameter(node, BASE));
+    return (float)node->op_params[ROTATED_LENGTH] / 2 *
+           logf((float)node->op_params[TRAINED_LENGTH] / angle) / logf(float_parameter(node, BASE));
 }
 
 static void set_yarn(const gg_tensor *node, RopeArguments *arguments) {
     arguments->extrapolation = float_parameter(node, EXTRAPOLATION);
     if (arguments->extrapolation == 0) return;
     float start = pair_that_turns(node, FAST_TURNS), end = pair_that_turns(node, SLOW_TURNS);
-    if (!node->parameters[HAS_EXACT_RAMP]) {
+    if (!node->op_params[HAS_EXACT_RAMP]) {
         start = floorf(start);
         end = ceilf(end);
     }
     arguments->ramp_start = fmaxf(start, 0);
-    end = fminf(end, (float)node->parameters[ROTATED_LENGTH] - 1);
+    end = fminf(end, (float)node->op_params[ROTATED_LENGTH] - 1);
     arguments->ramp_slope = 1 / fmaxf(end - arguments->ramp_start, 0.001F);
     arguments->magnitude *= 1 - 0.1F * logf(arguments->frequency_scale);
 }
@@ -55,12 +54,12 @@ dispatch rope_dispatch(const capabilities *can, const fusion *fused) {
     dispatch self = start_dispatch(can, "ROPE", SHADER_ROPE, 128);
     uint32_t *constants = self.kernel.constants;
     constants[TEAM] = can->lanes;
-    constants[VARIANT] = node->parameters[MODE] == MODE_NEOX ? HALVES : NEIGHBOURS;
+    constants[VARIANT] = node->op_params[MODE] == MODE_NEOX ? HALVES : NEIGHBOURS;
     constants[Y_TYPE] = type_of(y);
     constants[A_TYPE] = type_of(fused->input);
     constants[IDS_TYPE] = type_of(ids);
     constants[LENGTH] = (uint32_t)node->ne[0];
-    constants[OTHER_LENGTH] = (uint32_t)node->parameters[ROTATED_LENGTH];
+    constants[OTHER_LENGTH] = (uint32_t)node->op_params[ROTATED_LENGTH];
     constants[FLAGS] = (node->src[2] ? HAS_FACTORS : 0) | (fused->norm ? HAS_NORM : 0);
 
     RopeArguments *arguments = &self.arguments.rope;

@@ -20,7 +20,7 @@ static dispatch sort_dispatch(const capabilities *can, const fusion *fused) {
     dispatch self = start_dispatch(can, weights ? "routing" : "ARGSORT", SHADER_SORT,
                                    smaller((uint64_t)order->ne[0], 256));
     uint32_t *constants = self.kernel.constants;
-    constants[VARIANT] = !weights       ? (uint32_t)order->parameters[0]
+    constants[VARIANT] = !weights       ? (uint32_t)order->op_params[0]
                          : fused->clamp ? ROUTE_AND_NORMALIZE
                                         : ROUTE;
     constants[LENGTH] = (uint32_t)order->ne[0];
@@ -57,7 +57,7 @@ dispatch rows_dispatch(const capabilities *can, const fusion *fused) {
     uint32_t width =
         goes_in_fours(a) && goes_in_fours(b) && (kind == OP_SUM_ROWS || goes_in_fours(y)) ? 4 : 1;
     dispatch self =
-        start_teams(can, ggml.describe_op(node), kind == OP_SOFT_MAX ? SHADER_SOFTMAX : SHADER_NORM,
+        start_teams(can, ggml.op_desc(node), kind == OP_SOFT_MAX ? SHADER_SOFTMAX : SHADER_NORM,
                     (uint64_t)row_count(a), (uint64_t)a->ne[0] / width);
     uint32_t *constants = self.kernel.constants;
     constants[VARIANT] = kind == OP_SUM_ROWS ? SUM

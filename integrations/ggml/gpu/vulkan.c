@@ -39,17 +39,6 @@ static bool has_extension(const gpu *self, const char *name) {
     return found;
 }
 
-static void find_bus_id(device *own) {
-    if (!has_extension(own->gpu, VK_EXT_PCI_BUS_INFO_EXTENSION_NAME)) return;
-    VkPhysicalDevicePCIBusInfoPropertiesEXT bus = {
-        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PCI_BUS_INFO_PROPERTIES_EXT};
-    VkPhysicalDeviceProperties2 properties = {
-        .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, .pNext = &bus};
-    own->gpu->vk.GetPhysicalDeviceProperties2(own->gpu->handles.physical_device, &properties);
-    snprintf(own->bus_id, sizeof own->bus_id, "%04x:%02x:%02x.%x", bus.pciDomain & 0xffff,
-             bus.pciBus & 0xff, bus.pciDevice & 0xff, bus.pciFunction & 0xf);
-}
-
 static bool is_8_or_16(uint32_t side) { return side == 8 || side == 16; }
 
 /* The largest that attention_matrix.comp can use, whose lanes take at least 8 scores each. */
@@ -91,7 +80,6 @@ pm_status vulkan_examine(device *own, pm_error *error) {
                                .shared_bytes = (uint32_t)own->limits.shared};
     if (strstr(info.features, "matrix")) find_fragment_shape(self);
     self->reports_budget = has_extension(self, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
-    find_bus_id(own);
     return PM_OK;
 }
 

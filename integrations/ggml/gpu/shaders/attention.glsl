@@ -4,6 +4,8 @@
 //
 // The grid is blocks of rows, by splits, by heads of the cache in all sequences. Scores are in
 // units of log 2. A_TYPE is that of the keys, and B_TYPE that of the values.
+#extension GL_KHR_memory_scope_semantics : require
+
 #include "blocks.glsl"
 
 layout(push_constant) uniform Push { AttentionArguments arguments; };
@@ -59,21 +61,62 @@ Address find_result(Query query) {
            (row * arguments.splits + gl_WorkGroupID.y) * 4 * (OTHER_LENGTH + PARTIAL_EXTRA);
 }
 
-uvec4 convert_eight(uint type, Address row, uint eight) {
+// ---- The range of f16 ----
+//
+// Other types hold numbers that overflow or vanish in f16. Such keys and values are multiplied by a
+// power of two that brings the largest one so far near the top of its range, and the scores and sums
+// make up for that.
+
+// The bits of the largest key and value that the workgroup has seen.
+shared uint largest_key, largest_value;
+// What the tile in shared memory has been multiplied by. They only fall from tile to tile.
+float key_scale = 1, value_scale = 1;
+
+// It gives a magnitude of these bits the exponent 14. Its inverse is a normal number too.
+float scale_for(uint bits) { return uintBitsToFloat(min(268 - (bits >> 23), 227u) << 23); }
+
+// This is exact for a power of two, which a GPU's division need not be.
+float inverse_of(float scale) { return uintBitsToFloat((254u << 23) - floatBitsToUint(scale)); }
+
+// A position that holds an infinity or a NaN may be masked, and so must not spoil the others.
+uint finite_magnitude(vec4 values) {
+    uvec4 bits = floatBitsToUint(values) & 0x7fffffff;
+    bits = mix(bits, uvec4(0), greaterThanEqual(bits, uvec4(0x7f800000)));
+    return max(max(bits.x, bits.y), max(bits.z, bits.w));
+}
+
+// For a quantized type it is a bound, from the block's scale and minimum alone.
+uint magnitude_of_eight(uint type, Address row, uint eight) {
+    if (!is_quantized(type))
+        return max(finite_magnitude(load_four(type, row, 8 * eight)),
+                   finite_magnitude(load_four(type, row, 8 * eight + 4)));
+    Address block = find_block(type, row, 8 * eight);
+    float largest_code = type == Q8_0 || type == IQ4_NL ? 128 : 32;
+    float minimum = has_minimum(type) ? load_one(F16, block, 1) : 0;
+    return finite_magnitude(vec4(abs(load_one(F16, block, 0)) * largest_code + abs(minimum)));
+}
+
+uvec4 convert_eight(uint type, Address row, uint eight, float scale) {
     uvec4 halves;
     UNROLL for (uint i = 0; i < 2; i++) {
         uint column = 8 * eight + 4 * i;
-        vec4 four =
-            is_quantized(type) ? dequantize_four(type, row, column) : load_four(type, row, column);
+        vec4 four = scale * (is_quantized(type) ? dequantize_four(type, row, column)
+                                                : load_four(type, row, column));
         halves[2 * i] = packHalf2x16(four.xy);
         halves[2 * i + 1] = packHalf2x16(four.zw);
     }
     return halves;
 }
 
+// ---- Tiles ----
+
 Address first_key, first_value;
 
 void find_cache() {
+    if (A_TYPE != F16 || B_TYPE != F16) {
+        if (gl_LocalInvocationIndex == 0) largest_key = 0, largest_value = 0;
+        barrier();
+    }
     first_key = FIND(k, k_stride, 0, kv_head());
     first_value = FIND(v, v_stride, 0, kv_head());
 }
@@ -106,17 +149,52 @@ void fetch_tile(uint first) {
     }
 }
 
+// Before the barrier that publish_tile() follows.
+void measure_tile(uint first) {
+    uint key = 0, value = 0;
+    UNROLL for (uint i = 0; i < K_LOADS; i++) {
+        uvec2 at = own_place(i, K_EIGHTS);
+        if (A_TYPE != F16 && at.y < TILE)
+            key = max(key, magnitude_of_eight(A_TYPE, find_key(first + at.y), at.x));
+    }
+    UNROLL for (uint i = 0; i < V_LOADS; i++) {
+        uvec2 at = own_place(i, V_EIGHTS);
+        if (B_TYPE != F16 && at.y < TILE)
+            value = max(value, magnitude_of_eight(B_TYPE, find_value(first + at.y), at.x));
+    }
+    if (A_TYPE != F16) key = subgroupMax(key);
+    if (B_TYPE != F16) value = subgroupMax(value);
+    if (A_TYPE != F16 && gl_SubgroupInvocationID == 0)
+        atomicMax(largest_key, key, gl_ScopeWorkgroup, 0, 0);
+    if (B_TYPE != F16 && gl_SubgroupInvocationID == 0)
+        atomicMax(largest_value, value, gl_ScopeWorkgroup, 0, 0);
+}
+
+// The value_scale that the sums so far are in. Tiles that no row sees leave it behind.
+float sum_scale = 0;
+
+// What brings the sums to the scale of this tile's values.
+float rescale_sums() {
+    if (B_TYPE == F16) return 1;
+    float factor = sum_scale != 0 ? value_scale * inverse_of(sum_scale) : 1;
+    sum_scale = value_scale;
+    return factor;
+}
+
 void convert_tile(uint first) {
+    if (A_TYPE != F16) key_scale = scale_for(largest_key);
+    if (B_TYPE != F16) value_scale = scale_for(largest_value);
     UNROLL for (uint i = 0; i < K_LOADS; i++) {
         uvec2 at = own_place(i, K_EIGHTS);
         if (A_TYPE != F16 && (TILE * K_EIGHTS % THREADS == 0 || at.y < TILE))
-            tiles[at.y * K_PITCH + at.x] = convert_eight(A_TYPE, find_key(first + at.y), at.x);
+            tiles[at.y * K_PITCH + at.x] =
+                convert_eight(A_TYPE, find_key(first + at.y), at.x, key_scale);
     }
     UNROLL for (uint i = 0; i < V_LOADS; i++) {
         uvec2 at = own_place(i, V_EIGHTS);
         if (B_TYPE != F16 && (TILE * V_EIGHTS % THREADS == 0 || at.y < TILE))
             tiles[FIRST_VALUE + at.y * V_PITCH + at.x] =
-                convert_eight(B_TYPE, find_value(first + at.y), at.x);
+                convert_eight(B_TYPE, find_value(first + at.y), at.x, value_scale);
     }
 }
 
@@ -142,13 +220,17 @@ uint load_mask(Address row, uint position) {
 }
 
 vec4 score_of(vec4 dots, vec4 mask) {
+    if (A_TYPE != F16) dots *= inverse_of(key_scale);
     vec4 scaled = dots * arguments.scale;
     if ((FLAGS & HAS_CAP) != 0) scaled = arguments.cap * safe_tanh(scaled);
     return max((scaled + mask) * LOG2_E, MASKED);
 }
 
 // What a row's sums are multiplied by on the way out. A row that sees nothing gives zeros.
-float result_gain(float total) { return (FLAGS & IS_SPLIT) != 0 ? 1 : total != 0 ? 1 / total : 0; }
+float result_gain(float total) {
+    float gain = (FLAGS & IS_SPLIT) != 0 ? 1 : total != 0 ? 1 / total : 0;
+    return B_TYPE != F16 && sum_scale != 0 ? gain * inverse_of(sum_scale) : gain;
+}
 
 void store_weights(Query query, float peak, float total) {
     if ((FLAGS & IS_SPLIT) != 0 && query.is_real)

@@ -38,7 +38,7 @@ shared uint seen_tile; // the last that any row has had a use for
 Left queries[Q_FRAGMENTS];
 Sums sums[SUM_FRAGMENTS];
 uint first_line, line, part, first_column;
-float peak = NO_PEAK, total = 0;
+float peak = NO_PEAK, total = 0, query_scale = 1;
 Address mask_row;
 uvec4 mask[OWN_EIGHTS], next_mask[OWN_EIGHTS];
 
@@ -57,10 +57,19 @@ uvec4 narrow(vec4 low, vec4 high) {
 void load_queries(Query query) {
     Floats4 source = Floats4(find_query(query));
     const uint LOADS = (K_EIGHTS + PARTS - 1) / PARTS;
+    // With an f16 cache, ggml rounds the queries to f16 as they are, too.
+    if (A_TYPE != F16) {
+        uint largest = 0;
+        for (uint quad = part; quad < 2 * K_EIGHTS; quad += PARTS)
+            largest = max(largest, finite_magnitude(source.at[quad]));
+        UNROLL for (uint bit = 1; bit < PARTS; bit *= 2) largest =
+            max(largest, subgroupShuffleXor(largest, bit));
+        query_scale = scale_for(largest);
+    }
     uvec4 eights[LOADS];
     UNROLL for (uint i = 0; i < LOADS; i++) {
         uint eight = min(i * PARTS + part, K_EIGHTS - 1);
-        eights[i] = narrow(source.at[2 * eight], source.at[2 * eight + 1]);
+        eights[i] = narrow(source.at[2 * eight] * query_scale, source.at[2 * eight + 1] * query_scale);
     }
     UNROLL for (uint i = 0; i < LOADS; i++) {
         if (i * PARTS + part < K_EIGHTS) tiles[line * K_PITCH + i * PARTS + part] = eights[i];
@@ -90,6 +99,7 @@ bool take_tile(uint first) {
         mask[i] = next_mask[i];
         unmasked |= mask[i] ^ MASKED_HALF * 0x10001u;
     }
+    measure_tile(first);
     barrier();
     if (unmasked != uvec4(0)) atomicStore(seen_tile, first, gl_ScopeWorkgroup, 0, 0);
     publish_tile(first);
@@ -121,14 +131,16 @@ void compute_weights() {
     float highest = peak;
     UNROLL for (uint i = 0; i < 2 * OWN_EIGHTS; i++) {
         uvec2 halves = i % 2 == 0 ? mask[i / 2].xy : mask[i / 2].zw;
-        own[i] = score_of(scores[line * SCORE_PITCH + part * 2 * OWN_EIGHTS + i],
+        vec4 dots = scores[line * SCORE_PITCH + part * 2 * OWN_EIGHTS + i];
+        own[i] = score_of(A_TYPE != F16 ? dots * inverse_of(query_scale) : dots,
                           vec4(unpackHalf2x16(halves.x), unpackHalf2x16(halves.y)));
         highest = max(highest, largest_of(own[i]));
     }
     UNROLL for (uint bit = 1; bit < PARTS; bit *= 2) highest =
         max(highest, subgroupShuffleXor(highest, bit));
     float shrink = exp2(peak - highest);
-    if (part == 0) shrinks[line] = shrink;
+    float rescale = rescale_sums();
+    if (part == 0) shrinks[line] = shrink * rescale;
     total *= shrink;
     peak = highest;
     UNROLL for (uint i = 0; i < OWN_EIGHTS; i++) {

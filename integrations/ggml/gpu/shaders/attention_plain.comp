@@ -37,6 +37,7 @@ void compute_scores(uint first) {
 }
 
 void compute_weights() {
+    float rescale = rescale_sums();
     UNROLL for (uint r = 0; r < OWN_ROWS; r++) {
         uint row = (first_row + r) * TILE;
         float peak = peaks[r];
@@ -45,7 +46,7 @@ void compute_weights() {
         float shrink = exp2(peaks[r] - peak);
         peaks[r] = peak;
         totals[r] *= shrink;
-        UNROLL for (uint q = 0; q < OWN_QUADS; q++) sums[r * OWN_QUADS + q] *= shrink;
+        UNROLL for (uint q = 0; q < OWN_QUADS; q++) sums[r * OWN_QUADS + q] *= shrink * rescale;
     }
 }
 
@@ -75,6 +76,7 @@ void main() {
     UNROLL for (uint i = 0; i < OWN_ROWS * OWN_QUADS; i++) sums[i] = vec4(0);
 
     for (uint first = first_position(); first < end_position(); first += TILE) {
+        measure_tile(first);
         barrier();
         publish_tile(first);
         barrier();

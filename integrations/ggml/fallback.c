@@ -1,0 +1,158 @@
+/* Nodes that reach us although we have no kernel for them. ggml's CPU back end computes each one on
+ * copies of its tensors.
+ *
+ * Declining an op does not always keep it away. The client of ggml-rpc-server never asks, the meta
+ * device adds nodes of its own, and the scheduler cannot move a node that works in place. */
+#include "storage.h"
+
+enum { OPERANDS = 1 + GG_SOURCES, HOST_ALIGNMENT = 64 };
+
+/* A node or one of its sources, as the CPU back end gets it. */
+typedef struct operand {
+    gg_tensor tensor;
+    storage *home; /* NULL if there is nothing to copy */
+    range own;     /* its bytes in `home` */
+    /* Those and the bytes of all operands that overlap them. Such operands share one copy, since an
+     * op that works in place relies on its result being its source. */
+    range shared;
+    char *allocation; /* the first of them owns the copy */
+} operand;
+
+static bool is_in_host_memory(const gg_tensor *tensor) {
+    const gg_buffer *buffer = owner_of(tensor)->buffer;
+    return buffer && ggml.buft_is_host(fields_of(buffer)->buft);
+}
+
+static bool can_reach(device *own, const gg_tensor *tensor) {
+    return !tensor || element_count(tensor) == 0 || storage_of(own, tensor) ||
+           (own->kind->reads_host_memory && is_in_host_memory(tensor));
+}
+
+bool needs_fallback(device *own, const gg_tensor *node) {
+    if (!has_work(node)) return false;
+    /* A node that works in place is not given a copy of a tensor in host memory. */
+    for (int i = -1; i < FIRST_PIN; i++) {
+        if (!can_reach(own, i < 0 ? node : node->src[i])) return true;
+    }
+    return !own->kind->has_kernel(own, node);
+}
+
+gg_graph nodes_with_kernels(device *own, const gg_graph *graph, int first) {
+    gg_graph part = *graph;
+    part.nodes += first;
+    part.n_nodes = 0;
+    while (first + part.n_nodes < graph->n_nodes && !needs_fallback(own, part.nodes[part.n_nodes]))
+        part.n_nodes++;
+    return part;
+}
+
+bool fallback_supports(const gg_tensor *node) {
+    gg_device *cpu = ggml.dev_by_type(GG_DEVICE_CPU);
+    return cpu && cpu->supports_op(cpu, node);
+}
+
+/* ---- Copies ---- */
+
+static pm_status find_operand(device *own, const gg_tensor *tensor, operand *found,
+                              pm_error *error) {
+    found->tensor = *tensor;
+    if (element_count(tensor) == 0 || is_in_host_memory(tensor)) return PM_OK;
+    found->home = storage_of(own, tensor);
+    if (!found->home)
+        return FAIL(error, PM_ERROR_ARGUMENT, "the tensor \"%s\" is not in a buffer of this device",
+                    tensor->name);
+    found->own = found->shared = range_of(tensor);
+    found->tensor.buffer = NULL;
+    found->tensor.view_src = NULL;
+    return PM_OK;
+}
+
+static bool share_bytes(const operand *a, const operand *b) {
+    return a->home && a->home == b->home && ranges_overlap(a->shared, b->shared);
+}
+
+/* A chain of overlaps has at most as many links as there are operands. */
+static void join_overlaps(operand *all) {
+    for (int link = 0; link < OPERANDS; link++) {
+        for (operand *a = all; a < all + OPERANDS; a++) {
+            for (const operand *b = all; b < all + OPERANDS; b++) {
+                if (!share_bytes(a, b)) continue;
+                if (b->shared.first < a->shared.first) a->shared.first = b->shared.first;
+                if (b->shared.end > a->shared.end) a->shared.end = b->shared.end;
+            }
+        }
+    }
+}
+
+/* The copy keeps the alignment of the original. */
+static pm_status give_host_memory(operand *all, operand *self, pm_error *error) {
+    operand *owner = all;
+    while (!share_bytes(owner, self)) owner++;
+    size_t lead = (uintptr_t)self->shared.first % HOST_ALIGNMENT;
+    size_t size = lead + (size_t)(self->shared.end - self->shared.first);
+    if (owner == self)
+        self->allocation =
+            aligned_alloc(HOST_ALIGNMENT, divide_up(size, HOST_ALIGNMENT) * HOST_ALIGNMENT);
+    if (!owner->allocation) return NO_MEMORY(error, "a tensor's copy");
+    self->tensor.data = owner->allocation + lead + (self->own.first - self->shared.first);
+    return PM_OK;
+}
+
+static pm_status copy_in(device *own, const gg_tensor *node, operand *all, pm_error *error) {
+    TRY(device_check(own, error));
+    TRY(find_operand(own, node, all, error));
+    for (int i = 0; i < GG_SOURCES; i++) {
+        if (!node->src[i]) continue;
+        TRY(find_operand(own, node->src[i], &all[1 + i], error));
+        all->tensor.src[i] = &all[1 + i].tensor;
+    }
+    join_overlaps(all);
+    for (operand *each = all; each < all + OPERANDS; each++) {
+        if (!each->home) continue;
+        TRY(give_host_memory(all, each, error));
+        /* A node that works in place may write only some of its bytes. */
+        if (each != all || node->view_src)
+            TRY(storage_read(each->home, each->own, each->tensor.data, error));
+    }
+    return PM_OK;
+}
+
+static pm_status copy_out(const gg_tensor *node, const operand *all, pm_error *error) {
+    /* No other op writes to its sources: this one keeps its moments there. */
+    int written = op_of(node) == OP_OPT_STEP_ADAMW ? OPERANDS : 1;
+    for (const operand *each = all; each < all + written; each++) {
+        if (each->home) TRY(storage_write(each->home, each->own, each->tensor.data, 0, error));
+    }
+    return PM_OK;
+}
+
+/* ---- Computing ---- */
+
+static pm_status compute_on_cpu(stream *self, gg_tensor *node, pm_error *error) {
+    if (!fallback_supports(node))
+        return FAIL(error, PM_ERROR_UNSUPPORTED, "the node \"%s\", a %s, is not supported",
+                    node->name, ggml.op_desc(node));
+    gg_device *cpu = ggml.dev_by_type(GG_DEVICE_CPU);
+    if (!self->fallback) self->fallback = cpu->init_backend(cpu, NULL);
+    if (!self->fallback) return NO_MEMORY(error, "ggml's CPU back end");
+    gg_set_n_threads *set_threads = (gg_set_n_threads *)host_proc_address(cpu, GG_SET_N_THREADS);
+    if (set_threads && self->threads > 0) set_threads(self->fallback, self->threads);
+    gg_graph graph = {.size = 1, .n_nodes = 1, .nodes = &node};
+    int status = self->fallback->graph_compute(self->fallback, &graph);
+    if (status == GG_SUCCESS) return PM_OK;
+    return FAIL(error, status == GG_ALLOCATION_FAILED ? PM_ERROR_HOST_MEMORY : PM_ERROR_DRIVER,
+                "ggml's CPU back end failed on the node \"%s\"", node->name);
+}
+
+pm_status fallback_compute(stream *self, const gg_tensor *node, pm_error *error) {
+    device *own = self->device;
+    if (!device_enter(own)) return FAIL(error, PM_ERROR_NO_DEVICE, "it is not open");
+    operand all[OPERANDS] = {0};
+    pm_status status = copy_in(own, node, all, error);
+    if (status == PM_OK) status = compute_on_cpu(self, &all->tensor, error);
+    if (status == PM_OK) status = copy_out(node, all, error);
+    if (status == PM_ERROR_DEVICE_LOST) own->failure = *error;
+    device_leave(own);
+    for (int i = 0; i < OPERANDS; i++) free(all[i].allocation);
+    return status;
+}

@@ -1,0 +1,57 @@
+/* How a model's matrices get into PackmulCPU's packed buffers.
+ *
+ * llama.cpp repacks weights into the "extra buffer types" of ggml's CPU device, unless the user
+ * says
+ * --no-repack. No other back end hears of that option, and ggml has no call to add such a type. So
+ * we stand in front of two entries in the CPU back end's tables, and list our type first. */
+#include "device.h"
+
+enum { MOST_BUFFER_TYPES = 32 };
+
+static device *packer;
+static gg_buffer_type *extra_bufts[MOST_BUFFER_TYPES + 1];
+static void *(*their_get_proc_address)(gg_reg *, const char *name);
+static bool (*their_supports_op)(gg_device *, const gg_tensor *);
+
+static gg_buffer_type **get_extra_bufts(gg_device *cpu) {
+    (void)cpu;
+    return extra_bufts;
+}
+
+static void *get_proc_address(gg_reg *reg, const char *name) {
+    return strcmp(name, GG_GET_EXTRA_BUFTS) == 0 ? (void *)get_extra_bufts
+                                                 : their_get_proc_address(reg, name);
+}
+
+/* The loader tries a buffer type by putting a weight into an empty buffer of it, and asks the CPU
+ * device about a node that is in no graph. */
+static bool tries_our_buffer_type(const gg_tensor *node) {
+    for (int i = 0; i < GG_SOURCES && !(node->flags & GG_FLAG_COMPUTE); i++) {
+        const gg_tensor *source = node->src[i];
+        if (source && source->buffer && is_on(packer, source) &&
+            fields_of(source->buffer)->size == 0)
+            return !is_passive(node);
+    }
+    return false;
+}
+
+static bool supports_op(gg_device *cpu, const gg_tensor *node) {
+    return tries_our_buffer_type(node) ? packer->kind->has_kernel(packer, node)
+                                       : their_supports_op(cpu, node);
+}
+
+void offer_for_repacking(device *own) {
+    gg_device *cpu = ggml.dev_by_type(GG_DEVICE_CPU);
+    if (packer || !cpu) return;
+    packer = own;
+    gg_get_extra_bufts *get_theirs =
+        (gg_get_extra_bufts *)host_proc_address(cpu, GG_GET_EXTRA_BUFTS);
+    gg_buffer_type **theirs = get_theirs ? get_theirs(cpu) : NULL;
+    extra_bufts[0] = buffer_type_of(own);
+    for (size_t i = 0; theirs && theirs[i] && i + 1 < MOST_BUFFER_TYPES; i++)
+        extra_bufts[i + 1] = theirs[i];
+    their_get_proc_address = cpu->reg->get_proc_address;
+    their_supports_op = cpu->supports_op;
+    cpu->reg->get_proc_address = get_proc_address;
+    cpu->supports_op = supports_op;
+}

@@ -1,0 +1,157 @@
+"""The models of llama.cpp's test-llama-archs give stock's logits, wherever the plug-in runs them.
+
+CI takes a spread of them. `make test-archs` sets PACKMUL_TEST_ARCHITECTURES, a regular expression,
+to take them all.
+"""
+
+import os
+import re
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+import numpy as np
+import pytest
+from programs import CPU, GPU, TWO_GPUS, Logits, build_9222, launcher, newest, run, serving
+
+SPREAD = {
+    "qwen35moe": "a delta net, whose state is filled in place; RoPE in sections; a shared expert",
+    "kimi-linear": "a delta net with a gate for each channel; latent attention",
+    "mamba2": "a scan with seven sources",
+    "gpt-oss": "attention sinks, and experts with biases",
+    "deepseek2": "heads too long for our attention; experts in host memory and in a cache",
+    "minimax-m3": "a mask that the CPU makes, and that is then changed in place",
+    "bloom": "ALiBi, and plain norms",
+}
+# Of those, the ones that stock llama.cpp runs in these two ways.
+ONLY = {
+    "test_split_by_tensors": ("qwen35moe", "gpt-oss", "bloom"),
+    "test_build_9222": ("kimi-linear", "mamba2"),
+}
+IS_SPREAD = "PACKMUL_TEST_ARCHITECTURES" not in os.environ
+CHOSEN = os.environ.get("PACKMUL_TEST_ARCHITECTURES") or f"^({'|'.join(SPREAD)})$"
+VOCABULARY = 128
+# For each token. test-llama-archs itself allows a mean square of 1e-4.
+FLOAT = 1e-2
+# Both sides round x to 8 bits in each product, each in its own way. See also test_llama.py.
+INT8 = 6e-2
+
+
+def archs_test(*arguments, launcher=(), **environment):
+    program = newest() / "bin/test-llama-archs"
+    return run(*launcher, program, "--seed", 1, "--arch", CHOSEN, *arguments, **environment)
+
+
+@cache
+def saved():
+    """The folder of the models. It lasts as long as the process."""
+    folder = TemporaryDirectory()
+    archs_test("--out", folder.name)
+    return folder
+
+
+def pytest_generate_tests(metafunc):
+    if "model" in metafunc.fixturenames:
+        is_installed = "PACKMUL_TEST_LLAMA_CPP" in os.environ
+        paths = sorted(Path(saved().name).glob("*.gguf")) if is_installed else []
+        if IS_SPREAD:
+            paths = [
+                p for p in paths if p.name.startswith(ONLY.get(metafunc.function.__name__, ""))
+            ]
+        metafunc.parametrize("model", paths, ids=[path.stem for path in paths])
+
+
+@pytest.fixture(scope="module")
+def logits(tmp_path_factory):
+    return Logits(newest(), tmp_path_factory.mktemp("newest"))
+
+
+@pytest.fixture(scope="module")
+def old_logits(tmp_path_factory):
+    return Logits(build_9222(), tmp_path_factory.mktemp("9222"))
+
+
+@pytest.fixture
+def quantized(logits, model, tmp_path):
+    logits.quantize(model, tmp_path / "q8_0.gguf")
+    yield tmp_path / "q8_0.gguf"
+    (tmp_path / "q8_0.gguf").unlink()
+
+
+def stock(logits, model, *options):
+    """Only the whole set has models that stock llama.cpp cannot run in every way."""
+    status, output = logits.attempt(model, *options, device=None)
+    if status != 0 and not IS_SPREAD:
+        pytest.skip(f"stock llama.cpp fails: {output.splitlines()[-2:]}")
+    assert status == 0, output[-4000:]
+    return logits.last()
+
+
+def assert_close(actual, expected, bound):
+    errors, sizes = (
+        np.linalg.norm(values.reshape(-1, VOCABULARY), axis=1)
+        for values in (actual - expected, expected)
+    )
+    assert (errors <= bound * sizes).all(), errors / sizes
+
+
+def assert_has_worked(output, device):
+    assert re.search(
+        rf"packmul: {device} .* takes over (whole layers|the products of [1-9])", output
+    )
+
+
+@pytest.mark.parametrize(("name", "device"), [("PackmulCPU", CPU), ("Packmul0", GPU)])
+def test_llama_cpps_own_comparison(name, device):
+    """Against a model that is not repacked, and so is stock's. It has the models that cannot be
+    saved too, and tries mixed batches, saving a model from our buffers, and cached experts."""
+    output = archs_test("--backend", name, launcher=launcher(), **device)
+    print(output)
+    assert re.search(r"Summary: all [1-9]\d* test", output)
+    assert_has_worked(output, name)
+
+
+@pytest.mark.parametrize(("name", "device"), [("PackmulCPU", CPU), ("Packmul0", GPU)])
+def test_a_prompt_and_single_tokens(logits, model, name, device):
+    expected = stock(logits, model)
+    actual, output = logits.of(model, device=device)
+    assert_has_worked(output, name)
+    assert_close(actual, expected, FLOAT)
+
+
+def test_packed_weights_on_the_cpu(logits, quantized):
+    expected = stock(logits, quantized, "sequences=2")
+    actual, output = logits.of(quantized, "sequences=2", device=CPU)
+    assert_has_worked(output, "PackmulCPU")
+    assert_close(actual, expected, INT8)
+
+
+def test_behind_the_rpc_server(logits, quantized):
+    """Its client gives every op to our device, and lays out weights without asking for room."""
+    expected = stock(logits, quantized, "sequences=2")
+    with serving(*launcher(), newest() / "bin/ggml-rpc-server", "-t", 1, **GPU) as server:
+        actual, _ = logits.of(quantized, "sequences=2", f"rpc=127.0.0.1:{server.port}")
+    assert_has_worked(server.output, "Packmul0")
+    assert_close(actual, expected, INT8)
+
+
+def test_split_by_tensors(logits, model):
+    expected = stock(logits, model, "flash=1")
+    status, output = logits.attempt(model, "split=tensor", "flash=1", device=TWO_GPUS)
+    if "SPLIT_MODE_TENSOR not implemented for architecture" in output and not IS_SPREAD:
+        pytest.skip("llama.cpp refuses to split this architecture, on any device")
+    assert status == 0, output[-4000:]
+    assert_has_worked(output, "Packmul1")
+    assert_close(logits.last(), expected, FLOAT)
+
+
+def test_build_9222(old_logits, model, tmp_path):
+    """It has no tokenizer "test", and "none" is as long."""
+    renamed = tmp_path / "model.gguf"
+    length = (4).to_bytes(8, "little")
+    renamed.write_bytes(model.read_bytes().replace(length + b"test", length + b"none", 1))
+    expected = stock(old_logits, renamed)
+    actual, output = old_logits.of(renamed, device=GPU)
+    renamed.unlink()
+    assert_has_worked(output, "Packmul0")
+    assert_close(actual, expected, FLOAT)
