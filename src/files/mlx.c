@@ -228,6 +228,7 @@ static pm_status describe(const parts *tensor, json_object *quantization, pm_err
     if (!weight->rank || !weight->data.size || !same_axes(weight, tensor->scales, weight->rank - 1))
         return pm_tensor_refuse(weight, error, "its shape does not match that of its .scales");
     PM_TRY(check_entry(tensor, error));
+    if (weight->problem) return PM_OK;
     return strcmp(tensor->scales->format, "u8") == 0 ? describe_float_codes(tensor, error)
                                                      : describe_affine(tensor, quantization, error);
 }
@@ -283,7 +284,7 @@ static bool has_layer_with_tail(const pm_file *file, const char *tail) {
 }
 
 /* The entry may mean the layers with its tail. If there are none, it may mean any of its block. */
-static pm_status cast_doubt(doubts *model, const char *key, uint64_t bits, uint64_t group) {
+static pm_status cast_doubt(doubts *model, const char *key) {
     pm_file *file = model->file;
     const char *tail = tail_of(key);
     model->comparisons += file->tensor_count;
@@ -296,13 +297,15 @@ static pm_status cast_doubt(doubts *model, const char *key, uint64_t bits, uint6
         const char *its_tail = tail_of(layer.text);
         bool is_meant = by_tail ? strcmp(tail, its_tail) == 0 : in_same_block(tail, its_tail);
         if (!(is_meant || means_all) || entry_of(model->quantization, each)) continue;
+        /* It is listed as the words that the file holds, since any format would be a guess. */
+        each->shape[each->rank - 1] = row_length(each) * model->bits / WORD_BITS;
+        snprintf(each->format, sizeof each->format, "u32");
         PM_TRY(pm_tensor_refuse(each, model->error,
                                 "config.json leaves its format in doubt: its shapes fit the "
                                 "model's %" PRIu64 " bits in groups of %" PRIu64
-                                ", and also the %" PRIu64 " in groups of %" PRIu64
-                                " of the entry '%s', which may be meant for it; give it an entry "
-                                "under its own name",
-                                model->bits, model->group, bits, group, pm_show(key).text));
+                                ", but the entry '%s' has other settings and may be meant for it; "
+                                "give it an entry under its own name",
+                                model->bits, model->group, pm_show(key).text));
     }
     return PM_OK;
 }
@@ -325,9 +328,9 @@ static pm_status find_strays(doubts *model, json_object *entries) {
         if (!json_object_object_get(member.val, "bits") &&
             !json_object_object_get(member.val, "group_size"))
             PM_TRY(find_strays(model, member.val));
-        else if (read_layout(member.val, true, &bits, &group) && bits != model->bits &&
-                 bits * group == model->bits * model->group)
-            PM_TRY(cast_doubt(model, member.key, bits, group));
+        else if (!read_layout(member.val, true, &bits, &group) ||
+                 (bits != model->bits && bits * group == model->bits * model->group))
+            PM_TRY(cast_doubt(model, member.key));
     }
     return PM_OK;
 }

@@ -232,7 +232,10 @@ static const char *find_method(const pm_file *file, const layer *group, const me
      * was turned back into floats often keeps its old config. */
     bool has_matrix = group->weight && group->weight->rank > 1;
     for (*sign = group->members; *sign < group->end && file->method[0]; ++*sign) {
-        if (is_harmless(*sign)) continue;
+        /* A weight of u32 is one of MLX's, whose reader has given a better reason. */
+        bool is_mlx =
+            strcmp((*sign)->leaf, "weight") == 0 && strcmp((*sign)->tensor->format, "u32") == 0;
+        if (is_mlx || is_harmless(*sign)) continue;
         if (may_hold_codes((*sign)->tensor) ||
             (has_matrix && find_quantization_word((*sign)->leaf)))
             return file->method;

@@ -114,6 +114,8 @@ ENTRIES = {
     "shapes that would differ": ({"layers.1.mlp.gate": {"bits": 8, "group_size": 64}}, []),
     "the model's settings": ({"layers.1.mlp.gate": {"bits": 4, "group_size": 64}}, []),
     "nested": ({"overrides": {GATE: EIGHT_BITS}}, [GATE]),
+    "settings as text": ({"layers.1.mlp.gate": {"bits": "8", "group_size": "32"}}, [GATE]),
+    "a converter's method": ({"layers.1.mlp.gate": EIGHT_BITS, "quant_method": "awq"}, [GATE]),
     "false": ({GATE: False}, [GATE]),
     "an unknown setting": ({GATE: {**EIGHT_BITS, "hadamard": True}}, [GATE]),
 }
@@ -133,6 +135,7 @@ def test_a_format_in_doubt_is_not_guessed(tmp_path, case):
         tensor = listed[f"{layer}.weight"]
         if layer in in_doubt:
             assert "config.json" in tensor["problem"]
+            assert (tensor["format"], tensor["shape"]) == ("u32", [2, 8])
         else:
             layout = "8_g32" if layer in entries else "4_g64"
             assert (tensor["format"], tensor["problem"]) == (f"mlx_affine{layout}_f16", None)
