@@ -7,7 +7,7 @@ set(PACKMUL_TEST_RELEASE ${PROJECT_BINARY_DIR} CACHE PATH
     "A finished build without sanitizers, for the tests that compile many kernels")
 set(release_programs faults/test_endurance.c vulkan/test_amd_spills.c)
 # Of these, only the cases on the GPU do, as a test of their own whose name ends in ":gpu".
-set(release_on_the_gpu products/test_hard.c plan/test_invariance.c)
+set(release_on_the_gpu products/test_hard.c plan/test_invariance.c core/test_matrix_scales.c)
 
 # These start first, so that the cores finish together.
 set(longest_tests python/test_install.py metal/test_suite.py

@@ -1,11 +1,12 @@
 """Tensors that multiply a weight: llama.cpp's NAME.scale, and the second level of MLX's nvfp4."""
 
 import json
+import os
 
 import gguf
 import numpy as np
 import pytest
-from invoke import assert_holds, report, require_vulkan, succeeds, tensors_of
+from invoke import assert_holds, report, succeeds, tensors_of
 from safetensors.numpy import save_file
 from small_models import Type
 
@@ -58,15 +59,11 @@ def scaled(tmp_path):
     return write_gguf(tmp_path / "model.gguf", tensors)
 
 
-@pytest.mark.parametrize("device", ["cpu", "vulkan"])
-def test_gguf_nvfp4(scaled, tmp_path, device):
-    if device == "vulkan":
-        require_vulkan()
-    on = ["--device", device]
-    assert_holds(scaled, "blk.0.ffn_up.weight", gguf_nvfp4()[1] * 1e-4, tmp_path, *on)
+def test_gguf_nvfp4(scaled, tmp_path):
+    assert_holds(scaled, "blk.0.ffn_up.weight", gguf_nvfp4()[1] * 1e-4, tmp_path)
     for index in (0, 2):
         expected = gguf_nvfp4(4)[1][index] * EXPERT_SCALES[index]
-        assert_holds(scaled, "blk.0.ffn_up_exps.weight", expected, tmp_path, "--matrix", index, *on)
+        assert_holds(scaled, "blk.0.ffn_up_exps.weight", expected, tmp_path, "--matrix", index)
 
 
 def test_a_scale_is_listed_as_a_part_of_its_weight(scaled):
@@ -79,6 +76,13 @@ def test_check_and_bench_take_scaled_weights(scaled):
     names = ["--tensor", "blk.0.ffn_up.weight,blk.0.ffn_up_exps.weight"]
     assert report("check", scaled, "--device", "cpu", "--quick", *names)["checks"] > 0
     succeeds("bench", scaled, *names, "-n", "1", "--seconds", "0.001", "--warmup", "0.001")
+
+
+@pytest.mark.skipif("PACKMUL_GGML_DIR" not in os.environ, reason="there is no ggml")
+def test_ggml_can_be_compared_on_a_scaled_weight(scaled):
+    options = ["-n", "1", "--vs", "ggml", "--seconds", "0.001", "--warmup", "0.001"]
+    (row,) = report("bench", scaled, "--tensor", "blk.0.ffn_up.weight", *options)["results"]
+    assert (row["failure"], row["peer"]["failure"]) == (None, None)
 
 
 @pytest.mark.parametrize("kind", [Type.TQ2_0, Type.Q4_1, Type.F16])
