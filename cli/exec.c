@@ -5,9 +5,13 @@
 #include "shared.h"
 
 #include <errno.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
+
+/* It lies beside the plug-in, and has ggml load that. */
+static const char PRELOADED[] = "libpackmul-preload.so";
 
 /* As in a shell, and in env(1). */
 enum { STATUS_CANNOT_RUN = 126, STATUS_NOT_FOUND = 127 };
@@ -24,14 +28,15 @@ static int append_to(const char *variable, const char *entry) {
 }
 
 /* $LD_PRELOAD ends a path at a space, and $LD_LIBRARY_PATH does not. Both end one at a colon. */
-static int preload(char *path) {
+static int preload_from(const char *folder) {
+    char path[PATH_MAX + sizeof PRELOADED];
+    snprintf(path, sizeof path, "%s/%s", folder, PRELOADED);
+    if (access(path, R_OK) != 0) return FAIL("cannot read %s: %s", path, strerror(errno));
     if (strchr(path, ':'))
         return FAIL("cannot preload %s, since its path has a colon; install it elsewhere", path);
     if (!strchr(path, ' ')) return append_to("LD_PRELOAD", path);
-    char *slash = strrchr(path, '/');
-    *slash = '\0';
-    TRY(append_to("LD_LIBRARY_PATH", path));
-    return append_to("LD_PRELOAD", slash + 1);
+    TRY(append_to("LD_LIBRARY_PATH", folder));
+    return append_to("LD_PRELOAD", PRELOADED);
 }
 
 /* Preloading reaches every program with a shared ggml. $GGML_BACKEND_PATH also has ggml load the
@@ -42,7 +47,8 @@ static int set_variables(void) {
     TRY(plugin_path_find(path));
     if (setenv("GGML_BACKEND_PATH", path, 0) != 0)
         return FAIL("cannot set $GGML_BACKEND_PATH: %s", strerror(errno));
-    return preload(path);
+    *strrchr(path, '/') = '\0';
+    return preload_from(path);
 }
 
 int exec_command(int argc, char **argv) {

@@ -4,5 +4,5 @@ file(RELATIVE_PATH libraries_from_command ${CMAKE_INSTALL_FULL_BINDIR} ${CMAKE_I
 set_source_files_properties(${CMAKE_CURRENT_LIST_DIR}/plugin_path.c PROPERTIES
                             COMPILE_DEFINITIONS LIBRARIES_FROM_COMMAND="${libraries_from_command}")
 if(TARGET ggml_packmul)
-  install(TARGETS ggml_packmul LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
+  install(TARGETS ggml_packmul packmul_preload LIBRARY DESTINATION ${CMAKE_INSTALL_LIBDIR})
 endif()

@@ -178,6 +178,8 @@ typedef gg_buffer_type **gg_get_extra_bufts(gg_device *);
 
 /* ---- What the plug-in exports ---- */
 
+#define PLUGIN_NAME "Packmul" /* of its registry */
+
 /* ggml calls it to load a back end. NULL declines. */
 __attribute__((visibility("default"))) gg_reg *ggml_backend_init(void);
 /* It stands in front of ggml's own if the plug-in is preloaded: see preload.c. */

@@ -27,21 +27,21 @@ static void run_on_ggmls_team(void *unused, size_t count, void (*task)(void *, s
  * reach our kernels, but would crawl with a model's weights, as behind ggml-rpc-server. */
 static bool is_worth_a_copy(const gg_tensor *weight) {
     enum { MOST_BYTES = 1 << 20 };
-    const gg_buffer *buffer = owner_of(weight)->buffer;
-    const gg_buffer_fields *home = buffer ? fields_of(buffer) : NULL;
-    bool is_a_models = home && (home->usage == GG_USAGE_WEIGHTS || home->size == 0 ||
-                                !ggml.buft_is_host(home->buft));
-    return is_quantized(weight) && !is_a_models && ggml.nbytes(weight) <= MOST_BYTES;
+    return is_quantized(weight) && ggml.nbytes(weight) <= MOST_BYTES;
 }
 
-/* Products of what ggml holds itself, such as a KV cache or mapped weights, stay with ggml. */
-static bool has_kernel(device *own, const gg_tensor *node) {
+static bool can_compute(device *own, const gg_tensor *node) {
     const gg_tensor *weight = node->src[0];
     if (is_product(node))
         return (is_on(own, weight) || is_worth_a_copy(weight)) && product_is_supported(own, node);
     /* llama.cpp asks before it places a weight, and an embedding is better left in its mapping. */
     return op_of(node) == OP_GET_ROWS && storage_of(own, weight) && gather_is_supported(node) &&
            weight->type != GG_F32;
+}
+
+/* Products of what ggml already holds, such as a KV cache or mapped weights, stay with ggml. */
+static bool has_kernel(device *own, const gg_tensor *node) {
+    return can_compute(own, node) && (is_on(own, node->src[0]) || !owner_of(node->src[0])->buffer);
 }
 
 /* llama.cpp turns flash attention and its other fused ops off unless they run on their layer's own
@@ -89,7 +89,7 @@ static pm_status record_graph(stream *self, const gg_graph *graph, pm_error *err
 
 /* The lock is free while it runs, so that several streams can compute at once. */
 static pm_status compute(stream *self, const gg_graph *graph, int *next, pm_error *error) {
-    gg_graph part = nodes_with_kernels(self->device, graph, *next);
+    gg_graph part = nodes_with_kernels(self->device, can_compute, graph, *next);
     *next += part.n_nodes;
     if (part.n_nodes == 0) return PM_OK;
     if (!device_enter(self->device)) return FAIL(error, PM_ERROR_NO_DEVICE, "it is not open");

@@ -111,10 +111,10 @@ gg_backend *stream_start(gg_device *theirs, const char *parameters);
 void stream_set_threads(gg_backend *theirs, int threads);
 
 /* fallback.c */
-/* Whether no kernel of ours can compute this node, with its tensors where they now are. */
-bool needs_fallback(device *own, const gg_tensor *node);
-/* The nodes from `first` up to the next that needs the fallback. There may be none. */
-gg_graph nodes_with_kernels(device *own, const gg_graph *graph, int first);
+/* The nodes from `first` up to the next that needs the fallback: one that fails `has_kernel`, or
+ * has a tensor out of the device's reach. There may be none. */
+gg_graph nodes_with_kernels(device *own, bool (*has_kernel)(device *, const gg_tensor *node),
+                            const gg_graph *graph, int first);
 bool fallback_supports(const gg_tensor *node);
 pm_status fallback_compute(stream *self, const gg_tensor *node, pm_error *error);
 
@@ -129,8 +129,5 @@ void replace_rivals(device *devices, size_t count, bool are_named);
  * if it is not in it. */
 enum { HIDDEN = -1 };
 int visible_position(const pm_device_info *card);
-
-/* registry.c. Whether ggml_backend_init() has been called. */
-bool plugin_was_loaded(void);
 
 #endif

@@ -28,21 +28,22 @@ static bool can_reach(device *own, const gg_tensor *tensor) {
            (own->kind->reads_host_memory && is_in_host_memory(tensor));
 }
 
-bool needs_fallback(device *own, const gg_tensor *node) {
-    if (!has_work(node)) return false;
-    /* A node that works in place is not given a copy of a tensor in host memory. */
-    for (int i = -1; i < FIRST_PIN; i++) {
-        if (!can_reach(own, i < 0 ? node : node->src[i])) return true;
+/* A node that works in place is not given a copy of a tensor in host memory. */
+static bool can_reach_all(device *own, const gg_tensor *node) {
+    for (int i = 0; i < FIRST_PIN; i++) {
+        if (!can_reach(own, node->src[i])) return false;
     }
-    return !own->kind->has_kernel(own, node);
+    return can_reach(own, node);
 }
 
-gg_graph nodes_with_kernels(device *own, const gg_graph *graph, int first) {
+gg_graph nodes_with_kernels(device *own, bool (*has_kernel)(device *, const gg_tensor *node),
+                            const gg_graph *graph, int first) {
     gg_graph part = *graph;
     part.nodes += first;
-    part.n_nodes = 0;
-    while (first + part.n_nodes < graph->n_nodes && !needs_fallback(own, part.nodes[part.n_nodes]))
-        part.n_nodes++;
+    for (part.n_nodes = 0; first + part.n_nodes < graph->n_nodes; part.n_nodes++) {
+        const gg_tensor *node = part.nodes[part.n_nodes];
+        if (has_work(node) && !(can_reach_all(own, node) && has_kernel(own, node))) break;
+    }
     return part;
 }
 

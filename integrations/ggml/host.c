@@ -8,7 +8,7 @@ host ggml;
 
 /* A host that was itself opened with dlopen, as by Python, keeps its symbols out of the global
  * scope. Those of the caller's library and of its dependencies can still be had by its handle. */
-void *host_open_library_of(const void *address) {
+static void *open_library_of(const void *address) {
     Dl_info place;
     return dladdr(address, &place) ? dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD) : NULL;
 }
@@ -145,7 +145,7 @@ static pm_status attach(void *library, pm_error *error) {
 }
 
 pm_status host_attach(const void *caller, pm_error *error) {
-    void *library = host_open_library_of(caller);
+    void *library = open_library_of(caller);
     pm_status status = attach(library, error);
     if (library) dlclose(library);
     return status;

@@ -50,9 +50,6 @@ extern host ggml;
  * any but the first of several in one process. */
 pm_status host_attach(const void *caller, pm_error *error);
 
-/* A handle for dlsym, which the caller closes, on the library that holds this address; or NULL. */
-void *host_open_library_of(const void *address);
-
 /* In a library, or else among the global symbols. `function` points to a pointer to a function. */
 bool host_look_up(void *library, const char *name, void *function);
 

@@ -12,7 +12,17 @@ target_link_options(ggml_packmul PRIVATE LINKER:--version-script=${plugin}/expor
                                          LINKER:-z,nodelete)
 # With the shared OpenMP library, so that it has the same threads as ggml.
 target_compile_options(ggml_packmul PRIVATE ${openmp_flags})
-add_dependencies(packmul_products ggml_packmul)
+
+# libpackmul-preload.so, which `packmul exec` preloads. Its name does not start with libggml-, where
+# ggml looks for back ends. It gets into every program, so it has no sanitizers.
+add_library(packmul_preload MODULE ${plugin}/preload.c)
+set_target_properties(packmul_preload PROPERTIES OUTPUT_NAME packmul-preload
+                                                 C_VISIBILITY_PRESET hidden)
+target_compile_definitions(packmul_preload PRIVATE PLUGIN_FILE="$<TARGET_FILE_NAME:ggml_packmul>")
+target_compile_options(packmul_preload PRIVATE -fno-sanitize=all)
+target_link_options(packmul_preload PRIVATE -fno-sanitize=all)
+target_link_libraries(packmul_preload PRIVATE ${CMAKE_DL_LIBS})
+add_dependencies(packmul_products ggml_packmul packmul_preload)
 
 if(PACKMUL_VULKAN)
   file(GLOB plugin_gpu_sources CONFIGURE_DEPENDS ${plugin}/gpu/*.c)

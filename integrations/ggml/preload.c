@@ -1,53 +1,73 @@
 /* The way in through $LD_PRELOAD. ggml reads $GGML_BACKEND_PATH only when a program has it search
- * for back ends, which most programs skip if some are linked to it. */
-#include "device.h"
+ * for back ends, which most programs skip if some are linked to it.
+ *
+ * This file is part of the plug-in, and is also all of the small library that `packmul exec`
+ * preloads. That one has ggml load the plug-in from beside it. So a shell or Python on the way to
+ * llama.cpp gets no OpenMP runtime, which would take the place of the program's own, and which pins
+ * the process to one core if $OMP_PROC_BIND is set. */
+#include "abi.h"
 
 #include <dlfcn.h>
+#include <limits.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
 
-/* Our own file if it was preloaded, or else NULL. */
-static const char *preloaded_path(void) {
+static bool has_tried;
+
+/* Gives the plug-in's path, unless this library was not preloaded. */
+static bool find_plugin(char path[PATH_MAX]) {
     const char *preloaded = getenv("LD_PRELOAD");
     Dl_info place;
-    if (!preloaded || !dladdr(&ggml, &place)) return NULL;
-    const char *slash = strrchr(place.dli_fname, '/');
-    return strstr(preloaded, slash ? slash + 1 : place.dli_fname) ? place.dli_fname : NULL;
+    if (!preloaded || !dladdr(&has_tried, &place)) return false;
+    const char *slash = strrchr(place.dli_fname, '/'), *name = slash ? slash + 1 : place.dli_fname;
+    if (!strstr(preloaded, name)) return false;
+#ifdef PLUGIN_FILE
+    snprintf(path, PATH_MAX, "%.*s" PLUGIN_FILE, (int)(name - place.dli_fname), place.dli_fname);
+#else
+    snprintf(path, PATH_MAX, "%s", place.dli_fname);
+#endif
+    return true;
 }
 
-/* ggml's own loader checks the number of our interface, which registering directly would skip. */
-static void load_into(void *library) {
-    const char *path = plugin_was_loaded() ? NULL : preloaded_path();
-    gg_reg *(*load)(const char *);
-    if (path && host_look_up(library, "ggml_backend_load", (void *)&load)) load(path);
+/* It goes through ggml's own loader, which checks the number of the plug-in's interface. */
+static void load_once(void *library) {
+    if (has_tried) return;
+    has_tried = true;
+    gg_reg *(*reg_by_name)(const char *) = dlsym(library, "ggml_backend_reg_by_name");
+    gg_reg *(*load)(const char *) = dlsym(library, "ggml_backend_load");
+    char path[PATH_MAX];
+    if (reg_by_name && load && find_plugin(path) && !reg_by_name(PLUGIN_NAME)) load(path);
 }
 
 /* llama.cpp counts its back ends before it loads a model. That is our only chance in a program
- * which opens llama.cpp after it has started, as Python does. While the count is 0, llama.cpp is
- * still to load its own, and would not if it found ours. */
+ * which opens llama.cpp after it has started, as Python does. Its ggml is then not among the global
+ * symbols, but can be found through the caller's library. */
 size_t ggml_backend_reg_count(void) {
-    const char *name = "ggml_backend_reg_count";
-    void *library = NULL, *next = dlsym(RTLD_NEXT, name);
-    if (!next) library = host_open_library_of(__builtin_return_address(0));
-    if (library) next = dlsym(library, name);
-    size_t (*their_count)(void) = (size_t(*)(void))next;
+    void *library = RTLD_NEXT;
+    Dl_info caller;
+    if (!dlsym(library, __func__) && dladdr(__builtin_return_address(0), &caller))
+        library = dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+    size_t (*their_count)(void) = library ? dlsym(library, __func__) : NULL;
     size_t count = 0;
     if (their_count && their_count != ggml_backend_reg_count) {
-        if (their_count() > 0) load_into(library);
+        /* With none so far, llama.cpp is about to load its own, and would not if it found ours. */
+        if (their_count() > 0) load_once(library);
         count = their_count();
     }
-    if (library) dlclose(library);
+    if (library && library != RTLD_NEXT) dlclose(library);
     return count;
 }
 
-/* ggml's own tools never count, and read $GGML_BACKEND_PATH instead; this serves them if it is not
- * set. A program without ggml, such as a shell on the way to llama.cpp, is left alone. */
+/* ggml's own tools never count, and read $GGML_BACKEND_PATH instead; this serves them if it names
+ * another file or none. A program without ggml is left alone. */
 __attribute__((constructor)) static void load_at_start(void) {
-    const char *own = preloaded_path(), *named = getenv("GGML_BACKEND_PATH");
-    void (*load_all)(void);
-    size_t (*dev_count)(void);
-    if (!own || (named && strcmp(named, own) == 0) ||
-        !host_look_up(NULL, "ggml_backend_load_all", (void *)&load_all) ||
-        !host_look_up(NULL, "ggml_backend_dev_count", (void *)&dev_count))
+    const char *named = getenv("GGML_BACKEND_PATH");
+    void (*load_all)(void) = dlsym(RTLD_DEFAULT, "ggml_backend_load_all");
+    size_t (*dev_count)(void) = dlsym(RTLD_DEFAULT, "ggml_backend_dev_count");
+    char path[PATH_MAX];
+    if (!load_all || !dev_count || !find_plugin(path) || (named && strcmp(named, path) == 0))
         return;
     if (dev_count() == 0) load_all();
-    load_into(NULL);
+    load_once(RTLD_DEFAULT);
 }

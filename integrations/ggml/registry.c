@@ -5,11 +5,11 @@ enum { MOST_DEVICES = 16 }; /* llama.cpp's own limit */
 
 static device devices[MOST_DEVICES];
 static size_t device_count;
-static bool are_named, was_loaded;
+static bool are_named; /* by $PACKMUL_DEVICE, one by one */
 
 static const char *get_name(gg_reg *self) {
     (void)self;
-    return "Packmul";
+    return PLUGIN_NAME;
 }
 
 static size_t get_device_count(gg_reg *self) {
@@ -33,8 +33,16 @@ static gg_buffer_type **get_extra_bufts(gg_device *theirs) {
     return packed;
 }
 
+/* llama.cpp refuses `-sm row` for a back end without this function. Given no buffer type, it keeps
+ * each layer's matrices whole. */
+static gg_buffer_type *split_buffer_type(int main_device, const float *tensor_split) {
+    (void)main_device, (void)tensor_split;
+    return NULL;
+}
+
 static void *get_proc_address(gg_reg *self, const char *name) {
     (void)self;
+    if (strcmp(name, "ggml_backend_split_buffer_type") == 0) return (void *)split_buffer_type;
     if (strcmp(name, GG_GET_EXTRA_BUFTS) == 0) return (void *)get_extra_bufts;
     return strcmp(name, GG_SET_N_THREADS) == 0 ? (void *)stream_set_threads : NULL;
 }
@@ -164,13 +172,10 @@ static pm_status start(const void *caller, pm_error *error) {
     return PM_OK;
 }
 
-bool plugin_was_loaded(void) { return was_loaded; }
-
 /* ggml loads its back ends on one thread, and some programs have it do so several times. */
 gg_reg *ggml_backend_init(void) {
     static pm_error reported;
     pm_error error;
-    was_loaded = true;
     if (start(__builtin_return_address(0), &error) == PM_OK) return &registry;
     /* Not through ggml's log, which may be unknown to us, and which llama-bench silences. */
     if (strcmp(error.message, reported.message) != 0)

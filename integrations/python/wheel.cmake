@@ -7,7 +7,7 @@ endif()
 
 set(libraries packmul)
 if(TARGET ggml_packmul)
-  list(APPEND libraries ggml_packmul)
+  list(APPEND libraries ggml_packmul packmul_preload)
 endif()
 add_custom_target(packmul_wheel)
 add_dependencies(packmul_wheel packmul_python packmul_command ${libraries})

@@ -131,8 +131,10 @@ def test_a_quantized_cache(compare):
     )
 
 
-def test_layers_are_split_over_two_contexts(compare):
-    output = compare("llama", {**GPU, "PACKMUL_DEVICE": "vulkan:0,vulkan:0"}, "-ts", "1,2")
+@pytest.mark.parametrize("mode", ["layer", "row"])
+def test_layers_are_split_over_two_contexts(compare, mode):
+    both = {**GPU, "PACKMUL_DEVICE": "vulkan:0,vulkan:0"}
+    output = compare("llama", both, "-ts", "1,2", "-sm", mode)
     assert splits_of(output) == 3
     assert output.count("packmul profile of") == 2
 

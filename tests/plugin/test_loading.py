@@ -156,7 +156,8 @@ def test_the_users_own_libraries_stay():
         LD_PRELOAD="libm.so.6",
         GGML_BACKEND_PATH="theirs.so",
     )
-    assert output.splitlines() == [f"libm.so.6:{plugin().resolve()}", "theirs.so"]
+    preloaded = plugin().resolve().with_name("libpackmul-preload.so")
+    assert output.splitlines() == [f"libm.so.6:{preloaded}", "theirs.so"]
 
 
 @pytest.mark.parametrize(
@@ -173,10 +174,25 @@ def test_a_program_that_cannot_run(words, status, message):
     assert message in result[1]
 
 
+def test_a_program_on_the_way_gets_no_openmp():
+    """With $OMP_PROC_BIND, that would pin a shell, and all that it starts, to one core."""
+    script = "cat /proc/self/maps; grep Cpus_allowed_list /proc/self/status"
+    output = run(*launcher(), "sh", "-c", script, OMP_PROC_BIND="true")
+    assert "libpackmul-preload" in output
+    assert "libgomp" not in output
+    assert output.splitlines()[-1] == run("sh", "-c", script).splitlines()[-1]
+
+
+def test_another_back_end_in_the_backend_path(model):
+    programs, environment = build("dynamic")
+    environment["GGML_BACKEND_PATH"] = str(programs / "libggml-rpc.so")
+    assert_one_line(run(*launcher(), programs / "llama-bench", "-m", model, *BENCH, **environment))
+
+
 def test_an_installation_whose_path_has_a_space(model, tmp_path):
     home = tmp_path / "my tools"
     home.mkdir()
-    for name in ("packmul", "libggml-packmul.so"):
+    for name in ("packmul", "libggml-packmul.so", "libpackmul-preload.so"):
         shutil.copy(plugin().with_name(name), home)
     assert_one_line(chat("linked", model, home / "packmul", "exec"))
 

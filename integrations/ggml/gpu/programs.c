@@ -115,7 +115,7 @@ pm_status programs_find(device *own, const gg_graph *graph, int *next, program *
     if (*found) {
         *next = (*found)->end;
     } else {
-        gg_graph part = nodes_with_kernels(own, graph, first);
+        gg_graph part = nodes_with_kernels(own, op_has_kernel, graph, first);
         *next += part.n_nodes;
         if (!any_has_work(&part)) return PM_OK;
         TRY(find_by_signature(own, &part, found, error));
