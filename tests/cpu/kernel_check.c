@@ -9,8 +9,19 @@
 enum { TOKENS = 13 /* at most: whole groups and a remainder, for every instruction set */ };
 
 /* Extreme data has the largest sums that a kernel's integers must hold. HOSTILE is for kernels that
- * fit x to those: extreme codes, and unrounded x of one sign. */
-typedef enum data_kind { RANDOM, LOWEST_CODES, HIGHEST_CODES, UNROUNDED, HOSTILE } data_kind;
+ * fit x to those: extreme codes, and unrounded x of one sign. OUTLIERS is RANDOM with a few far
+ * larger activations, and at times a far larger plain float among the weights. */
+typedef enum data_kind {
+    RANDOM,
+    OUTLIERS,
+    LOWEST_CODES,
+    HIGHEST_CODES,
+    UNROUNDED,
+    HOSTILE
+} data_kind;
+
+/* Where that weight is. It meets a 0, so the other weights carry the result. */
+enum { LARGE_WEIGHT_COLUMN = 1 };
 
 typedef struct trial {
     const pm_cpu_kernels *kernels;
@@ -58,15 +69,17 @@ static void make_strip(trial *t, pm_strip *strip) {
     *strip = (pm_strip){.outer_scale = pm_f32_to_f16(next_float(t)),
                         .outer_offset = pm_f32_to_f16(next_float(t))};
     data_kind data = t->data == HOSTILE ? LOWEST_CODES + next(t, 2) : t->data;
+    pm_dtype type = scheme->code == PM_CODE_F32   ? PM_F32
+                    : scheme->code == PM_CODE_F16 ? PM_F16
+                                                  : PM_BF16;
     for (size_t i = 0; i < t->plan.columns && dense; i++) {
-        pm_dtype type = scheme->code == PM_CODE_F32   ? PM_F32
-                        : scheme->code == PM_CODE_F16 ? PM_F16
-                                                      : PM_BF16;
         pm_store_float(type, strip->words, i,
                        data == HIGHEST_CODES  ? 1
                        : data == LOWEST_CODES ? -1
                                               : next_float(t));
     }
+    if (dense && data == OUTLIERS && next(t, 2 * PM_TILE_ROWS) == 0)
+        pm_store_float(type, strip->words, LARGE_WEIGHT_COLUMN, 4096);
     for (size_t i = 0; i < t->plan.columns && !dense; i++) {
         uint32_t count = 1u << scheme->bits;
         strip->codes[i] = (uint8_t)(data == LOWEST_CODES    ? 0
@@ -92,8 +105,13 @@ static float next_in_strand(trial *t, size_t column) {
 /* Unless it is to be unrounded, x survives rounding to 8 bits in blocks of any size, or in runs. */
 static float next_x(trial *t, size_t token, size_t column) {
     float step = ldexpf(token % 2 ? 1 : -1, (int)token - 9), stored;
-    if (t->data == RANDOM && t->form.in_runs) return step * next_in_strand(t, column);
-    if (t->data == RANDOM && column % PM_SMALLEST_GROUP) return step * ((float)next(t, 255) - 127);
+    if (t->data == OUTLIERS && column == LARGE_WEIGHT_COLUMN) return 0;
+    /* The other elements keep their scale, which those in even columns set. */
+    if (t->data == OUTLIERS && column % 2 && next(t, 32) == 0)
+        return step * (next(t, 2) ? 127 * 64 : -127 * 32);
+    if (t->data <= OUTLIERS && t->form.in_runs) return step * next_in_strand(t, column);
+    if (t->data <= OUTLIERS && column % PM_SMALLEST_GROUP)
+        return step * ((float)next(t, 255) - 127);
     if (t->data < UNROUNDED) return step * 127;
     float value = t->data == HOSTILE ? fabsf(next_float(t)) : next_float(t);
     pm_store_float(t->x_type, &stored, 0, step * value);
@@ -164,14 +182,20 @@ static void run_wide(trial *t, pm_kernel kernel, pm_tile_product product) {
     free(w), free(got), free(want);
 }
 
+static pm_x_tile x_tile_of(const trial *t, const pm_tile_product *product, size_t token) {
+    return (pm_x_tile){product->x[token], t->x_type, t->plan.columns};
+}
+
 static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_band_sums *sums) {
     bool rounds = kernel <= PM_KERNEL_INTEGER_PANEL;
     pm_cpu_form form = rounds ? t->form : pm_cpu_form_of(&t->scheme, PM_DOT_SIGNED);
     size_t size = pm_rounded_size(form.in_runs);
     uint8_t *rounded = allocate(t->tokens * size);
+    pm_outliers *outliers = allocate(t->tokens * PM_OUTLIER_BYTES);
     for (size_t i = 0; i < t->tokens && rounds; i++)
-        t->kernels->round(&form, t->x_type, product.x[i], t->plan.columns,
-                          (pm_rounded *)(rounded + i * size));
+        t->kernels->round(&form, x_tile_of(t, &product, i), (pm_rounded *)(rounded + i * size),
+                          outliers);
+    product.outliers = outliers;
     memset(sums, 0, TOKENS * sizeof *sums);
     product.form = &form;
     product.rounded = rounded;
@@ -179,7 +203,7 @@ static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_b
     t->kernels->multiply[kernel](&product);
     if (!is_right(t, sums, product.rows, rounds)) fault(t, "is wrong", kernel);
     run_wide(t, kernel, product);
-    free(rounded);
+    free(rounded), free(outliers);
 }
 
 /* The vector kernel and the panel kernel after it. */
@@ -192,24 +216,26 @@ static void run_twins(trial *t, pm_kernel vector, pm_tile_product product) {
             fault(t, "differs from its twin", vector);
 }
 
-/* Half a step is 2^-14 of the largest weight, which is 1 at most, and under 2^-10 of the largest x.
- */
+/* Half a step is 2^-14 of the largest ordinary weight, which is 1 at most, and under 2^-10 of the
+ * largest ordinary x. Zeros and outliers are not rounded. */
 static void run_shorts(trial *t, pm_tile_product product) {
     pm_band_sums sums[TOKENS] = {0};
     pm_shorts *rounded = allocate(t->tokens * sizeof *rounded);
+    pm_outliers *outliers = allocate(t->tokens * PM_OUTLIER_BYTES);
     for (size_t i = 0; i < t->tokens; i++)
-        t->kernels->round_to_shorts(t->x_type, product.x[i], t->plan.columns, rounded + i);
+        t->kernels->round_to_shorts(x_tile_of(t, &product, i), rounded + i, outliers);
+    product.outliers = outliers;
     product.form = &t->form;
     product.rounded = (const uint8_t *)rounded;
     product.sums = sums;
     t->kernels->multiply[PM_KERNEL_SHORT_PANEL](&product);
     for (size_t i = 0; i < t->tokens * PM_TILE_ROWS; i++) {
         const float *w = t->w[i % PM_TILE_ROWS], *x = t->x[i / PM_TILE_ROWS];
-        double sum = 0, sizes = 0, largest = 0;
+        double sum = 0, sizes = 0, largest = 0, ordinary = ldexp(127, (int)(i / PM_TILE_ROWS) - 9);
         for (size_t j = 0; j < t->plan.columns; j++) {
             sum += (double)w[j] * x[j];
-            sizes += fabsf(w[j]) * 0x1p-10 + 0x1p-14;
-            largest = fmax(largest, fabsf(x[j]));
+            if (x[j] != 0) sizes += fabsf(w[j]) * 0x1p-10 + 0x1p-14;
+            if (fabsf(x[j]) <= ordinary) largest = fmax(largest, fabsf(x[j]));
         }
         if (!(fabs(sums[i / PM_TILE_ROWS][i % PM_TILE_ROWS] - sum) <= sizes * largest))
             fault(t, "is wrong", PM_KERNEL_SHORT_PANEL);
@@ -218,10 +244,12 @@ static void run_shorts(trial *t, pm_tile_product product) {
     pm_band_sums alone = {0};
     product.tokens = 1;
     product.sums = &alone;
+    *outliers = (pm_outliers){0};
+    t->kernels->round_to_shorts(x_tile_of(t, &product, 0), rounded, outliers);
     t->kernels->multiply[PM_KERNEL_SHORT_PANEL](&product);
     for (size_t row = 0; row < PM_TILE_ROWS; row++)
         if (alone[row] != sums[0][row]) fault(t, "differs for a lone token", PM_KERNEL_SHORT_PANEL);
-    free(rounded);
+    free(rounded), free(outliers);
 }
 
 static void run_unpacked(trial *t, pm_tile_product product) {
@@ -294,8 +322,10 @@ static void check_scheme(trial *t, pm_scheme scheme) {
     data_kind last = t->form.in_runs || pm_scheme_is_dense(&scheme) ? HOSTILE : UNROUNDED;
     for (t->data = RANDOM; t->data <= last; t->data++) {
         size_t columns = next(t, 2) ? PM_TILE_COLUMNS : 1 + next(t, PM_TILE_COLUMNS);
+        /* Among too few columns, large elements are no outliers. */
+        if (t->data == OUTLIERS) columns = pm_max(columns, 4 * PM_CHUNK_COLUMNS + 5);
         /* Five equal elements in a strand would not survive rounding. */
-        if (t->form.in_runs && t->data != RANDOM && t->data < UNROUNDED) columns += columns % 2;
+        if (t->form.in_runs && t->data > OUTLIERS && t->data < UNROUNDED) columns += columns % 2;
         t->plan = pm_plan_tile(&scheme, columns);
         t->tokens = 2 + next(t, TOKENS - 1);
         t->x_type = types[next(t, PM_COUNT(types))];

@@ -63,6 +63,32 @@ typedef struct pm_shorts {
     float scale;
 } pm_shorts;
 
+/* An activation that is multiplied in floats, while a 0 is rounded in its place. */
+typedef struct pm_outlier {
+    float value;
+    uint16_t token, column;
+} pm_outlier;
+
+/* The outliers of one tile of several tokens. Rounding appends a token's, and counts the token.
+ * They share one list, because a loop over each token's few would be mispredicted every time. */
+typedef struct pm_outliers {
+    uint32_t count, tokens;
+    pm_outlier entries[];
+} pm_outliers;
+
+/* Of one token's tile. Any more than that are too many to be outliers, and are rounded. */
+enum { PM_MOST_OUTLIERS = 47 };
+
+/* A list takes this much for each of its tokens. */
+enum { PM_OUTLIER_BYTES = sizeof(pm_outliers) + PM_MOST_OUTLIERS * sizeof(pm_outlier) };
+
+/* One token's part of a tile, as the caller gave it. */
+typedef struct pm_x_tile {
+    const char *x;
+    pm_dtype type;
+    uint32_t columns;
+} pm_x_tile;
+
 /* The packed weights that a kernel fetches while it works, which need not exist. From `at` to `end`
  * in steps, it fetches PM_FETCH_LINES lines that lie `stride` apart. */
 enum { PM_FETCH_LINES = 4 };
@@ -93,9 +119,10 @@ typedef struct pm_tile_product {
     pm_row_fetch row_fetch;
     bool packed;
     size_t rows, tokens;
-    const uint8_t *rounded; /* for integer kernels: a pm_rounded or the like for each token */
-    const char *const *x;   /* for float kernels: each token's row, */
-    size_t x_offset;        /* and the tile's place in it, in bytes */
+    const uint8_t *rounded;      /* for integer kernels: a pm_rounded or the like for each token */
+    const pm_outliers *outliers; /* and what rounding set aside */
+    const char *const *x;        /* for float kernels: each token's row, */
+    size_t x_offset;             /* and the tile's place in it, in bytes */
     pm_dtype x_type;
     pm_band_sums *sums;
 } pm_tile_product;
@@ -132,9 +159,8 @@ typedef struct pm_cpu_kernels {
     pm_dot_kind dot;
     double integer_macs, float_macs; /* that one instruction does, for the cost model */
     double transposing_ops;          /* the same model's, for one unpacked weight */
-    void (*round)(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
-                  pm_rounded *rounded);
-    void (*round_to_shorts)(pm_dtype type, const char *x, size_t columns, pm_shorts *rounded);
+    void (*round)(const pm_cpu_form *form, pm_x_tile x, pm_rounded *rounded, pm_outliers *outliers);
+    void (*round_to_shorts)(pm_x_tile x, pm_shorts *rounded, pm_outliers *outliers);
     void (*multiply[PM_KERNELS])(const pm_tile_product *product);
     pm_wide_kernel wide[PM_KERNELS]; /* zero where there is none */
     /* Applies the factor, the bias and the epilogue to one band, and stores it. */

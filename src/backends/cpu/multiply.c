@@ -103,7 +103,10 @@ static void add_tiles(const pm_cpu_product *product, const block_rows *rows, pas
         step.whole_tiles = pm_min(together, end - tile) - 1;
         step.plan = pm_cpu_plan_of(product, tile + step.whole_tiles);
         step.x_offset = tile * PM_TILE_COLUMNS * pm_dtype_size(job->x.type);
-        if (product->rounded_size) step.rounded = pm_cpu_rounded_at(product, block, tile, 0);
+        if (product->rounded_size) {
+            step.rounded = pm_cpu_rounded_at(product, block, tile, 0);
+            step.outliers = pm_cpu_outliers_at(product, block, tile);
+        }
         if (!job->w.packed) step.row_fetch = rows_after(product, tile, tile_bytes);
         pm_fetch next = tile_after(product, part, matrix, tile);
         for (size_t band = part.first_band, count; band < part.end_band; band += count) {

@@ -5,7 +5,8 @@
 enum {
     SMALLEST_TASK = 128 * 1024,     /* weights times tokens: a microsecond or two */
     LARGEST_TASK = 8 * 1024 * 1024, /* beside which a cold start is nothing */
-    ROUNDED_TOGETHER = 64           /* tiles of single tokens in one task */
+    ROUNDED_TOGETHER = 64,          /* the fewest tiles of single tokens in one task */
+    STREAMED_TILES = 8              /* of a row, which memory delivers well in one stretch */
 };
 
 pm_cpu_form pm_cpu_product_form(const pm_device *device, const pm_cpu_method *method,
@@ -13,7 +14,7 @@ pm_cpu_form pm_cpu_product_form(const pm_device *device, const pm_cpu_method *me
     bool in_bytes = method->kernel <= PM_KERNEL_INTEGER_PANEL;
     pm_cpu_form form =
         pm_cpu_form_of(&job->w.scheme, in_bytes ? pm_kernels_of(device)->dot : PM_DOT_SIGNED);
-    /* With one block for the whole token, one large activation would set all of its error. */
+    /* With one block for the whole token, no other block would average out a coarse step. */
     if (job->k <= PM_TILE_COLUMNS) form.two_levels = false;
     return form;
 }
@@ -44,13 +45,14 @@ static size_t rounded_size(const pm_cpu_method *method, const pm_cpu_form *form)
 
 /* Where the parts of the scratch memory start. Sizes below 2^31 keep these far from overflowing. */
 typedef struct scratch_plan {
-    uint64_t order, ends, blocks, size;
+    uint64_t outliers, order, ends, blocks, size;
 } scratch_plan;
 
 static scratch_plan plan_scratch(const pm_cpu_method *method, const pm_cpu_form *form,
                                  const pm_job *job) {
     uint64_t items = job->n * job->batch, tiles = pm_divide_up(job->k, PM_TILE_COLUMNS);
-    scratch_plan plan = {.order = items * tiles * rounded_size(method, form)};
+    scratch_plan plan = {.outliers = items * tiles * rounded_size(method, form)};
+    plan.order = plan.outliers + (pm_method_rounds(method) ? items * tiles * PM_OUTLIER_BYTES : 0);
     plan.size = plan.order;
     if (!job->ids.memory) return plan;
     uint64_t most_blocks = items / method->block_items + pm_min(items, job->w.count + 1);
@@ -114,7 +116,9 @@ static void cut_into_tasks(pm_cpu_product *product, size_t threads) {
     product->block_passes = pm_divide_up(product->bands, bands);
     product->schedule = pm_schedule_make(product->block_count * product->block_passes, threads,
                                          pm_divide_up(SMALLEST_TASK, work), LARGEST_TASK / work);
-    product->rounding_parts = pm_divide_up(items * product->tiles, ROUNDED_TOGETHER);
+    uint64_t fair_share = product->block_count * product->tiles / (2 * threads);
+    product->rounding_tiles =
+        pm_max(pm_divide_up(ROUNDED_TOGETHER, items), pm_min(fair_share, STREAMED_TILES));
 }
 
 void pm_cpu_product_start(pm_cpu_product *product, const pm_device *device, const pm_job *job,
@@ -134,8 +138,9 @@ void pm_cpu_product_start(pm_cpu_product *product, const pm_device *device, cons
                                     : PM_TILE_ROWS * job->w.row_bytes,
         .rounded = scratch};
     product->rounded_size = rounded_size(method, &product->form);
+    scratch_plan plan = plan_scratch(method, &product->form, job);
+    if (product->rounded_size) product->outliers = product->rounded + plan.outliers;
     if (job->ids.memory) {
-        scratch_plan plan = plan_scratch(method, &product->form, job);
         product->order = (uint32_t *)(product->rounded + plan.order);
         product->ends = (uint32_t *)(product->rounded + plan.ends);
         product->blocks = (pm_item_block *)(product->rounded + plan.blocks);
@@ -154,29 +159,41 @@ char *pm_cpu_item_row(const pm_cpu_product *product, const pm_operand *operand, 
 
 size_t pm_cpu_rounding_tasks(const pm_cpu_product *product) {
     if (!pm_method_rounds(&product->method)) return 0;
-    return product->block_count * product->rounding_parts;
+    return product->block_count * pm_divide_up(product->tiles, product->rounding_tiles);
 }
 
-static void round_tile(const pm_cpu_product *product, const char *row, size_t tile, void *out) {
-    pm_dtype type = product->job->x.type;
-    const char *x = row + tile * PM_TILE_COLUMNS * pm_dtype_size(type);
-    size_t columns = pm_cpu_plan_of(product, tile)->columns;
+static void round_tile(const pm_cpu_product *product, pm_x_tile x, void *out,
+                       pm_outliers *outliers) {
     if (product->method.kernel == PM_KERNEL_SHORT_PANEL)
-        product->kernels->round_to_shorts(type, x, columns, out);
+        product->kernels->round_to_shorts(x, out, outliers);
     else
-        product->kernels->round(&product->form, type, x, columns, out);
+        product->kernels->round(&product->form, x, out, outliers);
 }
 
-/* A task takes a stretch of its block's rows, in the order of memory. */
+/* A task takes some tiles of all its block's rows, so that it alone writes their outliers. */
 void pm_cpu_round(const pm_cpu_product *product, size_t task) {
-    size_t parts = product->rounding_parts, tiles = product->tiles;
+    const pm_operand *x = &product->job->x;
+    size_t parts = pm_divide_up(product->tiles, product->rounding_tiles);
     pm_item_block block = pm_cpu_block_at(product, task / parts);
-    if (block.matrix >= product->job->w.count) return;
-    size_t all = block.count * tiles, share = pm_divide_up(all, parts);
-    for (size_t at = task % parts * share, end = pm_min(at + share, all); at < end;) {
-        uint32_t item = (uint32_t)(at / tiles);
-        const char *row = pm_cpu_item_row(product, &product->job->x, block.first + item);
-        for (size_t tile = at % tiles; tile < tiles && at < end; tile++, at++)
-            round_tile(product, row, tile, pm_cpu_rounded_at(product, block, tile, item));
+    if (!block.count || block.matrix >= product->job->w.count) return;
+    size_t first = task % parts * product->rounding_tiles;
+    size_t end = pm_min(first + product->rounding_tiles, product->tiles);
+    size_t tile_bytes = PM_TILE_COLUMNS * pm_dtype_size(x->type);
+    for (size_t tile = first; tile < end; tile++)
+        *pm_cpu_outliers_at(product, block, tile) = (pm_outliers){0};
+    const char *next = pm_cpu_item_row(product, x, block.first) + first * tile_bytes;
+    for (uint32_t item = 0; item < block.count; item++) {
+        for (size_t tile = first; tile < end; tile++) {
+            pm_x_tile part = {next, x->type, pm_cpu_plan_of(product, tile)->columns};
+            if (tile + 1 < end)
+                next += tile_bytes;
+            else if (item + 1 < block.count)
+                next = pm_cpu_item_row(product, x, block.first + item + 1) + first * tile_bytes;
+            /* The address is formed as an integer, as it may lie past a short last tile. */
+            for (size_t at = 0; at < tile_bytes; at += PM_LINE_BYTES)
+                __builtin_prefetch((const void *)((uintptr_t)next + at));
+            round_tile(product, part, pm_cpu_rounded_at(product, block, tile, item),
+                       pm_cpu_outliers_at(product, block, tile));
+        }
     }
 }

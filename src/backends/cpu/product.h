@@ -39,10 +39,11 @@ typedef struct pm_cpu_product {
     size_t block_count;
     size_t block_passes;
     pm_schedule schedule;  /* of all blocks' passes, for the multiplying stage */
-    size_t rounding_parts; /* the tasks for each block */
+    size_t rounding_tiles; /* of one block, in one task */
     size_t rounded_size;   /* of one item's tile */
     /* The parts of the scratch memory. The last three serve jobs with ids. */
-    uint8_t *rounded; /* [block][tile][item] */
+    uint8_t *rounded;  /* [block][tile][item] */
+    uint8_t *outliers; /* [block][tile] */
     uint32_t *order, *ends;
     pm_item_block *blocks;
 } pm_cpu_product;
@@ -71,6 +72,12 @@ static inline uint8_t *pm_cpu_rounded_at(const pm_cpu_product *product, pm_item_
                                          size_t tile, size_t item) {
     size_t index = block.first * product->tiles + tile * block.count + item;
     return product->rounded + index * product->rounded_size;
+}
+
+static inline pm_outliers *pm_cpu_outliers_at(const pm_cpu_product *product, pm_item_block block,
+                                              size_t tile) {
+    size_t index = block.first * product->tiles + tile * block.count;
+    return (pm_outliers *)(product->outliers + index * PM_OUTLIER_BYTES);
 }
 
 /* The two stages. The first has no tasks unless the method rounds x. */

@@ -28,6 +28,10 @@ INLINE int32_t largest_lane(ints values) {
     return _mm_cvtsi128_si32(_mm_max_epi32(most, _mm_srli_epi64(most, 32)));
 }
 
+INLINE uint32_t lanes_above(ints values, int32_t bound) {
+    return (uint32_t)_mm256_movemask_ps((__m256)(values > bound));
+}
+
 /* Four vectors, within each of their halves. */
 INLINE void transpose_halves(const floats *in, floats *out) {
     __m256 low[] = {_mm256_unpacklo_ps(in[0], in[1]), _mm256_unpacklo_ps(in[2], in[3])};

@@ -29,9 +29,9 @@ INLINE words dot_halves(words sum, words w, words x) {
     return sum;
 }
 
-static void round_any(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
-                      pm_rounded *out) {
-    (form->in_runs ? round_runs : round_tile)(form, type, x, columns, out);
+static void round_any(const pm_cpu_form *form, pm_x_tile x, pm_rounded *out,
+                      pm_outliers *outliers) {
+    (form->in_runs ? round_runs : round_tile)(form, x, out, outliers);
 }
 
 static void any_vector(const pm_tile_product *product) {

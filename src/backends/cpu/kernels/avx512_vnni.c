@@ -46,6 +46,10 @@ INLINE floats multiply_add(floats a, floats b, floats sum) { return _mm512_fmadd
 INLINE ints larger(ints a, ints b) { return (ints)_mm512_max_epi32((__m512i)a, (__m512i)b); }
 INLINE int32_t largest_lane(ints values) { return _mm512_reduce_max_epi32((__m512i)values); }
 
+INLINE uint32_t lanes_above(ints values, int32_t bound) {
+    return _mm512_cmpgt_epi32_mask((__m512i)values, _mm512_set1_epi32(bound));
+}
+
 INLINE words look_up(const uint8_t *table, words codes) {
     __m512i entries = _mm512_broadcast_i32x4(_mm_loadu_si128((const void *)table));
     return (words)_mm512_shuffle_epi8(entries, (__m512i)codes);

@@ -1,6 +1,6 @@
 /* Tiles times rounded activations. Integer sums are exact, and every kernel adds the same floats in
- * the same order: a tile's offsets, and then the total of its segments. So a token's bits depend
- * neither on the kernel nor on the other tokens. */
+ * the same order: a tile's offsets, the total of its segments, and then its outliers. So a token's
+ * bits depend neither on the kernel nor on the other tokens. */
 #ifndef PM_BACKENDS_CPU_KERNELS_INTEGERS_H
 #define PM_BACKENDS_CPU_KERNELS_INTEGERS_H
 
@@ -8,7 +8,6 @@
 #include "backends/cpu/kernels/round.h"
 
 enum { FROM_PANEL = 0, HALF_STEPS = PM_CHUNK_STEPS / 2 };
-enum { FLIPS = DOT_KIND == PM_DOT_SIGNED }; /* NOLINT(misc-redundant-expression) */
 
 /* What a kernel is specialized for. */
 typedef struct variant {
@@ -51,7 +50,7 @@ INLINE void arrange_panel(words *panel, size_t chunks) { (void)panel, (void)chun
 /* Adds half a chunk of packed codes, for one token. */
 INLINE void dot_packed(variant is, const pm_cpu_form *form, const uint8_t *chunk, size_t half,
                        const int8_t *x, token_words dots) {
-    uint8_t flip = FLIPS ? form->flip : 0;
+    uint8_t flip = SIGNED_OPERANDS ? form->flip : 0;
     EACH (i, HALF_STEPS) {
         size_t step = half * HALF_STEPS + i;
         EACH (v, BAND_VECTORS)
@@ -212,6 +211,7 @@ APART void integer_vector(const pm_tile_product *product) {
 #define MULTIPLY(bits, table) multiply_packed(bits, table, product, &levels)
     FOR_CODES(product->form, MULTIPLY);
 #undef MULTIPLY
+    if (product->outliers->count) add_outliers(product, &levels, false);
 }
 
 INLINE void multiply_panel(variant is, const pm_tile_product *product, const tile_scales *levels,
@@ -246,6 +246,7 @@ INLINE void expand_and_multiply(bool wide, const pm_tile_product *product) {
     else
         is.two_levels ? MULTIPLY(.two_levels = true) : MULTIPLY(.two_levels = false);
 #undef MULTIPLY
+    if (product->outliers->count) add_outliers(product, levels, wide);
 }
 
 APART void integer_panel(const pm_tile_product *product) { expand_and_multiply(false, product); }

@@ -32,6 +32,10 @@ INLINE floats multiply_add(floats a, floats b, floats sum) {
 INLINE ints larger(ints a, ints b) { return (ints)vmaxq_s32((int32x4_t)a, (int32x4_t)b); }
 INLINE int32_t largest_lane(ints values) { return vmaxvq_s32((int32x4_t)values); }
 
+INLINE uint32_t lanes_above(ints values, int32_t bound) {
+    return vaddvq_u32((uint32x4_t)((words)(values > bound) & (words){1, 2, 4, 8}));
+}
+
 INLINE words look_up(const uint8_t *table, words codes) {
     return (words)vqtbl1q_u8(vld1q_u8(table), (uint8x16_t)codes);
 }

@@ -35,6 +35,11 @@ INLINE int32_t largest_lane(ints values) {
     return values[0] > values[1] ? values[0] : values[1];
 }
 
+INLINE uint32_t lanes_above(ints values, int32_t bound) {
+    words bits = (words)(values > bound) & (words){1, 2, 4, 8};
+    return bits[0] | bits[1] | bits[2] | bits[3];
+}
+
 APART words look_up_bytes(const uint8_t *table, words codes) {
     uint8_t bytes[VECTOR_BYTES];
     memcpy(bytes, &codes, sizeof bytes);

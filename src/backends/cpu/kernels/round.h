@@ -2,7 +2,7 @@
 #ifndef PM_BACKENDS_CPU_KERNELS_ROUND_H
 #define PM_BACKENDS_CPU_KERNELS_ROUND_H
 
-#include "backends/cpu/kernels/vectors.h"
+#include "backends/cpu/kernels/outliers.h"
 
 /* Sizes are compared as integers, so that a NaN wins and spoils the scale. */
 INLINE int32_t largest_size(const char *x, size_t columns) {
@@ -14,12 +14,14 @@ INLINE int32_t largest_size(const char *x, size_t columns) {
 
 /* Rounds a tile in blocks of this many columns. Each stage is done for all blocks before the next,
  * as a block alone would wait for its own reduction and division. */
-INLINE void round_blocks(const char *x, size_t columns, float *scales, words *codes) {
+INLINE void round_blocks(const plain_tile *tile, size_t columns, float *scales, words *codes) {
+    const char *x = tile->x;
     size_t blocks = PM_TILE_COLUMNS / columns, vectors = columns / LANES;
     int32_t tops[PM_STRIP_GROUPS];
     float lifts[PM_STRIP_GROUPS], inverses[PM_STRIP_GROUPS];
     for (size_t b = 0; b < blocks; b++)
-        tops[b] = largest_size(x + b * columns * sizeof(float), columns);
+        tops[b] = blocks == 1 ? (int32_t)pm_f32_bits(tile->largest)
+                              : largest_size(x + b * columns * sizeof(float), columns);
     for (size_t b = 0; b < blocks; b++) {
         float largest = pm_f32_from_bits((uint32_t)tops[b]);
         /* Lifting a tiny block keeps its reciprocal finite. */
@@ -60,38 +62,30 @@ INLINE void sum_segment(const pm_cpu_form *form, const words *codes, size_t segm
     out->totals[index] = out->scales[index] * (float)(low + high);
 }
 
-INLINE void round_segments(const pm_cpu_form *form, const char *x, size_t segment,
+INLINE void round_segments(const pm_cpu_form *form, const plain_tile *tile, size_t segment,
                            pm_rounded *out) {
     words codes[PM_TILE_COLUMNS / LANES];
     size_t count = PM_TILE_COLUMNS / segment, vectors = segment / LANES;
     if (form->two_levels) {
-        round_blocks(x, PM_TILE_COLUMNS, out->scales, codes);
+        round_blocks(tile, PM_TILE_COLUMNS, out->scales, codes);
         for (size_t i = 1; i < count; i++) out->scales[i] = out->scales[0];
     } else {
-        round_blocks(x, segment, out->scales, codes);
+        round_blocks(tile, segment, out->scales, codes);
     }
     for (size_t i = 0; i < count; i++) sum_segment(form, codes + i * vectors, segment, i, out);
     const int32_t *plain = (const int32_t *)codes;
     for (size_t i = 0; i < PM_TILE_COLUMNS; i++) out->codes[i] = (int8_t)plain[i];
 }
 
-/* A whole tile of f32: in place, or else in `padded`. */
-INLINE const char *whole_tile(pm_dtype type, const char *x, size_t columns, float *padded) {
-    fetch_lines(x, columns * pm_dtype_size(type), PM_TILE_COLUMNS * sizeof(float) / PM_LINE_BYTES);
-    if (type == PM_F32 && columns == PM_TILE_COLUMNS) return x;
-    widen_row(type, x, columns, padded);
-    memset(padded + columns, 0, (PM_TILE_COLUMNS - columns) * sizeof *padded);
-    return (const char *)padded;
-}
-
-APART void round_tile(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
-                      pm_rounded *out) {
-    _Alignas(VECTOR_BYTES) float padded[PM_TILE_COLUMNS];
-    x = whole_tile(type, x, columns, padded);
+APART void round_tile(const pm_cpu_form *form, pm_x_tile x, pm_rounded *out,
+                      pm_outliers *outliers) {
+    plain_tile tile;
+    set_outliers_aside(x, form->two_levels ? OUTLIER_LIMIT : OUTLIER_LIMIT_IN_SMALL_BLOCKS, &tile,
+                       outliers);
     if (form->segment == PM_CHUNK_COLUMNS)
-        round_segments(form, x, PM_CHUNK_COLUMNS, out);
+        round_segments(form, &tile, PM_CHUNK_COLUMNS, out);
     else
-        round_segments(form, x, PM_SMALLEST_GROUP, out);
+        round_segments(form, &tile, PM_SMALLEST_GROUP, out);
 }
 
 #endif

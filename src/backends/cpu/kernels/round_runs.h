@@ -114,14 +114,14 @@ INLINE void round_strands(const pm_cpu_form *form, bool short_segments, const ch
     }
 }
 
-APART void round_runs(const pm_cpu_form *form, pm_dtype type, const char *x, size_t columns,
-                      pm_rounded *out) {
-    _Alignas(VECTOR_BYTES) float padded[PM_TILE_COLUMNS];
-    x = whole_tile(type, x, columns, padded);
+APART void round_runs(const pm_cpu_form *form, pm_x_tile x, pm_rounded *out,
+                      pm_outliers *outliers) {
+    plain_tile tile;
+    set_outliers_aside(x, OUTLIER_LIMIT_IN_SMALL_BLOCKS, &tile, outliers);
     if (form->segment == PM_CHUNK_COLUMNS)
-        round_strands(form, false, x, (pm_rounded_runs *)out);
+        round_strands(form, false, tile.x, (pm_rounded_runs *)out);
     else
-        round_strands(form, true, x, (pm_rounded_runs *)out);
+        round_strands(form, true, tile.x, (pm_rounded_runs *)out);
 }
 
 #endif

@@ -6,19 +6,16 @@
 #include "backends/cpu/kernels/round.h"
 #include "backends/cpu/kernels/shorts.h"
 
-APART void round_to_shorts(pm_dtype type, const char *x, size_t columns, pm_shorts *out) {
-    _Alignas(VECTOR_BYTES) float padded[PM_TILE_COLUMNS];
-    x = whole_tile(type, x, columns, padded);
-    ints most = {0};
+/* The limit is the low one, as a high one would let a few outliers hide behind each other. */
+APART void round_to_shorts(pm_x_tile from, pm_shorts *out, pm_outliers *outliers) {
+    plain_tile tile;
+    set_outliers_aside(from, OUTLIER_LIMIT, &tile, outliers);
+    const char *x = tile.x;
     floats shares = {0};
-    for (size_t i = 0; i < PM_TILE_COLUMNS; i += LANES) {
-        ints size = size_of(load_typed(PM_F32, x, i));
-        most = larger(most, size);
-        shares = multiply_add((floats)size, repeat_float(1.0f / LARGEST_SIZES), shares);
-    }
-    float step = SMALLEST_STEP;
-    EACH (i, LANES) step += shares[i];
-    float for_largest = pm_f32_from_bits((uint32_t)largest_lane(most)) * (1.0f / INT16_MAX);
+    for (size_t i = 0; i < PM_TILE_COLUMNS; i += LANES)
+        shares = multiply_add((floats)size_of(load_typed(PM_F32, x, i)),
+                              repeat_float(1.0f / LARGEST_SIZES), shares);
+    float step = SMALLEST_STEP + sum_lanes(shares), for_largest = tile.largest * (1.0f / INT16_MAX);
     out->scale = for_largest > step ? for_largest : step;
     float inverse = 1 / out->scale;
     for (size_t i = 0; i < PM_TILE_COLUMNS; i += 2 * LANES) {

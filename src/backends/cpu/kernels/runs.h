@@ -113,6 +113,7 @@ APART void runs_vector(const pm_tile_product *product) {
 #define MULTIPLY(bits, table) multiply_packed_runs(bits, table, product, &levels)
     FOR_CODES(product->form, MULTIPLY);
 #undef MULTIPLY
+    if (product->outliers->count) add_outliers(product, &levels, false);
 }
 
 INLINE void multiply_panel_runs(bool short_segments, const pm_tile_product *product,
@@ -135,6 +136,7 @@ APART void runs_panel(const pm_tile_product *product) {
         multiply_panel_runs(true, product, &levels, fetch, panel);
     else
         multiply_panel_runs(false, product, &levels, fetch, panel);
+    if (product->outliers->count) add_outliers(product, &levels, false);
 }
 
 #endif

@@ -43,7 +43,8 @@
 
 enum { VECTOR_BYTES = 4 * LANES, BAND_VECTORS = PM_TILE_ROWS / LANES };
 enum { MOST_VECTORS = WIDE_BANDS * BAND_VECTORS };
-enum { IN_PAIRS = DOT_KIND == PM_DOT_PAIRS }; /* NOLINT(misc-redundant-expression) */
+enum { IN_PAIRS = DOT_KIND == PM_DOT_PAIRS };         /* NOLINT(misc-redundant-expression) */
+enum { SIGNED_OPERANDS = DOT_KIND == PM_DOT_SIGNED }; /* NOLINT(misc-redundant-expression) */
 
 typedef uint32_t words __attribute__((vector_size(VECTOR_BYTES)));
 typedef uint16_t shorts __attribute__((vector_size(VECTOR_BYTES)));
@@ -58,6 +59,8 @@ INLINE floats load_halves(const void *at);
 INLINE floats multiply_add(floats a, floats b, floats sum);
 INLINE ints larger(ints a, ints b);
 INLINE int32_t largest_lane(ints values);
+/* A bit for each lane that is larger than the bound, the first lane's lowest. */
+INLINE uint32_t lanes_above(ints values, int32_t bound);
 /* Each byte of `codes` picks one of the table's 16. */
 INLINE words look_up(const uint8_t *table, words codes);
 /* Adds the products of each lane's four bytes. */

@@ -1,0 +1,177 @@
+/* Outliers: the few activations that are so much larger than their neighbours that they would take
+ * the whole range of a block's codes. They are set aside before rounding, and multiplied in floats.
+ * That depends on one token alone, so its bits do not depend on the others. */
+#ifndef PM_BACKENDS_CPU_KERNELS_OUTLIERS_H
+#define PM_BACKENDS_CPU_KERNELS_OUTLIERS_H
+
+#include "backends/cpu/kernels/decode.h"
+
+/* An outlier is more than this many times the mean magnitude of the rest of its tile. Rounding then
+ * moves the others by at most limit / 440 of that mean, as a root mean square. Small blocks bear a
+ * higher limit, because a large element spoils only its own block. Gaussian data passes the lower
+ * one in about one tile of 2000. */
+enum { OUTLIER_LIMIT = 6, OUTLIER_LIMIT_IN_SMALL_BLOCKS = 12 };
+
+typedef struct magnitudes {
+    float largest, sum;
+} magnitudes;
+
+INLINE float sum_lanes(floats values) {
+    four_floats parts[LANES / 4];
+    memcpy(parts, &values, sizeof parts);
+    for (size_t i = 1; i < PM_COUNT(parts); i++) parts[0] += parts[i];
+    return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
+}
+
+/* Magnitudes are compared as integers, so that a NaN wins. */
+INLINE magnitudes measure_tile(const char *x) {
+    enum { CHAINS = 4 };
+    ints most = {0};
+    floats sums[CHAINS] = {0};
+    for (size_t first = 0; first < PM_TILE_COLUMNS; first += CHAINS * LANES) {
+        EACH (i, CHAINS) {
+            ints size = size_of(load_typed(PM_F32, x, first + i * LANES));
+            most = larger(most, size);
+            sums[i] += (floats)size;
+        }
+    }
+    return (magnitudes){pm_f32_from_bits((uint32_t)largest_lane(most)),
+                        sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))};
+}
+
+/* The mean leaves the largest element out, which could otherwise hide itself among few others. The
+ * second term covers the case that the others vanished in the sum's rounding. An infinity or a NaN
+ * makes the result a NaN, which nothing exceeds. */
+INLINE float outlier_threshold(magnitudes tile, float limit, size_t count) {
+    return (tile.sum - tile.largest) * (limit / (float)(count - 1)) + tile.largest * 0x1p-16f;
+}
+
+/* Zeros round without loss, so they do not count towards the mean. */
+INLINE size_t count_nonzero(const char *x) {
+    floats counts = {0};
+    for (size_t i = 0; i < PM_TILE_COLUMNS; i += LANES)
+        counts += (floats)((size_of(load_typed(PM_F32, x, i)) > 0) & (ints)repeat_float(1));
+    return (size_t)sum_lanes(counts);
+}
+
+/* Copies the tile to `rest`, with zeros in place of the elements above the threshold, and lists
+ * those. It takes no more than `room`, and returns their number. */
+INLINE size_t move_to_list(const char *x, float threshold, size_t room, float *rest,
+                           pm_outliers *list) {
+    enum { MARKS = 64 };
+    uint64_t marks[PM_TILE_COLUMNS / MARKS] = {0};
+    EACH (word, PM_COUNT(marks)) {
+        EACH (i, MARKS / LANES) {
+            floats value = load_typed(PM_F32, x, word * MARKS + i * LANES);
+            store_floats(rest + word * MARKS + i * LANES, value);
+            marks[word] |= (uint64_t)lanes_above(size_of(value), (int32_t)pm_f32_bits(threshold))
+                           << i * LANES;
+        }
+    }
+    pm_outlier *first = list->entries + list->count, *next = first;
+    EACH (word, PM_COUNT(marks)) {
+        for (uint64_t left = marks[word]; left && next < first + room; left &= left - 1) {
+            size_t column = word * MARKS + (size_t)__builtin_ctzll(left);
+            *next++ = (pm_outlier){rest[column], (uint16_t)list->tokens, (uint16_t)column};
+            rest[column] = 0;
+        }
+    }
+    list->count += (uint32_t)(next - first);
+    return (size_t)(next - first);
+}
+
+/* Large outliers raise the mean and hide smaller ones, so it searches again without them. */
+APART const char *take_outliers(const char *x, float limit, magnitudes *tile, float *rest,
+                                pm_outliers *list) {
+    size_t count = count_nonzero(x), room = PM_MOST_OUTLIERS;
+    while (count > 1 && room) {
+        float threshold = outlier_threshold(*tile, limit, count);
+        if (!(tile->largest > threshold)) break;
+        size_t taken = move_to_list(x, threshold, room, rest, list);
+        count -= taken, room -= taken;
+        x = (const char *)rest;
+        *tile = measure_tile(x);
+    }
+    return x;
+}
+
+/* A token's tile as 256 values of f32, with zeros for its outliers and after its last column. */
+typedef struct plain_tile {
+    const char *x; /* the caller's own, or `copy` */
+    float largest;
+    _Alignas(VECTOR_BYTES) float copy[PM_TILE_COLUMNS];
+} plain_tile;
+
+INLINE void set_outliers_aside(pm_x_tile from, float limit, plain_tile *out, pm_outliers *list) {
+    out->x = from.x;
+    if (from.type != PM_F32 || from.columns < PM_TILE_COLUMNS) {
+        widen_row(from.type, from.x, from.columns, out->copy);
+        memset(out->copy + from.columns, 0, (PM_TILE_COLUMNS - from.columns) * sizeof(float));
+        out->x = (const char *)out->copy;
+    }
+    magnitudes tile = measure_tile(out->x);
+    /* Counting zeros too can only lower the threshold, so most tiles are spared their count. */
+    if (from.columns > 1 && tile.largest > outlier_threshold(tile, limit, from.columns))
+        out->x = take_outliers(out->x, limit, &tile, out->copy, list);
+    out->largest = tile.largest;
+    list->tokens++;
+}
+
+/* One column's operands, as load_operands() gives those of four. */
+INLINE ints load_column(const pm_cpu_form *form, uint32_t bits, bool table, const uint8_t *codes,
+                        size_t column, size_t vector) {
+    const uint8_t *plane =
+        codes + column / PM_CHUNK_COLUMNS * bits * PM_LINE_BYTES + vector * VECTOR_BYTES;
+    uint32_t step = column % PM_CHUNK_COLUMNS / PM_STEP_COLUMNS;
+    uint32_t byte = 8 * (column % PM_STEP_COLUMNS), shift = 0;
+    words code = {0};
+    EACH (i, 4) {
+        uint32_t width = 8u >> i;
+        if (!(bits & width)) continue;
+        words line = load_words(plane + (shift + step * width / 8) * PM_LINE_BYTES);
+        code |= (line >> (byte + step * width % 8) & ((1u << width) - 1)) << shift;
+        shift += width;
+    }
+    if (!table) return (ints)(code - form->scheme.zero);
+    words operand = look_up(form->operands, code);
+    return SIGNED_OPERANDS ? (ints)(operand << 24) >> 24 : (ints)(operand & 0xff) - form->bias;
+}
+
+INLINE void add_outliers_of(uint32_t bits, bool table, bool wide, const pm_tile_product *product,
+                            const tile_scales *levels) {
+    const pm_cpu_form form = *product->form;
+    const pm_tile_product own = *product;
+    const uint8_t *codes = own.w + own.plan->codes;
+    size_t group_shift = (size_t)__builtin_ctz(form.segment) + form.group_shift;
+    const pm_outlier *outlier = own.outliers->entries, *end = outlier + own.outliers->count;
+    for (; outlier < end; outlier++) {
+        size_t column = outlier->column, group = column >> group_shift;
+        floats value = (floats)repeat_from(&outlier->value);
+        pm_band_sums *token = own.sums + outlier->token;
+        EACH (v, vectors_of(wide)) {
+            size_t band = v / BAND_VECTORS, vector = v % BAND_VECTORS;
+            words level = scale_at(levels, group, v);
+            floats scale = (floats)level;
+            if (form.two_levels)
+                scale = to_floats(IN_PAIRS ? (words)((ints)level >> 16) : level) *
+                        levels[band].outer[vector];
+            floats w = to_floats((words)load_column(&form, bits, table,
+                                                    codes + band * own.band_bytes, column, vector));
+            w = form.scheme.has_offset ? multiply_add(w, scale, offset_at(levels, group, v))
+                                       : w * scale;
+            float *sums = sums_at(&own, token, v);
+            store_floats(sums, multiply_add(w, value, load_floats(sums)));
+        }
+    }
+}
+
+/* Adds the tile's outliers times their columns of quantized weights. Every kernel calls it last. */
+APART void add_outliers(const pm_tile_product *product, const tile_scales *levels, bool wide) {
+#define ADD(bits, table)                                                                           \
+    (WIDE_BANDS > 1 && wide ? add_outliers_of(bits, table, true, product, levels)                  \
+                            : add_outliers_of(bits, table, false, product, levels))
+    FOR_CODES(product->form, ADD);
+#undef ADD
+}
+
+#endif
