@@ -108,12 +108,15 @@ static void set_grid(pm_vk_dispatch *dispatch, uint64_t x, uint64_t y, uint64_t 
 }
 
 /* As many copies of a code table as fit, up to one for each of shared memory's 32 banks. Filling
- * them is not worth it for a short k. */
+ * them is not worth it for a short k. A vector kernel gains more from them than from long rounds.
+ */
 static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kernel *kernel) {
     if (VALUE(CODE) != CODE_TABLE || device->base.description.kind == PM_DEVICE_SOFTWARE_GPU)
         return;
     uint64_t look_ups = VALUE(TILE_ROWS) * job->k / VALUE(K_GROUPS) / 2;
     VALUE(TABLE_COPIES) = look_ups >= (uint64_t)TABLE_ENTRIES * 32 * 4 ? 32 : 1;
+    if (VALUE(ROUND_RUNS) && pm_vk_shared_bytes(kernel) > device->base.limits.shared)
+        VALUE(ROUND_RUNS) = STEP_SLOTS / 2;
     while (VALUE(TABLE_COPIES) > 1 && pm_vk_shared_bytes(kernel) > device->base.limits.shared)
         VALUE(TABLE_COPIES) /= 2;
 }

@@ -75,6 +75,8 @@ static const char *shape_vector(const pm_vk_device *device, pm_vk_tile *tile) {
     else
         kernel->shader = subgroups ? PM_VK_VECTOR_F32_SUBGROUPS : PM_VK_VECTOR_F32;
     VALUE(TEAMS_ARE_WHOLE) = subgroups && device->physical.description.subgroup_size >= STEP_SLOTS;
+    VALUE(ROUND_RUNS) = STEP_SLOTS;
+    if (pm_vk_shared_bytes(kernel) > device->base.limits.shared) VALUE(ROUND_RUNS) /= 2;
     if (VALUE(TILE_TOKENS) > MOST_VECTOR_TOKENS) return "it has too many tokens";
     return VALUE(TOKEN_TEAMS) != 1 ? "a vector kernel has one team along the tokens" : NULL;
 }
@@ -216,7 +218,7 @@ pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_ti
 
 static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     uint64_t rows = VALUE(TILE_ROWS), tokens = VALUE(TILE_TOKENS);
-    uint64_t staged = 6 * (uint64_t)VECTOR_STAGED_RUNS + 2; /* and the range of a token */
+    uint64_t staged = 10 * (uint64_t)VECTOR_STAGED_RUNS + 2; /* and the range of a token */
     switch ((pm_vk_shader)kernel->shader) {
     case PM_VK_VECTOR_F32: return VECTOR_PARTIAL_WORDS((uint64_t)STEP_RUNS, 1);
     case PM_VK_VECTOR_F32_SUBGROUPS: return VECTOR_PARTIAL_WORDS(1, tokens);
@@ -224,8 +226,9 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     case PM_VK_VECTOR_I8_SUBGROUPS: return staged + VECTOR_PARTIAL_WORDS(1, tokens);
     case PM_VK_ROWWISE: return (uint64_t)ROWWISE_PARTIAL_WORDS;
     case PM_VK_TILED_F32: return TILED_FLOAT_WORDS(rows) + TILED_FLOAT_WORDS(tokens);
-    /* For each run, four words of bytes and two of scales. */
-    case PM_VK_TILED_I8: return (rows + tokens) * 6 * (TILED_BYTE_COLUMNS / RUN_COLUMNS);
+    /* A token has bytes and their remainders, and each scale takes two words. */
+    case PM_VK_TILED_I8:
+        return (rows + 2 * tokens) * (TILED_BYTE_COLUMNS / 4) + (rows + tokens) * 2 * TILED_SCALES;
     case PM_VK_FRAGMENT:
     case PM_VK_FRAGMENT_FENCED:
     case PM_VK_FRAGMENT_STAGED: return (uint64_t)FRAGMENT_EXCHANGE_WORDS + rows + 2 * tokens;

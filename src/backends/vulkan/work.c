@@ -61,17 +61,18 @@ static effort vector_effort(const pm_vk_kernel *kernel, bool integers, double st
     double pairs = VALUE(LANE_PAIRS), tokens = VALUE(TILE_TOKENS);
     double hauls = ceil(steps / VALUE(W_STEPS) / VALUE(K_TEAMS)), own = hauls * VALUE(W_STEPS);
     double ahead = integers && VALUE(X_AHEAD);
-    double rounds = integers ? ceil(own * STEP_RUNS / STEP_SLOTS) : 0;
-    double slot = integers ? 12 + 20 * tokens
+    double rounds = integers ? ceil(own * STEP_RUNS / VALUE(ROUND_RUNS)) : 0;
+    double staged = ceil(tokens * VALUE(ROUND_RUNS) / STEP_SLOTS); /* by a thread, in a round */
+    double slot = integers ? 12 + 30 * tokens
                            : (is_dense(kernel) ? 32 * (VALUE(BITS) == 16) : 130) + 36 * tokens;
     return (effort){
         .ops = 100 + 10 * pairs * tokens +
                own * (pairs * (unpacking_ops(kernel) + slot) + 3 * tokens) +
-               rounds * tokens * (125 + run_ops(kernel)),
-        .round_trips = 1 + hauls / (1 + ahead) + rounds * (tokens - 1) / 2,
+               rounds * staged * (130 + run_ops(kernel)),
+        .round_trips = 1 + hauls / (1 + ahead) + rounds * (staged - 1) / 2,
         .local_bytes =
-            own * (pairs * slot_bytes(kernel) + tokens * (integers ? 12 : run_bytes(kernel) / 2)) +
-            rounds * tokens * run_bytes(kernel),
+            own * (pairs * slot_bytes(kernel) + tokens * (integers ? 20 : run_bytes(kernel) / 2)) +
+            rounds * staged * run_bytes(kernel),
         .registers = 28 +
                      pairs * ((1 + ahead) * VALUE(W_STEPS) * slot_words(kernel) + 2 * tokens + 6) +
                      (integers ? 0 : 4 * tokens)};
@@ -186,7 +187,7 @@ static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel
 
 /* What it adds to a vector kernel to round its token itself. */
 static effort rounding_effort(const pm_vk_kernel *kernel, pm_input_rounding kind, double k) {
-    double round_columns = (double)VALUE(K_TEAMS) * STEP_SLOTS * RUN_COLUMNS;
+    double round_columns = (double)VALUE(K_TEAMS) * VALUE(ROUND_RUNS) * RUN_COLUMNS;
     effort more = {.ops = 7 * RUN_COLUMNS * ceil(k / VALUE(K_GROUPS) / round_columns)};
     if (kind != PM_INPUT_INT8_PER_TOKEN) return more;
     /* The token's range needs the columns of later rounds too, which come 16 at a time. */

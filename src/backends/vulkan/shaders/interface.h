@@ -38,8 +38,9 @@
     X(59, K_CHAINS)            /* see fragment.comp */ \
     X(60, EXCHANGED_FRAGMENTS) /* see fragment_sums.glsl */ \
     X(61, K_STEPS)             /* for shallow.comp: all of k, padded to whole passes */ \
-    X(62, FACTOR_STRIDE)       /* from one matrix's factor to the next; 0: they share one */
-#define CONSTANT_COUNT 63
+    X(62, FACTOR_STRIDE)       /* from one matrix's factor to the next; 0: they share one */ \
+    X(63, ROUND_RUNS)          /* for vector.comp: 32, or 16 where shared memory is short */
+#define CONSTANT_COUNT 64
 
 /* Push constants: exactly the 128 bytes that every device has. Strides are in elements; those of
  * packed weights and of their factors are in units of GAINS_BYTES, and w_stride then leads from
@@ -99,9 +100,10 @@ SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761
 #define TABLE_WORDS (TABLE_ENTRIES * VALUE(TABLE_COPIES))
 #define TOKEN_LIST_WORDS (2U * VALUE(TILE_TOKENS) + 1U)
 
-/* The vector kernel stages one run of each token for each thread: four words of codes, two of
- * scale. */
-#define VECTOR_STAGED_RUNS (VALUE(THREADS) * VALUE(TILE_TOKENS))
+/* Each team of the vector kernel stages ROUND_RUNS runs of each token. A run takes eight words of
+ * rounded elements, and two for their scale and their sum. */
+#define VECTOR_TOKEN_RUNS (VALUE(THREADS) / STEP_SLOTS * VALUE(ROUND_RUNS))
+#define VECTOR_STAGED_RUNS (VECTOR_TOKEN_RUNS * VALUE(TILE_TOKENS))
 #define VECTOR_PARTIAL_WORDS(parts, tokens) (VALUE(K_TEAMS) * (parts) * (tokens)*VALUE(TILE_ROWS))
 
 /* For the smallest subgroups that we use. */
@@ -110,6 +112,8 @@ SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761
 /* Columns that the tiled kernel stages at a time, as floats or as bytes. */
 #define TILED_FLOAT_COLUMNS 32U
 #define TILED_BYTE_COLUMNS 64U
+/* How many scales each row has in those bytes. */
+#define TILED_SCALES (TILED_BYTE_COLUMNS / RUN_COLUMNS / (VALUE(GROUP) == RUN_COLUMNS ? 1U : 2U))
 /* Threads that stage floats of the same line would write to one bank, but for a gap between their
  * columns. There is at most one for every eight. */
 #define TILED_GAP 8U

@@ -42,31 +42,33 @@ uint token_four(uint i) {
 
 // Activations are rounded in blocks of two runs, and most weights' groups span as many.
 const uint SLICE_RUNS = TILED_BYTE_COLUMNS / RUN_COLUMNS, BLOCKS = SLICE_RUNS / 2;
-const uint RUNS_PER_SCALE = GROUP == RUN_COLUMNS ? 1 : 2;
+const uint RUNS_PER_SCALE = SLICE_RUNS / TILED_SCALES;
 const uint X_PIECES = TILE_TOKENS * BLOCKS, PIECE_EIGHTS = 4;
 
 shared ivec4 w_bytes[SLICE_RUNS * TILE_ROWS], x_bytes[SLICE_RUNS * TILE_TOKENS];
-shared vec4 w_scales[SLICE_RUNS * TILE_ROWS / 4], w_offsets[SLICE_RUNS * TILE_ROWS / 4];
-shared vec2 x_blocks[SLICE_RUNS * TILE_TOKENS]; // the peak, and the sum of what a scale covers
+shared ivec4 x_remainders[SLICE_RUNS * TILE_TOKENS];
+shared vec4 w_scales[TILED_SCALES * TILE_ROWS / 4], w_offsets[TILED_SCALES * TILE_ROWS / 4];
+shared vec2 x_blocks[TILED_SCALES * TILE_TOKENS]; // the peak, and the sum of what a scale covers
 
 // The rows of a four lie apart, so that neighbouring threads read neighbouring places.
 uint spread(uint index, uint count) { return index % 4 * (count / 4) + index / 4; }
 
 void stage_slot(Slot slot, uint pair, uint run) {
     Scales scales = slot_scales(slot, pair % BAND_PAIRS);
-    uvec4 codes[2];
+    uvec4 bytes[2];
     UNROLL for (uint four = 0; four < 4; four++) {
         uvec2 both = code_bytes(slot, four);
-        codes[0][four] = both.x;
-        codes[1][four] = both.y;
+        bytes[0][four] = both.x;
+        bytes[1][four] = both.y;
     }
     UNROLL for (uint which = 0; which < 2; which++) {
-        uint row = row_of(pair, which), place = run * TILE_ROWS + row;
+        uint row = row_of(pair, which), place = run / RUNS_PER_SCALE * TILE_ROWS + row;
         // Subtracts from each byte, with no borrow between them.
-        uvec4 centred = codes[which];
+        uvec4 centred = bytes[which];
         if (BITS < 8 && BYTE_ZERO != 0)
             centred = (centred + (128 - BYTE_ZERO) * 0x01010101u) ^ 0x80808080u;
         w_bytes[run * TILE_ROWS + spread(row, TILE_ROWS)] = ivec4(centred);
+        if (run % RUNS_PER_SCALE != 0) continue;
         w_scales[place / 4][place % 4] = scales.scale[which];
         float offset = HAS_OFFSET != 0 ? scales.offset[which] : 0;
         w_offsets[place / 4][place % 4] =
@@ -76,46 +78,97 @@ void stage_slot(Slot slot, uint pair, uint run) {
 
 void stage_piece(Eight eights[PIECE_EIGHTS], uint token, uint block) {
     vec4 values[8];
-    uint peak_bits = 0;
-    UNROLL for (uint i = 0; i < 8; i++) {
-        values[i] = four_of(X_TYPE, eights[i / 2], i % 2);
-        peak_bits = max(peak_bits, peak_of(values[i]));
+    uint largest = 0, smallest = ~0u, place = 2 * block * TILE_TOKENS + token;
+    UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
+        values[2 * i] = four_of(X_TYPE, eights[i], 0);
+        values[2 * i + 1] = four_of(X_TYPE, eights[i], 1);
+        uint own_peak = max(peak_of(values[2 * i]), peak_of(values[2 * i + 1]));
+        largest = max(largest, own_peak);
+        // Zeros round without loss, so eight of them wrap around and do not count as the smallest.
+        smallest = min(smallest, own_peak - 1);
     }
-    float peak = block_peak(peak_bits);
-    int sum = 0;
+    float peak = block_peak(largest), inverse = 1 / peak;
+    ivec4 bytes[2];
+    vec2 totals;
     UNROLL for (uint run = 0; run < 2; run++) {
-        ivec4 bytes;
         UNROLL for (uint i = 0; i < 4; i++)
-            bytes[i] = round_to_bytes(values[4 * run + i], 1 / peak);
-        uint place = (2 * block + run) * TILE_TOKENS + token;
-        x_bytes[place] = bytes;
-        sum = sum_run(bytes) + (RUNS_PER_SCALE == 2 ? sum : 0);
-        x_blocks[place] = vec2(peak, float(sum) * peak);
+            bytes[run][i] = round_to_bytes(values[4 * run + i], inverse);
+        x_bytes[place + run * TILE_TOKENS] = bytes[run];
+        totals[run] = float(sum_run(bytes[run]));
+    }
+    [[dont_flatten]] if (has_outlier(largest, smallest)) {
+        largest = 0;
+        UNROLL for (uint i = 0; i < 8; i++) {
+            values[i] = remainder_of(values[i], inverse, bytes[i / 4][i % 4]);
+            largest = max(largest, peak_of(values[i]));
+        }
+        inverse = note_remainder(peak, largest);
+        UNROLL for (uint run = 0; run < 2; run++) {
+            UNROLL for (uint i = 0; i < 4; i++)
+                bytes[run][i] = round_to_bytes(values[4 * run + i], inverse);
+            x_remainders[place + run * TILE_TOKENS] = bytes[run];
+            totals[run] += float(sum_run(bytes[run])) * inverse_gain(inverse);
+        }
+    }
+    if (RUNS_PER_SCALE == 2) totals.x += totals.y;
+    UNROLL for (uint i = 0; i < 2 / RUNS_PER_SCALE; i++)
+        x_blocks[(2 * block / RUNS_PER_SCALE + i) * TILE_TOKENS + token] =
+            vec2(peak, totals[i] * peak);
+}
+
+uint lane_token(uint t) { return 4 * token_four(t / 4) + t % 4; }
+
+// Four rows' codes over the runs that share a scale: a group.
+ivec4 codes[4 * RUNS_PER_SCALE];
+
+// Returns their scales.
+vec4 read_rows(uint group, uint r) {
+    UNROLL for (uint i = 0; i < 4 * RUNS_PER_SCALE; i++)
+        codes[i] = w_bytes[(group * RUNS_PER_SCALE + i / 4) * TILE_ROWS +
+                           spread(4 * row_four(r) + i % 4, TILE_ROWS)];
+    return w_scales[group * TILE_ROWS / 4 + row_four(r)];
+}
+
+vec4 dot_rows(uint group, uint t, bool remainders) {
+    ivec4 dots = ivec4(0);
+    UNROLL for (uint i = 0; i < 4 * RUNS_PER_SCALE; i++) {
+        uint place = (group * RUNS_PER_SCALE + i / 4) * TILE_TOKENS + lane_token(t);
+        dots[i % 4] =
+            dot_run(codes[i], remainders ? x_remainders[place] : x_bytes[place], dots[i % 4]);
+    }
+    return vec4(dots);
+}
+
+// This is a loop of its own, since a branch for each token would slow the main one down.
+void multiply_remainders(uint group) {
+    UNROLL for (uint r = 0; r < ROW_FOURS; r++) {
+        vec4 scale = read_rows(group, r);
+        UNROLL for (uint t = 0; t < LANE_TOKENS; t++) {
+            float peak = x_blocks[group * TILE_TOKENS + lane_token(t)].x;
+            [[dont_flatten]] if (has_remainder(peak))
+                sums[r * LANE_TOKENS + t] +=
+                    dot_rows(group, t, true) * scale * remainder_peak(peak);
+        }
     }
 }
 
 void multiply_slice() {
     const bool OFFSETS = HAS_OFFSET != 0 || (BITS == 8 && BYTE_ZERO != 0);
-    [[dont_unroll]] for (uint run = 0; run < SLICE_RUNS; run += RUNS_PER_SCALE) {
+    uint all_peaks = 0;
+    [[dont_unroll]] for (uint group = 0; group < TILED_SCALES; group++) {
         UNROLL for (uint r = 0; r < ROW_FOURS; r++) {
-            ivec4 codes[4 * RUNS_PER_SCALE];
-            UNROLL for (uint i = 0; i < 4 * RUNS_PER_SCALE; i++)
-                codes[i] =
-                    w_bytes[(run + i / 4) * TILE_ROWS + spread(4 * row_four(r) + i % 4, TILE_ROWS)];
-            vec4 scale = w_scales[run * TILE_ROWS / 4 + row_four(r)];
-            vec4 offset = w_offsets[run * TILE_ROWS / 4 + row_four(r)];
+            vec4 scale = read_rows(group, r);
+            vec4 offset = w_offsets[group * TILE_ROWS / 4 + row_four(r)];
             UNROLL for (uint t = 0; t < LANE_TOKENS; t++) {
-                uint place = run * TILE_TOKENS + 4 * token_four(t / 4) + t % 4;
-                ivec4 dots = ivec4(0);
-                UNROLL for (uint i = 0; i < 4 * RUNS_PER_SCALE; i++)
-                    dots[i % 4] =
-                        dot_run(codes[i], x_bytes[place + i / 4 * TILE_TOKENS], dots[i % 4]);
-                vec2 block = x_blocks[place + (RUNS_PER_SCALE - 1) * TILE_TOKENS];
-                sums[r * LANE_TOKENS + t] += vec4(dots) * scale * block.x;
+                vec2 block = x_blocks[group * TILE_TOKENS + lane_token(t)];
+                all_peaks |= floatBitsToUint(block.x);
+                sums[r * LANE_TOKENS + t] += dot_rows(group, t, false) * scale * block.x;
                 if (OFFSETS) sums[r * LANE_TOKENS + t] += offset * block.y;
             }
         }
     }
+    if (!has_remainder(uintBitsToFloat(all_peaks))) return;
+    [[dont_unroll]] for (uint group = 0; group < TILED_SCALES; group++) multiply_remainders(group);
 }
 
 #define RESULT_FACTOR (matrix_factor(matrix_index) / LARGEST_BYTE)

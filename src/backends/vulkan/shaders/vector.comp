@@ -2,7 +2,9 @@
 //
 // A team of 32 threads takes one step of LANE_PAIRS bands at a time, a slot of each band for each
 // thread, so its loads are contiguous whatever the subgroup size. K_TEAMS teams take turns at
-// hauls. With INTEGER_DOT each team rounds its part of x to bytes itself, which saves a dispatch.
+// hauls. With INTEGER_DOT each team rounds its part of x itself, which saves a dispatch. It rounds to
+// 16 bits and multiplies the high and the low bytes in turn. That leaves an outlier's neighbours
+// enough bits, and here it costs less than a branch for the runs that have one.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #if SUBGROUPS
@@ -42,10 +44,11 @@ void load_haul(uint haul) {
 #include "bytes.glsl"
 #include "rounding.glsl"
 
-// In a round, each thread stages one run of each token for its team's next hauls.
-const uint ROUND_HAULS = STEP_SLOTS / STEP_RUNS / W_STEPS;
-shared ivec4 staged_bytes[VECTOR_STAGED_RUNS];
-shared uvec2 staged_blocks[VECTOR_STAGED_RUNS]; // the peak, and the sum of the bytes
+// In a round, a team stages ROUND_RUNS runs of each token for its next hauls, a run in each thread.
+const uint STAGED_AT_ONCE = STEP_SLOTS / ROUND_RUNS; // tokens
+const uint ROUND_HAULS = ROUND_RUNS / STEP_RUNS / W_STEPS;
+shared ivec4 staged_highs[VECTOR_STAGED_RUNS], staged_lows[VECTOR_STAGED_RUNS];
+shared uvec2 staged_blocks[VECTOR_STAGED_RUNS]; // the scale, and the sum of the rounded elements
 
 Slot current_slots[W_STEPS * LANE_PAIRS]; // with X_AHEAD, `slots` are meanwhile being loaded
 
@@ -71,7 +74,7 @@ struct Run {
 Run load_run(uint token, uint first_haul) {
     const uint HAUL_RUNS = W_STEPS * STEP_RUNS;
     Address row = find_x(tile_token(token));
-    uint lane = thread_index % STEP_SLOTS;
+    uint lane = thread_index % ROUND_RUNS;
     uint run = (first_haul + lane / HAUL_RUNS * K_TEAMS) * HAUL_RUNS + lane % HAUL_RUNS;
     if (WHOLE_STEPS != 0) run = min(run, run_count() - 1);
     return Run(Eight[2](load_x(row, first_column(run), 0, WHOLE_STEPS != 0),
@@ -84,7 +87,7 @@ Grid grid;
 // Of this thread's share of what the first round does not load anyway.
 vec2 find_later_range() {
     const uint AT_ONCE = 4; // loads in flight
-    const uint HELD_FOURS = K_GROUPS == 1 ? K_TEAMS * STEP_SLOTS * RUN_COLUMNS / 4 : 0;
+    const uint HELD_FOURS = K_GROUPS == 1 ? K_TEAMS * ROUND_RUNS * RUN_COLUMNS / 4 : 0;
     Words4 x = Words4(find_x(tile_token(0)));
     uint fours = arguments.k / 4;
     vec2 range = vec2(0);
@@ -96,6 +99,10 @@ vec2 find_later_range() {
     return range;
 }
 
+uint staged_place(uint token, uint run) {
+    return token * VECTOR_TOKEN_RUNS + thread_index / STEP_SLOTS * ROUND_RUNS + run;
+}
+
 void stage_run(uint token, Run run) {
     vec4 values[4];
     uint peak_bits = 0;
@@ -104,11 +111,15 @@ void stage_run(uint token, Run run) {
         if (ROUNDING != 0) values[i] = round_to_grid(values[i], grid);
         peak_bits = max(peak_bits, peak_of(values[i]));
     }
-    float peak = block_peak(peak_bits);
-    ivec4 bytes;
-    UNROLL for (uint i = 0; i < 4; i++) bytes[i] = round_to_bytes(values[i], 1 / peak);
-    staged_bytes[token * THREADS + thread_index] = bytes;
-    staged_blocks[token * THREADS + thread_index] = uvec2(floatBitsToUint(peak), sum_run(bytes));
+    float scale = short_scale(peak_bits);
+    ivec4 highs, lows;
+    UNROLL for (uint i = 0; i < 4; i++) round_to_shorts(values[i], 1 / scale, highs[i], lows[i]);
+    int sum = dot_shorts(ivec4(0x01010101), highs, lows, 0);
+    if (TILE_TOKENS % STAGED_AT_ONCE != 0 && token >= TILE_TOKENS) return;
+    uint place = staged_place(token, thread_index % ROUND_RUNS);
+    staged_highs[place] = highs;
+    staged_lows[place] = lows;
+    staged_blocks[place] = uvec2(floatBitsToUint(scale), sum);
 }
 
 // `staged` is the haul's place in its round.
@@ -126,18 +137,16 @@ void multiply_step(uint staged, uint ahead) {
         }
     }
     UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-        uint place = t * THREADS + thread_index / STEP_SLOTS * STEP_SLOTS +
-                     (staged * W_STEPS + ahead) * STEP_RUNS + run_in_step;
-        ivec4 bytes = staged_bytes[place];
+        uint place = staged_place(t, (staged * W_STEPS + ahead) * STEP_RUNS + run_in_step);
+        ivec4 highs = staged_highs[place], lows = staged_lows[place];
         uvec2 block = staged_blocks[place];
-        float peak = uintBitsToFloat(block.x);
         int sum = int(block.y), start = -BYTE_ZERO * sum;
         UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
-            vec2 dots =
-                vec2(dot_run(codes[2 * p], bytes, start), dot_run(codes[2 * p + 1], bytes, start));
+            vec2 dots = vec2(dot_shorts(codes[2 * p], highs, lows, start),
+                             dot_shorts(codes[2 * p + 1], highs, lows, start));
             dots *= scales[p].scale;
             if (HAS_OFFSET != 0) dots += scales[p].offset * float(sum);
-            sums[p * TILE_TOKENS + t] += dots * peak;
+            sums[p * TILE_TOKENS + t] += dots * uintBitsToFloat(block.x);
         }
     }
 }
@@ -155,8 +164,8 @@ void multiply_hauls(uvec2 hauls) {
     if (NEEDS_RANGE) clear_range();
     [[dont_unroll]] for (uint first = hauls.x; first < hauls.y; first += ROUND_HAULS * K_TEAMS) {
         // Loads return in order, so x goes first and is rounded while the weights are on their way.
-        uint haul = first + k_team;
-        Run run = load_run(0, haul);
+        uint haul = first + k_team, own_token = thread_index % STEP_SLOTS / ROUND_RUNS;
+        Run run = load_run(own_token, haul);
         vec2 range = NEEDS_RANGE && first == hauls.x ? find_later_range() : vec2(0);
         if (X_AHEAD == 0 || first == hauls.x) load_haul(min(haul, hauls.y - 1));
         hold_loads();
@@ -165,10 +174,11 @@ void multiply_hauls(uvec2 hauls) {
             grid = NEEDS_RANGE
                        ? token_grid(extend_range(extend_range(range, run.halves[0]), run.halves[1]))
                        : given_grid();
-        UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
+        UNROLL for (uint t = 0; t < TILE_TOKENS; t += STAGED_AT_ONCE) {
             Run current = run;
-            if (t + 1 < TILE_TOKENS) run = load_run(t + 1, haul);
-            stage_run(t, current);
+            if (t + STAGED_AT_ONCE < TILE_TOKENS)
+                run = load_run(t + STAGED_AT_ONCE + own_token, haul);
+            stage_run(t + own_token, current);
         }
         team_barrier();
         [[dont_unroll]] for (uint staged = 0; haul < hauls.y;) {
@@ -181,8 +191,6 @@ void multiply_hauls(uvec2 hauls) {
         team_barrier();
     }
 }
-
-#define RESULT_FACTOR (matrix_factor(matrix_index) / LARGEST_BYTE)
 #else
 void multiply_step(uint haul, uint ahead) {
     UNROLL for (uint eight = 0; eight < 2; eight++) {
@@ -212,8 +220,6 @@ void multiply_hauls(uvec2 hauls) {
         EACH_STEP(multiply_step, haul)
     }
 }
-
-#define RESULT_FACTOR matrix_factor(matrix_index)
 #endif
 
 void reduce_and_store(uint first, float factor) {
@@ -255,9 +261,10 @@ void multiply_tile() {
         pairs[p] = find_pair(find_matrix(matrix_index), first_row / 2 + first_pair, p * BAND_PAIRS);
     UNROLL for (uint i = 0; i < LANE_PAIRS * TILE_TOKENS; i++) sums[i] = vec2(0);
     multiply_hauls(k_range(step_count() / W_STEPS));
+    float factor = matrix_factor(matrix_index);
     // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live
     // in memory.
 #define REDUCE(t)                                                                                  \
-    if (t * TOKENS_AT_ONCE < TILE_TOKENS) reduce_and_store(t % TILE_TOKENS, RESULT_FACTOR);
+    if (t * TOKENS_AT_ONCE < TILE_TOKENS) reduce_and_store(t % TILE_TOKENS, factor);
     REDUCE(0) REDUCE(1) REDUCE(2) REDUCE(3) REDUCE(4) REDUCE(5) REDUCE(6) REDUCE(7)
 }
