@@ -10,6 +10,7 @@ from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
 
+import gguf
 import numpy as np
 import pytest
 from programs import CPU, GPU, TWO_GPUS, Logits, build_9222, launcher, newest, run, serving
@@ -92,6 +93,7 @@ def assert_close(actual, expected, bound):
         np.linalg.norm(values.reshape(-1, VOCABULARY), axis=1)
         for values in (actual - expected, expected)
     )
+    print(f"largest error: {(errors / sizes).max():.1e}")
     assert (errors <= bound * sizes).all(), errors / sizes
 
 
@@ -136,22 +138,39 @@ def test_behind_the_rpc_server(logits, quantized):
 
 
 def test_split_by_tensors(logits, model):
-    expected = stock(logits, model, "flash=1")
-    status, output = logits.attempt(model, "split=tensor", "flash=1", device=TWO_GPUS)
-    if "SPLIT_MODE_TENSOR not implemented for architecture" in output and not IS_SPREAD:
-        pytest.skip("llama.cpp refuses to split this architecture, on any device")
-    assert status == 0, output[-4000:]
+    """Stock llama.cpp has no device here to split over but a worker's CPU."""
+    options = ["split=tensor", "flash=1"]
+    with serving(newest() / "bin/ggml-rpc-server", "-t", 1) as server:
+        expected = stock(logits, model, *options, f"rpc=127.0.0.1:{server.port}")
+    actual, output = logits.of(model, *options, device=TWO_GPUS)
     assert_has_worked(output, "Packmul1")
-    assert_close(logits.last(), expected, FLOAT)
+    assert_close(actual, expected, FLOAT)
+
+
+def copy_for_build_9222(source, target):
+    """That build knows neither the tokenizer "test" nor the scales of a KV cache."""
+    reader = gguf.GGUFReader(source)
+    writer = gguf.GGUFWriter(target, reader.fields["general.architecture"].contents())
+    for name, field in reader.fields.items():
+        if not name.startswith(("GGUF.", "general.architecture")) and field.contents() != []:
+            value = "none" if name == "tokenizer.ggml.model" else field.contents()
+            writer.add_key_value(name, value, *field.types)
+    for tensor in reader.tensors:
+        if not tensor.name.endswith((".k_scale", ".v_scale")):
+            writer.add_tensor(tensor.name, tensor.data)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
 
 
 def test_build_9222(old_logits, model, tmp_path):
-    """It has no tokenizer "test", and "none" is as long."""
-    renamed = tmp_path / "model.gguf"
-    length = (4).to_bytes(8, "little")
-    renamed.write_bytes(model.read_bytes().replace(length + b"test", length + b"none", 1))
-    expected = stock(old_logits, renamed)
-    actual, output = old_logits.of(renamed, device=GPU)
-    renamed.unlink()
+    copy = tmp_path / "model.gguf"
+    copy_for_build_9222(model, copy)
+    try:
+        expected = stock(old_logits, copy)
+        actual, output = old_logits.of(copy, device=GPU)
+    finally:
+        copy.unlink()
     assert_has_worked(output, "Packmul0")
     assert_close(actual, expected, FLOAT)
