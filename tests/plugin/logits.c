@@ -14,7 +14,7 @@
 /* Build 9222 has only the batches that newer ones deprecate. */
 #pragma GCC diagnostic ignored "-Wdeprecated-declarations"
 
-enum { PROMPT_TOKENS = 19, GENERATED_TOKENS = 3 };
+enum { PROMPT_TOKENS = 19, GENERATED_TOKENS = 3, MOST_DEVICES = 2 };
 
 static char **options;
 
@@ -32,18 +32,19 @@ static void require(bool condition, const char *action) {
     exit(1);
 }
 
-static ggml_backend_dev_t remote_device(const char *endpoint) {
+static void add_remote_devices(const char *endpoint, ggml_backend_dev_t devices[MOST_DEVICES]) {
     ggml_backend_reg_t (*add_server)(const char *) = ggml_backend_reg_get_proc_address(
         ggml_backend_reg_by_name("RPC"), "ggml_backend_rpc_add_server");
     ggml_backend_reg_t server = add_server(endpoint);
     require(server, "reach the server");
-    return ggml_backend_reg_dev_get(server, 0);
+    for (size_t i = 0; i < ggml_backend_reg_dev_count(server) && i < MOST_DEVICES; i++)
+        devices[i] = ggml_backend_reg_dev_get(server, i);
 }
 
 static struct llama_model *load(const char *path) {
-    static ggml_backend_dev_t devices[2];
+    static ggml_backend_dev_t devices[MOST_DEVICES + 1];
     struct llama_model_params params = llama_model_default_params();
-    if (option("rpc")) devices[0] = remote_device(option("rpc"));
+    if (option("rpc")) add_remote_devices(option("rpc"), devices);
     if (option("device")) devices[0] = ggml_backend_dev_by_name(option("device"));
     require(!option("device") || devices[0], "find the device");
     if (devices[0]) params.devices = devices;

@@ -32,6 +32,10 @@ ONLY = {
 IS_SPREAD = "PACKMUL_TEST_ARCHITECTURES" not in os.environ
 CHOSEN = os.environ.get("PACKMUL_TEST_ARCHITECTURES") or f"^({'|'.join(SPREAD)})$"
 VOCABULARY = 128
+# The standard deviation of all weights, the norms' too. With llama.cpp's own, whole layers hardly
+# reach the logits: a wrong delta net moves them by 2e-4, and by 6e-2 with the larger one. But that
+# one magnifies the rounding of x as much, so quantized models keep llama.cpp's.
+FLOAT_STDEV, QUANTIZED_STDEV = 0.3, 0.1
 # For each token. test-llama-archs itself allows a mean square of 1e-4.
 FLOAT = 1e-2
 # Both sides round x to 8 bits in each product, each in its own way. See also test_llama.py.
@@ -44,17 +48,17 @@ def archs_test(*arguments, launcher=(), **environment):
 
 
 @cache
-def saved():
+def saved(stdev):
     """The folder of the models. It lasts as long as the process."""
     folder = TemporaryDirectory()
-    archs_test("--out", folder.name)
+    archs_test("--stdev", stdev, "--out", folder.name)
     return folder
 
 
 def pytest_generate_tests(metafunc):
     if "model" in metafunc.fixturenames:
         is_installed = "PACKMUL_TEST_LLAMA_CPP" in os.environ
-        paths = sorted(Path(saved().name).glob("*.gguf")) if is_installed else []
+        paths = sorted(Path(saved(FLOAT_STDEV).name).glob("*.gguf")) if is_installed else []
         if IS_SPREAD:
             paths = [
                 p for p in paths if p.name.startswith(ONLY.get(metafunc.function.__name__, ""))
@@ -74,7 +78,7 @@ def old_logits(tmp_path_factory):
 
 @pytest.fixture
 def quantized(logits, model, tmp_path):
-    logits.quantize(model, tmp_path / "q8_0.gguf")
+    logits.quantize(Path(saved(QUANTIZED_STDEV).name) / model.name, tmp_path / "q8_0.gguf")
     yield tmp_path / "q8_0.gguf"
     (tmp_path / "q8_0.gguf").unlink()
 
@@ -128,19 +132,22 @@ def test_packed_weights_on_the_cpu(logits, quantized):
     assert_close(actual, expected, INT8)
 
 
-def test_behind_the_rpc_server(logits, quantized):
+@pytest.mark.parametrize(("kind", "bound"), [("f32", FLOAT), ("q8_0", INT8)])
+def test_behind_the_rpc_server(request, logits, model, kind, bound):
     """Its client gives every op to our device, and lays out weights without asking for room."""
-    expected = stock(logits, quantized, "sequences=2")
+    model = model if kind == "f32" else request.getfixturevalue("quantized")
+    expected = stock(logits, model, "sequences=2")
     with serving(*launcher(), newest() / "bin/ggml-rpc-server", "-t", 1, **GPU) as server:
-        actual, _ = logits.of(quantized, "sequences=2", f"rpc=127.0.0.1:{server.port}")
+        actual, _ = logits.of(model, "sequences=2", f"rpc=127.0.0.1:{server.port}")
     assert_has_worked(server.output, "Packmul0")
-    assert_close(actual, expected, INT8)
+    assert_close(actual, expected, bound)
 
 
 def test_split_by_tensors(logits, model):
-    """Stock llama.cpp has no device here to split over but a worker's CPU."""
+    """Stock llama.cpp is split over a worker's CPU, twice. Its logits are not always those of one
+    device: with ALiBi, each device numbers its heads from 0."""
     options = ["split=tensor", "flash=1"]
-    with serving(newest() / "bin/ggml-rpc-server", "-t", 1) as server:
+    with serving(newest() / "bin/ggml-rpc-server", "-t", 1, "--device", "CPU,CPU") as server:
         expected = stock(logits, model, *options, f"rpc=127.0.0.1:{server.port}")
     actual, output = logits.of(model, *options, device=TWO_GPUS)
     assert_has_worked(output, "Packmul1")
@@ -164,13 +171,15 @@ def copy_for_build_9222(source, target):
     writer.close()
 
 
-def test_build_9222(old_logits, model, tmp_path):
+@pytest.mark.parametrize(("name", "device"), [("PackmulCPU", CPU), ("Packmul0", GPU)])
+def test_build_9222(old_logits, model, tmp_path, name, device):
+    """It replaces fused ops that do not run on their layer's device, and so the device is named."""
     copy = tmp_path / "model.gguf"
     copy_for_build_9222(model, copy)
     try:
         expected = stock(old_logits, copy)
-        actual, output = old_logits.of(copy, device=GPU)
+        actual, output = old_logits.of(copy, f"device={name}", device=device)
     finally:
         copy.unlink()
-    assert_has_worked(output, "Packmul0")
+    assert_has_worked(output, name)
     assert_close(actual, expected, FLOAT)
