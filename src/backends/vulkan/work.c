@@ -95,7 +95,7 @@ static effort tiled_effort(const pm_vk_kernel *kernel, bool integers, double ste
            runs = 4.0 * VALUE(TILE_TOKENS) / VALUE(THREADS);
     double each = !integers ? 66 : VALUE(GROUP) == RUN_COLUMNS ? 38 : 34;
     double staging = slots * (unpacking_ops(kernel) + (integers ? 50 : 150)) +
-                     runs * (run_ops(kernel) + (integers ? 110 : 20));
+                     runs * (run_ops(kernel) + (integers ? 120 : 20));
     return (effort){.ops = 150 + 6 * rows * tokens + steps * (each * rows * tokens + staging),
                     .round_trips = 1 + steps * (integers ? 1 : 2) / 2,
                     .local_bytes = steps * (rows + tokens) * (integers ? 80 : 256) / 2,
