@@ -82,6 +82,7 @@ static probe run_probe(const gpu *device) {
                             probe_value((shape.rows + token) * shape.depth + c);
         }
     }
+    product++; /* The last word stays 0, for an fma() that is fused. */
     assert_int_equal(product - output.words, pm_vk_probe_words(shape, device->lanes));
     return output;
 }

@@ -89,7 +89,7 @@ static bool product_is_right(pm_vk_fragment_shape shape, const uint32_t *product
 }
 
 size_t pm_vk_probe_words(pm_vk_fragment_shape shape, uint32_t lanes) {
-    return 2 * (size_t)lanes * MOST_ELEMENTS + 2 + (size_t)shape.rows * shape.tokens;
+    return 2 * (size_t)lanes * MOST_ELEMENTS + 2 + (size_t)shape.rows * shape.tokens + 1;
 }
 
 const char *pm_vk_fragment_order_read(pm_vk_fragment_shape shape, uint32_t lanes,
@@ -107,5 +107,6 @@ const char *pm_vk_fragment_order_read(pm_vk_fragment_shape shape, uint32_t lanes
         !read_operand(&tokens, &sets, &order->tokens))
         return "matrix is off: the driver orders a fragment's elements in a way that we cannot use";
     order->columns = sets.columns;
+    order->unfused_f16 = probed[pm_vk_probe_words(shape, lanes) - 1];
     return NULL;
 }

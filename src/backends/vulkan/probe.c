@@ -82,5 +82,8 @@ pm_status pm_vk_probe(pm_vk_device *device, pm_error *error) {
     }
     log_order(device, "weights", &device->order.weights);
     log_order(device, "tokens", &device->order.tokens);
+    if (device->order.unfused_f16)
+        pm_log(&device->base.settings->log, PM_LOG_DEBUG,
+               "the driver's multiply-add of f16 rounds twice, so weights are decoded in f32");
     return PM_OK;
 }

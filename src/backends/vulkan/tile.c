@@ -127,6 +127,7 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
                      : tile->family->fences ? PM_VK_FRAGMENT_FENCED
                                             : PM_VK_FRAGMENT;
     VALUE(EXACT) = tile->family->precision == PM_PRECISION_F16;
+    VALUE(UNFUSED_F16) = order->unfused_f16;
     VALUE(X_STAGED) = tile->family->stages;
     VALUE(X_PREPARED) = tile->family->prepares;
     VALUE(THREADS) = device->physical.description.subgroup_size * team_count(kernel);

@@ -103,7 +103,10 @@ f16vec2 two_weights(Slot slot, HalfScales scales, uint row, uint four, uint byte
                 scales.zero[row];
     f16vec2 scale = f16vec2(scales.scale[row]);
     if (HAS_OFFSET == 0 && !(SUBNORMAL_CODES && ZERO != 0)) return codes * scale;
-    return fma(codes, scale, f16vec2(scales.offset[row]));
+    f16vec2 offset = f16vec2(scales.offset[row]);
+    // A small weight is the difference of two large terms, so the product must not be rounded.
+    if (UNFUSED_F16 != 0) return f16vec2(vec2(codes) * vec2(scale) + vec2(offset));
+    return fma(codes, scale, offset);
 }
 
 // A quad's codes times 2^-14. With its exponent at the bottom of an f16's, an E2M1 is subnormal just

@@ -39,8 +39,9 @@
     X(60, EXCHANGED_FRAGMENTS) /* see fragment_sums.glsl */ \
     X(61, K_STEPS)             /* for shallow.comp: all of k, padded to whole passes */ \
     X(62, FACTOR_STRIDE)       /* from one matrix's factor to the next; 0: they share one */ \
-    X(63, ROUND_RUNS)          /* for vector.comp: 32, or 16 where shared memory is short */
-#define CONSTANT_COUNT 64
+    X(63, ROUND_RUNS)          /* for vector.comp: 32, or 16 where shared memory is short */ \
+    X(64, UNFUSED_F16)         /* the driver's fma() on f16 rounds its product */
+#define CONSTANT_COUNT 65
 
 /* Push constants: exactly the 128 bytes that every device has. Strides are in elements; those of
  * packed weights and of their factors are in units of GAINS_BYTES, and w_stride then leads from

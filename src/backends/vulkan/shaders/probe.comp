@@ -2,8 +2,8 @@
 // indices. It then changes the elements one by one, as the fragment kernel would, and multiplies.
 // The weights are subnormal, as that kernel's codes are, so a driver that flushes them fails.
 //
-// y receives [operand][lane][MOST_ELEMENTS] indices, the two lengths, and the product as
-// [token][row].
+// y receives [operand][lane][MOST_ELEMENTS] indices, the two lengths, the product as
+// [token][row], and whether fma() on f16 rounds twice.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
@@ -48,4 +48,9 @@ void main() {
     barrier();
     for (uint i = lane; i < RESULTS; i += THREADS)
         y.at[lengths + 2 + i] = uint(uintBitsToFloat(results[i / 4][i % 4]) * 8388608);
+
+    // (1 + 2^-10)^2 is 2^-20 more than 1 + 2^-9, unless the product is rounded first.
+    f16vec2 factor = unpackFloat2x16(opaque(0x3c013c01u));
+    f16vec2 rest = fma(factor, factor, unpackFloat2x16(opaque(0xbc02bc02u)));
+    if (lane == 0) y.at[lengths + 2 + RESULTS] = uint(packFloat2x16(rest) == 0);
 }
