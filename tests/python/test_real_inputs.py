@@ -1,0 +1,151 @@
+"""Every route on what real models give some of their layers, against float64."""
+
+import json
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import gguf
+import mlx.core as mx
+import numpy as np
+import pytest
+import torch
+
+sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
+sys.path.insert(0, str(Path(__file__).parents[1] / "metal"))
+
+import accuracy
+import emulation
+
+import packmul
+
+# Those on which rounding x in plain blocks does worst, and those that meet the largest activations.
+LAYERS = {
+    "GPT-2": ["transformer.h.2.attn.c_attn", "transformer.h.2.mlp.c_proj"],
+    "SmolLM2": ["model.layers.12.self_attn.v_proj", "model.layers.11.mlp.down_proj"],
+}
+ROWS, TOKENS = 64, 24
+RELEASE = Path(os.environ["PACKMUL_TEST_RELEASE"]) / "packmul"
+PLAIN_FLOATS = ("f32", "f16", "bf16")
+ROUNDING_KERNELS = ("vector_i8", "tiled_i8", "direct", "matrix_f16")
+BOUNDS = {"f32": 1e-5, "f16": 1e-3, "int8": 2e-2}
+
+
+@pytest.fixture(scope="module")
+def cpu():
+    if not os.environ.get("PACKMUL_GGML_DIR"):
+        pytest.skip("PACKMUL_GGML_DIR is not set")
+    torch.set_num_threads(1)
+    return packmul.Context("cpu", threads=1)
+
+
+@pytest.fixture(scope="module")
+def layers(cpu):
+    """Each one's first rows of weights, and its input for the first tokens."""
+    found = {}
+    for title, names in LAYERS.items():
+        model = accuracy.Model(accuracy.MODELS[title], "f32", cpu, passages=1)
+        found |= {n: (model.weights[n].values[:ROWS], model.inputs[n][:TOKENS]) for n in names}
+    return found
+
+
+def save(weight, folder):
+    if weight.format == "mlx_affine8":
+        parts = dict(zip(["w.weight", "w.scales", "w.biases"], weight.arrays, strict=True))
+        mx.save_safetensors(str(folder / "model.safetensors"), parts)
+        (folder / "config.json").write_text('{"quantization": {"bits": 8, "group_size": 64}}')
+        return folder
+    writer = gguf.GGUFWriter(folder / "model.gguf", "test")
+    writer.add_tensor("w.weight", weight.arrays[0], raw_dtype=weight.kind)
+    writer.write_header_to_file()
+    writer.write_kv_data_to_file()
+    writer.write_tensors_to_file()
+    writer.close()
+    return folder / "model.gguf"
+
+
+def command(device, *arguments):
+    words = [*arguments, "--device", device, "--json"]
+    if device == "metal":
+        result = emulation.emulate(os.environ["PACKMUL"], *words)
+    else:
+        result = subprocess.run([RELEASE, *words], capture_output=True, text=True, check=False)
+    assert result.returncode == 0, result.stderr
+    assert "Vulkan validation" not in result.stderr
+    return json.loads(result.stdout)
+
+
+class Layer:
+    """One weight and its input as files, with their product in float64."""
+
+    def __init__(self, matrix, x, name, cpu, folder):
+        folder.mkdir()
+        self.weight, self.folder = accuracy.store(matrix, name, cpu), folder
+        self.model, self.exact = save(self.weight, folder), x @ self.weight.values.T.astype("f8")
+        np.save(folder / "x.npy", x)
+
+    def routes(self, device):
+        words = [self.model, "--tensor", "w.weight", "-n", str(TOKENS), "--estimates"]
+        (product,) = command(device, "explain", *words)["products"]
+        return [route for route in product["candidates"] if not route["declined"]]
+
+    def difference(self, device, route):
+        output = self.folder / f"{route}.npy"
+        files = ["--input", self.folder / "x.npy", "--output", output]
+        command(device, "run", self.model, "--tensor", "w.weight", *files, "--route", route)
+        return np.load(output) - self.exact
+
+
+def test_rounding_in_plain_blocks_would_fail_on_them(layers):
+    def error(matrix, x, block):
+        blocks = x.reshape(-1, block)
+        steps = np.abs(blocks).max(axis=1, keepdims=True) / 127
+        lost = (np.round(blocks / steps) * steps - blocks).reshape(x.shape)
+        return np.linalg.norm(lost @ matrix.T) / np.linalg.norm(x @ matrix.T)
+
+    assert error(*layers["transformer.h.2.attn.c_attn"], 256) > BOUNDS["int8"]
+    assert error(*layers["model.layers.12.self_attn.v_proj"], 16) > BOUNDS["int8"]
+
+
+@pytest.mark.parametrize("name", accuracy.FORMATS)
+@pytest.mark.parametrize(
+    "device", ["cpu", "vulkan", pytest.param("metal", marks=emulation.needs_emulator)]
+)
+def test_routes(layers, cpu, device, name, tmp_path, request):
+    """Emulated GPUs are slow to compile, so they take one format on all routes and the others on
+    one route of each kernel that rounds."""
+    gpu = request.getfixturevalue("gpu") if device == "vulkan" else None
+    emulated = device == "metal" or (gpu is not None and gpu.device.kind == "software_gpu")
+    trials = []
+    for title, (matrix, x) in layers.items():
+        layer = Layer(matrix, x, name, cpu, tmp_path / title)
+        routes = layer.routes(device) if layer.weight.format == name else []
+        if emulated and name != "q8_0":
+            routes = {r["family"]: r for r in routes if r["family"] in ROUNDING_KERNELS}.values()
+        trials += [(title, layer, route) for route in routes]
+    assert trials
+
+    def run(trial):
+        title, layer, route = trial
+        bound = min(BOUNDS[route["precision"]], 1e-3 if name in PLAIN_FLOATS else 1)
+        error = np.linalg.norm(layer.difference(device, route["route"]))
+        error /= np.linalg.norm(layer.exact)
+        return None if error < bound else f"{title} on {route['route']}: {error:.1e}"
+
+    with ThreadPoolExecutor(1 if emulated else None) as pool:
+        assert not list(filter(None, pool.map(run, trials)))
+
+
+def test_matrix_units_keep_the_small_weights_that_meet_massive_activations(
+    layers, cpu, gpu, tmp_path
+):
+    """GPT-2's first token has activations in the thousands, whose products nearly cancel."""
+    layer = Layer(*layers["transformer.h.2.mlp.c_proj"], "q8_0", cpu, tmp_path / "layer")
+    routes = {route["family"]: route["route"] for route in layer.routes("vulkan")}
+    if "direct" not in routes:
+        pytest.skip("the device has no matrix units")
+    quick, exact = (layer.difference("vulkan", routes[f])[0] for f in ("direct", "direct_f16"))
+    # Both round each weight and each activation to f16 once, so their errors are alike.
+    assert np.linalg.norm(quick) < 2 * np.linalg.norm(exact)
