@@ -4,8 +4,9 @@
  *
  *     logits MODEL OUTPUT [NAME=VALUE...]
  *
- * device=NAME  rpc=HOST:PORT  split=tensor  repack=0  flash=1  cache=TYPE  sequences=N, which share
- * one cache as in llama-server. With quantize=q8_0, OUTPUT is that model instead. */
+ * device=NAME  rpc=HOST:PORT  split=tensor  layers=N  repack=0  flash=1  cache=TYPE  host_cache=1
+ * sequences=N, which share one cache as in llama-server. With quantize=q8_0, OUTPUT is that model
+ * instead. */
 #include <llama.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -24,6 +25,10 @@ static const char *option(const char *name) {
             return *each + strlen(name) + 1;
     }
     return NULL;
+}
+
+static int number(const char *name, int otherwise) {
+    return option(name) ? (int)strtol(option(name), NULL, 10) : otherwise;
 }
 
 static void require(bool condition, const char *action) {
@@ -49,7 +54,8 @@ static struct llama_model *load(const char *path) {
     require(!option("device") || devices[0], "find the device");
     if (devices[0]) params.devices = devices;
     if (option("split")) params.split_mode = LLAMA_SPLIT_MODE_TENSOR;
-    params.use_extra_bufts = !option("repack");
+    params.n_gpu_layers = number("layers", params.n_gpu_layers);
+    params.use_extra_bufts = number("repack", 1);
     struct llama_model *model = llama_model_load_from_file(path, params);
     require(model, "load the model");
     return model;
@@ -62,7 +68,8 @@ static struct llama_context *start(struct llama_model *model, int sequences) {
     params.n_threads = params.n_threads_batch = 1;
     params.n_seq_max = sequences;
     params.kv_unified = sequences > 1;
-    if (option("flash")) params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    params.offload_kqv = !number("host_cache", 0);
+    if (number("flash", 0)) params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
     for (int type = 0; option("cache") && type < GGML_TYPE_COUNT; type++) {
         const char *name = ggml_type_name(type);
         if (name && strcmp(name, option("cache")) == 0) params.type_k = params.type_v = type;
@@ -105,8 +112,7 @@ int main(int argc, char **argv) {
         return (int)llama_model_quantize(argv[1], argv[2], &params);
     }
     struct llama_model *model = load(argv[1]);
-    struct llama_context *context =
-        start(model, option("sequences") ? (int)strtol(option("sequences"), NULL, 10) : 1);
+    struct llama_context *context = start(model, number("sequences", 1));
     FILE *output = fopen(argv[2], "wb");
     require(output, "open the output");
     step(context, 0, PROMPT_TOKENS, output);

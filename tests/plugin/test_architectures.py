@@ -6,6 +6,7 @@ to take them all.
 
 import os
 import re
+import sys
 from functools import cache
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -13,6 +14,7 @@ from tempfile import TemporaryDirectory
 import gguf
 import numpy as np
 import pytest
+from ggml_api import relative_error
 from programs import CPU, GPU, TWO_GPUS, Logits, build_9222, launcher, newest, run, serving
 
 SPREAD = {
@@ -24,10 +26,11 @@ SPREAD = {
     "minimax-m3": "a mask that the CPU makes, and that is then changed in place",
     "bloom": "ALiBi, and plain norms",
 }
-# Of those, the ones that stock llama.cpp runs in these two ways.
+# Stock llama.cpp runs only some of them in the first two ways, and two are enough for the third.
 ONLY = {
     "test_split_by_tensors": ("qwen35moe", "gpt-oss", "bloom"),
     "test_build_9222": ("kimi-linear", "mamba2"),
+    "test_partly_on_the_gpu": ("qwen35moe", "minimax-m3"),
 }
 IS_SPREAD = "PACKMUL_TEST_ARCHITECTURES" not in os.environ
 CHOSEN = os.environ.get("PACKMUL_TEST_ARCHITECTURES") or f"^({'|'.join(SPREAD)})$"
@@ -123,6 +126,28 @@ def test_a_prompt_and_single_tokens(logits, model, name, device):
     actual, output = logits.of(model, device=device)
     assert_has_worked(output, name)
     assert_close(actual, expected, FLOAT)
+
+
+@pytest.mark.parametrize("option", ["layers=2", "host_cache=1"])
+def test_partly_on_the_gpu(logits, model, option):
+    expected = stock(logits, model)
+    actual, output = logits.of(model, option, device=GPU)
+    assert_has_worked(output, "Packmul0")
+    assert_close(actual, expected, FLOAT)
+
+
+@pytest.mark.parametrize(
+    ("preset", "options"), [("tiny-qwen35", []), ("tiny", ["flash=1", "cache=f8_e4m3"])]
+)
+def test_a_synthetic_model(logits, tmp_path, preset, options):
+    """The first is Qwen 3.5 in Q4_K. The second has a cache that we have no kernel to write."""
+    model, script = tmp_path / "model.gguf", Path(__file__).parents[2] / "benchmarks/synth_gguf.py"
+    run(sys.executable, script, "--preset", preset, "--type", "q4_K", model)
+    expected, _ = logits.of(model, *options)
+    actual, output = logits.of(model, *options, device=GPU)
+    assert_has_worked(output, "Packmul0")
+    print(relative_error(actual, expected))
+    assert relative_error(actual, expected) < INT8
 
 
 def test_packed_weights_on_the_cpu(logits, quantized):

@@ -270,6 +270,16 @@ def test_attention_beyond_the_range_of_f16(request, device, kind):
             assert relative_error(ours, right.ravel()) < HALF
 
 
+@pytest.mark.parametrize("kind", [Type.F32, Type.BF16, Type.F16])
+def test_products_of_a_cache_beyond_the_range_of_f16(matrix_gpu, kind):
+    """As attention is computed without flash attention."""
+    cache, x = np.ones((2, 2, 32, 64))
+    cache[0, 3, 5] = 1024 if kind == Type.F16 else 131072
+    x[1, 7, 9] = 131072
+    (actual,) = evaluate(matrix_gpu, lambda g: g.mul_mat(g.cache(cache, kind), g.input(x)))
+    assert relative_error(actual, (x @ cache.swapaxes(1, 2)).ravel()) < HALF
+
+
 DECLINED = {
     "an unknown op": lambda g: g.scale(g.cumsum(g.scale(g.input((3, 8)), 2.0)), 3.0),
     "an unknown function": lambda g: g.elu(g.input((8,))),
