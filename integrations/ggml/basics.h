@@ -7,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 #define COUNT(array) (sizeof(array) / sizeof((array)[0]))
 
@@ -30,6 +31,13 @@ static inline uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / 
 static inline bool switch_is_on(const char *variable) {
     const char *value = getenv(variable);
     return value && *value && strcmp(value, "0") != 0;
+}
+
+/* Whether two PCI addresses are the same. Libraries differ in case, and in the domain's digits. */
+static inline bool is_same_bus_id(const char *a, const char *b) {
+    char *rest_of_a, *rest_of_b;
+    return *a && strtoul(a, &rest_of_a, 16) == strtoul(b, &rest_of_b, 16) &&
+           strcasecmp(rest_of_a, rest_of_b) == 0;
 }
 
 /* Bytes from `first` up to `end`. */

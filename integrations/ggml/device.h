@@ -120,6 +120,8 @@ pm_status fallback_compute(stream *self, const gg_tensor *node, pm_error *error)
 
 /* repack.c. Lists the CPU device's buffer type among those that llama.cpp repacks weights into. */
 void offer_for_repacking(device *own);
+/* Has it also take the matrices that llama.cpp would keep plain for another back end's GPU. */
+void prefer_to_host_buffers(void);
 
 /* rivals.c. Takes the cards of these devices from other back ends. `are_named` is false if they are
  * all the cards that the user has left visible. */

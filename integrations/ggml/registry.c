@@ -5,7 +5,7 @@ enum { MOST_DEVICES = 16 }; /* llama.cpp's own limit */
 
 static device devices[MOST_DEVICES];
 static size_t device_count;
-static bool are_named; /* by $PACKMUL_DEVICE, one by one */
+static bool are_named; /* by $PACKMUL_DEVICE: "cpu", or cards one by one */
 
 static const char *get_name(gg_reg *self) {
     (void)self;
@@ -131,11 +131,11 @@ static pm_status choose(const pm_device_list *list, const char *wanted, pm_error
                     "no Vulkan device can be used; `packmul devices` says why, unless a variable "
                     "such as GGML_VK_VISIBLE_DEVICES hides them");
     }
+    are_named = true;
     if (strcmp(wanted, "cpu") == 0) {
         offer_all(list, PM_DEVICE_CPU);
         return PM_OK;
     }
-    are_named = true;
     for (const char *id = wanted; *id; id += *id == ',') {
         size_t length = strcspn(id, ",");
         TRY(offer_by_id(list, id, (int)smaller(length, 64), error));
@@ -165,10 +165,12 @@ static pm_status start(const void *caller, pm_error *error) {
     TRY(host_attach(caller, error));
     registry.api_version = ggml.has_alloc_buffer_n ? 3 : 2;
     if (device_count == 0) TRY(list_devices(error));
-    if (devices->kind == &cpu_kind)
+    if (devices->kind == &cpu_kind) {
         offer_for_repacking(devices);
-    else
+        if (are_named) prefer_to_host_buffers();
+    } else {
         replace_rivals(devices, device_count, are_named);
+    }
     return PM_OK;
 }
 

@@ -4,13 +4,21 @@
 #include "device.h"
 
 #include <dlfcn.h>
-#include <strings.h>
 
 typedef struct offer {
     device *devices;
     size_t count;
     bool are_named;
 } offer;
+
+/* One that we took when we were loaded before is still in its back end's list, but not in ggml's.
+ */
+static bool is_registered(const gg_device *theirs) {
+    for (size_t i = 0; i < ggml.dev_count(); i++) {
+        if (ggml.dev_get(i) == theirs) return true;
+    }
+    return false;
+}
 
 static bool is_a_card(gg_device *theirs) {
     int type = theirs->get_type(theirs);
@@ -46,7 +54,7 @@ static device *find_same_card(const offer *ours, gg_device *card) {
     card->get_props(card, &props);
     if (!props.device_id) return named;
     for (device *own = ours->devices; own < ours->devices + ours->count; own++) {
-        if (strcasecmp(own->bus_id, props.device_id) == 0) return own;
+        if (is_same_bus_id(own->bus_id, props.device_id)) return own;
     }
     return NULL;
 }
@@ -67,7 +75,8 @@ static void replace(const offer *ours, gg_reg *other) {
     size_t count = smaller(other->get_device_count(other), MOST_CARDS), shared = 0;
     for (size_t i = 0; i < count; i++) {
         cards[i] = other->get_device(other, i);
-        device *own = is_a_card(cards[i]) ? find_same_card(ours, cards[i]) : NULL;
+        device *own =
+            is_a_card(cards[i]) && is_registered(cards[i]) ? find_same_card(ours, cards[i]) : NULL;
         if (!own) continue;
         cards[i] = &own->theirs;
         shared++;

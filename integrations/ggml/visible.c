@@ -2,7 +2,6 @@
 #include "device.h"
 
 #include <dlfcn.h>
-#include <strings.h>
 
 /* Only a vendor's own library knows which cards its variable means: their numbers are not Vulkan's,
  * and the variable may hold UUIDs. The two libraries have the same three functions, and none of
@@ -44,7 +43,7 @@ static int ask_vendor(const vendor *maker, const char *variable, const pm_device
     if (init(0) != 0 || get_count(&count) != 0) return HIDDEN; /* as when all are hidden */
     for (int ordinal = 0; ordinal < count; ordinal++) {
         char bus_id[32];
-        if (get_bus_id(bus_id, sizeof bus_id, ordinal) == 0 && !strcasecmp(bus_id, card->bus_id))
+        if (get_bus_id(bus_id, sizeof bus_id, ordinal) == 0 && is_same_bus_id(card->bus_id, bus_id))
             return ordinal;
     }
     return HIDDEN;

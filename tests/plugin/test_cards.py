@@ -10,6 +10,7 @@ from pathlib import Path
 import models
 import pytest
 from compiler import compile_library, wrap_driver
+from ggml_api import plugin
 from programs import build_9222, launcher, newest, own_lines, run
 
 NVIDIA, AMD = 0x10DE, 0x1002
@@ -22,7 +23,7 @@ VENDORS_LIBRARY = """
 int {prefix}Init(unsigned flags) {{ return *getenv("{variable}") ? 0 : 100; }}
 int {count}(int *count) {{ *count = (strlen(getenv("{variable}")) + 1) / 2; return 0; }}
 int {prefix}DeviceGetPCIBusId(char *id, int length, int ordinal) {{
-    snprintf(id, length, "0000:0%c:00.0", getenv("{variable}")[2 * ordinal] == '0' ? 'B' : 'A');
+    snprintf(id, length, "00000000:0%c:00.0", getenv("{variable}")[2 * ordinal] == '0' ? 'B' : 'A');
     return 0;
 }}"""
 VENDORS = {
@@ -82,8 +83,7 @@ def machine(tmp_path_factory):
             *options,
             VK_DRIVER_FILES=drivers[vendor],
             VK_LOADER_DISABLE_SELECT="1",
-            PACKMUL_DISABLE="matrix",
-            **environment,
+            **{"PACKMUL_DISABLE": "matrix"} | environment,
         )
         return re.findall(r"using device (\w+) .*\(0000:0(\w):00.0\)", output), output
 
@@ -107,6 +107,24 @@ def test_the_card_that_was_not_named_stays_with_llama_cpp(machine, buses, ours):
     expected = [("Vulkan0", buses[0]), ("Vulkan1", buses[1])]
     expected[ours] = ("Packmul0", buses[ours])
     assert machine(build_9222(), PACKMUL_DEVICE=f"vulkan:{ours}")[0] == expected
+
+
+def test_loading_the_plugin_twice_keeps_the_order(machine, buses):
+    """A preloaded plug-in is loaded again if GGML_BACKEND_PATH spells its path in another way."""
+    again = {"GGML_BACKEND_PATH": f"/{plugin()}", "PACKMUL_DEVICE": "vulkan:0"}
+    used, output = machine(build_9222(), **again)
+    assert output.count("loaded Packmul backend") == 2
+    assert used == [("Packmul0", buses[0]), ("Vulkan1", buses[1])]
+
+
+def test_the_cpu_device_beside_llama_cpps_cards(machine):
+    """llama.cpp keeps weights plain for its cards, unless the user asks for our CPU device."""
+    used, output = machine(build_9222(), PACKMUL_DEVICE="cpu")
+    assert [name for name, _ in used] == ["Vulkan0", "Vulkan1"]
+    assert "takes over the products of 15 weights" in output
+    used, output = machine(build_9222(), PACKMUL_DISABLE="subgroup")
+    assert [name for name, _ in used] == ["Vulkan0", "Vulkan1"]
+    assert "takes over" not in output
 
 
 def test_another_card_of_the_same_name_is_not_mistaken_for_ours(machine, buses):
