@@ -185,13 +185,25 @@ def siblings_around_a_change_in_place(g):
     return before, linear(g, x)
 
 
+def added_to_its_own_input(g):
+    x = g.scale(g.input((2, 256)), 1.0)
+    return g.add_inplace(x, g.mul_mat(g.weight((256, 256), Type.F16), x))
+
+
 def experts(g):
     stack, ids = g.weight((4, 32, 256), Type.Q8_0), indices(g, [[3, 0, 9], [1, 3, 9]])
     return g.mul_mat_id(stack, g.input((2, 1, 256)), g.view_2d(ids, 2, 2, 12, 0))
 
 
 @pytest.mark.parametrize(
-    "build", [with_bias_and_residual, gated, siblings_around_a_change_in_place, experts]
+    "build",
+    [
+        with_bias_and_residual,
+        gated,
+        siblings_around_a_change_in_place,
+        added_to_its_own_input,
+        experts,
+    ],
 )
 def test_product(gpu, build):
     assert_matches_ggml(gpu, build, INT8)

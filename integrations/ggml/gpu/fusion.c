@@ -76,7 +76,9 @@ static bool spares_inputs(const fusion *self, const gg_tensor *output) {
             const gg_tensor *source = self->members[m]->src[i];
             if (!source || is_inside(self, source)) continue;
             bool is_target = op_of(output) == OP_SET_ROWS && self->members[m] == output && i == 2;
-            bool is_replaced = source == self->replaceable && coincide(source, output);
+            /* A residual may also be the product's x, all of which each element of y needs. */
+            bool is_replaced = source == self->replaceable && coincide(source, output) &&
+                               !is_product(self->members[m]);
             if (!is_target && !is_replaced && ranges_overlap(range_of(source), range_of(output)))
                 return false;
         }
