@@ -12,6 +12,7 @@ static pm_product make_product(fixture *f, const char *format, float *x) {
     uint64_t seed = 1;
     int32_t ids[N * SLOTS];
     for (size_t i = 0; i < N * K; i++) x[i] = (float)fixture_random(&seed, 2001) / 999 - 1;
+    for (size_t i = 0; i < N * K / 128; i++) x[fixture_random(&seed, N * K)] *= 100; /* outliers */
     for (size_t i = 0; i < N * SLOTS; i++) ids[i] = (int32_t)fixture_random(&seed, EXPERTS);
     fixture_rows rows = fixture_random_rows(f, format, M, K, EXPERTS, seed);
     pm_product product = {sizeof product, .n = N, .batch = {SLOTS}};

@@ -44,9 +44,12 @@ typedef struct subject {
     pm_buffer *unpacked; /* of f16, in place of the weight */
 } subject;
 
+/* One value in 128 is an outlier, which kernels treat apart from the others. */
 static void fill(float *values, uint64_t count, uint64_t seed, float size) {
-    for (uint64_t i = 0; i < count; i++)
+    for (uint64_t i = 0; i < count; i++) {
         values[i] = size * ((float)fixture_random(&seed, 1 << 20) * 0x1p-19f - 1);
+        if (fixture_random(&seed, 128) == 0) values[i] *= 100;
+    }
 }
 
 static bool is_watched(uint64_t line, uint64_t lines) {

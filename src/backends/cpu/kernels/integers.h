@@ -203,6 +203,7 @@ INLINE void multiply_packed(uint32_t bits, bool table, const pm_tile_product *pr
     fetcher fetch = start_fetching(product, product->tokens);
     for (size_t token = 0; token < product->tokens; token++)
         multiply_tokens(is, product, levels, &fetch, NULL, token);
+    add_packed_outliers(bits, table, product, levels);
 }
 
 APART void integer_vector(const pm_tile_product *product) {
@@ -211,7 +212,6 @@ APART void integer_vector(const pm_tile_product *product) {
 #define MULTIPLY(bits, table) multiply_packed(bits, table, product, &levels)
     FOR_CODES(product->form, MULTIPLY);
 #undef MULTIPLY
-    if (product->outliers->count) add_outliers(product, &levels, false);
 }
 
 INLINE void multiply_panel(variant is, const pm_tile_product *product, const tile_scales *levels,
@@ -246,7 +246,13 @@ INLINE void expand_and_multiply(bool wide, const pm_tile_product *product) {
     else
         is.two_levels ? MULTIPLY(.two_levels = true) : MULTIPLY(.two_levels = false);
 #undef MULTIPLY
-    if (product->outliers->count) add_outliers(product, levels, wide);
+#ifdef OWN_PANEL
+#define ADD(bits, table) add_packed_outliers(bits, table, product, levels)
+    FOR_CODES(product->form, ADD);
+#undef ADD
+#else
+    add_panel_outliers(wide, product, levels, panel);
+#endif
 }
 
 APART void integer_panel(const pm_tile_product *product) { expand_and_multiply(false, product); }

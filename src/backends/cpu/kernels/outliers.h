@@ -117,9 +117,9 @@ INLINE void set_outliers_aside(pm_x_tile from, float limit, plain_tile *out, pm_
     list->tokens++;
 }
 
-/* One column's operands, as load_operands() gives those of four. */
-INLINE ints load_column(const pm_cpu_form *form, uint32_t bits, bool table, const uint8_t *codes,
-                        size_t column, size_t vector) {
+/* One column's T(code), from packed codes. */
+INLINE words load_column(const pm_cpu_form *form, uint32_t bits, bool table, const uint8_t *codes,
+                         size_t column, size_t vector) {
     const uint8_t *plane =
         codes + column / PM_CHUNK_COLUMNS * bits * PM_LINE_BYTES + vector * VECTOR_BYTES;
     uint32_t step = column % PM_CHUNK_COLUMNS / PM_STEP_COLUMNS;
@@ -132,46 +132,95 @@ INLINE ints load_column(const pm_cpu_form *form, uint32_t bits, bool table, cons
         code |= (line >> (byte + step * width % 8) & ((1u << width) - 1)) << shift;
         shift += width;
     }
-    if (!table) return (ints)(code - form->scheme.zero);
+    if (!table) return code - form->scheme.zero;
     words operand = look_up(form->operands, code);
-    return SIGNED_OPERANDS ? (ints)(operand << 24) >> 24 : (ints)(operand & 0xff) - form->bias;
+    return SIGNED_OPERANDS ? (words)((ints)(operand << 24) >> 24)
+                           : (operand & 0xff) - (uint32_t)form->bias;
 }
 
-INLINE void add_outliers_of(uint32_t bits, bool table, bool wide, const pm_tile_product *product,
-                            const tile_scales *levels) {
-    const pm_cpu_form form = *product->form;
-    const pm_tile_product own = *product;
-    const uint8_t *codes = own.w + own.plan->codes;
-    size_t group_shift = (size_t)__builtin_ctz(form.segment) + form.group_shift;
-    const pm_outlier *outlier = own.outliers->entries, *end = outlier + own.outliers->count;
-    for (; outlier < end; outlier++) {
-        size_t column = outlier->column, group = column >> group_shift;
-        floats value = (floats)repeat_from(&outlier->value);
-        pm_band_sums *token = own.sums + outlier->token;
-        EACH (v, vectors_of(wide)) {
-            size_t band = v / BAND_VECTORS, vector = v % BAND_VECTORS;
+/* The same from a panel, where a product with a single 1 picks the column. */
+INLINE words pick_column(words minus_bias, const uint8_t *panel, size_t column, size_t vector) {
+    static const uint8_t ones[][PM_STEP_COLUMNS] = {{1}, {0, 1}, {0, 0, 1}, {0, 0, 0, 1}};
+    words step =
+        load_words(panel + column / PM_STEP_COLUMNS * PM_LINE_BYTES + vector * VECTOR_BYTES);
+    words one = repeat_from(ones[column % PM_STEP_COLUMNS]);
+#ifdef MULTIPLY_HALVES
+    return MULTIPLY_HALVES(dot((words){0}, step, one), repeat(0x00010001)) + minus_bias;
+#else
+    return dot(minus_bias, step, one);
+#endif
+}
+
+/* A paired form holds a small scale in both halves. */
+INLINE floats multiply_levels(words level, floats outer) {
+    return to_floats(IN_PAIRS ? (words)((ints)level >> 16) : level) * outer;
+}
+
+INLINE void add_outlier(const pm_outlier *outlier, words code, floats scale, const floats *offset,
+                        float *sums) {
+    floats w = offset ? multiply_add(to_floats(code), scale, *offset) : to_floats(code) * scale;
+    store_floats(sums, multiply_add(w, (floats)repeat_from(&outlier->value), load_floats(sums)));
+}
+
+INLINE size_t group_shift_of(const pm_cpu_form *form) {
+    return (size_t)__builtin_ctz(form->segment) + form->group_shift;
+}
+
+/* Every kernel ends with one of these two, which add the same floats: the tile's outliers times
+ * their columns of weights. This one reads packed codes. */
+INLINE void add_packed_outliers(uint32_t bits, bool table, const pm_tile_product *product,
+                                const tile_scales *levels) {
+    const pm_cpu_form *form = product->form;
+    const pm_outlier *outlier = product->outliers->entries;
+    for (const pm_outlier *end = outlier + product->outliers->count; outlier < end; outlier++) {
+        size_t group = outlier->column >> group_shift_of(form);
+        EACH (v, BAND_VECTORS) {
             words level = scale_at(levels, group, v);
-            floats scale = (floats)level;
-            if (form.two_levels)
-                scale = to_floats(IN_PAIRS ? (words)((ints)level >> 16) : level) *
-                        levels[band].outer[vector];
-            floats w = to_floats((words)load_column(&form, bits, table,
-                                                    codes + band * own.band_bytes, column, vector));
-            w = form.scheme.has_offset ? multiply_add(w, scale, offset_at(levels, group, v))
-                                       : w * scale;
-            float *sums = sums_at(&own, token, v);
-            store_floats(sums, multiply_add(w, value, load_floats(sums)));
+            add_outlier(outlier,
+                        load_column(form, bits, table, product->w + product->plan->codes,
+                                    outlier->column, v),
+                        form->two_levels ? multiply_levels(level, levels->outer[v]) : (floats)level,
+                        form->scheme.has_offset ? &levels->offsets[group * BAND_VECTORS + v] : NULL,
+                        product->sums[outlier->token] + v * LANES);
         }
     }
 }
 
-/* Adds the tile's outliers times their columns of quantized weights. Every kernel calls it last. */
-APART void add_outliers(const pm_tile_product *product, const tile_scales *levels, bool wide) {
-#define ADD(bits, table)                                                                           \
-    (WIDE_BANDS > 1 && wide ? add_outliers_of(bits, table, true, product, levels)                  \
-                            : add_outliers_of(bits, table, false, product, levels))
-    FOR_CODES(product->form, ADD);
-#undef ADD
+INLINE void add_from_panel(bool wide, bool has_offset, const pm_tile_product *product,
+                           const tile_scales *levels, const uint8_t *panel) {
+    const pm_tile_product own = *product; /* which the stores to the sums cannot change */
+    size_t shift = group_shift_of(own.form);
+    words minus_bias = repeat((uint32_t)-own.form->bias);
+    const pm_outlier *next = own.outliers->entries, *end = next + own.outliers->count;
+    for (; next < end; next++) {
+        const pm_outlier outlier = *next;
+        size_t group = outlier.column >> shift;
+        EACH (v, vectors_of(wide)) {
+            size_t band = v / BAND_VECTORS, vector = v % BAND_VECTORS;
+            add_outlier(&outlier,
+                        pick_column(minus_bias, panel + band * PANEL_VECTORS * VECTOR_BYTES,
+                                    outlier.column, vector),
+                        (floats)scale_at(levels, group, v),
+                        has_offset ? &levels[band].offsets[group * BAND_VECTORS + vector] : NULL,
+                        sums_at(&own, own.sums + outlier.token, v));
+        }
+    }
+}
+
+/* It leaves two levels of scales multiplied out. */
+INLINE void add_panel_outliers(bool wide, const pm_tile_product *product, tile_scales *levels,
+                               const void *panel) {
+    if (!product->outliers->count) return;
+    size_t count = product->form->two_levels ? product->plan->groups * BAND_VECTORS : 0;
+    EACH (band, bands_of(wide)) {
+        words *scales = levels[band].scales;
+        for (size_t i = 0; i < count; i++)
+            scales[i] = (words)multiply_levels(scales[i], levels[band].outer[i % BAND_VECTORS]);
+    }
+    if (product->form->scheme.has_offset)
+        add_from_panel(wide, true, product, levels, panel);
+    else
+        add_from_panel(wide, false, product, levels, panel);
 }
 
 #endif

@@ -105,6 +105,7 @@ INLINE void multiply_packed_runs(uint32_t bits, bool table, const pm_tile_produc
         else
             multiply_runs(runs_of(bits, table, false, 1), product, levels, &fetch, codes, token);
     }
+    add_packed_outliers(bits, table, product, levels);
 }
 
 APART void runs_vector(const pm_tile_product *product) {
@@ -113,7 +114,6 @@ APART void runs_vector(const pm_tile_product *product) {
 #define MULTIPLY(bits, table) multiply_packed_runs(bits, table, product, &levels)
     FOR_CODES(product->form, MULTIPLY);
 #undef MULTIPLY
-    if (product->outliers->count) add_outliers(product, &levels, false);
 }
 
 INLINE void multiply_panel_runs(bool short_segments, const pm_tile_product *product,
@@ -136,7 +136,7 @@ APART void runs_panel(const pm_tile_product *product) {
         multiply_panel_runs(true, product, &levels, fetch, panel);
     else
         multiply_panel_runs(false, product, &levels, fetch, panel);
-    if (product->outliers->count) add_outliers(product, &levels, false);
+    add_panel_outliers(false, product, &levels, panel);
 }
 
 #endif
