@@ -2,8 +2,8 @@
 """Measures what the default precision does to real models, beside llama.cpp's CPU kernels.
 
 Every linear layer of a model is quantized by its format's own library. The model then reads four
-passages of 256 tokens from the GPL-3, once at `f32` precision and once with each contender's products.
-$PACKMUL_GGML_DIR names the folder of ggml's libraries.
+passages of 256 tokens from the GPL-3, once at `f32` precision and once with each contender's
+products. $PACKMUL_GGML_DIR names the folder of ggml's libraries.
 """
 
 import argparse
@@ -20,6 +20,7 @@ import mlx.core as mx
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import Tensor
 from transformers import AutoModelForCausalLM, AutoTokenizer
 from transformers.pytorch_utils import Conv1D
 
@@ -43,11 +44,11 @@ def ggml_library() -> ctypes.CDLL:
     return ctypes.CDLL(str(Path(os.environ["PACKMUL_GGML_DIR"]) / "libggml-cpu.so"))
 
 
-def ggml(name: str, *arguments: Any) -> Any:
+def ggml(name: str, *arguments: int | GgmlMemory) -> int:
     """Calls a function of ggml's. Integers and pointers both travel as 64 bits."""
     function = ggml_library()[name]
     function.restype = ctypes.c_int64
-    return function(*(ctypes.c_int64(a) if isinstance(a, int) else a for a in arguments))
+    return int(function(*(ctypes.c_int64(a) if isinstance(a, int) else a for a in arguments)))
 
 
 @dataclass
@@ -143,8 +144,8 @@ class Model:
                 module.forward = self.linear(layer, module.bias)
         self.reference = self.log_probabilities(by_packmul_in_f32)
 
-    def linear(self, layer: str, bias: Any) -> Callable[[Any], Any]:
-        def forward(x: Any) -> Any:
+    def linear(self, layer: str, bias: Tensor | None) -> Callable[[Tensor], Tensor]:
+        def forward(x: Tensor) -> Tensor:
             rows = x[0].contiguous().numpy()
             self.inputs.setdefault(layer, rows)
             y = torch.from_numpy(self.multiply(self.weights[layer], rows))[None]
@@ -152,12 +153,12 @@ class Model:
 
         return forward
 
-    def log_probabilities(self, multiply: Multiply) -> Any:
+    def log_probabilities(self, multiply: Multiply) -> Tensor:
         self.multiply = multiply
         with torch.no_grad():
             return torch.cat([self.network(ids[None]).logits.log_softmax(-1) for ids in self.ids])
 
-    def perplexity(self, predicted: Any) -> float:
+    def perplexity(self, predicted: Tensor) -> float:
         return float((-predicted[:, :-1].gather(-1, self.ids[:, 1:, None]).mean()).exp())
 
     def error(self, layer: str, multiply: Multiply) -> float:
