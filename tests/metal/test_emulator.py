@@ -11,9 +11,9 @@ SPLIT = "--case hard/one-tile --route matrix_f16_r64_t32_s4"
 # For each file that has barriers, a check that needs them.
 CHECKS = {
     "weights.metal": f"{VECTOR} --type iq4_nl",
-    "share.metal": VECTOR,
+    "tile.metal": VECTOR,
     "matrix.metal": MATRIX,
-    "passes.metal": "--case experts/shared-input -n 5 --route vector_r32_t8_w128",
+    "auxiliary.metal": "--case experts/shared-input -n 5 --route vector_r32_t8_w128",
     "rows.metal": "--case rounding/per-token -n 1 --route vector_r16_t1_w128",
 }
 
@@ -71,12 +71,12 @@ SWAPPED = {
             "function constant CODE has no value",
         ),
         (
-            {"replace": "TEAMS * parts_of_a_team());", "by": "TEAMS * parts_of_a_team() + 1U);"},
+            {"replace": "* partials_per_warp());", "by": "* partials_per_warp() + 1U);"},
             FINDING,
             "AddressSanitizer: heap-buffer-overflow",
         ),
         (
-            {"replace": "    store_parts(", "by": "    if (call.number < 64U) store_parts("},
+            {"replace": "    store_partials(", "by": "    if (call.number < 64U) store_partials("},
             FAULT,
             "threads diverge",
         ),

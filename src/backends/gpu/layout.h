@@ -33,12 +33,12 @@
 
 #define BAND_ROWS 16U
 #define BAND_PAIRS 8U
-#define RUN_COLUMNS 16U
-#define STEP_RUNS 4U
+#define CHUNK_COLUMNS 16U
+#define STEP_CHUNKS 4U
 #define STEP_COLUMNS 64U
-#define STEP_SLOTS 32U
+#define STEP_PACKETS 32U
 #define OUTER_COLUMNS 256U
-#define GAINS_BYTES 64U /* also what a band is padded to: the unit in which DRAM is read */
+#define PRESCALE_BYTES 64U /* also what a band is padded to: the unit in which DRAM is read */
 
 /* pm_code_kind */
 #define CODE_INTEGER 0U
@@ -78,7 +78,7 @@ SHARED_FUNCTION uint32_t outer_record_bytes(uint32_t scale, bool has_offset) {
 #define low_field_bits(bits) ((bits) == 8U ? 8U : (bits) >= 4U ? 4U : (bits) >= 2U ? 2U : 1U)
 #define first_plane_words(bits) ((bits) == 8U ? 4U : low_field_bits(bits))
 
-SHARED_FUNCTION uint32_t step_bytes(uint32_t bits) { return STEP_SLOTS * 4U * bits; }
+SHARED_FUNCTION uint32_t step_bytes(uint32_t bits) { return STEP_PACKETS * 4U * bits; }
 
 SHARED_FUNCTION uint32_t group_count(uint32_t group, uint32_t k) {
     return group == 0U ? 1U : divide_up(divide_up(k, STEP_COLUMNS) * STEP_COLUMNS, group);

@@ -6,7 +6,7 @@
 #include "core/numbers.h"
 
 _Static_assert(BAND_ROWS == PM_TILE_ROWS && OUTER_COLUMNS == PM_TILE_COLUMNS &&
-                   RUN_COLUMNS == PM_SMALLEST_GROUP,
+                   CHUNK_COLUMNS == PM_SMALLEST_GROUP,
                "a tile is one band by one outer scale");
 _Static_assert(CODE_TABLE == PM_CODE_TABLE && CODE_E4M3 == PM_CODE_E4M3 &&
                    CODE_F16 == PM_CODE_F16 && CODE_BF16 == PM_CODE_BF16 && CODE_F32 == PM_CODE_F32,
@@ -20,9 +20,9 @@ _Static_assert(SCALE_F16 == PM_SCALE_F16 && SCALE_BF16 == PM_SCALE_BF16 &&
 static pm_gpu_sections find_sections(const pm_scheme *scheme, uint64_t k, uint64_t column) {
     pm_gpu_sections at = {.columns = (uint32_t)pm_min(k - column, PM_TILE_COLUMNS)};
     if (pm_scheme_is_dense(scheme)) {
-        at.dense_row_bytes = pm_round_up(k, RUN_COLUMNS) * scheme->bits / 8;
+        at.dense_row_bytes = pm_round_up(k, CHUNK_COLUMNS) * scheme->bits / 8;
         at.codes_at = column * scheme->bits / 8;
-        at.gains_at = BAND_ROWS * at.dense_row_bytes;
+        at.prescales_at = BAND_ROWS * at.dense_row_bytes;
         return at;
     }
     uint64_t group_bytes = (uint64_t)BAND_PAIRS * record_bytes(scheme->scale, scheme->has_offset);
@@ -33,14 +33,15 @@ static pm_gpu_sections find_sections(const pm_scheme *scheme, uint64_t k, uint64
     at.codes_at = column / STEP_COLUMNS * step_bytes(scheme->bits);
     at.groups_at = groups_at + (scheme->group ? column / scheme->group : 0) * group_bytes;
     at.outer_at = outer_at + column / OUTER_COLUMNS * outer_bytes;
-    at.gains_at = pm_round_up(outer_at + pm_divide_up(k, OUTER_COLUMNS) * outer_bytes, GAINS_BYTES);
+    at.prescales_at =
+        pm_round_up(outer_at + pm_divide_up(k, OUTER_COLUMNS) * outer_bytes, PRESCALE_BYTES);
     at.steps = divide_up(at.columns, STEP_COLUMNS);
     at.groups = group_count(scheme->group, at.columns);
     return at;
 }
 
 static uint64_t band_bytes(const pm_scheme *scheme, uint64_t k) {
-    return find_sections(scheme, k, 0).gains_at + GAINS_BYTES;
+    return find_sections(scheme, k, 0).prescales_at + PRESCALE_BYTES;
 }
 
 static void move_tile(const pm_scheme *scheme, bool to_band, const pm_gpu_sections *at,
@@ -60,7 +61,7 @@ static void pack(const pm_scheme *scheme, uint64_t k, uint64_t column, const pm_
                  void *band) {
     pm_gpu_sections at = find_sections(scheme, k, column);
     move_tile(scheme, true, &at, (pm_tile *)tile, band);
-    pm_gpu_limit_gains(scheme, &at, tile, band);
+    pm_gpu_limit_prescales(scheme, &at, tile, band);
 }
 
 static void unpack(const pm_scheme *scheme, uint64_t k, uint64_t column, const void *band,

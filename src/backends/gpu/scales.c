@@ -32,25 +32,25 @@ ALWAYS_INLINE uint32_t *find_number(record_form form, size_t index, pm_tile *til
     return is_offset ? strip->offsets : strip->scales;
 }
 
-ALWAYS_INLINE void transpose(four_words words[4]) {
+ALWAYS_INLINE void transpose(u32x4 words[4]) {
     for (size_t round = 0; round < 2; round++) {
-        four_words a = words[0], b = words[1], c = words[2], d = words[3];
-        words[0] = (four_words){a[0], c[0], a[1], c[1]};
-        words[1] = (four_words){a[2], c[2], a[3], c[3]};
-        words[2] = (four_words){b[0], d[0], b[1], d[1]};
-        words[3] = (four_words){b[2], d[2], b[3], d[3]};
+        u32x4 a = words[0], b = words[1], c = words[2], d = words[3];
+        words[0] = (u32x4){a[0], c[0], a[1], c[1]};
+        words[1] = (u32x4){a[2], c[2], a[3], c[3]};
+        words[2] = (u32x4){b[0], d[0], b[1], d[1]};
+        words[3] = (u32x4){b[2], d[2], b[3], d[3]};
     }
 }
 
 /* One word of the records, for four groups from `group`. */
 ALWAYS_INLINE void move_word(record_form form, bool to_band, size_t word, size_t group,
-                             pm_tile *tile, four_words *joined) {
+                             pm_tile *tile, u32x4 *joined) {
     size_t numbers = 32 / form.bits;
 #pragma GCC unroll 8
     for (size_t i = 0; i < numbers; i++) {
         uint32_t *entries = find_number(form, word * numbers + i, tile) + group;
         uint32_t shift = (uint32_t)i * form.bits;
-        four_words field = *joined >> shift & UINT32_MAX >> (32 - form.bits);
+        u32x4 field = *joined >> shift & UINT32_MAX >> (32 - form.bits);
         memcpy(to_band ? (void *)&field : entries, to_band ? (void *)entries : &field,
                sizeof field);
         if (to_band) *joined |= field << shift;
@@ -64,7 +64,7 @@ ALWAYS_INLINE void move_records(record_form form, bool to_band, size_t groups, p
 #pragma GCC unroll 8
         for (size_t word = 0; word < group_words; word += 4) {
             char *place = records + 4 * (group * group_words + word);
-            four_words words[4] = {0};
+            u32x4 words[4] = {0};
             for (size_t i = 0; !to_band && i < 4; i++)
                 if (group + i < groups) memcpy(&words[i], place + 4 * i * group_words, 16);
             if (!to_band) transpose(words);

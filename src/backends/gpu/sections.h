@@ -6,7 +6,7 @@
 
 /* Where one tile's share of each part lies in the band, in bytes, and how much it holds. */
 typedef struct pm_gpu_sections {
-    uint64_t codes_at, groups_at, outer_at, gains_at, dense_row_bytes;
+    uint64_t codes_at, groups_at, outer_at, prescales_at, dense_row_bytes;
     uint32_t columns, steps, groups;
 } pm_gpu_sections;
 
@@ -17,14 +17,14 @@ void pm_gpu_move_scales(const pm_scheme *scheme, bool to_band, const pm_gpu_sect
                         pm_tile *tile, char *band);
 
 /* Lowers each row's gain to what this tile allows. A gain of 0 stands for a row of zeros so far. */
-void pm_gpu_limit_gains(const pm_scheme *scheme, const pm_gpu_sections *at, const pm_tile *tile,
-                        char *band);
+void pm_gpu_limit_prescales(const pm_scheme *scheme, const pm_gpu_sections *at, const pm_tile *tile,
+                            char *band);
 
 /* Inlined for each width and direction, every shift and size is a constant, which makes the movers
  * several times faster. */
 #define ALWAYS_INLINE static inline __attribute__((always_inline))
 
 /* An operation on these is one instruction on any processor with vectors. */
-typedef uint32_t four_words __attribute__((vector_size(16)));
+typedef uint32_t u32x4 __attribute__((vector_size(16)));
 
 #endif

@@ -32,7 +32,7 @@ typedef struct pm_mtl_kernel {
 typedef struct pm_mtl_tile {
     pm_mtl_function function;
     uint32_t rows, tokens;
-    uint32_t teams, splits; /* SIMD-groups and threadgroups that share k */
+    uint32_t warps_k, splits; /* SIMD-groups and threadgroups that share k */
 } pm_mtl_tile;
 
 static inline bool pm_mtl_is_matrix(const pm_mtl_tile *tile) {

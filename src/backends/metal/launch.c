@@ -45,7 +45,7 @@ static void start(pm_mtl_dispatch *dispatch, pm_mtl_function function, const pm_
 }
 
 /* `places` has the bits of the offset and of each stride that is used, in bytes. */
-static bool holds_fours(const pm_job *job, uint64_t element_bytes, uint64_t places) {
+static bool holds_vec4s(const pm_job *job, uint64_t element_bytes, uint64_t places) {
     return job->k % 4 == 0 && places % (4 * element_bytes) == 0;
 }
 
@@ -64,7 +64,7 @@ static void set_weights(pm_mtl_dispatch *dispatch, const pm_job *job) {
     arguments->w_matrix_stride = w->matrix_bytes;
     uint64_t places =
         w->offset | (job->m > 1 ? arguments->w_stride : 0) | (w->count > 1 ? w->matrix_bytes : 0);
-    VALUE(W_ALIGNED) = pm_scheme_is_dense(scheme) && holds_fours(job, scheme->bits / 8, places);
+    VALUE(W_ALIGNED) = pm_scheme_is_dense(scheme) && holds_vec4s(job, scheme->bits / 8, places);
     arguments->factor = scheme->factor;
     VALUE(OWN_FACTORS) = w->factors.memory != NULL;
     arguments->factors_offset = w->factors.memory ? w->factors.offset - w->offset : 0;
@@ -81,11 +81,11 @@ static void set_x(pm_mtl_dispatch *dispatch, const pm_operand *x) {
     set_operand(dispatch, BIND_X, x->memory, x->offset);
 }
 
-static bool x_holds_fours(const pm_job *job) {
+static bool x_holds_vec4s(const pm_job *job) {
     uint64_t size = pm_dtype_size(job->x.type);
     uint64_t strides =
         (job->n > 1 ? job->x.row_stride : 0) | (job->batch > 1 ? job->x.batch_stride : 0);
-    return holds_fours(job, size, job->x.offset | strides * size);
+    return holds_vec4s(job, size, job->x.offset | strides * size);
 }
 
 static void set_plain_y(pm_mtl_dispatch *dispatch, const pm_operand *y) {
@@ -125,13 +125,13 @@ static void set_tile(pm_mtl_dispatch *dispatch, const pm_mtl_device *device,
                      const pm_mtl_tile *tile, const pm_job *job) {
     VALUE(ROWS) = tile->rows;
     VALUE(TOKENS) = tokens_of(tile, job);
-    VALUE(TEAMS) = tile->teams;
-    VALUE(SPLITS) = tile->splits;
+    VALUE(WARPS_K) = tile->warps_k;
+    VALUE(SPLIT_K) = tile->splits;
     VALUE(IN_BOUNDS) = tile->function == PM_MTL_ROWWISE || job->k % STEP_COLUMNS == 0;
     if (pm_mtl_is_matrix(tile)) {
         uint32_t bands = tile->rows / BAND_ROWS, size = tile->function == PM_MTL_MATRIX_F16 ? 2 : 4;
         uint32_t staged = tile->tokens * staged_stride(4);
-        uint32_t sums = bands * BLOCK_SIDE * MATRIX_TEAM_ROWS;
+        uint32_t sums = bands * BLOCK_SIDE * MATRIX_WARP_ROWS;
         dispatch->threads = dispatch->fewest_threads = bands * SIMD_LANES;
         set_local(dispatch, LOCAL_FLOATS, 4 * (uint32_t)pm_max(staged, sums));
         set_local(dispatch, LOCAL_WEIGHTS, tile->rows * staged_stride(size) * size);
@@ -139,10 +139,10 @@ static void set_tile(pm_mtl_dispatch *dispatch, const pm_mtl_device *device,
     }
     bool is_vector = tile->function == PM_MTL_VECTOR;
     VALUE(SHUFFLES) = (device->features & PM_FEATURE_SUBGROUP) != 0;
-    uint32_t parts = tile->teams * (VALUE(SHUFFLES) ? 1 : STEP_RUNS);
-    dispatch->threads = tile->teams * SIMD_LANES;
+    uint32_t partials = tile->warps_k * (VALUE(SHUFFLES) ? 1 : STEP_CHUNKS);
+    dispatch->threads = tile->warps_k * SIMD_LANES;
     dispatch->fewest_threads = is_vector ? SIMD_LANES : dispatch->threads;
-    set_local(dispatch, LOCAL_FLOATS, 4 * parts * VALUE(TOKENS) * tile->rows);
+    set_local(dispatch, LOCAL_FLOATS, 4 * partials * VALUE(TOKENS) * tile->rows);
 }
 
 static void add_listing(const pm_job *job, pm_mtl_launch *launch) {
@@ -156,16 +156,17 @@ static void add_listing(const pm_job *job, pm_mtl_launch *launch) {
     uint64_t lists = job->n * job->batch / VALUE(TOKENS) + job->w.count + 1;
     launch->list_bytes = 4 * lists * list_words(VALUE(TOKENS));
     main->kernel.constants[EXPERTS] = EXPERTS_BY_LIST;
-    set_grid(main, lists, main->grid[1], main->kernel.constants[SPLITS]);
+    set_grid(main, lists, main->grid[1], main->kernel.constants[SPLIT_K]);
 }
 
 static void add_reduction(const pm_job *job, pm_mtl_launch *launch) {
     pm_mtl_dispatch *main = &launch->phases[PM_MTL_MAIN], *dispatch = &launch->phases[PM_MTL_AFTER];
     pm_operand partials = {.row_stride = job->m, .batch_stride = job->n * job->m};
-    launch->partial_bytes = 4 * partials.batch_stride * job->batch * main->kernel.constants[SPLITS];
+    launch->partial_bytes =
+        4 * partials.batch_stride * job->batch * main->kernel.constants[SPLIT_K];
     set_plain_y(main, &partials);
     start(dispatch, PM_MTL_ADD_SPLITS, job);
-    VALUE(SPLITS) = main->kernel.constants[SPLITS];
+    VALUE(SPLIT_K) = main->kernel.constants[SPLIT_K];
     set_x(dispatch, &partials);
     set_ids(dispatch, job);
     set_output(dispatch, job);
@@ -178,7 +179,7 @@ static const char *objection(const pm_mtl_tile *tile, const pm_job *job) {
         return "it is for dense weights";
     if (tile->function == PM_MTL_MATRIX_F16 && !job->w.packed && job->w.scheme.code != PM_CODE_F16)
         return "unpacked weights may not fit f16's range";
-    if (tile->function == PM_MTL_MATRIX_F32 && job->k / tile->splits > PM_GPU_LONGEST_CHAIN)
+    if (tile->function == PM_MTL_MATRIX_F32 && job->k / tile->splits > PM_GPU_LONGEST_SUM)
         return "its sums would be too long to stay precise";
     if (tile->splits > 1 && job->m * job->n * job->batch > INT32_MAX / tile->splits)
         return "the output is too large to split k for";
@@ -193,7 +194,7 @@ static const char *plan_product(const pm_mtl_device *device, const pm_mtl_tile *
     start(dispatch, tile->function, job);
     set_weights(dispatch, job);
     set_x(dispatch, &job->x);
-    VALUE(X_ALIGNED) = x_holds_fours(job);
+    VALUE(X_ALIGNED) = x_holds_vec4s(job);
     set_ids(dispatch, job);
     set_tile(dispatch, device, tile, job);
     set_grid(dispatch, pm_divide_up(job->n, VALUE(TOKENS)), pm_divide_up(job->m, tile->rows),
@@ -214,7 +215,7 @@ static void plan_gather(const pm_job *job, pm_mtl_dispatch *dispatch) {
     dispatch->arguments.gather_first_row = (uint32_t)job->gather.first_row;
     dispatch->arguments.gather_rows = (uint32_t)job->gather.rows;
     dispatch->counts_threads = true;
-    set_grid(dispatch, pm_divide_up(job->k, RUN_COLUMNS), job->n, 1);
+    set_grid(dispatch, pm_divide_up(job->k, CHUNK_COLUMNS), job->n, 1);
 }
 
 static void plan_rows(const pm_job *job, pm_mtl_dispatch *dispatch) {

@@ -67,13 +67,13 @@ static pm_route route_for(const pm_mtl_tile *tile) {
     pm_route route = {.family = families[tile->function],
                       .precision =
                           tile->function == PM_MTL_MATRIX_F16 ? PM_PRECISION_F16 : PM_PRECISION_F32,
-                      .summation = tile->teams | tile->splits << 8 | tile->function << 16,
+                      .summation = tile->warps_k | tile->splits << 8 | tile->function << 16,
                       .assess = assess,
                       .parameters = tile};
     bool is_matrix = pm_mtl_is_matrix(tile);
     snprintf(route.name, sizeof route.name, "%s_r%u_t%u_%c%u", route.family, tile->rows,
              tile->tokens, is_matrix ? 's' : 'w',
-             is_matrix ? tile->splits : tile->teams * SIMD_LANES);
+             is_matrix ? tile->splits : tile->warps_k * SIMD_LANES);
     return route;
 }
 

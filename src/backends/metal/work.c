@@ -10,11 +10,11 @@
  */
 static const double CORE_THREADS = 768, CORE_LOCAL_BYTES = 60 << 10, START_OPS = 60, STORE_OPS = 25;
 /* One thread adds up the teams' parts, waiting for each, while the rest of its group is idle. */
-static const double PART_OPS = 30;
+static const double PARTIAL_OPS = 30;
 
 /* One thread's part. */
 typedef struct effort {
-    double turns;            /* of its loop along k, each waiting for loads */
+    double iterations;       /* of its loop along k, each waiting for loads */
     double ops, local_bytes; /* in a turn */
     double closing_ops;
 } effort;
@@ -28,13 +28,13 @@ static effort effort_of(const pm_mtl_tile *tile, const pm_job *job, double token
     double decoding = decoding_ops(&job->w.scheme), rows = tile->rows;
     uint64_t steps = pm_divide_up(job->k, STEP_COLUMNS);
     if (tile->function == PM_MTL_ROWWISE)
-        return (effort){(double)pm_divide_up(job->k, (uint64_t)4 * SIMD_LANES * tile->teams),
+        return (effort){(double)pm_divide_up(job->k, (uint64_t)4 * SIMD_LANES * tile->warps_k),
                         4 * rows * (decoding + tokens), 16 * tokens, 10 * rows * tokens};
     /* Its lanes are 16 columns apart, so each load of dense weights touches four times its bytes.
      */
     double scattered = pm_scheme_is_dense(&job->w.scheme) ? rows * job->w.scheme.bits : 0;
     if (tile->function == PM_MTL_VECTOR)
-        return (effort){(double)pm_divide_up(steps, tile->teams),
+        return (effort){(double)pm_divide_up(steps, tile->warps_k),
                         2 * rows * (decoding + tokens) + 4 * tokens, 16 * tokens + scattered,
                         rows * tokens};
     double weight_bytes = tile->function == PM_MTL_MATRIX_F16 ? 2 : 4;
@@ -64,20 +64,21 @@ void pm_mtl_launch_work(const pm_mtl_tile *tile, const pm_job *job, const pm_mtl
     double tiles = token_tiles(job, launch, tokens) * main->grid[1];
     double threads = tiles * tile->splits * main->threads;
     effort each = effort_of(tile, job, tokens);
-    double ops = START_OPS + each.turns * each.ops + each.closing_ops;
+    double ops = START_OPS + each.iterations * each.ops + each.closing_ops;
     bool is_matrix = pm_mtl_is_matrix(tile);
-    *work = (pm_work){
-        .memory_bytes = matrices_read(job) * m * row_bytes + slots * (x_bytes + 4 * m),
-        .cache_bytes = tiles * (fmin(tile->rows, m) * row_bytes + tokens * x_bytes),
-        .local_bytes = threads * each.turns * each.local_bytes,
-        .lane_ops = threads * ops,
-        .matrix_flops = is_matrix ? 2 * tiles * tile->rows * tokens * k : 0,
-        .workgroups = tiles * tile->splits,
-        .resident = fmin(CORE_THREADS / main->threads,
-                         floor(CORE_LOCAL_BYTES / (double)pm_mtl_local_bytes(main))),
-        .round_trips = 1 + each.turns * (is_matrix ? 2 : 1),
-        .serial_ops = ops + (is_matrix ? each.turns * 32 * tokens : PART_OPS * tile->teams),
-        .passes = 1 + (launch->list_bytes > 0) + (launch->partial_bytes > 0),
-        .side_bytes = 2 * (double)pm_mtl_scratch_bytes(launch),
-        .scratch_bytes = pm_mtl_scratch_bytes(launch)};
+    *work =
+        (pm_work){.memory_bytes = matrices_read(job) * m * row_bytes + slots * (x_bytes + 4 * m),
+                  .cache_bytes = tiles * (fmin(tile->rows, m) * row_bytes + tokens * x_bytes),
+                  .local_bytes = threads * each.iterations * each.local_bytes,
+                  .lane_ops = threads * ops,
+                  .matrix_flops = is_matrix ? 2 * tiles * tile->rows * tokens * k : 0,
+                  .workgroups = tiles * tile->splits,
+                  .resident = fmin(CORE_THREADS / main->threads,
+                                   floor(CORE_LOCAL_BYTES / (double)pm_mtl_local_bytes(main))),
+                  .round_trips = 1 + each.iterations * (is_matrix ? 2 : 1),
+                  .serial_ops = ops + (is_matrix ? each.iterations * 32 * tokens
+                                                 : PARTIAL_OPS * tile->warps_k),
+                  .passes = 1 + (launch->list_bytes > 0) + (launch->partial_bytes > 0),
+                  .side_bytes = 2 * (double)pm_mtl_scratch_bytes(launch),
+                  .scratch_bytes = pm_mtl_scratch_bytes(launch)};
 }

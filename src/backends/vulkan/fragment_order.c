@@ -11,7 +11,7 @@ typedef struct probed_operand {
 /* The place along k of each set's columns: [set * columns + column]. */
 typedef struct column_sets {
     uint32_t columns;
-    uint32_t places[RUN_COLUMNS];
+    uint32_t places[CHUNK_COLUMNS];
 } column_sets;
 
 static uint32_t line_of(const probed_operand *operand, uint32_t lane, uint32_t element) {
@@ -24,9 +24,10 @@ static uint32_t column_of(const probed_operand *operand, uint32_t lane, uint32_t
 
 /* The first lane whose first element differs from lane 0's in its line, or in its column. */
 static uint32_t period_of(const probed_operand *operand,
-                          uint32_t (*part)(const probed_operand *, uint32_t, uint32_t)) {
+                          uint32_t (*coordinate)(const probed_operand *, uint32_t, uint32_t)) {
     uint32_t lane = 1;
-    while (lane < operand->lanes && part(operand, lane, 0) == part(operand, 0, 0)) lane++;
+    while (lane < operand->lanes && coordinate(operand, lane, 0) == coordinate(operand, 0, 0))
+        lane++;
     return lane;
 }
 
@@ -37,7 +38,7 @@ static bool find_column_sets(const probed_operand *operand, column_sets *sets) {
     for (uint32_t e = 0; e < operand->length; e++) {
         if (line_of(operand, 0, e) == line_of(operand, 0, 0)) elements[sets->columns++] = e;
     }
-    if (!sets->columns || operand->depth % sets->columns || RUN_COLUMNS % sets->columns)
+    if (!sets->columns || operand->depth % sets->columns || CHUNK_COLUMNS % sets->columns)
         return false;
     uint32_t period = period_of(operand, column_of), seen = 0;
     for (uint32_t i = 0; i < operand->depth; i++) {
@@ -58,7 +59,7 @@ static bool read_operand(const probed_operand *operand, const column_sets *sets,
                                    .column_period = period_of(operand, column_of)};
     if (operand->length % columns || operand->lines % order->lines) return false;
     uint32_t classes = operand->lines / order->lines;
-    bool seen[BAND_ROWS * RUN_COLUMNS] = {0};
+    bool seen[BAND_ROWS * CHUNK_COLUMNS] = {0};
     for (uint32_t e = 0; e < operand->length; e++) {
         uint32_t line = line_of(operand, 0, e) / classes, column = 0;
         while (column < columns && sets->places[column] != column_of(operand, 0, e)) column++;

@@ -46,8 +46,8 @@ typedef struct pm_vk_arguments {
 
 _Static_assert(sizeof(pm_vk_arguments) == 128, "Vulkan promises 128 bytes of push constants");
 
-/* The value of the argument rounding_grid. */
-static inline Address pm_vk_rounding_grid(float scale, int32_t zero_point) {
+/* The value of the argument rounding_qparams. */
+static inline Address pm_vk_rounding_qparams(float scale, int32_t zero_point) {
     uint32_t bits;
     memcpy(&bits, &scale, sizeof bits);
     return bits | (Address)(uint32_t)zero_point << 32;

@@ -41,13 +41,14 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     VALUE(TABLE_COPIES) = 1;
     VALUE(W_PACKED) = w->packed;
     VALUE(WHOLE_STEPS) = job->k % STEP_COLUMNS == 0;
-    while (kernel->shader != PM_VK_ROWWISE && VALUE(W_STEPS) > 1 &&
-           pm_divide_up(job->k, STEP_COLUMNS) % VALUE(W_STEPS))
-        VALUE(W_STEPS) /= 2;
+    while (kernel->shader != PM_VK_ROWWISE && VALUE(K_TILE_STEPS) > 1 &&
+           pm_divide_up(job->k, STEP_COLUMNS) % VALUE(K_TILE_STEPS))
+        VALUE(K_TILE_STEPS) /= 2;
     uint64_t strides = (job->m > 1 ? w->row_bytes : 0) | (w->count > 1 ? w->matrix_bytes : 0);
-    VALUE(W_ALIGNED) = w->packed || ((w->offset | strides) % 16 == 0 && job->k % RUN_COLUMNS == 0);
+    VALUE(W_ALIGNED) =
+        w->packed || ((w->offset | strides) % 16 == 0 && job->k % CHUNK_COLUMNS == 0);
 
-    uint64_t unit = w->packed ? GAINS_BYTES : w->scheme.bits / 8;
+    uint64_t unit = w->packed ? PRESCALE_BYTES : w->scheme.bits / 8;
     uint64_t stride = w->packed ? pm_gpu_layout.band_bytes(&w->scheme, job->k) : w->row_bytes;
     dispatch->arguments.w_stride = (uint32_t)(stride / unit);
     dispatch->arguments.w_matrix_stride = (uint32_t)(w->matrix_bytes / unit);
@@ -63,8 +64,7 @@ static void set_sizes(const pm_job *job, pm_vk_dispatch *dispatch) {
     arguments->n = (uint32_t)job->n;
     arguments->k = (uint32_t)job->k;
     arguments->batch = (uint32_t)job->batch;
-    dispatch->kernel.constants[BATCHED] =
-        job->batch > 1 || dispatch->kernel.constants[K_GROUPS] > 1;
+    dispatch->kernel.constants[BATCHED] = job->batch > 1 || dispatch->kernel.constants[SPLIT_K] > 1;
     arguments->repeat = (uint32_t)pm_max(job->repeat, 1);
     arguments->matrices = (uint32_t)job->w.count;
     arguments->ids_stride = (uint32_t)job->ids.row_stride;
@@ -83,8 +83,9 @@ static void set_plain_output(const pm_job *job, const pm_operand *y, pm_vk_dispa
     VALUE(Y_TYPE) = y->type;
     /* Only the tiled kernel and those for matrix units store fours. For the others, a constant
      * would just make more pipelines. */
-    bool fours = kernel->shader >= PM_VK_TILED_F32 && kernel->shader <= PM_VK_SHALLOW;
-    VALUE(Y_ALIGNED) = fours && job->m % 4 == 0 && is_aligned(job, y, 4 * pm_dtype_size(y->type));
+    bool stores_vec4s = kernel->shader >= PM_VK_TILED_F32 && kernel->shader <= PM_VK_SHALLOW;
+    VALUE(Y_ALIGNED) =
+        stores_vec4s && job->m % 4 == 0 && is_aligned(job, y, 4 * pm_dtype_size(y->type));
     VALUE(BIAS_TYPE) = TYPE_ABSENT;
     dispatch->arguments.y_stride = (uint32_t)y->row_stride;
     dispatch->arguments.y_batch_stride = (uint32_t)y->batch_stride;
@@ -113,10 +114,10 @@ static void set_grid(pm_vk_dispatch *dispatch, uint64_t x, uint64_t y, uint64_t 
 static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kernel *kernel) {
     if (VALUE(CODE) != CODE_TABLE || device->base.description.kind == PM_DEVICE_SOFTWARE_GPU)
         return;
-    uint64_t look_ups = VALUE(TILE_ROWS) * job->k / VALUE(K_GROUPS) / 2;
+    uint64_t look_ups = VALUE(TILE_ROWS) * job->k / VALUE(SPLIT_K) / 2;
     VALUE(TABLE_COPIES) = look_ups >= (uint64_t)TABLE_ENTRIES * 32 * 4 ? 32 : 1;
-    if (VALUE(ROUND_RUNS) && pm_vk_shared_bytes(kernel) > device->base.limits.shared)
-        VALUE(ROUND_RUNS) = STEP_SLOTS / 2;
+    if (VALUE(STAGE_CHUNKS) && pm_vk_shared_bytes(kernel) > device->base.limits.shared)
+        VALUE(STAGE_CHUNKS) = WARP_THREADS / 2;
     while (VALUE(TABLE_COPIES) > 1 && pm_vk_shared_bytes(kernel) > device->base.limits.shared)
         VALUE(TABLE_COPIES) /= 2;
 }
@@ -172,7 +173,7 @@ static void set_product_grid(const pm_job *job, pm_vk_dispatch *main) {
     uint64_t row_tiles = pm_divide_up(job->m, VALUE(TILE_ROWS));
     if (VALUE(EXPERTS) != EXPERTS_BY_MATRIX) {
         uint64_t tokens = VALUE(EXPERTS) == EXPERTS_BY_SLOT ? 1 : VALUE(TILE_TOKENS);
-        set_grid(main, pm_divide_up(job->n, tokens), row_tiles, job->batch * VALUE(K_GROUPS));
+        set_grid(main, pm_divide_up(job->n, tokens), row_tiles, job->batch * VALUE(SPLIT_K));
         return;
     }
     /* Each range of slots ends in a partial tile, so a range should bring an expert a few. */
@@ -189,18 +190,18 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
     pm_vk_kernel *kernel = &before->kernel;
     kernel->shader = PM_VK_PREPARE;
     VALUE(TILE_TOKENS) = main->kernel.constants[TILE_TOKENS];
-    uint64_t steps = prepared_steps((uint32_t)job->k), eights = steps * STEP_COLUMNS / 8;
+    uint64_t steps = prepared_steps((uint32_t)job->k), vec8s = steps * STEP_COLUMNS / 8;
     /* Few tokens are a matter of latency, and many of bandwidth, which smaller workgroups keep up.
      */
     bool few = (double)(job->n * job->batch) <= device->base.rates.cores;
     uint64_t threads = pm_max(device->base.description.subgroup_size, 8);
     uint64_t most = helper_threads(device, few ? 1024 : 512);
-    while (2 * threads <= most && threads * (few ? 1 : 4) < eights) threads *= 2;
+    while (2 * threads <= most && threads * (few ? 1 : 4) < vec8s) threads *= 2;
     VALUE(THREADS) = (uint32_t)threads;
-    VALUE(X_AHEAD) = eights <= threads ? 1 : eights <= 2 * threads ? 2 : 4;
-    VALUE(WHOLE_STEPS) = job->k % PREPARED_COLUMNS == 0 && eights <= 4 * threads;
+    VALUE(PREFETCH) = vec8s <= threads ? 1 : vec8s <= 2 * threads ? 2 : 4;
+    VALUE(WHOLE_STEPS) = job->k % PREPARED_COLUMNS == 0 && vec8s <= 4 * threads;
 
-    uint64_t block_words = pm_round_up(steps * PREPARED_STEP_QUADS * 4 + VALUE(TILE_TOKENS), 32);
+    uint64_t block_words = pm_round_up(steps * PREPARED_STEP_VEC8S * 4 + VALUE(TILE_TOKENS), 32);
     uint64_t batches = job->x.batch_stride ? job->batch : 1;
     pm_operand prepared = {.row_stride = block_words};
     if (launch->list_bytes) {
@@ -228,9 +229,9 @@ static void add_reduction(const pm_vk_device *device, const pm_job *job, pm_vk_l
     pm_vk_kernel *kernel = &after->kernel;
     kernel->shader = PM_VK_FINISH;
     VALUE(THREADS) = helper_threads(device, 128);
-    VALUE(K_GROUPS) = main->kernel.constants[K_GROUPS];
+    VALUE(SPLIT_K) = main->kernel.constants[SPLIT_K];
     pm_operand partials = {.row_stride = job->m, .batch_stride = job->n * job->m};
-    launch->partial_bytes = 4 * partials.batch_stride * job->batch * VALUE(K_GROUPS);
+    launch->partial_bytes = 4 * partials.batch_stride * job->batch * VALUE(SPLIT_K);
     set_plain_output(job, &partials, main);
     set_sizes(job, after);
     set_input(job, &partials, after);
@@ -241,19 +242,19 @@ static void add_reduction(const pm_vk_device *device, const pm_job *job, pm_vk_l
 
 /* The pieces of x that run ahead form a ring, which must turn a whole number of times a haul. */
 static void fit_ring(pm_vk_kernel *kernel) {
-    uint32_t parts = VALUE(LANE_COLUMNS) > 8 ? 1 : 2;
-    uint32_t pieces = VALUE(W_STEPS) * parts * VALUE(LANE_TOKENS) / VALUE(B_LINES);
-    while (VALUE(X_AHEAD) && pieces % VALUE(X_AHEAD)) VALUE(X_AHEAD)--;
+    uint32_t k_slices = VALUE(LANE_COLUMNS) > 8 ? 1 : 2;
+    uint32_t x_frags = VALUE(K_TILE_STEPS) * k_slices * VALUE(LANE_TOKENS) / VALUE(B_LINES);
+    while (VALUE(PREFETCH) && x_frags % VALUE(PREFETCH)) VALUE(PREFETCH)--;
 }
 
-static uint64_t pass_columns(const pm_vk_kernel *kernel) {
-    return (uint64_t)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS) * RUN_COLUMNS;
+static uint64_t k_block_columns(const pm_vk_kernel *kernel) {
+    return (uint64_t)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS) * CHUNK_COLUMNS;
 }
 
 /* Whether every team along k gets the same number of hauls. */
-static bool teams_are_even(const pm_vk_kernel *kernel, uint64_t k) {
-    return pm_divide_up(k, VALUE(W_STEPS) * pass_columns(kernel)) %
-               ((uint64_t)VALUE(K_TEAMS) * VALUE(K_GROUPS)) ==
+static bool k_tiles_are_even(const pm_vk_kernel *kernel, uint64_t k) {
+    return pm_divide_up(k, VALUE(K_TILE_STEPS) * k_block_columns(kernel)) %
+               ((uint64_t)VALUE(WARPS_K) * VALUE(SPLIT_K)) ==
            0;
 }
 
@@ -261,8 +262,8 @@ static uint32_t column_order(const pm_vk_tile *tile, const pm_job *job) {
     bool has_lanes =
         tile->family->structure == PM_VK_VECTOR || pm_vk_uses_matrix_units(tile->family);
     if (!has_lanes || !pm_scheme_is_dense(&job->w.scheme) || job->k % STEP_COLUMNS)
-        return ORDER_RUNS;
-    return job->w.scheme.code == PM_CODE_F32 && job->x.type == PM_F32 ? ORDER_FOURS : ORDER_EIGHTS;
+        return ORDER_CHUNKS;
+    return job->w.scheme.code == PM_CODE_F32 && job->x.type == PM_F32 ? ORDER_VEC4 : ORDER_VEC8;
 }
 
 static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
@@ -282,11 +283,11 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     if (family->structure == PM_VK_MATRIX && !job->w.packed && code != PM_CODE_F16)
         return "unpacked weights may not fit f16's range";
     if (family->structure == PM_VK_TILED && family->precision == PM_PRECISION_F32 &&
-        job->k / VALUE(K_GROUPS) > PM_GPU_LONGEST_CHAIN)
+        job->k / VALUE(SPLIT_K) > PM_GPU_LONGEST_SUM)
         return "its sums would be too long to stay precise";
-    if (VALUE(K_GROUPS) == 1) return NULL;
+    if (VALUE(SPLIT_K) == 1) return NULL;
     if (job->ids.memory) return "experts cannot split k across workgroups";
-    if (job->m * job->n * job->batch > INT32_MAX / VALUE(K_GROUPS))
+    if (job->m * job->n * job->batch > INT32_MAX / VALUE(SPLIT_K))
         return "the output is too large to split k for";
     return NULL;
 }
@@ -305,8 +306,8 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
     main->kernel.constants[COLUMN_ORDER] = column_order(tile, job);
     copy_table(device, job, &main->kernel);
     if (main->kernel.shader == PM_VK_SHALLOW)
-        main->kernel.constants[K_STEPS] =
-            (uint32_t)pm_divide_up(pm_round_up(job->k, pass_columns(&main->kernel)), STEP_COLUMNS);
+        main->kernel.constants[K_STEPS] = (uint32_t)pm_divide_up(
+            pm_round_up(job->k, k_block_columns(&main->kernel)), STEP_COLUMNS);
     if (pm_vk_shared_bytes(&main->kernel) > device->base.limits.shared)
         return "it needs too much shared memory";
     if (experts == EXPERTS_BY_LIST)
@@ -315,14 +316,14 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
         set_product_grid(job, main);
     if (tile->family->structure == PM_VK_MATRIX) fit_ring(&main->kernel);
     if (tile->family->stages)
-        main->kernel.constants[EVEN_TEAMS] = teams_are_even(&main->kernel, job->k);
+        main->kernel.constants[EVEN_K_TILES] = k_tiles_are_even(&main->kernel, job->k);
     if (tile->family->prepares)
         add_preparation(device, job, launch);
     else
         set_input(job, &job->x, main);
     launch->phases[tile->family->prepares ? PM_VK_PREPARING : PM_VK_MAIN]
         .kernel.constants[ROUNDING] = job->rounding.kind;
-    if (main->kernel.constants[K_GROUPS] > 1)
+    if (main->kernel.constants[SPLIT_K] > 1)
         add_reduction(device, job, launch);
     else
         set_output(job, main);
@@ -340,7 +341,7 @@ static void plan_rows(const pm_vk_device *device, const pm_job *job, pm_vk_dispa
         main->arguments.ids_stride = 1;
         main->arguments.gather_first_row = (uint32_t)job->gather.first_row;
         main->arguments.gather_rows = (uint32_t)job->gather.rows;
-        set_grid(main, job->n, pm_divide_up(job->k, (uint64_t)RUN_COLUMNS * VALUE(THREADS)), 1);
+        set_grid(main, job->n, pm_divide_up(job->k, (uint64_t)CHUNK_COLUMNS * VALUE(THREADS)), 1);
         return;
     }
     kernel->shader = PM_VK_ROUND;
@@ -382,8 +383,8 @@ void pm_vk_launch_bind(const pm_job *job, Address inputs, Address partials, pm_v
         preparing->y = main->x = inputs + launch->list_bytes;
     }
     if (job->rounding.kind != PM_INPUT_AS_IS)
-        main->rounding_grid = preparing->rounding_grid =
-            pm_vk_rounding_grid(job->rounding.scale, job->rounding.zero_point);
+        main->rounding_qparams = preparing->rounding_qparams =
+            pm_vk_rounding_qparams(job->rounding.scale, job->rounding.zero_point);
     if (launch->partial_bytes) {
         last = &launch->phases[PM_VK_FINISHING].arguments;
         last->x = main->y = partials;

@@ -104,7 +104,7 @@ static bool find_fragment_shape(const pm_vk_api *api, pm_vk_physical *physical) 
                       s->AType == VK_COMPONENT_TYPE_FLOAT16_KHR && s->BType == s->AType &&
                       s->CType == VK_COMPONENT_TYPE_FLOAT32_KHR && s->ResultType == s->CType &&
                       s->MSize % 4 == 0 && BAND_ROWS % s->MSize == 0 && s->NSize <= 16 &&
-                      s->KSize <= RUN_COLUMNS;
+                      s->KSize <= CHUNK_COLUMNS;
         bool better = !best->rows || s->KSize > best->depth ||
                       (s->KSize == best->depth && s->NSize < best->tokens);
         if (usable && better) *best = (pm_vk_fragment_shape){s->MSize, s->NSize, s->KSize};
@@ -134,7 +134,7 @@ static void choose_features(const pm_vk_api *api, const feature_chain *features,
                      features->size_control.computeFullSubgroups &&
                      (v11->subgroupSupportedStages & VK_SHADER_STAGE_COMPUTE_BIT) &&
                      (v11->subgroupSupportedOperations & operations) == operations &&
-                     v11->subgroupSize >= STEP_RUNS;
+                     v11->subgroupSize >= STEP_CHUNKS;
     if (!subgroups) pm_vk_physical_drop(physical, PM_FEATURE_SUBGROUP | PM_FEATURE_MATRIX, NULL);
 
     /* An emulated dot product is slower than floats. A software driver keeps it, for the tests. */

@@ -34,7 +34,7 @@ pm_status pm_vk_probe_subnormals(pm_vk_device *device, pm_error *error) {
     pm_vk_arguments arguments = {.x = stage->memory.address + offsetof(struct sample, x),
                                  .y = stage->memory.address,
                                  .k = 1,
-                                 .rounding_grid = pm_vk_rounding_grid(step, 0)};
+                                 .rounding_qparams = pm_vk_rounding_qparams(step, 0)};
     PM_TRY(run_workgroup(device, stage, &kernel, &arguments, error));
     if (sample->y == 3 * step) return PM_OK;
     return PM_FAIL(error, PM_ERROR_UNSUPPORTED,

@@ -27,8 +27,8 @@ static bool is_listed(const pm_vk_device *device, const char *name) {
 static uint64_t summation_of(const pm_vk_tile *tile, size_t index) {
     const pm_vk_kernel *kernel = &tile->kernel;
     if (!pm_vk_uses_matrix_units(tile->family)) return (uint64_t)(index + 1) << 32;
-    uint32_t haul = VALUE(K_CHAINS) * VALUE(K_GROUPS) > 1 ? VALUE(W_STEPS) : 0;
-    return VALUE(K_CHAINS) | haul << 8 | VALUE(K_GROUPS) << 16 | VALUE(EXACT) << 24;
+    uint32_t k_tile = VALUE(K_PARTITIONS) * VALUE(SPLIT_K) > 1 ? VALUE(K_TILE_STEPS) : 0;
+    return VALUE(K_PARTITIONS) | k_tile << 8 | VALUE(SPLIT_K) << 16 | VALUE(EXACT) << 24;
 }
 
 /* If the device cannot run it, that is logged at `level`. */
@@ -97,7 +97,7 @@ pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error) {
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "the limits leave no kernel: the plain one needs %u threads and 2 KiB of "
                        "shared memory",
-                       STEP_SLOTS);
+                       WARP_THREADS);
     if (pm_vk_has(device, PM_FEATURE_MATRIX))
         PM_TRY(add_listed(device, matrix, defaults.has_slowdowns, error));
     return add_named(device, extra, error);

@@ -41,32 +41,32 @@ static bool read_option(const char **text, const char *prefix, uint32_t *number)
 }
 
 static bool read_options(const char *text, pm_vk_kernel *kernel) {
-    VALUE(EXCHANGED_FRAGMENTS) = VALUE(K_GROUPS) = 1;
-    VALUE(K_CHAINS) = VALUE(K_TEAMS);
-    return read_option(&text, ".e", &VALUE(EXCHANGED_FRAGMENTS)) &&
-           read_option(&text, ".c", &VALUE(K_CHAINS)) &&
-           read_option(&text, ".k", &VALUE(K_GROUPS)) && !*text;
+    VALUE(EPILOGUE_FRAGMENTS) = VALUE(SPLIT_K) = 1;
+    VALUE(K_PARTITIONS) = VALUE(WARPS_K);
+    return read_option(&text, ".e", &VALUE(EPILOGUE_FRAGMENTS)) &&
+           read_option(&text, ".c", &VALUE(K_PARTITIONS)) &&
+           read_option(&text, ".k", &VALUE(SPLIT_K)) && !*text;
 }
 
 /* R and T go to LANE_PAIRS and LANE_TOKENS as they are, for the family to interpret. */
 static bool read_numbers(const char *text, pm_vk_kernel *kernel) {
     return read_number(&text, ".", 1, &VALUE(LANE_PAIRS)) &&
            read_number(&text, "x", 1, &VALUE(LANE_TOKENS)) &&
-           read_number(&text, ".", 1, &VALUE(ROW_TEAMS)) &&
-           read_number(&text, "x", 1, &VALUE(TOKEN_TEAMS)) &&
-           read_number(&text, "x", 1, &VALUE(K_TEAMS)) &&
-           read_number(&text, ".w", 1, &VALUE(W_STEPS)) &&
-           read_number(&text, "x", 0, &VALUE(X_AHEAD)) && read_options(text, kernel);
+           read_number(&text, ".", 1, &VALUE(WARPS_M)) &&
+           read_number(&text, "x", 1, &VALUE(WARPS_N)) &&
+           read_number(&text, "x", 1, &VALUE(WARPS_K)) &&
+           read_number(&text, ".w", 1, &VALUE(K_TILE_STEPS)) &&
+           read_number(&text, "x", 0, &VALUE(PREFETCH)) && read_options(text, kernel);
 }
 
-static uint32_t team_count(const pm_vk_kernel *kernel) {
-    return VALUE(ROW_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(K_TEAMS);
+static uint32_t warp_count(const pm_vk_kernel *kernel) {
+    return VALUE(WARPS_M) * VALUE(WARPS_N) * VALUE(WARPS_K);
 }
 
 static const char *shape_vector(const pm_vk_device *device, pm_vk_tile *tile) {
     pm_vk_kernel *kernel = &tile->kernel;
-    VALUE(THREADS) = STEP_SLOTS * team_count(kernel);
-    VALUE(TILE_ROWS) = BAND_ROWS * VALUE(LANE_PAIRS) * VALUE(ROW_TEAMS);
+    VALUE(THREADS) = WARP_THREADS * warp_count(kernel);
+    VALUE(TILE_ROWS) = BAND_ROWS * VALUE(LANE_PAIRS) * VALUE(WARPS_M);
     VALUE(TILE_TOKENS) = VALUE(LANE_TOKENS);
     bool subgroups = pm_vk_has(device, PM_FEATURE_SUBGROUP) &&
                      VALUE(THREADS) % device->physical.description.subgroup_size == 0;
@@ -74,22 +74,23 @@ static const char *shape_vector(const pm_vk_device *device, pm_vk_tile *tile) {
         kernel->shader = subgroups ? PM_VK_VECTOR_I8_SUBGROUPS : PM_VK_VECTOR_I8;
     else
         kernel->shader = subgroups ? PM_VK_VECTOR_F32_SUBGROUPS : PM_VK_VECTOR_F32;
-    VALUE(TEAMS_ARE_WHOLE) = subgroups && device->physical.description.subgroup_size >= STEP_SLOTS;
-    VALUE(ROUND_RUNS) = STEP_SLOTS;
-    if (pm_vk_shared_bytes(kernel) > device->base.limits.shared) VALUE(ROUND_RUNS) /= 2;
+    VALUE(WARP_IN_SUBGROUP) =
+        subgroups && device->physical.description.subgroup_size >= WARP_THREADS;
+    VALUE(STAGE_CHUNKS) = WARP_THREADS;
+    if (pm_vk_shared_bytes(kernel) > device->base.limits.shared) VALUE(STAGE_CHUNKS) /= 2;
     if (VALUE(TILE_TOKENS) > MOST_VECTOR_TOKENS) return "it has too many tokens";
-    return VALUE(TOKEN_TEAMS) != 1 ? "a vector kernel has one team along the tokens" : NULL;
+    return VALUE(WARPS_N) != 1 ? "a vector kernel has one team along the tokens" : NULL;
 }
 
 static const char *shape_rowwise(const pm_vk_device *device, pm_vk_kernel *kernel) {
     kernel->shader = PM_VK_ROWWISE;
-    VALUE(THREADS) = STEP_SLOTS * VALUE(K_TEAMS);
+    VALUE(THREADS) = WARP_THREADS * VALUE(WARPS_K);
     VALUE(TILE_ROWS) = VALUE(LANE_PAIRS);
     VALUE(TILE_TOKENS) = VALUE(LANE_TOKENS);
     if (!pm_vk_has(device, PM_FEATURE_SUBGROUP) ||
         VALUE(THREADS) % device->physical.description.subgroup_size)
         return "it needs whole subgroups";
-    if (VALUE(ROW_TEAMS) * VALUE(TOKEN_TEAMS) * VALUE(K_GROUPS) != 1)
+    if (VALUE(WARPS_M) * VALUE(WARPS_N) * VALUE(SPLIT_K) != 1)
         return "its teams all lie along k, in one workgroup";
     return VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) > VALUE(THREADS)
                ? "it has fewer threads than outputs"
@@ -102,10 +103,10 @@ static const char *shape_tiled(pm_vk_tile *tile) {
         tile->family->precision == PM_PRECISION_INT8 ? PM_VK_TILED_I8 : PM_VK_TILED_F32;
     uint32_t rows = VALUE(LANE_PAIRS);
     VALUE(LANE_PAIRS) = rows / 2;
-    VALUE(THREADS) = team_count(kernel);
-    VALUE(TILE_ROWS) = rows * VALUE(ROW_TEAMS);
-    VALUE(TILE_TOKENS) = VALUE(LANE_TOKENS) * VALUE(TOKEN_TEAMS);
-    if (VALUE(K_TEAMS) != 1) return "a tiled kernel has one team along k";
+    VALUE(THREADS) = warp_count(kernel);
+    VALUE(TILE_ROWS) = rows * VALUE(WARPS_M);
+    VALUE(TILE_TOKENS) = VALUE(LANE_TOKENS) * VALUE(WARPS_N);
+    if (VALUE(WARPS_K) != 1) return "a tiled kernel has one team along k";
     return rows % 4 || VALUE(LANE_TOKENS) % 4 ? "a thread's rows and tokens come in fours" : NULL;
 }
 
@@ -130,11 +131,11 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     VALUE(UNFUSED_F16) = order->unfused_f16;
     VALUE(X_STAGED) = tile->family->stages;
     VALUE(X_PREPARED) = tile->family->prepares;
-    VALUE(THREADS) = device->physical.description.subgroup_size * team_count(kernel);
+    VALUE(THREADS) = device->physical.description.subgroup_size * warp_count(kernel);
     VALUE(LANE_PAIRS) = row_fragments * order->weights.lines / 2;
     VALUE(LANE_TOKENS) = token_fragments * order->tokens.lines;
-    VALUE(TILE_ROWS) = row_fragments * shape.rows * VALUE(ROW_TEAMS);
-    VALUE(TILE_TOKENS) = token_fragments * shape.tokens * VALUE(TOKEN_TEAMS);
+    VALUE(TILE_ROWS) = row_fragments * shape.rows * VALUE(WARPS_M);
+    VALUE(TILE_TOKENS) = token_fragments * shape.tokens * VALUE(WARPS_N);
     VALUE(FRAGMENT_ROWS) = shape.rows;
     VALUE(FRAGMENT_TOKENS) = shape.tokens;
     VALUE(FRAGMENT_DEPTH) = shape.depth;
@@ -142,31 +143,31 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     set_order(&order->weights, &VALUE(A_LINES));
     set_order(&order->tokens, &VALUE(B_LINES));
 
-    if (shape.depth / order->columns != STEP_RUNS) VALUE(W_STEPS) = 1;
+    if (shape.depth / order->columns != STEP_CHUNKS) VALUE(K_TILE_STEPS) = 1;
     if (row_fragments * order->weights.lines % 2) return "a lane's rows come in pairs";
     /* Lavapipe's lanes hold 8 lines of each fragment, and larger tiles take it minutes to compile.
      */
-    if (order->columns == 1 && row_fragments * token_fragments * VALUE(W_STEPS) > 2)
+    if (order->columns == 1 && row_fragments * token_fragments * VALUE(K_TILE_STEPS) > 2)
         return "a lane would hold too many lines";
-    if (token_fragments % VALUE(EXCHANGED_FRAGMENTS))
+    if (token_fragments % VALUE(EPILOGUE_FRAGMENTS))
         return "its exchanges do not divide its token fragments";
-    bool exchanges = tile->family->structure == PM_VK_MATRIX;
-    uint32_t stores = token_fragments / (exchanges ? VALUE(EXCHANGED_FRAGMENTS) : 1);
+    bool stores_in_rounds = tile->family->structure == PM_VK_MATRIX;
+    uint32_t stores = token_fragments / (stores_in_rounds ? VALUE(EPILOGUE_FRAGMENTS) : 1);
     if (stores > MOST_FRAGMENT_STORES) return "it has too many token fragments";
     return VALUE(THREADS) < VALUE(TILE_TOKENS) ? "it has fewer threads than tokens" : NULL;
 }
 
 static const char *shape_shallow(const pm_vk_device *device, pm_vk_tile *tile) {
     pm_vk_kernel *kernel = &tile->kernel;
-    uint32_t team_rows = VALUE(LANE_PAIRS) * device->physical.fragment.rows;
+    uint32_t warp_rows = VALUE(LANE_PAIRS) * device->physical.fragment.rows;
     const char *obstacle = shape_matrix(device, tile);
     if (obstacle) return obstacle;
     kernel->shader = PM_VK_SHALLOW;
-    VALUE(TILE_ROWS) *= VALUE(X_AHEAD);
-    VALUE(X_AHEAD) = 0;
-    if (VALUE(K_TEAMS) * VALUE(K_GROUPS) != 1 || !VALUE(TILE_ROWS))
+    VALUE(TILE_ROWS) *= VALUE(PREFETCH);
+    VALUE(PREFETCH) = 0;
+    if (VALUE(WARPS_K) * VALUE(SPLIT_K) != 1 || !VALUE(TILE_ROWS))
         return "a shallow kernel has one team along k, and at least one block of rows";
-    return team_rows * VALUE(FRAGMENT_TOKENS) % (4 * device->physical.description.subgroup_size)
+    return warp_rows * VALUE(FRAGMENT_TOKENS) % (4 * device->physical.description.subgroup_size)
                ? "a lane's outputs come in fours"
                : NULL;
 }
@@ -186,11 +187,11 @@ static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
     const pm_vk_kernel *kernel = &tile->kernel;
     if (pm_vk_uses_integer_dot(tile->family) && !pm_vk_has(device, PM_FEATURE_INTEGER_DOT))
         return "the device has no integer dot product in use";
-    if (4 % VALUE(W_STEPS)) return "a haul has 1, 2 or 4 steps";
+    if (4 % VALUE(K_TILE_STEPS)) return "a haul has 1, 2 or 4 steps";
     pm_vk_structure structure = tile->family->structure;
-    if (VALUE(K_CHAINS) != VALUE(K_TEAMS) &&
-        (structure != PM_VK_MATRIX || tile->family->stages || VALUE(K_GROUPS) > 1 ||
-         VALUE(K_CHAINS) % VALUE(K_TEAMS)))
+    if (VALUE(K_PARTITIONS) != VALUE(WARPS_K) &&
+        (structure != PM_VK_MATRIX || tile->family->stages || VALUE(SPLIT_K) > 1 ||
+         VALUE(K_PARTITIONS) % VALUE(WARPS_K)))
         return "it cannot sum as so many teams do";
     const char *obstacle = shape_by_structure(device, tile);
     if (obstacle) return obstacle;
@@ -219,11 +220,11 @@ pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_ti
 
 static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
     uint64_t rows = VALUE(TILE_ROWS), tokens = VALUE(TILE_TOKENS);
-    uint64_t staged = 10 * (uint64_t)VECTOR_STAGED_RUNS + 2; /* and the range of a token */
+    uint64_t staged = 10 * (uint64_t)VECTOR_STAGED_CHUNKS + 2; /* and the range of a token */
     switch ((pm_vk_shader)kernel->shader) {
-    case PM_VK_VECTOR_F32: return VECTOR_PARTIAL_WORDS((uint64_t)STEP_RUNS, 1);
+    case PM_VK_VECTOR_F32: return VECTOR_PARTIAL_WORDS((uint64_t)STEP_CHUNKS, 1);
     case PM_VK_VECTOR_F32_SUBGROUPS: return VECTOR_PARTIAL_WORDS(1, tokens);
-    case PM_VK_VECTOR_I8: return staged + VECTOR_PARTIAL_WORDS((uint64_t)STEP_RUNS, 1);
+    case PM_VK_VECTOR_I8: return staged + VECTOR_PARTIAL_WORDS((uint64_t)STEP_CHUNKS, 1);
     case PM_VK_VECTOR_I8_SUBGROUPS: return staged + VECTOR_PARTIAL_WORDS(1, tokens);
     case PM_VK_ROWWISE: return (uint64_t)ROWWISE_PARTIAL_WORDS;
     case PM_VK_TILED_F32: return TILED_FLOAT_WORDS(rows) + TILED_FLOAT_WORDS(tokens);
@@ -232,9 +233,9 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
         return (rows + 2 * tokens) * (TILED_BYTE_COLUMNS / 4) + (rows + tokens) * 2 * TILED_SCALES;
     case PM_VK_FRAGMENT:
     case PM_VK_FRAGMENT_FENCED:
-    case PM_VK_FRAGMENT_STAGED: return (uint64_t)FRAGMENT_EXCHANGE_WORDS + rows + 2 * tokens;
+    case PM_VK_FRAGMENT_STAGED: return (uint64_t)FRAGMENT_SMEM_WORDS + rows + 2 * tokens;
     case PM_VK_SHALLOW:
-        return (uint64_t)4 * VALUE(K_STEPS) * PREPARED_STEP_QUADS + tokens +
+        return (uint64_t)4 * VALUE(K_STEPS) * PREPARED_STEP_VEC8S + tokens +
                (uint64_t)SHALLOW_SUMS_WORDS;
     default: return 0;
     }

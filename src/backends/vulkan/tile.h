@@ -27,7 +27,7 @@ typedef struct pm_vk_family {
     const char *name;
     pm_vk_structure structure;
     pm_precision
-        precision; /* PM_PRECISION_INT8: integer dot products, or halves.glsl's quick way */
+        precision; /* PM_PRECISION_INT8: integer dot products, or dequant_f16.glsl's quick way */
     bool prepares; /* prepare.comp runs first */
     bool stages;   /* subgroups share x through shared memory */
     bool fences;   /* a subgroup barrier holds the weights' loads ahead of their use */

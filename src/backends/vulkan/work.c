@@ -26,10 +26,10 @@ static double x_bytes(const pm_vk_kernel *kernel) {
     return VALUE(X_PREPARED) || VALUE(X_TYPE) != TYPE_F32 ? 2 : 4;
 }
 
-static double slot_words(const pm_vk_kernel *kernel) {
+static double packet_words(const pm_vk_kernel *kernel) {
     if (is_dense(kernel)) return VALUE(BITS);
     return VALUE(BITS) + ceil(record_bytes(VALUE(SCALE), VALUE(HAS_OFFSET)) / 4.0) +
-           outer_record_bytes(VALUE(SCALE), VALUE(HAS_OFFSET)) / 4.0 / VALUE(W_STEPS);
+           outer_record_bytes(VALUE(SCALE), VALUE(HAS_OFFSET)) / 4.0 / VALUE(K_TILE_STEPS);
 }
 
 /* Loading a slot and getting at its codes and scales, whatever they are then turned into. */
@@ -37,65 +37,67 @@ static double unpacking_ops(const pm_vk_kernel *kernel) {
     if (is_dense(kernel)) return VALUE(W_ALIGNED) ? VALUE(BITS) / 2.0 : 130;
     double scales = VALUE(SCALE) >= SCALE_INT8 ? 8 : VALUE(SCALE) == SCALE_F16 ? 3 : 8;
     double fields = VALUE(BITS) != low_field_bits(VALUE(BITS)) ? 22 : 0;
-    return 4 + 10.0 / VALUE(W_STEPS) + scales * (1 + VALUE(HAS_OFFSET) / 2.0) + fields +
+    return 4 + 10.0 / VALUE(K_TILE_STEPS) + scales * (1 + VALUE(HAS_OFFSET) / 2.0) + fields +
            (VALUE(CODE) == CODE_TABLE  ? 50
             : VALUE(CODE) == CODE_E2M1 ? 24
                                        : 0);
 }
 
-static double slot_bytes(const pm_vk_kernel *kernel) {
-    return 4 * slot_words(kernel) +
+static double packet_bytes(const pm_vk_kernel *kernel) {
+    return 4 * packet_words(kernel) +
            (VALUE(CODE) == CODE_TABLE
                 ? 64.0 * (VALUE(TABLE_COPIES) < 16 ? 3 : 32.0 / VALUE(TABLE_COPIES))
                 : 0);
 }
 
 /* Loading a run of x. Lanes a run apart collide in the cache's banks. */
-static double run_ops(const pm_vk_kernel *kernel) { return VALUE(X_ALIGNED) ? 6 : 70; }
-static double run_bytes(const pm_vk_kernel *kernel) {
-    bool collides = VALUE(COLUMN_ORDER) == ORDER_RUNS && !VALUE(X_PREPARED);
-    return RUN_COLUMNS * x_bytes(kernel) * (collides ? 2 : 1);
+static double chunk_ops(const pm_vk_kernel *kernel) { return VALUE(X_ALIGNED) ? 6 : 70; }
+static double chunk_bytes(const pm_vk_kernel *kernel) {
+    bool collides = VALUE(COLUMN_ORDER) == ORDER_CHUNKS && !VALUE(X_PREPARED);
+    return CHUNK_COLUMNS * x_bytes(kernel) * (collides ? 2 : 1);
 }
 
 static effort vector_effort(const pm_vk_kernel *kernel, bool integers, double steps) {
     double pairs = VALUE(LANE_PAIRS), tokens = VALUE(TILE_TOKENS);
-    double hauls = ceil(steps / VALUE(W_STEPS) / VALUE(K_TEAMS)), own = hauls * VALUE(W_STEPS);
-    double ahead = integers && VALUE(X_AHEAD);
-    double rounds = integers ? ceil(own * STEP_RUNS / VALUE(ROUND_RUNS)) : 0;
-    double staged = ceil(tokens * VALUE(ROUND_RUNS) / STEP_SLOTS); /* by a thread, in a round */
-    double slot = integers ? 12 + 30 * tokens
-                           : (is_dense(kernel) ? 32 * (VALUE(BITS) == 16) : 130) + 36 * tokens;
-    return (effort){
-        .ops = 100 + 10 * pairs * tokens +
-               own * (pairs * (unpacking_ops(kernel) + slot) + 3 * tokens) +
-               rounds * staged * (130 + run_ops(kernel)),
-        .round_trips = 1 + hauls / (1 + ahead) + rounds * (staged - 1) / 2,
-        .local_bytes =
-            own * (pairs * slot_bytes(kernel) + tokens * (integers ? 20 : run_bytes(kernel) / 2)) +
-            rounds * staged * run_bytes(kernel),
-        .registers = 28 +
-                     pairs * ((1 + ahead) * VALUE(W_STEPS) * slot_words(kernel) + 2 * tokens + 6) +
-                     (integers ? 0 : 4 * tokens)};
+    double k_tiles = ceil(steps / VALUE(K_TILE_STEPS) / VALUE(WARPS_K)),
+           own = k_tiles * VALUE(K_TILE_STEPS);
+    double ahead = integers && VALUE(PREFETCH);
+    double rounds = integers ? ceil(own * STEP_CHUNKS / VALUE(STAGE_CHUNKS)) : 0;
+    double staged = ceil(tokens * VALUE(STAGE_CHUNKS) / WARP_THREADS); /* by a thread, in a round */
+    double packet_ops = integers
+                            ? 12 + 30 * tokens
+                            : (is_dense(kernel) ? 32 * (VALUE(BITS) == 16) : 130) + 36 * tokens;
+    return (effort){.ops = 100 + 10 * pairs * tokens +
+                           own * (pairs * (unpacking_ops(kernel) + packet_ops) + 3 * tokens) +
+                           rounds * staged * (130 + chunk_ops(kernel)),
+                    .round_trips = 1 + k_tiles / (1 + ahead) + rounds * (staged - 1) / 2,
+                    .local_bytes = own * (pairs * packet_bytes(kernel) +
+                                          tokens * (integers ? 20 : chunk_bytes(kernel) / 2)) +
+                                   rounds * staged * chunk_bytes(kernel),
+                    .registers = 28 +
+                                 pairs * ((1 + ahead) * VALUE(K_TILE_STEPS) * packet_words(kernel) +
+                                          2 * tokens + 6) +
+                                 (integers ? 0 : 4 * tokens)};
 }
 
 static effort rowwise_effort(const pm_vk_kernel *kernel, double k) {
     double rows = VALUE(TILE_ROWS), tokens = VALUE(TILE_TOKENS),
-           eights = ceil(k / 8 / VALUE(THREADS));
+           vec8s = ceil(k / 8 / VALUE(THREADS));
     double bytes = rows * VALUE(BITS) + tokens * 8 * x_bytes(kernel);
-    double loading = rows * (VALUE(W_ALIGNED) ? 8 : 40) + tokens * run_ops(kernel) / 2;
-    return (effort){.ops = 60 + 20 * rows * tokens + eights * (loading + 9 * rows * tokens),
-                    .round_trips = 0.5 + ceil(eights / VALUE(W_STEPS)),
-                    .local_bytes = eights * bytes,
-                    .registers = 16 + rows * tokens + VALUE(W_STEPS) * bytes / 4};
+    double loading = rows * (VALUE(W_ALIGNED) ? 8 : 40) + tokens * chunk_ops(kernel) / 2;
+    return (effort){.ops = 60 + 20 * rows * tokens + vec8s * (loading + 9 * rows * tokens),
+                    .round_trips = 0.5 + ceil(vec8s / VALUE(K_TILE_STEPS)),
+                    .local_bytes = vec8s * bytes,
+                    .registers = 16 + rows * tokens + VALUE(K_TILE_STEPS) * bytes / 4};
 }
 
 static effort tiled_effort(const pm_vk_kernel *kernel, bool integers, double steps) {
     double rows = 2.0 * VALUE(LANE_PAIRS), tokens = VALUE(LANE_TOKENS);
-    double slots = 2.0 * VALUE(TILE_ROWS) / VALUE(THREADS),
-           runs = 4.0 * VALUE(TILE_TOKENS) / VALUE(THREADS);
-    double each = !integers ? 66 : VALUE(GROUP) == RUN_COLUMNS ? 38 : 34;
-    double staging = slots * (unpacking_ops(kernel) + (integers ? 50 : 150)) +
-                     runs * (run_ops(kernel) + (integers ? 120 : 20));
+    double packets = 2.0 * VALUE(TILE_ROWS) / VALUE(THREADS),
+           chunks = 4.0 * VALUE(TILE_TOKENS) / VALUE(THREADS);
+    double each = !integers ? 66 : VALUE(GROUP) == CHUNK_COLUMNS ? 38 : 34;
+    double staging = packets * (unpacking_ops(kernel) + (integers ? 50 : 150)) +
+                     chunks * (chunk_ops(kernel) + (integers ? 120 : 20));
     return (effort){.ops = 150 + 6 * rows * tokens + steps * (each * rows * tokens + staging),
                     .round_trips = 1 + steps * (integers ? 1 : 2) / 2,
                     .local_bytes = steps * (rows + tokens) * (integers ? 80 : 256) / 2,
@@ -110,46 +112,49 @@ static double decoding_ops(const pm_vk_kernel *kernel) {
 }
 
 static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
-    double pass_runs = (double)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS);
-    double hauls = ceil(ceil(k / RUN_COLUMNS / pass_runs) / VALUE(W_STEPS) / VALUE(K_TEAMS));
-    double rounds = fmin(hauls, (double)VALUE(K_CHAINS) / VALUE(K_TEAMS));
-    bool holds_totals = VALUE(K_CHAINS) > VALUE(K_TEAMS);
-    double passes = hauls * VALUE(W_STEPS), pairs = VALUE(LANE_PAIRS), tokens = VALUE(LANE_TOKENS);
-    double sums = (double)VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) * VALUE(K_TEAMS) / VALUE(THREADS);
-    double loaded =
-        VALUE(X_STAGED) ? VALUE(TILE_TOKENS) * pass_runs * VALUE(K_TEAMS) / VALUE(THREADS) : tokens;
-    bool narrows = !VALUE(X_PREPARED) && VALUE(X_TYPE) != TYPE_F16;
-    double pass = pairs * (unpacking_ops(kernel) + decoding_ops(kernel)) +
-                  loaded * (run_ops(kernel) / 2 + (narrows ? 30 : 0)) +
-                  2 * tokens * VALUE(X_STAGED);
+    double k_block_chunks = (double)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS);
+    double k_tiles =
+        ceil(ceil(k / CHUNK_COLUMNS / k_block_chunks) / VALUE(K_TILE_STEPS) / VALUE(WARPS_K));
+    double rounds = fmin(k_tiles, (double)VALUE(K_PARTITIONS) / VALUE(WARPS_K));
+    bool holds_totals = VALUE(K_PARTITIONS) > VALUE(WARPS_K);
+    double k_blocks = k_tiles * VALUE(K_TILE_STEPS), pairs = VALUE(LANE_PAIRS),
+           tokens = VALUE(LANE_TOKENS);
+    double sums = (double)VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) * VALUE(WARPS_K) / VALUE(THREADS);
+    double loaded = VALUE(X_STAGED)
+                        ? VALUE(TILE_TOKENS) * k_block_chunks * VALUE(WARPS_K) / VALUE(THREADS)
+                        : tokens;
+    bool converts_x = !VALUE(X_PREPARED) && VALUE(X_TYPE) != TYPE_F16;
+    double k_block_ops = pairs * (unpacking_ops(kernel) + decoding_ops(kernel)) +
+                         loaded * (chunk_ops(kernel) / 2 + (converts_x ? 30 : 0)) +
+                         2 * tokens * VALUE(X_STAGED);
     /* Loads that do not run ahead are made as they are needed, into few registers. */
-    double words = VALUE(W_STEPS) * slot_words(kernel) * (1 + VALUE(X_STAGED));
-    double ring = VALUE(X_STAGED)  ? ceil(loaded) * 3
-                  : VALUE(X_AHEAD) ? VALUE(X_AHEAD) * VALUE(B_LINES)
-                                   : tokens;
-    bool on_demand = !VALUE(X_AHEAD) && !VALUE(X_STAGED);
-    if (on_demand) words = fmin(words, 8.0 * VALUE(W_STEPS));
-    double trips = VALUE(X_STAGED) ? passes
-                   : on_demand     ? hauls * fmax(1, pairs * words / 32)
-                                   : hauls;
+    double words = VALUE(K_TILE_STEPS) * packet_words(kernel) * (1 + VALUE(X_STAGED));
+    double ring = VALUE(X_STAGED)   ? ceil(loaded) * 3
+                  : VALUE(PREFETCH) ? VALUE(PREFETCH) * VALUE(B_LINES)
+                                    : tokens;
+    bool on_demand = !VALUE(PREFETCH) && !VALUE(X_STAGED);
+    if (on_demand) words = fmin(words, 8.0 * VALUE(K_TILE_STEPS));
+    double trips = VALUE(X_STAGED) ? k_blocks
+                   : on_demand     ? k_tiles * fmax(1, pairs * words / 32)
+                                   : k_tiles;
     /* Slots of f32 are the largest. On an H100 they cost as if a team waited three times for each
      * after its first haul, and as if its lanes collided in the cache's banks as they do for x. */
     bool is_f32 = VALUE(CODE) == CODE_F32;
-    if (on_demand && is_f32) trips += 3 * (hauls - 1) * pairs * VALUE(W_STEPS);
-    double weight_bytes = pairs * slot_bytes(kernel) * (is_f32 ? 2 : 1);
+    if (on_demand && is_f32) trips += 3 * (k_tiles - 1) * pairs * VALUE(K_TILE_STEPS);
+    double weight_bytes = pairs * packet_bytes(kernel) * (is_f32 ? 2 : 1);
     /* A ring of one piece leaves the compiler few loads to move. On an H100, filling and draining
      * it costs about two round trips, which only a long k wins back. */
-    if (VALUE(X_AHEAD) == 1 && !VALUE(X_STAGED)) trips += 2;
-    bool may_reorder = VALUE(X_AHEAD) > 1 && kernel->shader != PM_VK_FRAGMENT_FENCED;
+    if (VALUE(PREFETCH) == 1 && !VALUE(X_STAGED)) trips += 2;
+    bool may_reorder = VALUE(PREFETCH) > 1 && kernel->shader != PM_VK_FRAGMENT_FENCED;
     /* Nothing overlaps with the exchange between two rounds, so it counts several times. */
-    double exchanging = 2.5 + 12 * (rounds - 1) + 6.0 / VALUE(K_TEAMS);
-    return (effort){.ops = (narrows ? 280 : 150) + sums * exchanging + passes * pass,
-                    .round_trips = 1.5 + trips + rounds * tokens / 8 / VALUE(EXCHANGED_FRAGMENTS),
-                    .local_bytes = passes * (weight_bytes + loaded * run_bytes(kernel) +
-                                             32 * (tokens + loaded) * VALUE(X_STAGED)) +
+    double reducing = 2.5 + 12 * (rounds - 1) + 6.0 / VALUE(WARPS_K);
+    return (effort){.ops = (converts_x ? 280 : 150) + sums * reducing + k_blocks * k_block_ops,
+                    .round_trips = 1.5 + trips + rounds * tokens / 8 / VALUE(EPILOGUE_FRAGMENTS),
+                    .local_bytes = k_blocks * (weight_bytes + loaded * chunk_bytes(kernel) +
+                                               32 * (tokens + loaded) * VALUE(X_STAGED)) +
                                    8 * rounds * sums,
-                    .matrix_flops = passes * sums * 2 * RUN_COLUMNS * pass_runs,
-                    .registers = 20 + sums + (holds_totals ? sums / VALUE(K_TEAMS) : 0) +
+                    .matrix_flops = k_blocks * sums * 2 * CHUNK_COLUMNS * k_block_chunks,
+                    .registers = 20 + sums + (holds_totals ? sums / VALUE(WARPS_K) : 0) +
                                  pairs * (words + 6) + 2 * ring * x_bytes(kernel),
                     .spare_registers = may_reorder ? sums + 16 : 0};
 }
@@ -157,20 +162,20 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
 static effort shallow_effort(const pm_vk_kernel *kernel) {
     double k = (double)VALUE(K_STEPS) * STEP_COLUMNS, pairs = VALUE(LANE_PAIRS),
            tokens = VALUE(LANE_TOKENS);
-    double team_rows = 2 * pairs / VALUE(A_LINES) * VALUE(FRAGMENT_ROWS);
-    double turns = VALUE(TILE_ROWS) / team_rows / VALUE(ROW_TEAMS);
+    double warp_rows = 2 * pairs / VALUE(A_LINES) * VALUE(FRAGMENT_ROWS);
+    double turns = VALUE(TILE_ROWS) / warp_rows / VALUE(WARPS_M);
     double outputs = (double)VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) / VALUE(THREADS);
-    double passes = turns * k / RUN_COLUMNS * VALUE(LANE_COLUMNS) / VALUE(FRAGMENT_DEPTH);
-    double runs = VALUE(TILE_TOKENS) * k / RUN_COLUMNS / VALUE(THREADS);
-    return (effort){.ops = 150 + runs * (run_ops(kernel) + 50) + 6 * outputs +
-                           passes * (pairs * (unpacking_ops(kernel) + 10) + 2 * tokens),
-                    .round_trips = 2 + passes / VALUE(W_STEPS),
-                    .local_bytes = runs * (run_bytes(kernel) + 32) +
-                                   passes * (pairs * slot_bytes(kernel) + 32 * tokens) +
+    double k_blocks = turns * k / CHUNK_COLUMNS * VALUE(LANE_COLUMNS) / VALUE(FRAGMENT_DEPTH);
+    double chunks = VALUE(TILE_TOKENS) * k / CHUNK_COLUMNS / VALUE(THREADS);
+    return (effort){.ops = 150 + chunks * (chunk_ops(kernel) + 50) + 6 * outputs +
+                           k_blocks * (pairs * (unpacking_ops(kernel) + 10) + 2 * tokens),
+                    .round_trips = 2 + k_blocks / VALUE(K_TILE_STEPS),
+                    .local_bytes = chunks * (chunk_bytes(kernel) + 32) +
+                                   k_blocks * (pairs * packet_bytes(kernel) + 32 * tokens) +
                                    8 * outputs,
                     .matrix_flops = 2 * outputs * k,
                     .registers = 30 + fmax(outputs / turns, VALUE(K_STEPS) * 4 * x_bytes(kernel)) +
-                                 pairs * VALUE(W_STEPS) * slot_words(kernel)};
+                                 pairs * VALUE(K_TILE_STEPS) * packet_words(kernel)};
 }
 
 static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel, double k) {
@@ -187,12 +192,12 @@ static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel
 
 /* What it adds to a vector kernel to round its token itself. */
 static effort rounding_effort(const pm_vk_kernel *kernel, pm_input_rounding kind, double k) {
-    double round_columns = (double)VALUE(K_TEAMS) * VALUE(ROUND_RUNS) * RUN_COLUMNS;
-    effort more = {.ops = 7 * RUN_COLUMNS * ceil(k / VALUE(K_GROUPS) / round_columns)};
+    double stage_columns = (double)VALUE(WARPS_K) * VALUE(STAGE_CHUNKS) * CHUNK_COLUMNS;
+    effort more = {.ops = 7 * CHUNK_COLUMNS * ceil(k / VALUE(SPLIT_K) / stage_columns)};
     if (kind != PM_INPUT_INT8_PER_TOKEN) return more;
     /* The token's range needs the columns of later rounds too, which come 16 at a time. */
-    double later = fmax(0, VALUE(K_GROUPS) == 1 ? k - round_columns : k) / VALUE(THREADS);
-    more.ops += 60 + 4 * (RUN_COLUMNS + later);
+    double later = fmax(0, VALUE(SPLIT_K) == 1 ? k - stage_columns : k) / VALUE(THREADS);
+    more.ops += 60 + 4 * (CHUNK_COLUMNS + later);
     more.round_trips = ceil(later / 16);
     more.local_bytes = 4 * later;
     return more;
@@ -212,7 +217,7 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     const pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
     const pm_vk_kernel *kernel = &main->kernel;
     double k = (double)job->k, m = (double)job->m, threads = VALUE(THREADS);
-    effort each = tile_effort(tile->family, kernel, k / VALUE(K_GROUPS));
+    effort each = tile_effort(tile->family, kernel, k / VALUE(SPLIT_K));
     bool follows_rounding = job->x_rounded != PM_INPUT_AS_IS && !job->ids.memory;
     bool rounds = follows_rounding && pm_vk_launch_can_round(device, tile, launch);
     if (rounds && !tile->family->prepares) {
@@ -247,11 +252,11 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     if (VALUE(EXPERTS) != EXPERTS_NONE) matrices *= 1 - pow(1 - 1 / matrices, tokens);
 
     double row_bytes = VALUE(W_PACKED) ? main->arguments.w_stride * 4.0 : k * VALUE(BITS) / 8;
-    double x_total = tokens * k * x_bytes(kernel), y_total = tokens * m * 4 * VALUE(K_GROUPS);
+    double x_total = tokens * k * x_bytes(kernel), y_total = tokens * m * 4 * VALUE(SPLIT_K);
     double x_distinct = job->x.batch_stride ? x_total : x_total / (double)job->batch;
     /* x and y are often in the cache already, or stay there. */
     work->memory_bytes = matrices * m * row_bytes + (x_distinct + y_total) / 2;
-    work->cache_bytes = tiles * fmin(m, VALUE(TILE_ROWS)) * row_bytes / VALUE(K_GROUPS) +
+    work->cache_bytes = tiles * fmin(m, VALUE(TILE_ROWS)) * row_bytes / VALUE(SPLIT_K) +
                         main->grid[1] * x_total + 2 * y_total;
     work->local_bytes = tiles * threads * each.local_bytes;
     work->lane_ops += tiles * threads * each.ops;

@@ -53,18 +53,18 @@ struct Call {
 
 INLINE uint type_bytes(uint type) { return type == TYPE_F32 ? 4U : 2U; }
 
-INLINE float2 widen_two(uint type, uint halves) {
+INLINE float2 to_f32(uint type, uint halves) {
     if (type == TYPE_F16) return float2(as_type<half2>(halves));
     return as_type<float2>(uint2(halves << 16, halves & 0xffff0000U));
 }
 
 INLINE float load_float(uint type, device const uchar *row, uint column) {
     if (type == TYPE_F32) return ((device const float *)row)[column];
-    return widen_two(type, uint(((device const ushort *)row)[column])).x;
+    return to_f32(type, uint(((device const ushort *)row)[column])).x;
 }
 
 // Metal has bfloat only from version 3.1.
-INLINE ushort narrow_to_bf16(float value) {
+INLINE ushort to_bf16(float value) {
     uint bits = as_type<uint>(value);
     return ushort(isnan(value) ? 0x7fc0U : (bits + 0x7fffU + ((bits >> 16) & 1U)) >> 16);
 }
@@ -75,23 +75,23 @@ INLINE void store_float(uint type, device uchar *row, uint column, float value) 
     else if (type == TYPE_F16)
         ((device half *)row)[column] = half(value);
     else
-        ((device ushort *)row)[column] = narrow_to_bf16(value);
+        ((device ushort *)row)[column] = to_bf16(value);
 }
 
 // Past the row's end these two read its last elements again, and select zeros without a branch.
-INLINE float4 load_aligned_four(uint type, device const uchar *row, uint column, uint k) {
+INLINE float4 load_aligned_vec4(uint type, device const uchar *row, uint column, uint k) {
     uint inside = IN_BOUNDS != 0 ? column : min(column, k - 4U);
     float4 values;
     if (type == TYPE_F32) {
         values = ((device const float4 *)row)[inside / 4U];
     } else {
         uint2 halves = ((device const uint2 *)row)[inside / 4U];
-        values = float4(widen_two(type, halves.x), widen_two(type, halves.y));
+        values = float4(to_f32(type, halves.x), to_f32(type, halves.y));
     }
     return inside == column ? values : float4(0.0f);
 }
 
-INLINE float4 load_any_four(uint type, device const uchar *row, uint column, uint k) {
+INLINE float4 load_any_vec4(uint type, device const uchar *row, uint column, uint k) {
     float4 values = float4(0.0f);
     UNROLL for (uint i = 0; i < 4U; i++) {
         float value = load_float(type, row, min(column + i, k - 1U));
@@ -101,9 +101,9 @@ INLINE float4 load_any_four(uint type, device const uchar *row, uint column, uin
 }
 
 // `column` is a multiple of four.
-INLINE float4 load_four(uint type, uint aligned, device const uchar *row, uint column, uint k) {
-    if (aligned != 0) return load_aligned_four(type, row, column, k);
-    return load_any_four(type, row, column, k);
+INLINE float4 load_vec4(uint type, uint aligned, device const uchar *row, uint column, uint k) {
+    if (aligned != 0) return load_aligned_vec4(type, row, column, k);
+    return load_any_vec4(type, row, column, k);
 }
 
 INLINE float matrix_factor(thread const Call &call, uint index) {

@@ -20,8 +20,8 @@
     X(15, IN_BOUNDS) /* no load passes k, so none needs a bound */ \
     X(16, ROUNDING)  /* pm_input_rounding */ \
     /* The tile. A team is a SIMD-group's share of k. */ \
-    X(17, ROWS) X(18, TOKENS) X(19, TEAMS) \
-    X(20, SPLITS)    /* threadgroups that share k, and write partial sums */ \
+    X(17, ROWS) X(18, TOKENS) X(19, WARPS_K) \
+    X(20, SPLIT_K)    /* threadgroups that share k, and write partial sums */ \
     X(21, SHUFFLES)  /* lanes may add their sums without threadgroup memory */ \
     X(22, OWN_FACTORS) /* each matrix has its own factor */
 #define CONSTANT_COUNT 23
@@ -84,7 +84,7 @@ SHARED_FUNCTION uint32_t list_words(uint32_t tokens) { return 2U + 2U * tokens; 
  * tokens, in blocks of 8 by 8. */
 #define STAGED_COLUMNS 32U
 #define BLOCK_SIDE 8U
-#define MATRIX_TEAM_ROWS 32U
+#define MATRIX_WARP_ROWS 32U
 
 /* Elements from one staged row to the next. 16 bytes of padding spread the rows over the banks. */
 SHARED_FUNCTION uint32_t staged_stride(uint32_t element_bytes) {

@@ -9,4 +9,6 @@ using namespace metal;
 // A loop up to a function constant. Those are known only after the first stage of compiling, so it
 // is unrolled to a fixed bound: arrays that it indexes then become registers, and specializing
 // drops the turns that are left over.
-#define EACH(i, count, most) UNROLL for (uint i = 0; i < (most); i++) if (i < (count))
+#define EACH(i, count, most)                                                                       \
+    UNROLL for (uint i = 0; i < (most); i++)                                                       \
+        if (i < (count))

@@ -11,26 +11,26 @@ kernel void gather_rows(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     constant Arguments *args = call.args;
     fill_table(call);
-    uint run = call.group.x * call.threads + call.number, id = call.ids[call.group.y];
+    uint chunk = call.group.x * call.threads + call.number, id = call.ids[call.group.y];
     uint expert = id / args->gather_rows, row = id % args->gather_rows - args->gather_first_row;
     bool names_a_row = id < 0x80000000U && expert < args->matrices;
-    if (run >= divide_up(args->k, RUN_COLUMNS) || (names_a_row && row >= args->m)) return;
+    if (chunk >= divide_up(args->k, CHUNK_COLUMNS) || (names_a_row && row >= args->m)) return;
     if (!names_a_row) expert = row = 0;
 
     bool is_second = row % BAND_ROWS >= BAND_PAIRS;
     Pair pair = find_pair(call, expert, is_second ? row - BAND_PAIRS : row);
-    Slot slot = load_slot(call, pair, run / STEP_RUNS, run % STEP_RUNS);
-    float scale = (is_second ? slot.scale.y : slot.scale.x) * matrix_factor(call, expert);
-    float offset = (is_second ? slot.offset.y : slot.offset.x) * matrix_factor(call, expert);
+    Packet packet = load_packet(call, pair, chunk / STEP_CHUNKS, chunk % STEP_CHUNKS);
+    float scale = (is_second ? packet.scale.y : packet.scale.x) * matrix_factor(call, expert);
+    float offset = (is_second ? packet.offset.y : packet.offset.x) * matrix_factor(call, expert);
     device uchar *y = find_y(call, make_token(call.group.y, 0U));
-    UNROLL for (uint four = 0; four < RUN_COLUMNS / 4U; four++) {
-        Fours both = code_values(call, pair, slot, four);
+    UNROLL for (uint vec4_index = 0; vec4_index < CHUNK_COLUMNS / 4U; vec4_index++) {
+        PairVec4 both = code_values(call, pair, packet, vec4_index);
         // The steps of pm_strip_values().
         float4 values = is_second ? both.second : both.first;
         if (!is_dense() || OWN_FACTORS != 0) values *= scale;
         if (HAS_OFFSET != 0) values = kept_apart(call, values) + kept_apart(call, float4(offset));
         UNROLL for (uint i = 0; i < 4U; i++) {
-            uint column = slot.column + 4U * four + i;
+            uint column = packet.column + 4U * vec4_index + i;
             if (column < args->k) store_float(Y_TYPE, y, column, names_a_row ? values[i] : 0.0f);
         }
     }
@@ -40,7 +40,7 @@ INLINE float nearest_int8(float value) { return fmin(fmax(rint(value), -128.0f),
 
 // ExecuTorch's scale and zero point: 255 steps over the token's range, widened to hold 0. The
 // threadgroup calls this together.
-INLINE float2 choose_steps(thread const Call &call, device const uchar *x) {
+INLINE float2 token_qparams(thread const Call &call, device const uchar *x) {
     const float degenerate_scale = 0.1f, smallest_scale = 6.1e-5f;
     float low = 0.0f, high = 0.0f;
     for (uint column = call.number; column < call.args->k; column += call.threads) {
@@ -68,12 +68,12 @@ kernel void round_rows(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     Token token = make_token(call.group.x, call.group.y);
     device const uchar *x = find_x(call, token);
-    float2 steps = float2(call.args->factor, float(call.args->zero_point));
-    if (ROUNDING == ROUNDING_PER_TOKEN) steps = choose_steps(call, x);
-    float inverse = 1.0f / steps.x;
+    float2 qparams = float2(call.args->factor, float(call.args->zero_point));
+    if (ROUNDING == ROUNDING_PER_TOKEN) qparams = token_qparams(call, x);
+    float inverse = 1.0f / qparams.x;
     for (uint column = call.number; column < call.args->k; column += call.threads) {
         float value = load_float(X_TYPE, x, column);
-        float rounded = steps.x * (nearest_int8(rint(value * inverse) + steps.y) - steps.y);
+        float rounded = qparams.x * (nearest_int8(rint(value * inverse) + qparams.y) - qparams.y);
         store_float(TYPE_F32, find_y(call, token), column, isnan(value) ? value : rounded);
     }
 }

@@ -11,34 +11,34 @@ INLINE float4 add_row_products(float4 sums, thread const float4 *rows, float4 x)
 
 kernel void multiply_rowwise(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
-    const Share share = find_share(call);
-    if (share.tokens == 0) return;
+    const Tile tile = find_tile(call);
+    if (tile.tokens == 0) return;
     device const uchar *w_rows[ROWWISE_ROWS];
     device const uchar *x_rows[ROWWISE_MOST_TOKENS];
     float4 sums[ROWWISE_MOST_TOKENS];
     UNROLL for (uint row = 0; row < ROWWISE_ROWS; row++) {
-        w_rows[row] = find_dense_row(call, weights_of(call, share), share.first_row + row);
+        w_rows[row] = find_dense_row(call, weights_of(call, tile), tile.first_row + row);
     }
     EACH (token, TOKENS, ROWWISE_MOST_TOKENS) {
-        x_rows[token] = find_x(call, token_of(share, token));
+        x_rows[token] = find_x(call, token_of(tile, token));
         sums[token] = float4(0.0f);
     }
 
-    uint k = columns_of(call, share), first = 4U * (call.simd_number * SIMD_LANES + call.lane);
-    for (uint column = first; column < k; column += 4U * SIMD_LANES * TEAMS) {
+    uint k = columns_of(call, tile), first = 4U * (call.simd_number * SIMD_LANES + call.lane);
+    for (uint column = first; column < k; column += 4U * SIMD_LANES * WARPS_K) {
         float4 weights[ROWWISE_ROWS];
         UNROLL for (uint row = 0; row < ROWWISE_ROWS; row++) {
-            weights[row] = load_four(dense_type(), W_ALIGNED, w_rows[row], column, k);
+            weights[row] = load_vec4(dense_type(), W_ALIGNED, w_rows[row], column, k);
         }
         EACH (token, TOKENS, ROWWISE_MOST_TOKENS) {
-            float4 x = load_four(X_TYPE, X_ALIGNED, x_rows[token], column, k);
+            float4 x = load_vec4(X_TYPE, X_ALIGNED, x_rows[token], column, k);
             sums[token] = add_row_products(sums[token], weights, x);
         }
     }
     EACH (token, TOKENS, ROWWISE_MOST_TOKENS) {
         float4 totals = simd_sum(sums[token]);
-        threadgroup float4 *parts = (threadgroup float4 *)call.floats;
-        if (call.lane == 0) parts[call.simd_number * TOKENS + token] = totals;
+        threadgroup float4 *partials = (threadgroup float4 *)call.floats;
+        if (call.lane == 0) partials[call.simd_number * TOKENS + token] = totals;
     }
-    store_parts(call, share, TEAMS);
+    store_partials(call, tile, WARPS_K);
 }

@@ -14,7 +14,7 @@ INLINE device const uchar *find_band(thread const Call &call, uint expert, uint 
 }
 
 INLINE device const uchar *find_dense_row(thread const Call &call, uint expert, uint row) {
-    uint row_bytes = divide_up(call.args->k, RUN_COLUMNS) * (RUN_COLUMNS * BITS / 8U);
+    uint row_bytes = divide_up(call.args->k, CHUNK_COLUMNS) * (CHUNK_COLUMNS * BITS / 8U);
     return find_band(call, expert, row) + (W_PACKED != 0 ? row % BAND_ROWS * row_bytes : 0U);
 }
 
@@ -34,7 +34,7 @@ INLINE Pair find_pair(thread const Call &call, uint expert, uint row) {
 }
 
 // Specializing leaves only the fields that the scheme uses.
-struct Slot {
+struct Packet {
     uint4 low, high;
     float2 scale, offset; // S and O of both rows
     float2 unit;          // what an E4M3 code's bits, read as an f16, are worth
@@ -50,7 +50,7 @@ INLINE uint4 load_words(device const uchar *entries, uint words, uint index) {
 
 // 1/256 of the E4M3 values in the low bytes of two halves.
 INLINE float2 small_e4m3(uint bytes) {
-    return widen_two(TYPE_F16, ((bytes & 0x00800080U) << 8) | ((bytes & 0x007f007fU) << 7));
+    return to_f32(TYPE_F16, ((bytes & 0x00800080U) << 8) | ((bytes & 0x007f007fU) << 7));
 }
 
 // The two smallest E8M0 scales are subnormal, which Apple's GPUs flush to zero, yet E4M3 codes make
@@ -69,59 +69,59 @@ INLINE float2 small_integers(uint bytes, uint lift, uint zero) {
     return float2(raised - half2(half((1024U >> lift) + zero)));
 }
 
-INLINE void decode_scales(thread Slot &slot, uint4 record, uint4 outer, uint pair_index) {
+INLINE void decode_scales(thread Packet &packet, uint4 record, uint4 outer, uint pair_index) {
     uint bytes = SCALE == SCALE_UINT8 ? record.x : record.x >> (pair_index % 2U * 8U);
     if (SCALE == SCALE_F32) {
-        slot.scale = as_type<float2>(uint2(record.x, record.y));
-        slot.offset = as_type<float2>(uint2(record.z, record.w));
+        packet.scale = as_type<float2>(uint2(record.x, record.y));
+        packet.offset = as_type<float2>(uint2(record.z, record.w));
     } else if (SCALE == SCALE_F16 || SCALE == SCALE_BF16) {
-        slot.scale = widen_two(SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, record.x);
-        slot.offset = widen_two(SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, record.y);
+        packet.scale = to_f32(SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, record.x);
+        packet.offset = to_f32(SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, record.y);
     } else if (SCALE == SCALE_E4M3) {
-        slot.scale = small_e4m3(bytes) * 256.0f;
+        packet.scale = small_e4m3(bytes) * 256.0f;
     } else if (SCALE == SCALE_E8M0) {
         float2 first = e8m0_scale_and_unit(bytes & 0xffU);
         float2 second = e8m0_scale_and_unit((bytes >> 16) & 0xffU);
-        slot.scale = float2(first.x, second.x);
-        slot.unit = float2(first.y, second.y);
+        packet.scale = float2(first.x, second.x);
+        packet.unit = float2(first.y, second.y);
     } else if (SCALE == SCALE_INT8) {
-        slot.scale = widen_two(TYPE_F16, outer.x) * small_integers(bytes ^ 0x00800080U, 0U, 128U);
+        packet.scale = to_f32(TYPE_F16, outer.x) * small_integers(bytes ^ 0x00800080U, 0U, 128U);
     } else {
         uint mask = SCALE == SCALE_UINT4 ? 0x000f000fU : 0x00ff00ffU;
         uint offsets = bytes >> (SCALE == SCALE_UINT4 ? 4U : 8U);
-        slot.scale = widen_two(TYPE_F16, outer.x) * small_integers(bytes & mask, 0U, 0U);
-        slot.offset = -widen_two(TYPE_F16, outer.y) * small_integers(offsets & mask, 0U, 0U);
+        packet.scale = to_f32(TYPE_F16, outer.x) * small_integers(bytes & mask, 0U, 0U);
+        packet.offset = -to_f32(TYPE_F16, outer.y) * small_integers(offsets & mask, 0U, 0U);
     }
 }
 
 // A run of a step, which must exist. The 32 slots of a step lie side by side, so the lanes of a
 // SIMD-group read consecutive memory, 16 bytes each at four bits.
-INLINE Slot load_slot(thread const Call &call, Pair pair, uint step_index, uint run) {
-    Slot slot;
-    slot.low = slot.high = uint4(0U);
-    slot.scale = float2(1.0f);
-    slot.offset = float2(0.0f);
-    slot.unit = float2(256.0f);
-    slot.column = step_index * STEP_COLUMNS + run * RUN_COLUMNS;
-    if (is_dense()) return slot;
+INLINE Packet load_packet(thread const Call &call, Pair pair, uint step_index, uint chunk) {
+    Packet packet;
+    packet.low = packet.high = uint4(0U);
+    packet.scale = float2(1.0f);
+    packet.offset = float2(0.0f);
+    packet.unit = float2(256.0f);
+    packet.column = step_index * STEP_COLUMNS + chunk * CHUNK_COLUMNS;
+    if (is_dense()) return packet;
 
-    uint place = pair.index * STEP_RUNS + run, low_words = first_plane_words(BITS);
+    uint place = pair.index * STEP_CHUNKS + chunk, low_words = first_plane_words(BITS);
     device const uchar *codes = pair.band + step_index * step_bytes(BITS);
-    slot.low = load_words(codes, low_words, place);
+    packet.low = load_words(codes, low_words, place);
     if (BITS > low_words)
-        slot.high = load_words(codes + step_bytes(low_words), BITS - low_words, place);
+        packet.high = load_words(codes + step_bytes(low_words), BITS - low_words, place);
 
     uint k = call.args->k, bytes = record_bytes(SCALE, HAS_OFFSET != 0);
     device const uchar *groups = pair.band + divide_up(k, STEP_COLUMNS) * step_bytes(BITS);
-    uint record = (GROUP == 0 ? 0U : slot.column / GROUP) * BAND_PAIRS + pair.index;
+    uint record = (GROUP == 0 ? 0U : packet.column / GROUP) * BAND_PAIRS + pair.index;
     uint4 outer = uint4(0U);
     if (SCALE >= SCALE_INT8)
         outer = load_words(groups + group_count(GROUP, k) * BAND_PAIRS * bytes,
                            outer_record_bytes(SCALE, HAS_OFFSET != 0) / 4U,
-                           slot.column / OUTER_COLUMNS * BAND_PAIRS + pair.index);
+                           packet.column / OUTER_COLUMNS * BAND_PAIRS + pair.index);
     uint4 words = load_words(groups, max(bytes / 4U, 1U), bytes < 4U ? record / 2U : record);
-    decode_scales(slot, words, outer, pair.index);
-    return slot;
+    decode_scales(packet, words, outer, pair.index);
+    return packet;
 }
 
 // Codes of one field are left where they lie in their bytes, which saves a shift.
@@ -130,13 +130,14 @@ INLINE uint quad_lift(uint quad_index) {
 }
 
 // Four codes of one row, a byte each, times 2^quad_lift().
-INLINE uint quad_codes(thread const Slot &slot, uint quad_index) {
-    if (BITS == 8U) return quad_index < 4U ? slot.low[quad_index % 4U] : slot.high[quad_index % 4U];
+INLINE uint quad_codes(thread const Packet &packet, uint quad_index) {
+    if (BITS == 8U)
+        return quad_index < 4U ? packet.low[quad_index % 4U] : packet.high[quad_index % 4U];
     uint low_bits = low_field_bits(BITS), high_bits = BITS - low_bits;
-    uint low = slot.low[quad_index * low_bits / 8U % 4U];
+    uint low = packet.low[quad_index * low_bits / 8U % 4U];
     uint low_mask = ((1U << low_bits) - 1U) * 0x01010101U;
     if (high_bits == 0) return low & (low_mask << quad_lift(quad_index));
-    uint high = slot.high[quad_index * high_bits / 8U % 4U], from = quad_index * high_bits % 8U;
+    uint high = packet.high[quad_index * high_bits / 8U % 4U], from = quad_index * high_bits % 8U;
     high = from >= low_bits ? high >> (from - low_bits) : high << (low_bits - from);
     uint high_mask = (((1U << high_bits) - 1U) << low_bits) * 0x01010101U;
     return ((low >> (quad_index * low_bits % 8U)) & low_mask) | (high & high_mask);
@@ -153,50 +154,53 @@ INLINE void fill_table(thread const Call &call) {
 }
 
 // Four columns of both rows of a pair.
-struct Fours {
+struct PairVec4 {
     float4 first, second;
 };
 
-INLINE Fours look_up(thread const Call &call, thread const Slot &slot, uint four) {
-    uint first = quad_codes(slot, 2U * four) >> quad_lift(2U * four);
-    uint second = quad_codes(slot, 2U * four + 1U) >> quad_lift(2U * four + 1U);
-    uchar4 entries = as_type<uchar4>(BITS == 4U ? slot.low[four] : first | (second << BITS));
+INLINE PairVec4 look_up(thread const Call &call, thread const Packet &packet, uint vec4_index) {
+    uint first = quad_codes(packet, 2U * vec4_index) >> quad_lift(2U * vec4_index);
+    uint second = quad_codes(packet, 2U * vec4_index + 1U) >> quad_lift(2U * vec4_index + 1U);
+    uchar4 entries =
+        as_type<uchar4>(BITS == 4U ? packet.low[vec4_index] : first | (second << BITS));
     float2 a = float2(call.table[entries.x]), b = float2(call.table[entries.z]);
     float2 c = float2(call.table[entries.y]), d = float2(call.table[entries.w]);
-    Fours values = {float4(a.x, b.x, c.x, d.x), float4(a.y, b.y, c.y, d.y)};
+    PairVec4 values = {float4(a.x, b.x, c.x, d.x), float4(a.y, b.y, c.y, d.y)};
     return values;
 }
 
-INLINE float4 quad_values(thread const Slot &slot, uint quad_index, float unit) {
-    uint codes = quad_codes(slot, quad_index), lift = quad_lift(quad_index);
+INLINE float4 quad_values(thread const Packet &packet, uint quad_index, float unit) {
+    uint codes = quad_codes(packet, quad_index), lift = quad_lift(quad_index);
     if (CODE == CODE_E4M3) return float4(small_e4m3(codes), small_e4m3(codes >> 8)) * unit;
     return float4(small_integers(codes, lift, ZERO), small_integers(codes >> 8, lift, ZERO));
 }
 
 // T(code) of a run's columns 4 * four and on.
-INLINE Fours code_values(thread const Call &call, Pair pair, thread const Slot &slot, uint four) {
-    if (CODE == CODE_TABLE) return look_up(call, slot, four);
-    Fours values;
+INLINE PairVec4 code_values(thread const Call &call, Pair pair, thread const Packet &packet,
+                            uint vec4_index) {
+    if (CODE == CODE_TABLE) return look_up(call, packet, vec4_index);
+    PairVec4 values;
     if (is_dense()) {
-        uint column = slot.column + 4U * four, k = call.args->k;
-        values.first = load_four(dense_type(), W_ALIGNED, pair.band, column, k);
-        values.second = load_four(dense_type(), W_ALIGNED, pair.second_row, column, k);
+        uint column = packet.column + 4U * vec4_index, k = call.args->k;
+        values.first = load_vec4(dense_type(), W_ALIGNED, pair.band, column, k);
+        values.second = load_vec4(dense_type(), W_ALIGNED, pair.second_row, column, k);
     } else {
-        values.first = quad_values(slot, 2U * four, slot.unit.x);
-        values.second = quad_values(slot, 2U * four + 1U, slot.unit.y);
+        values.first = quad_values(packet, 2U * vec4_index, packet.unit.x);
+        values.second = quad_values(packet, 2U * vec4_index + 1U, packet.unit.y);
     }
     return values;
 }
 
 // Their weights, without the factor.
-INLINE Fours weight_values(thread const Call &call, Pair pair, thread const Slot &slot, uint four) {
-    Fours values = code_values(call, pair, slot, four);
+INLINE PairVec4 dequant_f32(thread const Call &call, Pair pair, thread const Packet &packet,
+                            uint vec4_index) {
+    PairVec4 values = code_values(call, pair, packet, vec4_index);
     if (HAS_OFFSET != 0) {
-        values.first = fma(values.first, float4(slot.scale.x), float4(slot.offset.x));
-        values.second = fma(values.second, float4(slot.scale.y), float4(slot.offset.y));
+        values.first = fma(values.first, float4(packet.scale.x), float4(packet.offset.x));
+        values.second = fma(values.second, float4(packet.scale.y), float4(packet.offset.y));
     } else {
-        values.first *= slot.scale.x;
-        values.second *= slot.scale.y;
+        values.first *= packet.scale.x;
+        values.second *= packet.scale.y;
     }
     return values;
 }

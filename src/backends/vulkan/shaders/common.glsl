@@ -77,13 +77,13 @@ uvec3 workgroup() {
 
 uint type_shift(uint type) { return type == TYPE_F32 ? 2 : 1; }
 
-vec2 widen(uint type, uint halves) {
+vec2 to_f32(uint type, uint halves) {
     if (type == TYPE_F16) return unpackHalf2x16(halves);
     return uintBitsToFloat(uvec2(halves << 16, halves & 0xffff0000u));
 }
 
 // To the nearest even, by hand: packHalf2x16 may round toward zero.
-uint narrow(uint type, float value) {
+uint from_f32(uint type, float value) {
     uint bits = floatBitsToUint(value), size = bits & 0x7fffffffu;
     bool is_nan = size > 0x7f800000u;
     if (type == TYPE_BF16) return is_nan ? 0x7fc0u : (bits + 0x7fffu + (bits >> 16 & 1)) >> 16;
@@ -95,64 +95,66 @@ uint narrow(uint type, float value) {
 
 float load_float(uint type, Address row, uint column) {
     if (type == TYPE_F32) return uintBitsToFloat(Words(row).at[column]);
-    return widen(type, uint(Halves(row).at[column])).x;
+    return to_f32(type, uint(Halves(row).at[column])).x;
 }
 
 void store_float(uint type, Address row, uint column, float value) {
     if (type == TYPE_F32) OutWords(row).at[column] = floatBitsToUint(value);
-    else OutHalves(row).at[column] = uint16_t(narrow(type, value));
+    else OutHalves(row).at[column] = uint16_t(from_f32(type, value));
 }
 
 // Eight elements as they lie in memory. 16-bit ones fill `low` alone.
-struct Eight {
+struct Vec8 {
     uvec4 low, high;
 };
 
 // How far a lane's second eight of a step lies from its first, and an eight's second four likewise.
-const uint EIGHT_GAP = COLUMN_ORDER == ORDER_RUNS ? 8 : 32,
-           FOUR_GAP = COLUMN_ORDER == ORDER_FOURS ? 16 : 4;
+const uint VEC8_GAP = COLUMN_ORDER == ORDER_CHUNKS ? 8 : 32,
+           VEC4_GAP = COLUMN_ORDER == ORDER_VEC4 ? 16 : 4;
 
 // Where a lane's columns start, if its run is counted through the row.
-uint first_column(uint run) {
-    if (COLUMN_ORDER == ORDER_RUNS) return run * RUN_COLUMNS;
-    return run / STEP_RUNS * STEP_COLUMNS +
-           run % STEP_RUNS * (COLUMN_ORDER == ORDER_EIGHTS ? 8 : 4);
+uint first_column(uint chunk) {
+    if (COLUMN_ORDER == ORDER_CHUNKS) return chunk * CHUNK_COLUMNS;
+    return chunk / STEP_CHUNKS * STEP_COLUMNS +
+           chunk % STEP_CHUNKS * (COLUMN_ORDER == ORDER_VEC8 ? 8 : 4);
 }
 
 // From column `first + further`. An aligned row must hold them; any other gives zeros past its k.
-Eight load_eight(uint type, bool aligned, Address row, uint first, uint further) {
+Vec8 load_vec8(uint type, bool aligned, Address row, uint first, uint further) {
     if (aligned) {
         // A constant `further` goes into the load instruction.
         Address place = advance(row, first << type_shift(type));
         if (type == TYPE_F32)
-            return Eight(Words4(place).at[further / 4], Words4(place).at[(further + FOUR_GAP) / 4]);
-        return Eight(Words4(place).at[further / 8], uvec4(0));
+            return Vec8(Words4(place).at[further / 4], Words4(place).at[(further + VEC4_GAP) / 4]);
+        return Vec8(Words4(place).at[further / 8], uvec4(0));
     }
-    Eight eight = Eight(uvec4(0), uvec4(0));
+    Vec8 vec8 = Vec8(uvec4(0), uvec4(0));
     UNROLL for (uint i = 0; i < 8; i++) {
-        uint column = first + further + i / 4 * FOUR_GAP + i % 4,
+        uint column = first + further + i / 4 * VEC4_GAP + i % 4,
              inside = min(column, arguments.k - 1);
         uint bits = type == TYPE_F32 ? Words(row).at[inside] : uint(Halves(row).at[inside]);
         if (column != inside) bits = 0;
-        if (type != TYPE_F32) eight.low[i / 2] |= bits << (i % 2 * 16);
-        else if (i < 4) eight.low[i % 4] = bits;
-        else eight.high[i % 4] = bits;
+        if (type != TYPE_F32) vec8.low[i / 2] |= bits << (i % 2 * 16);
+        else if (i < 4) vec8.low[i % 4] = bits;
+        else vec8.high[i % 4] = bits;
     }
-    return eight;
+    return vec8;
 }
 
 // Its first or second four.
-vec4 four_of(uint type, Eight eight, uint which) {
-    if (type == TYPE_F32) return uintBitsToFloat(which == 0 ? eight.low : eight.high);
-    uvec2 halves = which == 0 ? eight.low.xy : eight.low.zw;
-    return vec4(widen(type, halves.x), widen(type, halves.y));
+vec4 vec4_of(uint type, Vec8 vec8, uint which) {
+    if (type == TYPE_F32) return uintBitsToFloat(which == 0 ? vec8.low : vec8.high);
+    uvec2 halves = which == 0 ? vec8.low.xy : vec8.low.zw;
+    return vec4(to_f32(type, halves.x), to_f32(type, halves.y));
 }
 
 // The largest magnitude, as bits. Unlike max() on floats, this lets a NaN win.
-uint peak_of(vec4 values) {
+uint amax_of(vec4 values) {
     uvec4 sizes = floatBitsToUint(values) & 0x7fffffffu;
     return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
 }
 
 // Exact for a power of two.
-float inverse_gain(float gain) { return uintBitsToFloat(0x7f000000u - floatBitsToUint(gain)); }
+float inverse_prescale(float prescale) {
+    return uintBitsToFloat(0x7f000000u - floatBitsToUint(prescale));
+}

@@ -1,84 +1,86 @@
 // The fragment kernel's main loop where each lane loads its own activations. It has no barrier,
 // which suits few tokens.
 //
-// Without X_AHEAD, a haul's loads all go out at its start and other subgroups hide the wait. With
+// Without PREFETCH, a haul's loads all go out at its start and other subgroups hide the wait. With
 // it, weights run a haul ahead and activations that many pieces, in a ring.
 
-const uint HAUL_PIECES = W_STEPS * PASS_PIECES, RING = X_AHEAD == 0 ? HAUL_PIECES : X_AHEAD;
-Eight pieces[RING * PIECE_EIGHTS];
+const uint K_TILE_X_FRAGS = K_TILE_STEPS * K_BLOCK_X_FRAGS,
+           RING = PREFETCH == 0 ? K_TILE_X_FRAGS : PREFETCH;
+Vec8 x_frags[RING * X_FRAG_VEC8S];
 
 // The one that this team takes next: in the same chain, or else the first of its next round.
-uint next_haul(uint haul) {
-    bool ends_chain = ROUNDS > 1 && haul + K_CHAINS >= hauls.y;
-    return existing_haul(ends_chain ? haul % K_CHAINS + K_TEAMS : haul + K_CHAINS);
+uint next_k_tile(uint k_tile) {
+    bool ends_partition = WARP_PARTITIONS > 1 && k_tile + K_PARTITIONS >= k_tiles.y;
+    return clamp_k_tile(ends_partition ? k_tile % K_PARTITIONS + WARPS_K : k_tile + K_PARTITIONS);
 }
 
 // Pieces past the haul's own are those of this team's next.
-void load_piece(uint haul, uint piece) {
-    uint pass = piece % HAUL_PIECES / PASS_PIECES, part = piece % PASS_PIECES / TOKEN_FRAGMENTS;
-    if (piece >= HAUL_PIECES) haul = next_haul(haul);
-    UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++) {
-        uint own = piece % TOKEN_FRAGMENTS * B_LINES + i / PART_EIGHTS;
-        pieces[piece % RING * PIECE_EIGHTS + i] =
-            load_activations(own, haul, pass, x_run, part * PART_EIGHTS + i % PART_EIGHTS);
+void load_x_frag(uint k_tile, uint x_frag) {
+    uint k_block = x_frag % K_TILE_X_FRAGS / K_BLOCK_X_FRAGS,
+         k_slice = x_frag % K_BLOCK_X_FRAGS / TOKEN_FRAGMENTS;
+    if (x_frag >= K_TILE_X_FRAGS) k_tile = next_k_tile(k_tile);
+    UNROLL for (uint i = 0; i < X_FRAG_VEC8S; i++) {
+        uint own = x_frag % TOKEN_FRAGMENTS * B_LINES + i / K_SLICE_VEC8S;
+        x_frags[x_frag % RING * X_FRAG_VEC8S + i] = load_activations(
+            own, k_tile, k_block, x_chunk, k_slice * K_SLICE_VEC8S + i % K_SLICE_VEC8S);
     }
 }
 
 // Not a function: with one, NVIDIA's compiler leaves the loop around it rolled.
-#define MULTIPLY_PIECES(haul, pass, part)                                                          \
+#define MULTIPLY_X_FRAGS(k_tile, k_block, k_slice)                                                 \
     UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {                                            \
-        uint piece = (pass * PARTS + part) * TOKEN_FRAGMENTS + t;                                  \
-        UNROLL for (uint i = 0; i < PIECE_EIGHTS; i++)                                             \
-            piece_halves[i] = narrow_eight(pieces[piece % RING * PIECE_EIGHTS + i],                \
-                                           t * B_LINES + i / PART_EIGHTS);                         \
-        if (X_AHEAD != 0) load_piece(haul, piece + X_AHEAD);                                       \
-        multiply_piece(t);                                                                         \
+        uint x_frag = (k_block * K_SLICES + k_slice) * TOKEN_FRAGMENTS + t;                        \
+        UNROLL for (uint i = 0; i < X_FRAG_VEC8S; i++)                                             \
+            x_frag_f16[i] = to_f16(x_frags[x_frag % RING * X_FRAG_VEC8S + i],                      \
+                                   t * B_LINES + i / K_SLICE_VEC8S);                               \
+        if (PREFETCH != 0) load_x_frag(k_tile, x_frag + PREFETCH);                                 \
+        multiply_x_frag(t);                                                                        \
     }
 
 #if FENCED
 // Where the sums leave few registers, the compiler sinks the loads that run ahead unless a fence
 // follows them. This is a variant because the other tiles lose a third to it even as dead code.
-void multiply_part(uint haul, uint pass, uint part) {
-    decode_part(pass, part);
-    if (X_AHEAD != 0 && part == PARTS - 1) {
-        load_slots(next_haul(haul), pass);
+void multiply_k_slice(uint k_tile, uint k_block, uint k_slice) {
+    decode_k_slice(k_block, k_slice);
+    if (PREFETCH != 0 && k_slice == K_SLICES - 1) {
+        load_packets(next_k_tile(k_tile), k_block);
         subgroupBarrier();
     }
-    MULTIPLY_PIECES(haul, pass, part)
+    MULTIPLY_X_FRAGS(k_tile, k_block, k_slice)
 }
 
 // Written out, since a loop around the fence would stay rolled.
-void multiply_pass(uint haul, uint pass) {
-    multiply_part(haul, pass, 0);
-    if (PARTS > 1) multiply_part(haul, pass, 1);
+void multiply_k_block(uint k_tile, uint k_block) {
+    multiply_k_slice(k_tile, k_block, 0);
+    if (K_SLICES > 1) multiply_k_slice(k_tile, k_block, 1);
 }
 #else
-void multiply_pass(uint haul, uint pass) {
-    UNROLL for (uint part = 0; part < PARTS; part++) {
-        decode_part(pass, part);
-        if (X_AHEAD != 0 && part == PARTS - 1) load_slots(next_haul(haul), pass);
-        MULTIPLY_PIECES(haul, pass, part)
+void multiply_k_block(uint k_tile, uint k_block) {
+    UNROLL for (uint k_slice = 0; k_slice < K_SLICES; k_slice++) {
+        decode_k_slice(k_block, k_slice);
+        if (PREFETCH != 0 && k_slice == K_SLICES - 1) load_packets(next_k_tile(k_tile), k_block);
+        MULTIPLY_X_FRAGS(k_tile, k_block, k_slice)
     }
 }
 #endif
 
-void load_haul(uint haul) {
-    EACH_STEP(load_slots, haul)
-    UNROLL for (uint piece = 0; piece < RING; piece++) load_piece(haul, piece);
+void load_k_tile(uint k_tile) {
+    UNROLL_K_TILE(load_packets, k_tile)
+    UNROLL for (uint x_frag = 0; x_frag < RING; x_frag++) load_x_frag(k_tile, x_frag);
 }
 
-void start_hauls() {
-    if (X_AHEAD != 0) load_haul(existing_haul(hauls.x + k_team));
+void prologue() {
+    if (PREFETCH != 0) load_k_tile(clamp_k_tile(k_tiles.x + warp_k));
     // Without a fence here, NVIDIA's compiler merges these loads with those that run ahead, and
     // puts them all at the top of the loop.
     subgroupBarrier();
     fill_code_table(false);
 }
 
-void multiply_hauls(uint first) {
+void main_loop(uint first) {
     // With one exit at the top, the compiler cannot sink the loads that run ahead below it.
-    [[dont_unroll]] for (uint haul = first; haul < hauls.y; haul += K_CHAINS) {
-        if (X_AHEAD == 0) load_haul(haul);
-        EACH_STEP(multiply_pass, haul)
+    [[dont_unroll]] for (uint k_tile = first; k_tile < k_tiles.y; k_tile += K_PARTITIONS) {
+        if (PREFETCH == 0) load_k_tile(k_tile);
+        UNROLL_K_TILE(multiply_k_block, k_tile)
     }
 }

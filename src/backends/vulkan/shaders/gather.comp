@@ -4,34 +4,34 @@
 
 #include "common.glsl"
 #include "weights.glsl"
-#include "output.glsl"
+#include "epilogue.glsl"
 
 void main() {
     fill_code_table(false);
-    uint run = workgroup().y * THREADS + gl_LocalInvocationIndex;
+    uint chunk = workgroup().y * THREADS + gl_LocalInvocationIndex;
     uint id = Words(advance(arguments.ids, workgroup().x, arguments.ids_stride, 2)).at[0];
     uint matrix = id / arguments.gather_rows,
          row = id % arguments.gather_rows - arguments.gather_first_row;
     bool names_a_row = int(id) >= 0 && matrix < arguments.matrices;
-    if (run >= run_count() || (names_a_row && row >= arguments.m)) return;
+    if (chunk >= chunk_count() || (names_a_row && row >= arguments.m)) return;
     if (!names_a_row) matrix = row = 0;
 
     uint pair = row / BAND_ROWS * BAND_PAIRS + row % BAND_PAIRS;
     bool is_second = row % BAND_ROWS >= BAND_PAIRS;
-    Slot slot = load_slot(find_pair(find_matrix(matrix), pair, 0), run);
-    Scales scales = slot_scales(slot, pair % BAND_PAIRS);
+    Packet packet = load_packet(find_pair(find_matrix(matrix), pair, 0), chunk);
+    Scales scales = packet_scales(packet, pair % BAND_PAIRS);
     precise float scale = (is_second ? scales.scale.y : scales.scale.x) * matrix_factor(matrix);
     precise float offset = (is_second ? scales.offset.y : scales.offset.x) * matrix_factor(matrix);
     Address y = find_y(Token(workgroup().x, 0));
-    UNROLL for (uint four = 0; four < 4; four++) {
-        mat2x4 both = code_values(slot, four);
+    UNROLL for (uint vec4_index = 0; vec4_index < 4; vec4_index++) {
+        mat2x4 both = code_values(packet, vec4_index);
         // The steps of pm_strip_values(), none fused.
         precise vec4 values = is_second ? both[1] : both[0];
         if (LIFTS_SCALES) values *= is_second ? scales.code_unit.y : scales.code_unit.x;
         if (!DENSE || FACTOR_STRIDE != 0) values *= scale;
         if (HAS_OFFSET != 0) values += offset;
         UNROLL for (uint i = 0; i < 4; i++) {
-            uint column = run * RUN_COLUMNS + 4 * four + i;
+            uint column = chunk * CHUNK_COLUMNS + 4 * vec4_index + i;
             if (column < arguments.k) store_float(Y_TYPE, y, column, names_a_row ? values[i] : 0);
         }
     }

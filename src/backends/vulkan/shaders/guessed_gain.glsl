@@ -6,44 +6,45 @@
 
 const uint SUITED_WORDS = (TILE_TOKENS + 31) / 32;
 shared uint suited_tokens[SUITED_WORDS]; // a bit for each that has a large enough element
-shared uint overflowed, true_peak;
+shared uint overflowed, true_amax;
 
-float x_gains[OWN_TOKENS];
+float x_prescales[OWN_TOKENS];
 uint x_bits[OWN_TOKENS]; // every bit that a narrowed activation has had
 
 // A workgroup has at least a thread for each token.
-void guess_gains() {
+void guess_prescales() {
     UNROLL for (uint t = 0; t < OWN_TOKENS; t++) {
-        x_gains[t] = USUAL_GAIN;
+        x_prescales[t] = USUAL_PRESCALE;
         x_bits[t] = 0;
     }
-    if (gl_LocalInvocationIndex < TILE_TOKENS) token_gains[gl_LocalInvocationIndex] = USUAL_GAIN;
+    if (gl_LocalInvocationIndex < TILE_TOKENS)
+        token_prescales[gl_LocalInvocationIndex] = USUAL_PRESCALE;
     if (gl_LocalInvocationIndex < SUITED_WORDS) suited_tokens[gl_LocalInvocationIndex] = 0;
     if (gl_LocalInvocationIndex == 0) overflowed = 0;
     barrier();
 }
 
-uvec4 narrow_eight(Eight eight, uint own) {
-    if (!NARROWS) return eight.low;
-    uvec4 halves = narrow_eight(eight, x_gains[own]);
+uvec4 to_f16(Vec8 vec8, uint own) {
+    if (!CONVERTS_X) return vec8.low;
+    uvec4 halves = to_f16(vec8, x_prescales[own]);
     x_bits[own] |= halves.x | halves.y | halves.z | halves.w;
     return halves;
 }
 
 // The workgroup finds a token's true peak, and returns whether its gain had to change.
-bool correct_gain(uint token) {
+bool correct_prescale(uint token) {
     barrier();
-    if (gl_LocalInvocationIndex == 0) true_peak = 0;
+    if (gl_LocalInvocationIndex == 0) true_amax = 0;
     barrier();
     Address row = find_x(tile_token(token));
-    float peak = 0;
+    float amax = 0;
     for (uint column = gl_LocalInvocationIndex; column < arguments.k; column += THREADS)
-        peak = max(peak, abs(load_float(X_TYPE, row, column)));
-    shared_max(true_peak, floatBitsToUint(peak));
+        amax = max(amax, abs(load_float(X_TYPE, row, column)));
+    shared_max(true_amax, floatBitsToUint(amax));
     barrier();
-    float gain = token_gain_for(uintBitsToFloat(true_peak));
-    if (gl_LocalInvocationIndex == 0) token_gains[token] = gain;
-    return gain != USUAL_GAIN;
+    float prescale = token_prescale_for(uintBitsToFloat(true_amax));
+    if (gl_LocalInvocationIndex == 0) token_prescales[token] = prescale;
+    return prescale != USUAL_PRESCALE;
 }
 
 // An activation that overflowed has spoilt every sum of its token, so one row fragment shows it.
@@ -83,9 +84,9 @@ bool guess_held() {
     bool changed = false;
     [[dont_unroll]] for (uint token = 0; token < tile_token_count; token++) {
         if ((doubtful_tokens(token / 32) >> token % 32 & 1) != 0)
-            changed = correct_gain(token) || changed;
+            changed = correct_prescale(token) || changed;
     }
     barrier();
-    UNROLL for (uint t = 0; t < OWN_TOKENS; t++) x_gains[t] = token_gains[own_token(t)];
+    UNROLL for (uint t = 0; t < OWN_TOKENS; t++) x_prescales[t] = token_prescales[own_token(t)];
     return !changed;
 }

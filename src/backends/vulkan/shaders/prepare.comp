@@ -8,90 +8,96 @@
 #extension GL_KHR_shader_subgroup_arithmetic : require
 
 #include "common.glsl"
-#include "output.glsl"
+#include "epilogue.glsl"
 #include "rounding.glsl"
-#include "token_gain.glsl"
+#include "token_prescale.glsl"
 
-// Each thread keeps its first X_AHEAD eights in registers between the two sweeps. With WHOLE_STEPS
+#define HELD_VEC8S PREFETCH
+
+// Each thread keeps its first HELD_VEC8S eights in registers between the two sweeps. With WHOLE_STEPS
 // those are all, and k needs no padding.
-Eight held[X_AHEAD];
-shared uint subgroup_peaks[THREADS / STEP_RUNS];
+Vec8 held[HELD_VEC8S];
+shared uint subgroup_amaxes[THREADS / STEP_CHUNKS];
 
 // As bits, since NVIDIA reduces integers in one instruction.
-float workgroup_peak(float own) {
-    uint peak = subgroupMax(floatBitsToUint(own));
-    if (gl_SubgroupInvocationID == 0) subgroup_peaks[gl_SubgroupID] = peak;
+float workgroup_amax(float own) {
+    uint amax = subgroupMax(floatBitsToUint(own));
+    if (gl_SubgroupInvocationID == 0) subgroup_amaxes[gl_SubgroupID] = amax;
     barrier();
     for (uint i = gl_SubgroupInvocationID; i < gl_NumSubgroups; i += gl_SubgroupSize)
-        peak = max(peak, subgroup_peaks[i]);
-    return uintBitsToFloat(subgroupMax(peak));
+        amax = max(amax, subgroup_amaxes[i]);
+    return uintBitsToFloat(subgroupMax(amax));
 }
 
 // Eights are numbered as they lie in x. Each is the first or second half of one lane's run.
-uint half_of(uint eight) { return (COLUMN_ORDER == ORDER_RUNS ? eight : eight / STEP_RUNS) % 2; }
-uint lane_of(uint eight) { return (COLUMN_ORDER == ORDER_RUNS ? eight / 2 : eight) % STEP_RUNS; }
+uint half_of(uint index) {
+    return (COLUMN_ORDER == ORDER_CHUNKS ? index : index / STEP_CHUNKS) % 2;
+}
+uint lane_of(uint index) {
+    return (COLUMN_ORDER == ORDER_CHUNKS ? index / 2 : index) % STEP_CHUNKS;
+}
 
 // Where it goes among a token's quads.
-uint place_of(uint eight) {
-    return eight / 8 * PREPARED_STEP_QUADS + half_of(eight) * TILE_TOKENS * STEP_RUNS +
-           lane_of(eight);
+uint place_of(uint index) {
+    return index / 8 * PREPARED_STEP_VEC8S + half_of(index) * TILE_TOKENS * STEP_CHUNKS +
+           lane_of(index);
 }
 
-Eight load_place(Address row, uint eight, bool inside) {
-    uint run = eight / 8 * STEP_RUNS + lane_of(eight);
-    return load_x(row, first_column(run) + half_of(eight) * EIGHT_GAP, 0, inside);
+Vec8 load_place(Address row, uint index, bool inside) {
+    uint chunk = index / 8 * STEP_CHUNKS + lane_of(index);
+    return load_x(row, first_column(chunk) + half_of(index) * VEC8_GAP, 0, inside);
 }
 
-uint eight_count() { return prepared_steps(arguments.k) * (STEP_COLUMNS / 8); }
+uint vec8_count() { return prepared_steps(arguments.k) * (STEP_COLUMNS / 8); }
 
 // The thread's first eight that it does not hold.
 uint first_unheld() {
-    return WHOLE_STEPS != 0 ? eight_count() : gl_LocalInvocationIndex + X_AHEAD * THREADS;
+    return WHOLE_STEPS != 0 ? vec8_count() : gl_LocalInvocationIndex + HELD_VEC8S * THREADS;
 }
 
-void store_token(Address row, float gain, uint place, uint batch) {
+void store_token(Address row, float prescale, uint place, uint batch) {
     uint thread = gl_LocalInvocationIndex, token = place % TILE_TOKENS;
     Address block = find_y(Token(place / TILE_TOKENS, batch));
-    OutWords4 quads = OutWords4(advance(block, 16 * (token * STEP_RUNS + place_of(thread))));
-    UNROLL for (uint i = 0; i < X_AHEAD; i++) {
-        if (thread + i * THREADS < eight_count())
-            quads.at[place_of(i * THREADS)] = narrow_eight(held[i], gain);
+    OutWords4 vec8s = OutWords4(advance(block, 16 * (token * STEP_CHUNKS + place_of(thread))));
+    UNROLL for (uint i = 0; i < HELD_VEC8S; i++) {
+        if (thread + i * THREADS < vec8_count())
+            vec8s.at[place_of(i * THREADS)] = to_f16(held[i], prescale);
     }
-    for (uint i = first_unheld(); i < eight_count(); i += THREADS)
-        quads.at[place_of(i - thread)] = narrow_eight(load_place(row, i, false), gain);
-    uint first_gain = prepared_steps(arguments.k) * PREPARED_STEP_QUADS * 4;
-    if (thread == 0) store_float(TYPE_F32, block, first_gain + token, gain);
+    for (uint i = first_unheld(); i < vec8_count(); i += THREADS)
+        vec8s.at[place_of(i - thread)] = to_f16(load_place(row, i, false), prescale);
+    uint first_prescale = prepared_steps(arguments.k) * PREPARED_STEP_VEC8S * 4;
+    if (thread == 0) store_float(TYPE_F32, block, first_prescale + token, prescale);
 }
 
 // With ROUNDING, x is f32 and all of it is held.
 void round_held() {
-    Grid grid = given_grid();
+    QParams qparams = static_qparams();
     if (ROUNDING == ROUNDING_PER_TOKEN) {
         clear_range();
         vec2 range = vec2(0);
-        UNROLL for (uint i = 0; i < X_AHEAD; i++) range = extend_range(range, held[i]);
-        grid = token_grid(range);
+        UNROLL for (uint i = 0; i < HELD_VEC8S; i++) range = extend_range(range, held[i]);
+        qparams = token_qparams(range);
     }
-    UNROLL for (uint i = 0; i < X_AHEAD; i++) held[i] = round_to_grid(held[i], grid);
+    UNROLL for (uint i = 0; i < HELD_VEC8S; i++) held[i] = fake_quantize(held[i], qparams);
 }
 
 void main() {
     Address row = find_x(Token(workgroup().x, workgroup().y));
-    UNROLL for (uint i = 0; i < X_AHEAD; i++)
-        held[i] = load_place(row, min(gl_LocalInvocationIndex + i * THREADS, eight_count() - 1),
+    UNROLL for (uint i = 0; i < HELD_VEC8S; i++)
+        held[i] = load_place(row, min(gl_LocalInvocationIndex + i * THREADS, vec8_count() - 1),
                              WHOLE_STEPS != 0);
     if (ROUNDING != 0) round_held();
     uint slot = workgroup().x * arguments.batch + workgroup().y;
     uint place = EXPERTS == EXPERTS_BY_LIST ? Words(arguments.ids).at[slot] : workgroup().x;
-    float gain = 1;
+    float prescale = 1;
     if (X_TYPE != TYPE_F16) {
-        float peak = 0;
-        for (uint i = first_unheld(); i < eight_count(); i += THREADS)
-            peak = max(peak, peak_of(load_place(row, i, false)));
-        UNROLL for (uint i = 0; i < X_AHEAD; i++) peak = max(peak, peak_of(held[i]));
-        gain = token_gain_for(workgroup_peak(peak));
+        float amax = 0;
+        for (uint i = first_unheld(); i < vec8_count(); i += THREADS)
+            amax = max(amax, amax_of(load_place(row, i, false)));
+        UNROLL for (uint i = 0; i < HELD_VEC8S; i++) amax = max(amax, amax_of(held[i]));
+        prescale = token_prescale_for(workgroup_amax(amax));
     }
-    store_token(row, gain, place, workgroup().y);
+    store_token(row, prescale, place, workgroup().y);
     for (uint i = 1; EXPERTS == EXPERTS_BY_LIST && i < arguments.repeat; i++)
-        store_token(row, gain, Words(arguments.ids).at[slot + i], 0);
+        store_token(row, prescale, Words(arguments.ids).at[slot + i], 0);
 }

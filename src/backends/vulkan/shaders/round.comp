@@ -3,12 +3,12 @@
 #extension GL_GOOGLE_include_directive : require
 
 #include "common.glsl"
-#include "output.glsl"
+#include "epilogue.glsl"
 #include "rounding.glsl"
 
 // Loads in flight: one token is nothing but the wait for them.
-const uint FOURS = 4, AT_ONCE = 4 * FOURS;
-vec4 values[FOURS];
+const uint VEC4S = 4, AT_ONCE = 4 * VEC4S;
+vec4 values[VEC4S];
 
 // Past the row's end they repeat its last element.
 void load_values(Address x, uint first) {
@@ -17,21 +17,21 @@ void load_values(Address x, uint first) {
 }
 
 // Backwards, so that the thread's first values are left loaded.
-Grid find_grid(Address x) {
+QParams find_qparams(Address x) {
     clear_range();
     vec2 range = vec2(0);
-    for (uint part = divide_up(arguments.k, AT_ONCE * THREADS); part > 0; part--) {
-        load_values(x, (part - 1) * AT_ONCE * THREADS + gl_LocalInvocationIndex);
-        UNROLL for (uint i = 0; i < FOURS; i++) range = extend_range(range, values[i]);
+    for (uint block = divide_up(arguments.k, AT_ONCE * THREADS); block > 0; block--) {
+        load_values(x, (block - 1) * AT_ONCE * THREADS + gl_LocalInvocationIndex);
+        UNROLL for (uint i = 0; i < VEC4S; i++) range = extend_range(range, values[i]);
     }
-    return token_grid(range);
+    return token_qparams(range);
 }
 
 void round_row(Address x, Address y) {
-    Grid grid = ROUNDING == ROUNDING_PER_TOKEN ? find_grid(x) : given_grid();
+    QParams qparams = ROUNDING == ROUNDING_PER_TOKEN ? find_qparams(x) : static_qparams();
     for (uint first = gl_LocalInvocationIndex; first < arguments.k; first += AT_ONCE * THREADS) {
         if (ROUNDING != ROUNDING_PER_TOKEN || first >= THREADS) load_values(x, first);
-        UNROLL for (uint i = 0; i < FOURS; i++) values[i] = round_to_grid(values[i], grid);
+        UNROLL for (uint i = 0; i < VEC4S; i++) values[i] = fake_quantize(values[i], qparams);
         UNROLL for (uint i = 0; i < AT_ONCE; i++) {
             if (first + i * THREADS < arguments.k)
                 store_float(TYPE_F32, y, first + i * THREADS, values[i / 4][i % 4]);

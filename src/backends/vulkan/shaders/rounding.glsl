@@ -1,6 +1,6 @@
 // Rounding x to ExecuTorch's grid of int8 values, as ROUNDING says.
 
-struct Grid {
+struct QParams {
     float scale, inverse, zero_point;
 };
 
@@ -13,15 +13,17 @@ float divide(float a, float b) {
     return isnan(better) ? quotient : better;
 }
 
-Grid grid_of(float scale, float zero_point) { return Grid(scale, divide(1, scale), zero_point); }
+QParams make_qparams(float scale, float zero_point) {
+    return QParams(scale, divide(1, scale), zero_point);
+}
 
-Grid given_grid() {
+QParams static_qparams() {
 #if WIDE_ADDRESSES
-    uvec2 words = unpackUint2x32(arguments.rounding_grid);
+    uvec2 words = unpackUint2x32(arguments.rounding_qparams);
 #else
-    uvec2 words = arguments.rounding_grid;
+    uvec2 words = arguments.rounding_qparams;
 #endif
-    return grid_of(uintBitsToFloat(words.x), int(words.y));
+    return make_qparams(uintBitsToFloat(words.x), int(words.y));
 }
 
 // The least and the greatest value so far, from zeros on. A NaN is passed over.
@@ -32,14 +34,14 @@ vec2 extend_range(vec2 range, vec4 values) {
     return range;
 }
 
-// The workgroup calls this before token_grid().
+// The workgroup calls this before token_qparams().
 void clear_range() {
     if (gl_LocalInvocationIndex == 0) lowest_size = highest_size = 0;
     barrier();
 }
 
 // 255 steps over the ranges of all threads.
-Grid token_grid(vec2 range) {
+QParams token_qparams(vec2 range) {
     const float DEGENERATE_SCALE = 0.1, SMALLEST_SCALE = 6.1e-5, SMALLEST_NORMAL = 1.17549435e-38;
     shared_max(lowest_size, floatBitsToUint(abs(range.x)));
     shared_max(highest_size, floatBitsToUint(range.y));
@@ -51,21 +53,21 @@ Grid token_grid(vec2 range) {
         low *= divide(SMALLEST_SCALE, scale);
         scale = SMALLEST_SCALE;
     }
-    return grid_of(scale, roundEven(clamp(-128 - divide(low, scale), -128, 127)));
+    return make_qparams(scale, roundEven(clamp(-128 - divide(low, scale), -128, 127)));
 }
 
-vec4 round_to_grid(vec4 values, Grid grid) {
-    precise vec4 codes = clamp(roundEven(values * grid.inverse) + grid.zero_point, -128, 127);
-    precise vec4 rounded = grid.scale * (codes - grid.zero_point);
+vec4 fake_quantize(vec4 values, QParams qparams) {
+    precise vec4 codes = clamp(roundEven(values * qparams.inverse) + qparams.zero_point, -128, 127);
+    precise vec4 rounded = qparams.scale * (codes - qparams.zero_point);
     return mix(rounded, values, isnan(values));
 }
 
 // Of f32 elements.
-vec2 extend_range(vec2 range, Eight eight) {
-    return extend_range(extend_range(range, uintBitsToFloat(eight.low)), uintBitsToFloat(eight.high));
+vec2 extend_range(vec2 range, Vec8 vec8) {
+    return extend_range(extend_range(range, uintBitsToFloat(vec8.low)), uintBitsToFloat(vec8.high));
 }
 
-Eight round_to_grid(Eight eight, Grid grid) {
-    return Eight(floatBitsToUint(round_to_grid(uintBitsToFloat(eight.low), grid)),
-                 floatBitsToUint(round_to_grid(uintBitsToFloat(eight.high), grid)));
+Vec8 fake_quantize(Vec8 vec8, QParams qparams) {
+    return Vec8(floatBitsToUint(fake_quantize(uintBitsToFloat(vec8.low), qparams)),
+                floatBitsToUint(fake_quantize(uintBitsToFloat(vec8.high), qparams)));
 }

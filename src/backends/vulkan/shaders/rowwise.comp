@@ -8,8 +8,8 @@
 
 #include "common.glsl"
 #include "weights.glsl"
-#include "output.glsl"
-#include "share.glsl"
+#include "epilogue.glsl"
+#include "scheduler.glsl"
 
 const uint OUTPUTS = TILE_ROWS * TILE_TOKENS;
 shared float subgroup_sums[ROWWISE_PARTIAL_WORDS];
@@ -18,20 +18,20 @@ Address w_rows[TILE_ROWS], x_rows[TILE_TOKENS];
 float sums[OUTPUTS];
 
 // `count` eights, a workgroup's width apart.
-void multiply_eights(uint column, uint count) {
-    Eight w[4 * TILE_ROWS], x[4 * TILE_TOKENS];
+void multiply_vec8s(uint column, uint count) {
+    Vec8 w[4 * TILE_ROWS], x[4 * TILE_TOKENS];
     UNROLL for (uint i = 0; i < count; i++) {
         UNROLL for (uint r = 0; r < TILE_ROWS; r++)
             w[4 * r + i] =
-                load_eight(DENSE_TYPE, W_ALIGNED != 0, w_rows[r], column, 8 * THREADS * i);
+                load_vec8(DENSE_TYPE, W_ALIGNED != 0, w_rows[r], column, 8 * THREADS * i);
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++)
             x[4 * t + i] = load_x(x_rows[t], column, 8 * THREADS * i, true);
     }
     UNROLL for (uint i = 0; i < count; i++) {
         UNROLL for (uint o = 0; o < OUTPUTS; o++) {
-            Eight row = w[o % TILE_ROWS * 4 + i], token = x[o / TILE_ROWS * 4 + i];
-            sums[o] += dot(four_of(DENSE_TYPE, row, 0), four_of(X_TYPE, token, 0)) +
-                       dot(four_of(DENSE_TYPE, row, 1), four_of(X_TYPE, token, 1));
+            Vec8 row = w[o % TILE_ROWS * 4 + i], token = x[o / TILE_ROWS * 4 + i];
+            sums[o] += dot(vec4_of(DENSE_TYPE, row, 0), vec4_of(X_TYPE, token, 0)) +
+                       dot(vec4_of(DENSE_TYPE, row, 1), vec4_of(X_TYPE, token, 1));
         }
     }
 }
@@ -42,11 +42,11 @@ void multiply_tile() {
     UNROLL for (uint t = 0; t < TILE_TOKENS; t++) x_rows[t] = find_x(tile_token(t));
     UNROLL for (uint o = 0; o < OUTPUTS; o++) sums[o] = 0;
     uint column = 8 * gl_LocalInvocationIndex;
-    [[dont_unroll]] for (; column + 8 * THREADS * (W_STEPS - 1) < arguments.k;
-                          column += 8 * THREADS * W_STEPS)
-        multiply_eights(column, W_STEPS);
-    [[dont_unroll]] for (; W_STEPS > 1 && column < arguments.k; column += 8 * THREADS)
-        multiply_eights(column, 1);
+    [[dont_unroll]] for (; column + 8 * THREADS * (K_TILE_STEPS - 1) < arguments.k;
+                          column += 8 * THREADS * K_TILE_STEPS)
+        multiply_vec8s(column, K_TILE_STEPS);
+    [[dont_unroll]] for (; K_TILE_STEPS > 1 && column < arguments.k; column += 8 * THREADS)
+        multiply_vec8s(column, 1);
 
     UNROLL for (uint o = 0; o < OUTPUTS; o++) {
         float sum = subgroupAdd(sums[o]);

@@ -1,7 +1,7 @@
 // The kernel for few tokens: it reads each weight once, for all of the tile's tokens.
 //
 // A team of 32 threads takes one step of LANE_PAIRS bands at a time, a slot of each band for each
-// thread, so its loads are contiguous whatever the subgroup size. K_TEAMS teams take turns at
+// thread, so its loads are contiguous whatever the subgroup size. WARPS_K teams take turns at
 // hauls. With INTEGER_DOT each team rounds its part of x itself, which saves a dispatch. It rounds to
 // 16 bits and multiplies the high and the low bytes in turn. That leaves an outlier's neighbours
 // enough bits, and here it costs less than a branch for the runs that have one.
@@ -15,48 +15,50 @@
 
 #include "common.glsl"
 #include "weights.glsl"
-#include "output.glsl"
-#include "share.glsl"
+#include "epilogue.glsl"
+#include "scheduler.glsl"
 
 #if SUBGROUPS
 // Subgroups are full and hold at least four lanes, so the runs of a step meet in one.
 #define thread_index (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
-const uint PARTS = 1, TOKENS_AT_ONCE = TILE_TOKENS;
+const uint WARP_PARTIALS = 1, TOKENS_AT_ONCE = TILE_TOKENS;
 #else
 #define thread_index gl_LocalInvocationIndex
-const uint PARTS = STEP_RUNS, TOKENS_AT_ONCE = 1;
+const uint WARP_PARTIALS = STEP_CHUNKS, TOKENS_AT_ONCE = 1;
 #endif
 
-shared float partial_sums[VECTOR_PARTIAL_WORDS(PARTS, TOKENS_AT_ONCE)];
+shared float partial_sums[VECTOR_PARTIAL_WORDS(WARP_PARTIALS, TOKENS_AT_ONCE)];
 
-uint k_team, first_pair, run_in_step;
+uint warp_k, first_pair, chunk_in_step;
 Pair pairs[LANE_PAIRS];
-Slot slots[W_STEPS * LANE_PAIRS];
+Packet packets[K_TILE_STEPS * LANE_PAIRS];
 vec2 sums[LANE_PAIRS * TILE_TOKENS];
 
 // A haul's steps use the first one's outer scales. To copy them here would be to wait for them.
-void load_haul(uint haul) {
-    UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++)
-        slots[i] = load_slot(pairs[i % LANE_PAIRS], haul * W_STEPS, i / LANE_PAIRS, run_in_step);
+void load_k_tile(uint k_tile) {
+    UNROLL for (uint i = 0; i < K_TILE_STEPS * LANE_PAIRS; i++)
+        packets[i] = load_packet(pairs[i % LANE_PAIRS], k_tile * K_TILE_STEPS, i / LANE_PAIRS,
+                                 chunk_in_step);
 }
 
 #if INTEGER_DOT
-#include "bytes.glsl"
+#include "quantize_x.glsl"
 #include "rounding.glsl"
 
-// In a round, a team stages ROUND_RUNS runs of each token for its next hauls, a run in each thread.
-const uint STAGED_AT_ONCE = STEP_SLOTS / ROUND_RUNS; // tokens
-const uint ROUND_HAULS = ROUND_RUNS / STEP_RUNS / W_STEPS;
-shared ivec4 staged_highs[VECTOR_STAGED_RUNS], staged_lows[VECTOR_STAGED_RUNS];
-shared uvec2 staged_blocks[VECTOR_STAGED_RUNS]; // the scale, and the sum of the rounded elements
+// In a round, a team stages STAGE_CHUNKS runs of each token for its next hauls, a run in each thread.
+const uint STAGED_AT_ONCE = WARP_THREADS / STAGE_CHUNKS; // tokens
+const uint STAGE_K_TILES = STAGE_CHUNKS / STEP_CHUNKS / K_TILE_STEPS;
+shared ivec4 staged_highs[VECTOR_STAGED_CHUNKS], staged_lows[VECTOR_STAGED_CHUNKS];
+shared uvec2 staged_blocks[VECTOR_STAGED_CHUNKS]; // the scale, and the sum of the rounded elements
 
-Slot current_slots[W_STEPS * LANE_PAIRS]; // with X_AHEAD, `slots` are meanwhile being loaded
+Packet
+    current_packets[K_TILE_STEPS * LANE_PAIRS]; // with PREFETCH, `slots` are meanwhile being loaded
 
 // A barrier for the whole workgroup would let the memory run dry while its last team waits for
 // loads.
-void team_barrier() {
+void warp_barrier() {
 #if SUBGROUPS
-    if (TEAMS_ARE_WHOLE != 0) subgroupBarrier();
+    if (WARP_IN_SUBGROUP != 0) subgroupBarrier();
     else
 #endif
         barrier();
@@ -64,80 +66,81 @@ void team_barrier() {
 
 // Without a fence, NVIDIA's compiler moves loads down to their first use.
 void hold_loads() {
-    if (TEAMS_ARE_WHOLE != 0) team_barrier();
+    if (WARP_IN_SUBGROUP != 0) warp_barrier();
 }
 
-struct Run {
-    Eight halves[2];
+struct Chunk {
+    Vec8 vec8s[2];
 };
 
-Run load_run(uint token, uint first_haul) {
-    const uint HAUL_RUNS = W_STEPS * STEP_RUNS;
+Chunk load_chunk(uint token, uint first_k_tile) {
+    const uint K_TILE_CHUNKS = K_TILE_STEPS * STEP_CHUNKS;
     Address row = find_x(tile_token(token));
-    uint lane = thread_index % ROUND_RUNS;
-    uint run = (first_haul + lane / HAUL_RUNS * K_TEAMS) * HAUL_RUNS + lane % HAUL_RUNS;
-    if (WHOLE_STEPS != 0) run = min(run, run_count() - 1);
-    return Run(Eight[2](load_x(row, first_column(run), 0, WHOLE_STEPS != 0),
-                        load_x(row, first_column(run), EIGHT_GAP, WHOLE_STEPS != 0)));
+    uint lane = thread_index % STAGE_CHUNKS;
+    uint chunk =
+        (first_k_tile + lane / K_TILE_CHUNKS * WARPS_K) * K_TILE_CHUNKS + lane % K_TILE_CHUNKS;
+    if (WHOLE_STEPS != 0) chunk = min(chunk, chunk_count() - 1);
+    return Chunk(Vec8[2](load_x(row, first_column(chunk), 0, WHOLE_STEPS != 0),
+                         load_x(row, first_column(chunk), VEC8_GAP, WHOLE_STEPS != 0)));
 }
 
 // With ROUNDING, the tile has one token, of aligned f32 elements.
-Grid grid;
+QParams qparams;
 
 // Of this thread's share of what the first round does not load anyway.
 vec2 find_later_range() {
     const uint AT_ONCE = 4; // loads in flight
-    const uint HELD_FOURS = K_GROUPS == 1 ? K_TEAMS * ROUND_RUNS * RUN_COLUMNS / 4 : 0;
+    const uint HELD_VEC4S = SPLIT_K == 1 ? WARPS_K * STAGE_CHUNKS * CHUNK_COLUMNS / 4 : 0;
     Words4 x = Words4(find_x(tile_token(0)));
-    uint fours = arguments.k / 4;
+    uint vec4s = arguments.k / 4;
     vec2 range = vec2(0);
-    for (uint first = HELD_FOURS + gl_LocalInvocationIndex; first < fours;
+    for (uint first = HELD_VEC4S + gl_LocalInvocationIndex; first < vec4s;
          first += AT_ONCE * THREADS) {
         UNROLL for (uint i = 0; i < AT_ONCE; i++)
-            range = extend_range(range, uintBitsToFloat(x.at[min(first + i * THREADS, fours - 1)]));
+            range = extend_range(range, uintBitsToFloat(x.at[min(first + i * THREADS, vec4s - 1)]));
     }
     return range;
 }
 
-uint staged_place(uint token, uint run) {
-    return token * VECTOR_TOKEN_RUNS + thread_index / STEP_SLOTS * ROUND_RUNS + run;
+uint staged_place(uint token, uint chunk) {
+    return token * VECTOR_TOKEN_CHUNKS + thread_index / WARP_THREADS * STAGE_CHUNKS + chunk;
 }
 
-void stage_run(uint token, Run run) {
+void stage_chunk(uint token, Chunk chunk) {
     vec4 values[4];
-    uint peak_bits = 0;
+    uint amax_bits = 0;
     UNROLL for (uint i = 0; i < 4; i++) {
-        values[i] = four_of(X_TYPE, run.halves[i / 2], i % 2);
-        if (ROUNDING != 0) values[i] = round_to_grid(values[i], grid);
-        peak_bits = max(peak_bits, peak_of(values[i]));
+        values[i] = vec4_of(X_TYPE, chunk.vec8s[i / 2], i % 2);
+        if (ROUNDING != 0) values[i] = fake_quantize(values[i], qparams);
+        amax_bits = max(amax_bits, amax_of(values[i]));
     }
-    float scale = short_scale(peak_bits);
+    float scale = short_scale(amax_bits);
     ivec4 highs, lows;
     UNROLL for (uint i = 0; i < 4; i++) round_to_shorts(values[i], 1 / scale, highs[i], lows[i]);
     int sum = dot_shorts(ivec4(0x01010101), highs, lows, 0);
     if (TILE_TOKENS % STAGED_AT_ONCE != 0 && token >= TILE_TOKENS) return;
-    uint place = staged_place(token, thread_index % ROUND_RUNS);
+    uint place = staged_place(token, thread_index % STAGE_CHUNKS);
     staged_highs[place] = highs;
     staged_lows[place] = lows;
     staged_blocks[place] = uvec2(floatBitsToUint(scale), sum);
 }
 
 // `staged` is the haul's place in its round.
-void multiply_step(uint staged, uint ahead) {
+void multiply_step(uint staged, uint step) {
     ivec4 codes[2 * LANE_PAIRS];
     Scales scales[LANE_PAIRS];
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
-        Slot slot = current_slots[ahead * LANE_PAIRS + p];
-        slot.outer = current_slots[p].outer;
-        scales[p] = slot_scales(slot, pairs[p].index);
-        UNROLL for (uint four = 0; four < 4; four++) {
-            uvec2 both = code_bytes(slot, four);
-            codes[2 * p][four] = int(both.x);
-            codes[2 * p + 1][four] = int(both.y);
+        Packet packet = current_packets[step * LANE_PAIRS + p];
+        packet.outer = current_packets[p].outer;
+        scales[p] = packet_scales(packet, pairs[p].index);
+        UNROLL for (uint vec4_index = 0; vec4_index < 4; vec4_index++) {
+            uvec2 both = code_bytes(packet, vec4_index);
+            codes[2 * p][vec4_index] = int(both.x);
+            codes[2 * p + 1][vec4_index] = int(both.y);
         }
     }
     UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-        uint place = staged_place(t, (staged * W_STEPS + ahead) * STEP_RUNS + run_in_step);
+        uint place = staged_place(t, (staged * K_TILE_STEPS + step) * STEP_CHUNKS + chunk_in_step);
         ivec4 highs = staged_highs[place], lows = staged_lows[place];
         uvec2 block = staged_blocks[place];
         int sum = int(block.y), start = -BYTE_ZERO * sum;
@@ -152,72 +155,73 @@ void multiply_step(uint staged, uint ahead) {
 }
 
 // Where decoding is slow, as with a table, it pays to have the next haul on its way.
-void take_slots(uint next_haul, uint end) {
-    UNROLL for (uint i = 0; i < W_STEPS * LANE_PAIRS; i++) current_slots[i] = slots[i];
-    if (X_AHEAD == 0) return;
-    if (next_haul < end) load_haul(next_haul);
+void take_packets(uint next_k_tile, uint end) {
+    UNROLL for (uint i = 0; i < K_TILE_STEPS * LANE_PAIRS; i++) current_packets[i] = packets[i];
+    if (PREFETCH == 0) return;
+    if (next_k_tile < end) load_k_tile(next_k_tile);
     hold_loads();
 }
 
-void multiply_hauls(uvec2 hauls) {
+void main_loop(uvec2 k_tiles) {
     const bool NEEDS_RANGE = ROUNDING == ROUNDING_PER_TOKEN;
     if (NEEDS_RANGE) clear_range();
-    [[dont_unroll]] for (uint first = hauls.x; first < hauls.y; first += ROUND_HAULS * K_TEAMS) {
+    [[dont_unroll]] for (uint first = k_tiles.x; first < k_tiles.y;
+                         first += STAGE_K_TILES * WARPS_K) {
         // Loads return in order, so x goes first and is rounded while the weights are on their way.
-        uint haul = first + k_team, own_token = thread_index % STEP_SLOTS / ROUND_RUNS;
-        Run run = load_run(own_token, haul);
-        vec2 range = NEEDS_RANGE && first == hauls.x ? find_later_range() : vec2(0);
-        if (X_AHEAD == 0 || first == hauls.x) load_haul(min(haul, hauls.y - 1));
+        uint k_tile = first + warp_k, own_token = thread_index % WARP_THREADS / STAGE_CHUNKS;
+        Chunk chunk = load_chunk(own_token, k_tile);
+        vec2 range = NEEDS_RANGE && first == k_tiles.x ? find_later_range() : vec2(0);
+        if (PREFETCH == 0 || first == k_tiles.x) load_k_tile(min(k_tile, k_tiles.y - 1));
         hold_loads();
-        if (first == hauls.x) fill_code_table(true);
-        if (first == hauls.x && ROUNDING != 0)
-            grid = NEEDS_RANGE
-                       ? token_grid(extend_range(extend_range(range, run.halves[0]), run.halves[1]))
-                       : given_grid();
+        if (first == k_tiles.x) fill_code_table(true);
+        if (first == k_tiles.x && ROUNDING != 0)
+            qparams = NEEDS_RANGE ? token_qparams(extend_range(extend_range(range, chunk.vec8s[0]),
+                                                               chunk.vec8s[1]))
+                                  : static_qparams();
         UNROLL for (uint t = 0; t < TILE_TOKENS; t += STAGED_AT_ONCE) {
-            Run current = run;
+            Chunk current = chunk;
             if (t + STAGED_AT_ONCE < TILE_TOKENS)
-                run = load_run(t + STAGED_AT_ONCE + own_token, haul);
-            stage_run(t + own_token, current);
+                chunk = load_chunk(t + STAGED_AT_ONCE + own_token, k_tile);
+            stage_chunk(t + own_token, current);
         }
-        team_barrier();
-        [[dont_unroll]] for (uint staged = 0; haul < hauls.y;) {
-            take_slots(haul + K_TEAMS, hauls.y);
-            EACH_STEP(multiply_step, staged)
-            haul += K_TEAMS;
-            if (++staged == ROUND_HAULS || haul >= hauls.y) break;
-            if (X_AHEAD == 0) load_haul(haul);
+        warp_barrier();
+        [[dont_unroll]] for (uint staged = 0; k_tile < k_tiles.y;) {
+            take_packets(k_tile + WARPS_K, k_tiles.y);
+            UNROLL_K_TILE(multiply_step, staged)
+            k_tile += WARPS_K;
+            if (++staged == STAGE_K_TILES || k_tile >= k_tiles.y) break;
+            if (PREFETCH == 0) load_k_tile(k_tile);
         }
-        team_barrier();
+        warp_barrier();
     }
 }
 #else
-void multiply_step(uint haul, uint ahead) {
-    UNROLL for (uint eight = 0; eight < 2; eight++) {
+void multiply_step(uint k_tile, uint step) {
+    UNROLL for (uint vec8 = 0; vec8 < 2; vec8++) {
         mat2x4 weights[2 * LANE_PAIRS];
         UNROLL for (uint i = 0; i < 2 * LANE_PAIRS; i++) {
-            Slot slot = slots[ahead * LANE_PAIRS + i / 2];
-            slot.outer = slots[i / 2].outer;
+            Packet packet = packets[step * LANE_PAIRS + i / 2];
+            packet.outer = packets[i / 2].outer;
             weights[i] =
-                weight_values(slot, slot_scales(slot, pairs[i / 2].index), 2 * eight + i % 2);
+                dequant_f32(packet, packet_scales(packet, pairs[i / 2].index), 2 * vec8 + i % 2);
         }
         UNROLL for (uint t = 0; t < TILE_TOKENS; t++) {
-            Eight x = load_x(find_x(tile_token(t)),
-                             haul * W_STEPS * STEP_COLUMNS + first_column(run_in_step),
-                             ahead * STEP_COLUMNS + eight * EIGHT_GAP, WHOLE_STEPS != 0);
+            Vec8 x = load_x(find_x(tile_token(t)),
+                            k_tile * K_TILE_STEPS * STEP_COLUMNS + first_column(chunk_in_step),
+                            step * STEP_COLUMNS + vec8 * VEC8_GAP, WHOLE_STEPS != 0);
             UNROLL for (uint p = 0; p < LANE_PAIRS; p++) {
-                vec2 dots = four_of(X_TYPE, x, 0) * weights[2 * p];
-                sums[p * TILE_TOKENS + t] += dots + four_of(X_TYPE, x, 1) * weights[2 * p + 1];
+                vec2 dots = vec4_of(X_TYPE, x, 0) * weights[2 * p];
+                sums[p * TILE_TOKENS + t] += dots + vec4_of(X_TYPE, x, 1) * weights[2 * p + 1];
             }
         }
     }
 }
 
-void multiply_hauls(uvec2 hauls) {
+void main_loop(uvec2 k_tiles) {
     fill_code_table(false);
-    [[dont_unroll]] for (uint haul = hauls.x + k_team; haul < hauls.y; haul += K_TEAMS) {
-        load_haul(haul);
-        EACH_STEP(multiply_step, haul)
+    [[dont_unroll]] for (uint k_tile = k_tiles.x + warp_k; k_tile < k_tiles.y; k_tile += WARPS_K) {
+        load_k_tile(k_tile);
+        UNROLL_K_TILE(multiply_step, k_tile)
     }
 }
 #endif
@@ -227,14 +231,15 @@ void reduce_and_store(uint first, float factor) {
     UNROLL for (uint i = 0; i < LANE_PAIRS * TOKENS_AT_ONCE; i++) {
         uint p = i / TOKENS_AT_ONCE, t = i % TOKENS_AT_ONCE;
         vec2 both = sums[p * TILE_TOKENS + first + t];
-        uint part = k_team * PARTS + run_in_step % PARTS, pair = first_pair + p * BAND_PAIRS;
-        uint place = (part * TOKENS_AT_ONCE + t) * TILE_ROWS;
+        uint partial = warp_k * WARP_PARTIALS + chunk_in_step % WARP_PARTIALS,
+             pair = first_pair + p * BAND_PAIRS;
+        uint place = (partial * TOKENS_AT_ONCE + t) * TILE_ROWS;
 #if SUBGROUPS
         // Even runs collect the first row and odd runs the second, which halves the shuffles.
-        bool odd = run_in_step % 2 != 0;
+        bool odd = chunk_in_step % 2 != 0;
         float sum = (odd ? both.y : both.x) + subgroupShuffleXor(odd ? both.x : both.y, 1);
         sum += subgroupShuffleXor(sum, 2);
-        if (run_in_step < 2) partial_sums[place + row_of(pair, run_in_step)] = sum;
+        if (chunk_in_step < 2) partial_sums[place + row_of(pair, chunk_in_step)] = sum;
 #else
         partial_sums[place + row_of(pair, 0)] = both.x;
         partial_sums[place + row_of(pair, 1)] = both.y;
@@ -246,21 +251,21 @@ void reduce_and_store(uint first, float factor) {
         uint token = first + i / TILE_ROWS;
         if (token >= tile_token_count) break;
         float sum = 0;
-        UNROLL for (uint part = 0; part < K_TEAMS * PARTS; part++)
-            sum += partial_sums[part * OUTPUTS + i];
+        UNROLL for (uint partial = 0; partial < WARPS_K * WARP_PARTIALS; partial++)
+            sum += partial_sums[partial * OUTPUTS + i];
         store_output(output_token(token), matrix_index, first_row + i % TILE_ROWS, sum * factor);
     }
 }
 
 void multiply_tile() {
-    uint team = thread_index / STEP_SLOTS;
-    k_team = team % K_TEAMS;
-    run_in_step = thread_index % STEP_RUNS;
-    first_pair = team / K_TEAMS * LANE_PAIRS * BAND_PAIRS + thread_index / STEP_RUNS % BAND_PAIRS;
+    uint warp = thread_index / WARP_THREADS;
+    warp_k = warp % WARPS_K;
+    chunk_in_step = thread_index % STEP_CHUNKS;
+    first_pair = warp / WARPS_K * LANE_PAIRS * BAND_PAIRS + thread_index / STEP_CHUNKS % BAND_PAIRS;
     UNROLL for (uint p = 0; p < LANE_PAIRS; p++)
         pairs[p] = find_pair(find_matrix(matrix_index), first_row / 2 + first_pair, p * BAND_PAIRS);
     UNROLL for (uint i = 0; i < LANE_PAIRS * TILE_TOKENS; i++) sums[i] = vec2(0);
-    multiply_hauls(k_range(step_count() / W_STEPS));
+    main_loop(k_range(step_count() / K_TILE_STEPS));
     float factor = matrix_factor(matrix_index);
     // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live
     // in memory.

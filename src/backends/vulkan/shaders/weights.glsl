@@ -13,13 +13,13 @@ struct Pair {
 };
 
 // Specialization leaves only the fields that the scheme uses.
-struct Slot {
+struct Packet {
     uvec4 low, high, record;
     uvec2 outer;
-    Eight dense[4]; // [row][half of the run]
+    Vec8 dense[4]; // [row][half of the run]
 };
 
-uint run_count() { return divide_up(arguments.k, RUN_COLUMNS); }
+uint chunk_count() { return divide_up(arguments.k, CHUNK_COLUMNS); }
 
 // The row of a pair, when pairs are counted through all bands.
 uint row_of(uint pair, uint which) {
@@ -49,7 +49,7 @@ Address find_dense_row(Address matrix, uint row) {
     if (W_PACKED == 0)
         return advance(matrix, min(row, arguments.m - 1), arguments.w_stride, W_STRIDE_SHIFT);
     return advance(find_band(matrix, row),
-                   row % BAND_ROWS * run_count() * (RUN_COLUMNS * BITS / 8));
+                   row % BAND_ROWS * chunk_count() * (CHUNK_COLUMNS * BITS / 8));
 }
 
 // Pair `first + further`. Where `further` is whole bands, the compiler then sees that they share an
@@ -65,11 +65,11 @@ Pair find_pair(Address matrix, uint first, uint further) {
     return Pair(find_dense_row(matrix, row), second_row, index);
 }
 
-const uint F16_ROOTS = 0, BF16_GAINS = 1;
+const uint F16_ROOTS = 0, BF16_PRESCALES = 1;
 
-uint load_gains(Address matrix, uint row, uint kind) {
+uint load_prescales(Address matrix, uint row, uint kind) {
     if (CODE == CODE_F16) return kind == F16_ROOTS ? 0x3c003c00u : 0x3f803f80u;
-    uint first = (arguments.w_stride - 1) * (GAINS_BYTES / 4);
+    uint first = (arguments.w_stride - 1) * (PRESCALE_BYTES / 4);
     return Words(find_band(matrix, row)).at[first + row % BAND_PAIRS * 2 + kind];
 }
 
@@ -85,73 +85,75 @@ uint step_count() { return divide_up(arguments.k, STEP_COLUMNS); }
 
 // A run of step `first + further`, which must exist. `first` is a multiple of a power of two that
 // is greater than `further`, and at most 4.
-Slot load_slot(Pair pair, uint first, uint further, uint run_in_step) {
-    Slot slot;
-    uint run = first * STEP_RUNS + run_in_step;
+Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
+    Packet packet;
+    uint chunk = first * STEP_CHUNKS + chunk_in_step;
     if (DENSE) {
         uint columns = further * STEP_COLUMNS;
         if (W_ALIGNED != 0 && WHOLE_STEPS == 0) {
             // Past the row's end this reads the last run again: the activations are zero there.
-            run = min(run + further * STEP_RUNS, run_count() - 1);
+            chunk = min(chunk + further * STEP_CHUNKS, chunk_count() - 1);
             columns = 0;
         }
         UNROLL for (uint i = 0; i < 4; i++) {
             Address row = i < 2 ? pair.band : pair.second_row;
-            slot.dense[i] = load_eight(DENSE_TYPE, W_ALIGNED != 0, row, first_column(run),
-                                       columns + i % 2 * EIGHT_GAP);
+            packet.dense[i] = load_vec8(DENSE_TYPE, W_ALIGNED != 0, row, first_column(chunk),
+                                        columns + i % 2 * VEC8_GAP);
         }
-        return slot;
+        return packet;
     }
-    uint place = pair.index * STEP_RUNS + run_in_step, codes_at = first * step_bytes(BITS);
+    uint place = pair.index * STEP_CHUNKS + chunk_in_step, codes_at = first * step_bytes(BITS);
     uint low_words = first_plane_words(BITS), high_words = BITS - low_words;
-    slot.low = load_words(pair.band, low_words, codes_at + 4 * low_words * place,
-                          further * step_bytes(BITS));
+    packet.low = load_words(pair.band, low_words, codes_at + 4 * low_words * place,
+                            further * step_bytes(BITS));
     if (high_words != 0) {
         uint after_low = further * step_bytes(BITS) + step_bytes(low_words);
-        slot.high = load_words(pair.band, high_words, codes_at + 4 * high_words * place, after_low);
+        packet.high =
+            load_words(pair.band, high_words, codes_at + 4 * high_words * place, after_low);
     }
 
     uint bytes = record_bytes(SCALE, HAS_OFFSET != 0), groups_at = step_count() * step_bytes(BITS);
-    uint group_runs = max(GROUP / RUN_COLUMNS, 1),
+    uint group_chunks = max(GROUP / CHUNK_COLUMNS, 1),
          group_bytes = GROUP == 0 ? 0 : BAND_PAIRS * bytes;
-    uint group = group_runs > STEP_RUNS
-                     ? first / (group_runs / STEP_RUNS)
-                     : first * (STEP_RUNS / group_runs) + run_in_step / group_runs;
-    slot.record = load_words(pair.band, max(bytes / 4, 1),
-                             groups_at + group * group_bytes + (pair.index * bytes & ~3u),
-                             further * STEP_RUNS / group_runs * group_bytes);
+    uint group = group_chunks > STEP_CHUNKS
+                     ? first / (group_chunks / STEP_CHUNKS)
+                     : first * (STEP_CHUNKS / group_chunks) + chunk_in_step / group_chunks;
+    packet.record = load_words(pair.band, max(bytes / 4, 1),
+                               groups_at + group * group_bytes + (pair.index * bytes & ~3u),
+                               further * STEP_CHUNKS / group_chunks * group_bytes);
     if (TWO_LEVELS) {
         uint outer_at = groups_at + group_count(GROUP, arguments.k) * group_bytes;
         uint outer_bytes = outer_record_bytes(SCALE, HAS_OFFSET != 0);
         uint record = first / (OUTER_COLUMNS / STEP_COLUMNS) * BAND_PAIRS + pair.index;
-        slot.outer = load_words(pair.band, outer_bytes / 4, outer_at + record * outer_bytes, 0).xy;
+        packet.outer =
+            load_words(pair.band, outer_bytes / 4, outer_at + record * outer_bytes, 0).xy;
     }
-    return slot;
+    return packet;
 }
 
 // Calls function(first, i) for each step of a haul. Written out, since NVIDIA's compiler leaves a
 // large loop rolled whatever it is told, and the slots then live in memory.
-#define EACH_STEP(function, first)                                                                 \
+#define UNROLL_K_TILE(function, first)                                                             \
     function(first, 0);                                                                            \
-    if (W_STEPS > 1) function(first, 1 % W_STEPS);                                                 \
-    if (W_STEPS > 2) function(first, 2 % W_STEPS);                                                 \
-    if (W_STEPS > 3) function(first, 3 % W_STEPS);
+    if (K_TILE_STEPS > 1) function(first, 1 % K_TILE_STEPS);                                       \
+    if (K_TILE_STEPS > 2) function(first, 2 % K_TILE_STEPS);                                       \
+    if (K_TILE_STEPS > 3) function(first, 3 % K_TILE_STEPS);
 
 // Any run. One past the row's end reads the last step again: the activations are zero there.
-Slot load_slot(Pair pair, uint run) {
-    uint step =
-        DENSE && WHOLE_STEPS == 0 ? run / STEP_RUNS : min(run / STEP_RUNS, step_count() - 1);
-    return load_slot(pair, step, 0, run % STEP_RUNS);
+Packet load_packet(Pair pair, uint chunk) {
+    uint step = DENSE && WHOLE_STEPS == 0 ? chunk / STEP_CHUNKS
+                                          : min(chunk / STEP_CHUNKS, step_count() - 1);
+    return load_packet(pair, step, 0, chunk % STEP_CHUNKS);
 }
 
 // Four codes of one row, a byte each.
-uint quad_codes(Slot slot, uint row, uint four) {
-    uint quad = 2 * four + row;
-    if (BITS == 8) return quad < 4 ? slot.low[quad % 4] : slot.high[quad % 4];
-    uint codes = slot.low[quad * LOW_BITS / 8 % 4] >> (quad * LOW_BITS % 8);
+uint quad_codes(Packet packet, uint row, uint vec4_index) {
+    uint quad = 2 * vec4_index + row;
+    if (BITS == 8) return quad < 4 ? packet.low[quad % 4] : packet.high[quad % 4];
+    uint codes = packet.low[quad * LOW_BITS / 8 % 4] >> (quad * LOW_BITS % 8);
     codes &= ((1u << LOW_BITS) - 1) * 0x01010101u;
     if (HIGH_BITS == 0) return codes;
-    uint high = slot.high[quad * HIGH_BITS / 8 % 4], from = quad * HIGH_BITS % 8;
+    uint high = packet.high[quad * HIGH_BITS / 8 % 4], from = quad * HIGH_BITS % 8;
     high = from >= LOW_BITS ? high >> ((from - LOW_BITS) % 8) : high << ((LOW_BITS - from) % 8);
     return codes | (high & (((1u << HIGH_BITS) - 1) << LOW_BITS) * 0x01010101u);
 }
@@ -160,8 +162,8 @@ uint quad_codes(Slot slot, uint row, uint four) {
 uint quad_byte(uint column) { return column % 2 * 2 + column / 2; }
 
 // The small scales of both rows, in the low bytes of two halves, and likewise their offsets.
-uvec2 record_bytes_of(Slot slot, uint pair_index) {
-    uint word = slot.record.x;
+uvec2 record_bytes_of(Packet packet, uint pair_index) {
+    uint word = packet.record.x;
     if (SCALE == SCALE_UINT8) return uvec2(word, word >> 8) & 0x00ff00ffu;
     word >>= pair_index % 2 * 8;
     if (SCALE == SCALE_UINT4) return uvec2(word, word >> 4) & 0x000f000fu;
@@ -199,24 +201,24 @@ Scales e8m0_scales(uvec2 exponents) {
 
 Scales plain_scales(vec2 scale, vec2 offset) { return Scales(scale, offset, vec2(1)); }
 
-Scales slot_scales(Slot slot, uint pair_index) {
+Scales packet_scales(Packet packet, uint pair_index) {
     if (DENSE) return plain_scales(vec2(1), vec2(0));
     if (SCALE == SCALE_F32)
-        return plain_scales(uintBitsToFloat(slot.record.xy), uintBitsToFloat(slot.record.zw));
+        return plain_scales(uintBitsToFloat(packet.record.xy), uintBitsToFloat(packet.record.zw));
     if (SCALE == SCALE_F16 || SCALE == SCALE_BF16) {
         uint type = SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16;
-        return plain_scales(widen(type, slot.record.x), widen(type, slot.record.y));
+        return plain_scales(to_f32(type, packet.record.x), to_f32(type, packet.record.y));
     }
-    uvec2 bytes = record_bytes_of(slot, pair_index);
+    uvec2 bytes = record_bytes_of(packet, pair_index);
     if (SCALE == SCALE_E4M3)
         return plain_scales(unpackHalf2x16(e4m3_as_halves(bytes.x)) * 256, vec2(0));
     if (SCALE == SCALE_E8M0) return e8m0_scales(uvec2(bytes.x & 0xff, bytes.x >> 16));
     // A byte in a half is a subnormal f16 of 2^-24 times its value, and widens in one instruction.
-    vec2 outer = unpackHalf2x16(slot.outer.x), outer_offset = unpackHalf2x16(slot.outer.y);
+    vec2 outer = unpackHalf2x16(packet.outer.x), outer_offset = unpackHalf2x16(packet.outer.y);
     vec2 offset = unpackHalf2x16(bytes.y) * (outer_offset * -16777216.0);
     if (SCALE != SCALE_INT8)
         return plain_scales(unpackHalf2x16(bytes.x) * (outer * 16777216.0), offset);
-    uint word = slot.record.x >> pair_index % 2 * 8;
+    uint word = packet.record.x >> pair_index % 2 * 8;
     return plain_scales(
         vec2(bitfieldExtract(int(word), 0, 8), bitfieldExtract(int(word), 16, 8)) * outer, offset);
 }
@@ -245,9 +247,10 @@ void fill_code_table(bool as_bytes) {
 }
 
 // The entries for four columns.
-uvec4 look_up(Slot slot, uint four) {
-    uint indices = BITS == 4 ? slot.low[four]
-                             : quad_codes(slot, 0, four) | quad_codes(slot, 1, four) << BITS % 8;
+uvec4 look_up(Packet packet, uint vec4_index) {
+    uint indices = BITS == 4 ? packet.low[vec4_index]
+                             : quad_codes(packet, 0, vec4_index) | quad_codes(packet, 1, vec4_index)
+                                                                       << BITS % 8;
     uvec4 entries;
     UNROLL for (uint column = 0; column < 4; column++) {
 #if INTEGER_DOT
@@ -266,10 +269,10 @@ uvec4 look_up(Slot slot, uint four) {
 }
 
 // T(code) of four columns, for each row.
-mat2x4 code_values(Slot slot, uint four) {
+mat2x4 code_values(Packet packet, uint vec4_index) {
     mat2x4 values;
     if (CODE == CODE_TABLE) {
-        uvec4 entries = look_up(slot, four);
+        uvec4 entries = look_up(packet, vec4_index);
         UNROLL for (uint column = 0; column < 4; column++) {
             vec2 both = unpackHalf2x16(entries[column]) / TABLE_UNIT;
             values[0][column] = both.x;
@@ -279,13 +282,14 @@ mat2x4 code_values(Slot slot, uint four) {
     }
     UNROLL for (uint row = 0; row < 2; row++) {
         if (DENSE) {
-            values[row] = four_of(DENSE_TYPE, slot.dense[2 * row + four / 2], four % 2);
+            values[row] =
+                vec4_of(DENSE_TYPE, packet.dense[2 * row + vec4_index / 2], vec4_index % 2);
         } else if (CODE == CODE_E4M3) {
-            uint codes = quad_codes(slot, row, four);
+            uint codes = quad_codes(packet, row, vec4_index);
             vec2 first = unpackHalf2x16(e4m3_as_halves(codes));
             values[row] = vec4(first, unpackHalf2x16(e4m3_as_halves(codes >> 8))) * 256;
         } else {
-            uint codes = quad_codes(slot, row, four);
+            uint codes = quad_codes(packet, row, vec4_index);
             UNROLL for (uint column = 0; column < 4; column++)
                 values[row][column] = integer_minus(codes >> 8 * quad_byte(column) & 0xff, ZERO);
         }
@@ -294,8 +298,8 @@ mat2x4 code_values(Slot slot, uint four) {
 }
 
 // The weights of four columns, for each row, without the factor.
-mat2x4 weight_values(Slot slot, Scales scales, uint four) {
-    mat2x4 values = code_values(slot, four);
+mat2x4 dequant_f32(Packet packet, Scales scales, uint vec4_index) {
+    mat2x4 values = code_values(packet, vec4_index);
     if (DENSE) return values;
     UNROLL for (uint row = 0; row < 2; row++) {
         if (LIFTS_SCALES) {
@@ -311,12 +315,12 @@ mat2x4 weight_values(Slot slot, Scales scales, uint four) {
 // T(code) + BYTE_ZERO of four columns as signed bytes in a quad's order, for each row.
 const int BYTE_ZERO = CODE == CODE_TABLE ? 0 : int(ZERO) - (BITS == 8 ? 128 : 0);
 
-uvec2 code_bytes(Slot slot, uint four) {
+uvec2 code_bytes(Packet packet, uint vec4_index) {
     if (CODE == CODE_TABLE) {
-        uvec4 entries = look_up(slot, four);
+        uvec4 entries = look_up(packet, vec4_index);
         uint even = entries.x + 256 * entries.z, odd = entries.y + 256 * entries.w;
         return uvec2(bitfieldInsert(even, odd, 16, 16), bitfieldInsert(odd, even >> 16, 0, 16));
     }
-    uvec2 codes = uvec2(quad_codes(slot, 0, four), quad_codes(slot, 1, four));
+    uvec2 codes = uvec2(quad_codes(packet, 0, vec4_index), quad_codes(packet, 1, vec4_index));
     return BITS == 8 ? codes ^ 0x80808080u : codes;
 }

@@ -18,10 +18,10 @@ Address find_y(Token token) {
 }
 
 // Zeros past k. With `inside`, the caller knows that an aligned row holds these elements.
-Eight load_x(Address row, uint first, uint further, bool inside) {
+Vec8 load_x(Address row, uint first, uint further, bool inside) {
     if (X_ALIGNED != 0 && !inside && first + further >= arguments.k)
-        return Eight(uvec4(0), uvec4(0));
-    return load_eight(X_TYPE, X_ALIGNED != 0, row, first, further);
+        return Vec8(uvec4(0), uvec4(0));
+    return load_vec8(X_TYPE, X_ALIGNED != 0, row, first, further);
 }
 
 float apply_epilogue(Token token, uint matrix, uint feature, float value) {
@@ -62,7 +62,7 @@ void store_outputs(Token token, uint matrix, uint first, vec4 values) {
         OutWords4(find_y(token)).at[first / 4] = floatBitsToUint(values);
         return;
     }
-    uvec2 halves = uvec2(narrow(Y_TYPE, values.x), narrow(Y_TYPE, values.z));
-    halves |= uvec2(narrow(Y_TYPE, values.y), narrow(Y_TYPE, values.w)) << 16;
+    uvec2 halves = uvec2(from_f32(Y_TYPE, values.x), from_f32(Y_TYPE, values.z));
+    halves |= uvec2(from_f32(Y_TYPE, values.y), from_f32(Y_TYPE, values.w)) << 16;
     OutWords2(find_y(token)).at[first / 4] = halves;
 }

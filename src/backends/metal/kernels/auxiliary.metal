@@ -51,7 +51,7 @@ kernel void add_splits(KERNEL_PARAMETERS) {
     Token token = make_token(element / args->m, call.group.y);
     if (token.row >= args->n) return;
     float sum = 0.0f;
-    for (uint split = 0; split < SPLITS; split++) {
+    for (uint split = 0; split < SPLIT_K; split++) {
         Token partial = make_token(token.row, token.batch + split * args->batch);
         sum += load_float(TYPE_F32, find_x(call, partial), row);
     }

@@ -66,20 +66,20 @@ static float largest_scale(const pm_scheme *scheme, const pm_gpu_sections *at,
     return finite_size(scale) > finite_size(offset) ? finite_size(scale) : finite_size(offset);
 }
 
-void pm_gpu_limit_gains(const pm_scheme *scheme, const pm_gpu_sections *at, const pm_tile *tile,
-                        char *band) {
+void pm_gpu_limit_prescales(const pm_scheme *scheme, const pm_gpu_sections *at, const pm_tile *tile,
+                            char *band) {
     if (scheme->code == PM_CODE_F16) return;
-    uint16_t *gains = (uint16_t *)(band + at->gains_at);
+    uint16_t *prescales = (uint16_t *)(band + at->prescales_at);
     /* A gain may lie beyond f16's range, so f16 scales are multiplied by its root, twice. */
     bool has_root =
         pm_scheme_has_two_levels(scheme) || (scheme->scale == PM_SCALE_F16 && !scheme->has_offset);
     for (size_t row = 0; row < BAND_ROWS; row++) {
         double largest = largest_scale(scheme, at, &tile->rows[row]);
-        uint16_t *root = gains + row % BAND_PAIRS * 4 + row / BAND_PAIRS, *gain = root + 2;
-        if (largest == 0 || (*gain && largest * pm_bf16_to_f32(*gain) < 0x1p15)) continue;
+        uint16_t *root = prescales + row % BAND_PAIRS * 4 + row / BAND_PAIRS, *prescale = root + 2;
+        if (largest == 0 || (*prescale && largest * pm_bf16_to_f32(*prescale) < 0x1p15)) continue;
         int exponent = 14 - ilogb(largest), highest = has_root ? 30 : 126;
         exponent = exponent > highest ? highest : exponent - (has_root && exponent % 2);
         *root = has_root ? pm_f32_to_f16(ldexpf(1, exponent / 2)) : 0;
-        *gain = pm_f32_to_bf16(ldexpf(1, exponent));
+        *prescale = pm_f32_to_bf16(ldexpf(1, exponent));
     }
 }

@@ -44,62 +44,65 @@ struct HalfScales {
     f16vec2 zero; // for EXACT: 1024 more than the code to subtract
 };
 
-HalfScales scales_in_f16(Slot slot, uint pair_index, f16vec2 root) {
+HalfScales scales_in_f16(Packet packet, uint pair_index, f16vec2 root) {
     precise f16vec2 scale =
-        unpackFloat2x16(TWO_LEVELS ? slot.outer.x : slot.record.x) * root * root;
+        unpackFloat2x16(TWO_LEVELS ? packet.outer.x : packet.record.x) * root * root;
     precise f16vec2 offset = f16vec2(0);
     vec2 units = vec2(row_unit(0), row_unit(1));
     if (TWO_LEVELS) {
-        uvec2 bytes = record_bytes_of(slot, pair_index);
+        uvec2 bytes = record_bytes_of(packet, pair_index);
         uint biased = TWO_1024S | (SCALE == SCALE_INT8 ? 0x00800080u : 0);
         scale *= unpackFloat2x16(bytes.x ^ opaque(biased)) - unpackFloat2x16(biased);
         f16vec2 small_offset =
             SUBNORMAL_CODES ? unpackFloat2x16(bytes.y) * f16vec2(units * 16777216)
                             : (unpackFloat2x16(bytes.y | TWO_1024S) - 1024.0hf) * f16vec2(units);
-        if (HAS_OFFSET != 0) offset = unpackFloat2x16(slot.outer.y) * root * -root * small_offset;
+        if (HAS_OFFSET != 0) offset = unpackFloat2x16(packet.outer.y) * root * -root * small_offset;
     }
     if (ZERO != 0 && HAS_OFFSET != 0) offset -= scale * f16vec2(units * ZERO);
     if (ZERO != 0 && HAS_OFFSET == 0) offset = scale * f16vec2(units * -float(ZERO));
     return HalfScales(scale, offset, f16vec2(0));
 }
 
-HalfScales half_scales(Slot slot, uint pair_index, uint gain_bits) {
-    if (scales_stay_f16()) return scales_in_f16(slot, pair_index, unpackFloat2x16(gain_bits));
-    Scales wide = slot_scales(slot, pair_index);
-    vec2 gains = widen(TYPE_BF16, gain_bits), unit_gains = gains * vec2(row_unit(0), row_unit(1));
-    if (LIFTS_SCALES) gains *= wide.code_unit;
-    if (HAS_OFFSET == 0) wide.offset = vec2(0);
+HalfScales half_scales(Packet packet, uint pair_index, uint prescale_bits) {
+    if (scales_stay_f16()) return scales_in_f16(packet, pair_index, unpackFloat2x16(prescale_bits));
+    Scales in_f32 = packet_scales(packet, pair_index);
+    vec2 prescales = to_f32(TYPE_BF16, prescale_bits),
+         unit_prescales = prescales * vec2(row_unit(0), row_unit(1));
+    if (LIFTS_SCALES) prescales *= in_f32.code_unit;
+    if (HAS_OFFSET == 0) in_f32.offset = vec2(0);
     if (CODE != CODE_INTEGER || SUBNORMAL_CODES) {
-        vec2 offset = ZERO != 0 ? wide.offset - wide.scale * ZERO : wide.offset;
-        return HalfScales(f16vec2(wide.scale * gains), f16vec2(offset * unit_gains), f16vec2(0));
+        vec2 offset = ZERO != 0 ? in_f32.offset - in_f32.scale * ZERO : in_f32.offset;
+        return HalfScales(f16vec2(in_f32.scale * prescales), f16vec2(offset * unit_prescales),
+                          f16vec2(0));
     }
     vec2 nearest = vec2(0);
     if (HAS_OFFSET != 0) {
-        nearest = clamp(roundEven(-wide.offset / wide.scale), vec2(0), vec2(1u << BITS));
-        nearest = mix(nearest, vec2(0), lessThan(abs(wide.scale), vec2(1e-37)));
+        nearest = clamp(roundEven(-in_f32.offset / in_f32.scale), vec2(0), vec2(1u << BITS));
+        nearest = mix(nearest, vec2(0), lessThan(abs(in_f32.scale), vec2(1e-37)));
     }
-    precise vec2 offset = wide.offset + nearest * wide.scale;
-    return HalfScales(f16vec2(wide.scale * unit_gains), f16vec2(offset * unit_gains),
+    precise vec2 offset = in_f32.offset + nearest * in_f32.scale;
+    return HalfScales(f16vec2(in_f32.scale * unit_prescales), f16vec2(offset * unit_prescales),
                       f16vec2(nearest + (1024 + ZERO)));
 }
 
 // A quad's first two codes, or with a `byte` of 1 its last two, `shift` bits up in their halves.
-uint code_fields(Slot slot, uint row, uint four, uint byte, uint shift) {
-    if (HIGH_BITS != 0 || BITS == 8) return quad_codes(slot, row, four) >> 8 * byte & 0x00ff00ffu;
-    uint quad = 2 * four + row, from = quad * BITS % 8 + 8 * byte,
-         word = slot.low[quad * BITS / 8 % 4];
+uint code_fields(Packet packet, uint row, uint vec4_index, uint byte, uint shift) {
+    if (HIGH_BITS != 0 || BITS == 8)
+        return quad_codes(packet, row, vec4_index) >> 8 * byte & 0x00ff00ffu;
+    uint quad = 2 * vec4_index + row, from = quad * BITS % 8 + 8 * byte,
+         word = packet.low[quad * BITS / 8 % 4];
     word = from >= shift ? word >> (from - shift) % 32 : word << (shift - from) % 32;
     return word & (((1u << BITS % 16) - 1) << shift) * 0x00010001u;
 }
 
-f16vec2 two_weights(Slot slot, HalfScales scales, uint row, uint four, uint byte) {
+f16vec2 dequant_two(Packet packet, HalfScales scales, uint row, uint vec4_index, uint byte) {
     precise f16vec2 codes;
     if (CODE == CODE_E4M3)
-        codes = unpackFloat2x16(e4m3_as_halves(quad_codes(slot, row, four) >> 8 * byte));
+        codes = unpackFloat2x16(e4m3_as_halves(quad_codes(packet, row, vec4_index) >> 8 * byte));
     else if (SUBNORMAL_CODES)
-        codes = unpackFloat2x16(code_fields(slot, row, four, byte, code_shift(row)));
+        codes = unpackFloat2x16(code_fields(packet, row, vec4_index, byte, code_shift(row)));
     else
-        codes = unpackFloat2x16(code_fields(slot, row, four, byte, 0) ^ opaque(TWO_1024S)) -
+        codes = unpackFloat2x16(code_fields(packet, row, vec4_index, byte, 0) ^ opaque(TWO_1024S)) -
                 scales.zero[row];
     f16vec2 scale = f16vec2(scales.scale[row]);
     if (HAS_OFFSET == 0 && !(SUBNORMAL_CODES && ZERO != 0)) return codes * scale;
@@ -118,10 +121,10 @@ f16vec4 e2m1_as_halves(uint word, uint row) {
 }
 
 // The weights of four columns, for each row.
-f16mat2x4 half_weights(Slot slot, HalfScales scales, uint gain_bits, uint four) {
+f16mat2x4 dequant_f16(Packet packet, HalfScales scales, uint prescale_bits, uint vec4_index) {
     f16mat2x4 weights;
     if (CODE == CODE_TABLE) {
-        uvec4 entries = look_up(slot, four);
+        uvec4 entries = look_up(packet, vec4_index);
         UNROLL for (uint column = 0; column < 4; column++) {
             f16vec2 both = unpackFloat2x16(entries[column]) * scales.scale;
             if (HAS_OFFSET != 0) both += scales.offset;
@@ -131,18 +134,18 @@ f16mat2x4 half_weights(Slot slot, HalfScales scales, uint gain_bits, uint four) 
         return weights;
     }
     UNROLL for (uint row = 0; row < 2; row++) {
-        Eight eight = slot.dense[2 * row + four / 2];
+        Vec8 vec8 = packet.dense[2 * row + vec4_index / 2];
         if (CODE == CODE_F16)
-            weights[row] = f16vec4(unpackFloat2x16(eight.low[four % 2 * 2]),
-                                   unpackFloat2x16(eight.low[four % 2 * 2 + 1]));
+            weights[row] = f16vec4(unpackFloat2x16(vec8.low[vec4_index % 2 * 2]),
+                                   unpackFloat2x16(vec8.low[vec4_index % 2 * 2 + 1]));
         else if (CODE == CODE_E2M1)
-            weights[row] = e2m1_as_halves(slot.low[four], row) * scales.scale[row];
+            weights[row] = e2m1_as_halves(packet.low[vec4_index], row) * scales.scale[row];
         else if (DENSE)
-            weights[row] =
-                f16vec4(four_of(DENSE_TYPE, eight, four % 2) * widen(TYPE_BF16, gain_bits)[row]);
+            weights[row] = f16vec4(vec4_of(DENSE_TYPE, vec8, vec4_index % 2) *
+                                   to_f32(TYPE_BF16, prescale_bits)[row]);
         else
-            weights[row] = f16vec4(two_weights(slot, scales, row, four, 0),
-                                   two_weights(slot, scales, row, four, 1));
+            weights[row] = f16vec4(dequant_two(packet, scales, row, vec4_index, 0),
+                                   dequant_two(packet, scales, row, vec4_index, 1));
     }
     return weights;
 }

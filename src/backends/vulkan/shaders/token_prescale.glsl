@@ -2,30 +2,30 @@
 // token alone, so every route that narrows gives the same bits.
 
 // It suits peaks from 2^-11 to 4094.
-const float USUAL_GAIN = 16;
+const float USUAL_PRESCALE = 16;
 // An f16 of 2^-7 or more has one of these bits. Under a lower peak, the subnormals' step of 2^-24
 // would show in a sum over a long k.
 const uint LARGE_ENOUGH = 0x60006000u;
 
-float peak_of(Eight eight) {
-    vec4 sizes = max(abs(four_of(X_TYPE, eight, 0)), abs(four_of(X_TYPE, eight, 1)));
+float amax_of(Vec8 vec8) {
+    vec4 sizes = max(abs(vec4_of(X_TYPE, vec8, 0)), abs(vec4_of(X_TYPE, vec8, 1)));
     return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
 }
 
-float token_gain_for(float peak) {
-    uint narrowed = packFloat2x16(f16vec2(peak * USUAL_GAIN)),
-         exponent = floatBitsToUint(peak) >> 23;
-    bool suits = (narrowed & LARGE_ENOUGH) != 0 && (narrowed & 0x7fffu) < 0x7c00u;
+float token_prescale_for(float amax) {
+    uint as_f16 = packFloat2x16(f16vec2(amax * USUAL_PRESCALE)),
+         exponent = floatBitsToUint(amax) >> 23;
+    bool suits = (as_f16 & LARGE_ENOUGH) != 0 && (as_f16 & 0x7fffu) < 0x7c00u;
     // No gain helps zeros or an infinity.
-    if (suits || peak == 0 || exponent >= 255) return USUAL_GAIN;
+    if (suits || amax == 0 || exponent >= 255) return USUAL_PRESCALE;
     // To [2^14, 2^15), the top of f16's range, or as near as an f32 gain gets.
     return uintBitsToFloat(min(2 * 127 + 14 - exponent, 253) << 23);
 }
 
-uvec4 narrow_eight(Eight eight, float gain) {
-    if (X_TYPE == TYPE_F16) return eight.low;
-    f16vec4 low = f16vec4(four_of(X_TYPE, eight, 0) * gain),
-            high = f16vec4(four_of(X_TYPE, eight, 1) * gain);
+uvec4 to_f16(Vec8 vec8, float prescale) {
+    if (X_TYPE == TYPE_F16) return vec8.low;
+    f16vec4 low = f16vec4(vec4_of(X_TYPE, vec8, 0) * prescale),
+            high = f16vec4(vec4_of(X_TYPE, vec8, 1) * prescale);
     return uvec4(packFloat2x16(low.xy), packFloat2x16(low.zw), packFloat2x16(high.xy),
                  packFloat2x16(high.zw));
 }

@@ -8,7 +8,7 @@
 // The last place of 1.5 * 2^23 is worth 1, so adding it rounds and leaves the integer in place.
 const float ROUNDER = 12582912;
 
-int dot_run(ivec4 a, ivec4 b, int sum) {
+int dot_chunk(ivec4 a, ivec4 b, int sum) {
     UNROLL for (uint i = 0; i < 4; i++) sum += dotPacked4x8EXT(a[i], b[i]);
     return sum;
 }
@@ -33,7 +33,7 @@ void round_to_shorts(vec4 values, float inverse_scale, out int highs, out int lo
 }
 
 int dot_shorts(ivec4 codes, ivec4 highs, ivec4 lows, int sum) {
-    return 256 * dot_run(codes, highs, 0) + dot_run(codes, lows, sum);
+    return 256 * dot_chunk(codes, highs, 0) + dot_chunk(codes, lows, sum);
 }
 
 // ---- One byte for every element, and one for its remainder if the block has an outlier.
@@ -47,12 +47,12 @@ const float LARGEST_BYTE = 127;
 const uint SHIFT_BITS = 31;
 
 // The smallest normal float keeps the reciprocal finite.
-float block_peak(uint largest) { return uintBitsToFloat(max(largest & ~SHIFT_BITS, 0x00800000u)); }
+float block_amax(uint largest) { return uintBitsToFloat(max(largest & ~SHIFT_BITS, 0x00800000u)); }
 
-bool has_remainder(float peak) { return (floatBitsToUint(peak) & SHIFT_BITS) != 0; }
+bool has_remainder(float amax) { return (floatBitsToUint(amax) & SHIFT_BITS) != 0; }
 
-float remainder_peak(float peak) {
-    return peak * uintBitsToFloat(127 - (floatBitsToUint(peak) & SHIFT_BITS) << 23);
+float remainder_amax(float amax) {
+    return amax * uintBitsToFloat(127 - (floatBitsToUint(amax) & SHIFT_BITS) << 23);
 }
 
 // It takes the largest and the smallest peak among a block's eights. They differ tenfold in about
@@ -62,26 +62,26 @@ bool has_outlier(uint largest, uint smallest) {
 }
 
 // In a quad's order.
-int round_to_bytes(vec4 values, float inverse_peak) {
-    precise vec4 rounded = fma(values * inverse_peak, vec4(LARGEST_BYTE), vec4(ROUNDER));
+int round_to_bytes(vec4 values, float inverse_amax) {
+    precise vec4 rounded = fma(values * inverse_amax, vec4(LARGEST_BYTE), vec4(ROUNDER));
     uvec4 bits = floatBitsToUint(rounded);
     uint even = bitfieldInsert(bits.x, bits.z, 8, 8), odd = bitfieldInsert(bits.y, bits.w, 8, 8);
     return int(bitfieldInsert(even, odd, 16, 16));
 }
 
 // What round_to_bytes() rounded away, as a fraction of the peak.
-vec4 remainder_of(vec4 values, float inverse_peak, int bytes) {
+vec4 remainder_of(vec4 values, float inverse_amax, int bytes) {
     vec4 rounded = vec4(bitfieldExtract(bytes, 0, 8), bitfieldExtract(bytes, 16, 8),
                         bitfieldExtract(bytes, 8, 8), bytes >> 24);
-    return fma(rounded, vec4(-1 / LARGEST_BYTE), values * inverse_peak);
+    return fma(rounded, vec4(-1 / LARGEST_BYTE), values * inverse_amax);
 }
 
 // Puts the shift for the largest of a block's remainders into its peak, and returns the inverse of
 // their peak. A NaN's shift does not matter, as the block's peak is not finite either.
-float note_remainder(inout float peak, uint largest_remainder) {
+float note_remainder(inout float amax, uint largest_remainder) {
     uint shift = clamp(126 - (largest_remainder >> 23), 1, SHIFT_BITS);
-    peak = uintBitsToFloat(floatBitsToUint(peak) | shift);
+    amax = uintBitsToFloat(floatBitsToUint(amax) | shift);
     return uintBitsToFloat(127 + shift << 23);
 }
 
-int sum_run(ivec4 bytes) { return dot_run(bytes, ivec4(0x01010101), 0); }
+int sum_chunk(ivec4 bytes) { return dot_chunk(bytes, ivec4(0x01010101), 0); }

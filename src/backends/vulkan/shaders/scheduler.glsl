@@ -1,6 +1,6 @@
 // A workgroup's share of a product, and the main() that calls a kernel's multiply_tile() for it.
 //
-// The grid is token tiles by row tiles by batches times K_GROUPS. With EXPERTS_BY_MATRIX it is
+// The grid is token tiles by row tiles by batches times SPLIT_K. With EXPERTS_BY_MATRIX it is
 // ranges of slots by row tiles by matrices, and one layer more for the slots that name no matrix.
 // With EXPERTS_BY_LIST it is one by row tiles by lists, so that the unused lists come last.
 
@@ -10,7 +10,7 @@ uint tile_token_count; // from 1 to TILE_TOKENS
 shared Token listed_slots[TILE_TOKENS];
 shared uint found_count;
 
-uint batch_index() { return BATCHED != 0 ? workgroup().z / K_GROUPS : 0; }
+uint batch_index() { return BATCHED != 0 ? workgroup().z / SPLIT_K : 0; }
 
 // Of the prepared activations.
 Token prepared_block() {
@@ -32,14 +32,14 @@ Token tile_token(uint index) {
 // Where a token's results go: partial sums have a batch of their own for each part of k.
 Token output_token(uint index) {
     Token token = token_at(index);
-    if (K_GROUPS > 1) token.batch = workgroup().z;
+    if (SPLIT_K > 1) token.batch = workgroup().z;
     return token;
 }
 
 // The workgroup's part of `count` pieces of k: from x up to y.
 uvec2 k_range(uint count) {
-    if (K_GROUPS == 1) return uvec2(0, count);
-    uint each = divide_up(count, K_GROUPS), first = workgroup().z % K_GROUPS * each;
+    if (SPLIT_K == 1) return uvec2(0, count);
+    uint each = divide_up(count, SPLIT_K), first = workgroup().z % SPLIT_K * each;
     return uvec2(first, min(first + each, count));
 }
 
