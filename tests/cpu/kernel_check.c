@@ -201,6 +201,7 @@ static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_b
     product.rounded = rounded;
     product.sums = sums;
     t->kernels->multiply[kernel](&product);
+    if (kernel == PM_KERNEL_INTEGER_VECTOR) t->kernels->add_outliers(&product);
     if (!is_right(t, sums, product.rows, rounds)) fault(t, "is wrong", kernel);
     run_wide(t, kernel, product);
     free(rounded), free(outliers);

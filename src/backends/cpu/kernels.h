@@ -163,6 +163,9 @@ typedef struct pm_cpu_kernels {
     void (*round_to_shorts)(pm_x_tile x, pm_shorts *rounded, pm_outliers *outliers);
     void (*multiply[PM_KERNELS])(const pm_tile_product *product);
     pm_wide_kernel wide[PM_KERNELS]; /* zero where there is none */
+    /* The integer vector kernel leaves its outliers to this, which takes `rows` of any number of
+     * bands. For one band alone, the loop over so few would cost more than their products. */
+    void (*add_outliers)(const pm_tile_product *product);
     /* Applies the factor, the bias and the epilogue to one band, and stores it. */
     void (*finish)(const pm_job *job, const pm_token_rows *token, size_t first_row,
                    const float *sums);

@@ -117,6 +117,11 @@ static void add_tiles(const pm_cpu_product *product, const block_rows *rows, pas
             step.sums = part.sums + (band - part.first_band) * block.count;
             (count > 1 ? wide->multiply : product->kernels->multiply[kernel])(&step);
         }
+        if (kernel != PM_KERNEL_INTEGER_VECTOR || !step.outliers->count) continue;
+        step.w = matrix + part.first_band * product->band_bytes + tile * tile_bytes;
+        step.rows = (part.end_band - part.first_band) * PM_TILE_ROWS;
+        step.sums = part.sums;
+        product->kernels->add_outliers(&step);
     }
 }
 

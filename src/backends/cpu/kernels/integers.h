@@ -203,7 +203,6 @@ INLINE void multiply_packed(uint32_t bits, bool table, const pm_tile_product *pr
     fetcher fetch = start_fetching(product, product->tokens);
     for (size_t token = 0; token < product->tokens; token++)
         multiply_tokens(is, product, levels, &fetch, NULL, token);
-    add_packed_outliers(bits, table, product, levels);
 }
 
 APART void integer_vector(const pm_tile_product *product) {
@@ -247,9 +246,7 @@ INLINE void expand_and_multiply(bool wide, const pm_tile_product *product) {
         is.two_levels ? MULTIPLY(.two_levels = true) : MULTIPLY(.two_levels = false);
 #undef MULTIPLY
 #ifdef OWN_PANEL
-#define ADD(bits, table) add_packed_outliers(bits, table, product, levels)
-    FOR_CODES(product->form, ADD);
-#undef ADD
+    add_packed_outliers(product);
 #else
     add_panel_outliers(wide, product, levels, panel);
 #endif
@@ -265,6 +262,7 @@ INLINE void install_integers(pm_cpu_kernels *kernels, double macs) {
     kernels->dot = DOT_KIND;
     kernels->integer_macs = macs;
     kernels->round = round_tile;
+    kernels->add_outliers = add_packed_outliers;
     kernels->multiply[PM_KERNEL_INTEGER_VECTOR] = integer_vector;
     kernels->multiply[PM_KERNEL_INTEGER_PANEL] = integer_panel;
 }

@@ -166,24 +166,50 @@ INLINE size_t group_shift_of(const pm_cpu_form *form) {
     return (size_t)__builtin_ctz(form->segment) + form->group_shift;
 }
 
-/* Every kernel ends with one of these two, which add the same floats: the tile's outliers times
- * their columns of weights. This one reads packed codes. */
-INLINE void add_packed_outliers(uint32_t bits, bool table, const pm_tile_product *product,
-                                const tile_scales *levels) {
-    const pm_cpu_form *form = product->form;
-    const pm_outlier *outlier = product->outliers->entries;
-    for (const pm_outlier *end = outlier + product->outliers->count; outlier < end; outlier++) {
-        size_t group = outlier->column >> group_shift_of(form);
-        EACH (v, BAND_VECTORS) {
-            words level = scale_at(levels, group, v);
-            add_outlier(outlier,
-                        load_column(form, bits, table, product->w + product->plan->codes,
-                                    outlier->column, v),
-                        form->two_levels ? multiply_levels(level, levels->outer[v]) : (floats)level,
-                        form->scheme.has_offset ? &levels->offsets[group * BAND_VECTORS + v] : NULL,
-                        product->sums[outlier->token] + v * LANES);
+/* One group's scale and offset, as decode_scales() gives them with two levels multiplied out. */
+INLINE floats load_group(const pm_scheme *scheme, const pm_tile_plan *plan, const uint8_t *tile,
+                         size_t group, size_t vector, floats *offset) {
+    size_t index = group * BAND_VECTORS + vector;
+    words scale = load_scales(scheme->scale, tile + plan->scales, index), small = scale >> 4;
+    if (scheme->scale == PM_SCALE_UINT4)
+        scale &= 0xf;
+    else if (scheme->has_offset)
+        small = load_scales(scheme->scale, tile + plan->offsets, index);
+    *offset = (floats)small;
+    if (!pm_scheme_has_two_levels(scheme)) return (floats)scale;
+    if (scheme->has_offset)
+        *offset = to_floats(small) * -load_typed(PM_F16, tile + PM_OUTER_BYTES, vector * LANES);
+    return to_floats(scale) * load_typed(PM_F16, tile, vector * LANES);
+}
+
+INLINE void add_from_codes(uint32_t bits, bool table, const pm_tile_product *product) {
+    /* The compiler can tell that the stores to the sums leave these copies alone. */
+    const pm_tile_product own = *product;
+    const pm_cpu_form form = *own.form;
+    const pm_tile_plan plan = *own.plan;
+    const pm_outlier *next = own.outliers->entries, *end = next + own.outliers->count;
+    for (; next < end; next++) {
+        const pm_outlier outlier = *next;
+        size_t group = outlier.column >> group_shift_of(&form);
+        const uint8_t *tile = own.w;
+        pm_band_sums *sums = own.sums + outlier.token;
+        ROLLED for (size_t row = 0; row < own.rows; row += PM_TILE_ROWS) {
+            EACH (v, BAND_VECTORS) {
+                floats offset, scale = load_group(&form.scheme, &plan, tile, group, v, &offset);
+                words code = load_column(&form, bits, table, tile + plan.codes, outlier.column, v);
+                add_outlier(&outlier, code, scale, form.scheme.has_offset ? &offset : NULL,
+                            *sums + v * LANES);
+            }
+            tile += own.band_bytes, sums += own.tokens;
         }
     }
+}
+
+/* Adds a tile's outliers times their columns of weights, which it reads where they are packed. */
+APART void add_packed_outliers(const pm_tile_product *product) {
+#define ADD(bits, table) add_from_codes(bits, table, product)
+    FOR_CODES(product->form, ADD);
+#undef ADD
 }
 
 INLINE void add_from_panel(bool wide, bool has_offset, const pm_tile_product *product,
@@ -207,7 +233,8 @@ INLINE void add_from_panel(bool wide, bool has_offset, const pm_tile_product *pr
     }
 }
 
-/* It leaves two levels of scales multiplied out. */
+/* It adds the same floats as add_packed_outliers(), and leaves two levels of scales multiplied out.
+ */
 INLINE void add_panel_outliers(bool wide, const pm_tile_product *product, tile_scales *levels,
                                const void *panel) {
     if (!product->outliers->count) return;

@@ -105,7 +105,6 @@ INLINE void multiply_packed_runs(uint32_t bits, bool table, const pm_tile_produc
         else
             multiply_runs(runs_of(bits, table, false, 1), product, levels, &fetch, codes, token);
     }
-    add_packed_outliers(bits, table, product, levels);
 }
 
 APART void runs_vector(const pm_tile_product *product) {
