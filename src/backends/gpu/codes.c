@@ -1,4 +1,5 @@
-/* A tile's codes to the planes of layout.h, and back. The unit is one pair's step: four slots. */
+/* Moves a tile's codes into the planes of layout.h, and back. It works on one step of one pair at a
+ * time, which is four packets. */
 #include "backends/gpu/layout.h"
 #include "backends/gpu/sections.h"
 
@@ -6,12 +7,12 @@
 
 enum { EACH_BYTE = 0x01010101 };
 
-/* The four quads of each run, for both rows of a pair. */
+/* These are the four quads of each chunk, for both rows of a pair. */
 typedef struct pair_step {
     u32x4 rows[2][STEP_CHUNKS];
 } pair_step;
 
-/* Between the order 0 1 2 3 and a quad's 0 2 1 3, either way. */
+/* Converts the order 0 1 2 3 into a quad's order 0 2 1 3, or back. */
 ALWAYS_INLINE u32x4 swap_middle_bytes(u32x4 words) {
     u32x4 difference = (words ^ words >> 8) & 0xff00;
     return words ^ (difference | difference << 8);
@@ -25,7 +26,7 @@ ALWAYS_INLINE void fold(u32x4 *words, size_t count, uint32_t used) {
     }
 }
 
-/* The reverse, but that it leaves other words' bits above the used ones. */
+/* Undoes fold(), except that other words' bits remain above the used ones. */
 ALWAYS_INLINE void unfold(u32x4 *words, size_t count, uint32_t used) {
     for (size_t i = count / 2; i-- > 0;) {
         u32x4 even = words[i], odd = even >> used;
@@ -34,7 +35,8 @@ ALWAYS_INLINE void unfold(u32x4 *words, size_t count, uint32_t used) {
     }
 }
 
-/* A plane has `width` bits of each code, from bit `from`, and `width` vectors for each pair. */
+/* A plane holds `width` bits of each code, starting at bit `from`, in `width` vectors for each
+ * pair. */
 ALWAYS_INLINE void write_field(const pair_step *codes, uint32_t from, uint32_t width, char *place) {
     uint32_t mask = ((1U << width) - 1) * EACH_BYTE;
     u32x4 words[STEP_CHUNKS];
@@ -64,7 +66,7 @@ ALWAYS_INLINE void read_field(const char *place, uint32_t from, uint32_t width, 
     }
 }
 
-/* Whole bytes: the rows' quads take turns, and each plane has half of them. */
+/* With 8-bit codes the two rows' quads alternate, and each plane holds half of them. */
 ALWAYS_INLINE void write_bytes(const pair_step *codes, char *low, char *high) {
     for (size_t chunk = 0; chunk < STEP_CHUNKS; chunk++) {
         u32x4 a = swap_middle_bytes(codes->rows[0][chunk]);

@@ -1,22 +1,26 @@
-/* The resident layout on GPUs, in the subset of C, GLSL and Metal that packer and kernels read.
+/* How weights lie in a GPU's memory. This file is in the subset of C, GLSL and Metal that the
+ * packer and the kernels all read. docs/glossary.md explains the words.
  *
- * A band holds 16 rows. Rows j and j + 8 are a pair, 16 columns are a run, and four runs are a
- * step. A slot is one pair's run: 32 codes, which fill `bits` words and are what one lane decodes
- * at a time. Its codes lie in one group, so the lane needs one scale for each row.
+ * A matrix is stored in bands of 16 rows. Rows j and j + 8 of a band are a pair. Along k, 16
+ * columns are a chunk and four chunks are a step. A packet is one chunk of one pair: 32 codes,
+ * which fill `bits` words and are what one lane decodes at a time. A chunk never crosses a
+ * quantization group, so the lane needs only one scale for each row. A band has four sections:
  *
- *     codes    [step][plane][pair][run of the step]
- *     groups   [group][pair]          a record with both rows' scales and offsets
- *     outer    [256 columns][pair]    f16 scales of both rows, then offsets; for two levels only
- *     gains    [pair]                 for each row a power of two that brings its scales to the top
- *                                     of f16's range: both square roots as f16, then both as bf16
+ *     codes      [step][plane][pair][chunk of the step]
+ *     groups     [group][pair]        A record with both rows' scales and offsets.
+ *     outer      [256 columns][pair]  The super-block's f16 scales of both rows, and then its
+ *                                     offsets. Only formats with two levels of scales have them.
+ *     prescales  [pair]               For each row, a power of two that brings its scales to the
+ *                                     top of f16's range: both square roots as f16, and then
+ *                                     both prescales as bf16.
  *
- * A plane holds 4, 2 or 1 of the slot's words, the lowest bits of the codes first; 8-bit codes take
- * two planes of 4. Four consecutive codes of a row are a quad, one in each byte of a word, in the
- * order 0, 2, 1, 3. A mask then gives either the operand of an integer dot product or two f16s.
- * Quad 2 * i + r holds columns 4 * i and on of the pair's row r, and in a field of b bits a code it
- * lies in word quad * b / 8, shifted by quad * b % 8.
+ * A plane holds 4, 2 or 1 of each packet's words, with the lowest bits of the codes in the first
+ * plane. 8-bit codes take two planes of 4. Four consecutive codes of a row are a quad. They lie one
+ * in each byte of a word, in the order 0, 2, 1, 3, so that a mask gives either the operand of an
+ * integer dot product or two f16s. Quad 2 * i + r starts at column 4 * i of the pair's row r. In a
+ * field with b bits for each code, it lies in word quad * b / 8, shifted by quad * b % 8.
  *
- * Dense weights are plain rows, padded to whole runs, and then the gains. */
+ * A band of dense weights holds plain rows, padded to whole chunks, and then the prescales. */
 #ifndef PM_BACKENDS_GPU_LAYOUT_H
 #define PM_BACKENDS_GPU_LAYOUT_H
 
@@ -38,9 +42,10 @@
 #define STEP_COLUMNS 64U
 #define STEP_PACKETS 32U
 #define OUTER_COLUMNS 256U
-#define PRESCALE_BYTES 64U /* also what a band is padded to: the unit in which DRAM is read */
+/* A band is also padded to a multiple of this, which is the unit in which DRAM is read. */
+#define PRESCALE_BYTES 64U
 
-/* pm_code_kind */
+/* These are the values of pm_code_kind. */
 #define CODE_INTEGER 0U
 #define CODE_TABLE 1U
 #define CODE_E4M3 2U
@@ -48,7 +53,8 @@
 #define CODE_BF16 4U
 #define CODE_F32 5U
 
-/* pm_scale_kind, and each one's record. Letters are the pair's rows, and capitals are offsets. */
+/* These are the values of pm_scale_kind, each with the contents of its record. The letters a and b
+ * are the scales of the pair's two rows, and A and B are their offsets. */
 #define SCALE_NONE 0U
 #define SCALE_F16 1U   /* halves a b [A B] */
 #define SCALE_BF16 2U  /* likewise */
@@ -74,7 +80,8 @@ SHARED_FUNCTION uint32_t outer_record_bytes(uint32_t scale, bool has_offset) {
     return has_offset ? 8U : 4U;
 }
 
-/* The width of the field with a code's low bits. A second field holds the rest. */
+/* A code of 3, 5 or 6 bits is split into two fields. This is the width of the one that holds its
+ * low bits. */
 #define low_field_bits(bits) ((bits) == 8U ? 8U : (bits) >= 4U ? 4U : (bits) >= 2U ? 2U : 1U)
 #define first_plane_words(bits) ((bits) == 8U ? 4U : low_field_bits(bits))
 

@@ -1,4 +1,4 @@
-/* Canonical tiles to the resident layout of layout.h, and back. */
+/* Packs canonical tiles into the layout of layout.h, and unpacks them. */
 #include "backends/gpu/pack.h"
 
 #include "backends/gpu/layout.h"

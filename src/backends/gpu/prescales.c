@@ -1,4 +1,5 @@
-/* The gains of layout.h: for each row, the power of two that brings its scales into f16's range. */
+/* Finds the prescales of layout.h. A row's prescale is the power of two that brings its scales into
+ * f16's range. */
 #include "backends/gpu/layout.h"
 #include "backends/gpu/sections.h"
 #include "core/numbers.h"
@@ -6,7 +7,7 @@
 #include <math.h>
 #include <stdlib.h>
 
-/* An infinity or a NaN spoils its row's results whatever the gain, so it does not count. */
+/* An infinity or a NaN spoils its row's results whatever the prescale, so it does not count. */
 static float finite_size(float value) { return isfinite(value) ? fabsf(value) : 0; }
 
 static float largest_dense_weight(const pm_scheme *scheme, const pm_strip *strip,
@@ -20,8 +21,8 @@ static float largest_dense_weight(const pm_scheme *scheme, const pm_strip *strip
     return pm_f32_from_bits((uint32_t)largest);
 }
 
-/* The group whose entry is largest in size, of the finite ones. The bits of floats sort as they do.
- */
+/* Returns the group whose finite entry has the largest magnitude. It compares bits, which sort as
+ * the floats do. */
 static uint32_t largest_group(pm_scale_kind kind, const uint32_t *entries, uint32_t groups) {
     static const struct {
         uint32_t size_mask, infinity;
@@ -40,8 +41,9 @@ static uint32_t largest_group(pm_scale_kind kind, const uint32_t *entries, uint3
     return found;
 }
 
-/* What the gain must keep within f16's range: the strip's scales, those on the way to them, and its
- * offsets, for which the kernels have eight bits to spare. */
+/* Returns the largest value that the prescale must keep within f16's range. That covers the strip's
+ * scales, the intermediate values in decoding them, and its offsets, for which the kernels have
+ * eight bits to spare. */
 static float largest_scale(const pm_scheme *scheme, const pm_gpu_sections *at,
                            const pm_strip *strip) {
     if (pm_scheme_is_dense(scheme)) return largest_dense_weight(scheme, strip, at->columns);
@@ -70,7 +72,8 @@ void pm_gpu_limit_prescales(const pm_scheme *scheme, const pm_gpu_sections *at, 
                             char *band) {
     if (scheme->code == PM_CODE_F16) return;
     uint16_t *prescales = (uint16_t *)(band + at->prescales_at);
-    /* A gain may lie beyond f16's range, so f16 scales are multiplied by its root, twice. */
+    /* A prescale may lie beyond f16's range, so the kernels multiply f16 scales twice by its square
+     * root. */
     bool has_root =
         pm_scheme_has_two_levels(scheme) || (scheme->scale == PM_SCALE_F16 && !scheme->has_offset);
     for (size_t row = 0; row < BAND_ROWS; row++) {

@@ -1,17 +1,20 @@
-/* A tile's scales and offsets to the records of layout.h, and back. The unit is four words of four
- * groups, since a strip holds the groups side by side and the band holds the rows so. */
+/* Moves a tile's scales and offsets into the records of layout.h, and back. A strip holds one row's
+ * groups side by side, while a band holds one group's rows side by side. So this transposes four
+ * words of four groups at a time. */
 #include "backends/gpu/layout.h"
 #include "backends/gpu/sections.h"
 
 #include <string.h>
 
-/* The order of the numbers in a group's records. Each is a constant once inlined. */
+/* This decides the order of the numbers in a group's records. Both fields are constants once the
+ * functions are inlined. */
 typedef struct record_form {
     uint32_t bits; /* of a number */
     bool has_offset;
 } record_form;
 
-/* The entries, one for each group, of the `index`th number in a group's records. */
+/* Returns the tile's array, with an entry for each group, that holds the `index`th number of a
+ * group's records. */
 ALWAYS_INLINE uint32_t *find_number(record_form form, size_t index, pm_tile *tile) {
     size_t pair, which, is_offset = 0;
     if (form.bits >= 16) { /* a b [A B] */
@@ -42,7 +45,7 @@ ALWAYS_INLINE void transpose(u32x4 words[4]) {
     }
 }
 
-/* One word of the records, for four groups from `group`. */
+/* Moves one word of the records, for the four groups that start at `group`. */
 ALWAYS_INLINE void move_word(record_form form, bool to_band, size_t word, size_t group,
                              pm_tile *tile, u32x4 *joined) {
     size_t numbers = 32 / form.bits;

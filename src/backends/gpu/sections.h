@@ -1,10 +1,11 @@
-/* The parts of a band, and the functions that move each of them between a tile and the band. */
+/* The sections of a band, and the functions that move each of them between a tile and the band. */
 #ifndef PM_BACKENDS_GPU_SECTIONS_H
 #define PM_BACKENDS_GPU_SECTIONS_H
 
 #include "core/tile.h"
 
-/* Where one tile's share of each part lies in the band, in bytes, and how much it holds. */
+/* This says at which byte of the band a tile's data start in each section, and how much data the
+ * tile has. */
 typedef struct pm_gpu_sections {
     uint64_t codes_at, groups_at, outer_at, prescales_at, dense_row_bytes;
     uint32_t columns, steps, groups;
@@ -16,7 +17,8 @@ void pm_gpu_move_codes(uint32_t bits, bool to_band, const pm_gpu_sections *at, p
 void pm_gpu_move_scales(const pm_scheme *scheme, bool to_band, const pm_gpu_sections *at,
                         pm_tile *tile, char *band);
 
-/* Lowers each row's gain to what this tile allows. A gain of 0 stands for a row of zeros so far. */
+/* Lowers each row's prescale to what this tile allows. A prescale of 0 means that the row has held
+ * only zeros so far. */
 void pm_gpu_limit_prescales(const pm_scheme *scheme, const pm_gpu_sections *at, const pm_tile *tile,
                             char *band);
 

@@ -115,7 +115,8 @@ static void set_ids(pm_mtl_dispatch *dispatch, const pm_job *job) {
     set_operand(dispatch, BIND_IDS, job->ids.memory, job->ids.offset);
 }
 
-/* The kernels without matrices cut their tile to the tokens, and so compute none in vain. */
+/* The kernels without matrix units cut their tile to fit the tokens, and so compute none in
+ * vain. */
 static uint32_t tokens_of(const pm_mtl_tile *tile, const pm_job *job) {
     if (pm_mtl_is_matrix(tile) || job->ids.memory) return tile->tokens;
     return (uint32_t)pm_divide_up(job->n, pm_divide_up(job->n, tile->tokens));
@@ -139,10 +140,10 @@ static void set_tile(pm_mtl_dispatch *dispatch, const pm_mtl_device *device,
     }
     bool is_vector = tile->function == PM_MTL_VECTOR;
     VALUE(SHUFFLES) = (device->features & PM_FEATURE_SUBGROUP) != 0;
-    uint32_t partials = tile->warps_k * (VALUE(SHUFFLES) ? 1 : STEP_CHUNKS);
+    uint32_t partial_sums = tile->warps_k * (VALUE(SHUFFLES) ? 1 : STEP_CHUNKS);
     dispatch->threads = tile->warps_k * SIMD_LANES;
     dispatch->fewest_threads = is_vector ? SIMD_LANES : dispatch->threads;
-    set_local(dispatch, LOCAL_FLOATS, 4 * partials * VALUE(TOKENS) * tile->rows);
+    set_local(dispatch, LOCAL_FLOATS, 4 * partial_sums * VALUE(TOKENS) * tile->rows);
 }
 
 static void add_listing(const pm_job *job, pm_mtl_launch *launch) {

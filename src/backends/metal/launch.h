@@ -23,8 +23,8 @@ typedef struct pm_mtl_launch {
     uint64_t partial_bytes; /* after those, from the main phase to the last */
 } pm_mtl_launch;
 
-/* It needs no scratch yet. Returns why the tile cannot compute the product, or NULL. `tile` is NULL
- * for other kinds of job. */
+/* Fills in everything but the scratch. Returns why the tile cannot compute the product, or NULL.
+ * `tile` is NULL for other kinds of job. */
 const char *pm_mtl_launch_plan(const pm_mtl_device *device, const pm_mtl_tile *tile,
                                const pm_job *job, pm_mtl_launch *launch);
 void pm_mtl_launch_bind_scratch(pm_mtl_launch *launch, const pm_memory *scratch, uint64_t offset);
@@ -39,7 +39,7 @@ static inline uint64_t pm_mtl_local_bytes(const pm_mtl_dispatch *dispatch) {
     return bytes;
 }
 
-/* work.c: what the cost model needs. */
+/* Counts the work for the cost model. */
 void pm_mtl_launch_work(const pm_mtl_tile *tile, const pm_job *job, const pm_mtl_launch *launch,
                         pm_work *work);
 

@@ -9,13 +9,14 @@
 /* What one core holds at a time, and what it costs a thread to find its share and to store a sum.
  */
 static const double CORE_THREADS = 768, CORE_LOCAL_BYTES = 60 << 10, START_OPS = 60, STORE_OPS = 25;
-/* One thread adds up the teams' parts, waiting for each, while the rest of its group is idle. */
+/* One thread adds up the warps' partial sums, waiting for each, while the rest of its group is
+ * idle. */
 static const double PARTIAL_OPS = 30;
 
-/* One thread's part. */
+/* This is the work of one thread. */
 typedef struct effort {
     double iterations;       /* of its loop along k, each waiting for loads */
-    double ops, local_bytes; /* in a turn */
+    double ops, local_bytes; /* in one iteration */
     double closing_ops;
 } effort;
 
@@ -42,7 +43,7 @@ static effort effort_of(const pm_mtl_tile *tile, const pm_job *job, double token
                     96 * weight_bytes + 4 * tokens * (1 + 32 / rows), STORE_OPS * tokens / 2};
 }
 
-/* With ids spread evenly, how many matrices are read. */
+/* Returns how many matrices are read if the ids are spread evenly. */
 static double matrices_read(const pm_job *job) {
     double count = (double)job->w.count, slots = (double)(job->n * job->batch);
     return job->ids.memory ? count * (1 - pow(1 - 1 / count, slots)) : count;

@@ -12,7 +12,7 @@ typedef struct pm_vk_listed_route {
 /* The first is the plain route, which applies to every product on every device. */
 extern const pm_vk_listed_route pm_vk_scalar_routes[];
 extern const pm_vk_listed_route pm_vk_matrix_routes[];
-/* In their place where a lane holds a single column, as lavapipe's do. */
+/* These replace the matrix routes where a lane holds a single column, as on lavapipe. */
 extern const pm_vk_listed_route pm_vk_smallest_matrix_routes[];
 
 typedef struct pm_vk_defaults {

@@ -22,7 +22,8 @@ static uint32_t column_of(const probed_operand *operand, uint32_t lane, uint32_t
     return operand->indices[lane * MOST_ELEMENTS + element] % operand->depth;
 }
 
-/* The first lane whose first element differs from lane 0's in its line, or in its column. */
+/* Returns the first lane whose first element differs from lane 0's in the given coordinate, which
+ * is its line or its column. */
 static uint32_t period_of(const probed_operand *operand,
                           uint32_t (*coordinate)(const probed_operand *, uint32_t, uint32_t)) {
     uint32_t lane = 1;
@@ -50,7 +51,7 @@ static bool find_column_sets(const probed_operand *operand, column_sets *sets) {
     return seen == (1U << operand->depth) - 1;
 }
 
-/* Takes the order from lane 0, and then holds every element of every lane against it. */
+/* Takes the order from lane 0, and then checks every element of every lane against it. */
 static bool read_operand(const probed_operand *operand, const column_sets *sets,
                          pm_vk_operand_order *order) {
     uint32_t columns = sets->columns;

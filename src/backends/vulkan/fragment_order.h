@@ -19,7 +19,7 @@ typedef struct pm_vk_operand_order {
 typedef struct pm_vk_fragment_order {
     uint32_t columns; /* that a lane holds */
     pm_vk_operand_order weights, tokens;
-    bool unfused_f16; /* which the probe finds out too: fma() rounds its product */
+    bool unfused_f16; /* the probe also finds whether fma() on f16 rounds its product */
 } pm_vk_fragment_order;
 
 size_t pm_vk_probe_words(pm_vk_fragment_shape shape, uint32_t lanes);

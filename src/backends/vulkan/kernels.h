@@ -30,7 +30,8 @@ typedef enum pm_vk_shader {
 #define PM_VK_NAME_CONSTANT(id, name) name = (id),
 enum { CONSTANTS(PM_VK_NAME_CONSTANT) };
 
-/* All that tells one pipeline from another. It has no padding, so it compares as bytes. */
+/* This holds all that tells one pipeline from another. It has no padding, so it can be compared as
+ * bytes. */
 typedef struct pm_vk_kernel {
     uint32_t shader; /* pm_vk_shader */
     uint32_t constants[CONSTANT_COUNT];
@@ -46,7 +47,7 @@ typedef struct pm_vk_arguments {
 
 _Static_assert(sizeof(pm_vk_arguments) == 128, "Vulkan promises 128 bytes of push constants");
 
-/* The value of the argument rounding_qparams. */
+/* Returns the value of the argument rounding_qparams. */
 static inline Address pm_vk_rounding_qparams(float scale, int32_t zero_point) {
     uint32_t bits;
     memcpy(&bits, &scale, sizeof bits);

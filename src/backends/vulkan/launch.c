@@ -18,8 +18,8 @@ static bool is_aligned(const pm_job *job, const pm_operand *operand, uint64_t by
     return (operand->offset | row * size | batch * size) % bytes == 0;
 }
 
-/* Not for the exact way: such codes come out 128 times smaller than a table's entries, which would
- * bring small weights nearer to the subnormals. */
+/* The exact decoding keeps the table. E2M1 codes come out 128 times smaller than a table's entries,
+ * which would bring small weights nearer to the subnormals. */
 static bool decodes_as_e2m1(const pm_scheme *scheme, const pm_vk_kernel *kernel) {
     static const int8_t doubled[16] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
     return kernel->shader >= PM_VK_FRAGMENT && kernel->shader <= PM_VK_FRAGMENT_STAGED &&
@@ -81,8 +81,8 @@ static void set_input(const pm_job *job, const pm_operand *x, pm_vk_dispatch *di
 static void set_plain_output(const pm_job *job, const pm_operand *y, pm_vk_dispatch *dispatch) {
     pm_vk_kernel *kernel = &dispatch->kernel;
     VALUE(Y_TYPE) = y->type;
-    /* Only the tiled kernel and those for matrix units store fours. For the others, a constant
-     * would just make more pipelines. */
+    /* Only the tiled kernel and those for matrix units store four elements at once. For the others,
+     * setting the constant would just make more pipelines. */
     bool stores_vec4s = kernel->shader >= PM_VK_TILED_F32 && kernel->shader <= PM_VK_SHALLOW;
     VALUE(Y_ALIGNED) =
         stores_vec4s && job->m % 4 == 0 && is_aligned(job, y, 4 * pm_dtype_size(y->type));
@@ -108,9 +108,9 @@ static void set_grid(pm_vk_dispatch *dispatch, uint64_t x, uint64_t y, uint64_t 
     dispatch->grid[2] = (uint32_t)z;
 }
 
-/* As many copies of a code table as fit, up to one for each of shared memory's 32 banks. Filling
- * them is not worth it for a short k. A vector kernel gains more from them than from long rounds.
- */
+/* Makes as many copies of a code table as fit, up to one for each of shared memory's 32 banks.
+ * Filling them is not worth it for a short k. A vector kernel gains more from them than from long
+ * stages, so it halves its stage to make room. */
 static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kernel *kernel) {
     if (VALUE(CODE) != CODE_TABLE || device->base.description.kind == PM_DEVICE_SOFTWARE_GPU)
         return;
@@ -154,7 +154,7 @@ static void add_listing(const pm_vk_device *device, const pm_job *job, pm_vk_lau
     kernel->shader = PM_VK_LIST;
     VALUE(THREADS) = helper_threads(device, 1024);
     VALUE(TILE_TOKENS) = main->kernel.constants[TILE_TOKENS];
-    /* The most come about when each expert's last list has a single slot. */
+    /* The lists are most numerous when the last list of each expert has a single slot. */
     uint64_t slots = job->n * job->batch, last_lists = pm_min(slots, job->w.count + 1);
     uint64_t lists = last_lists + (slots - last_lists) / VALUE(TILE_TOKENS);
     listing->arguments = (pm_vk_arguments){.m = (uint32_t)lists,
@@ -191,8 +191,8 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
     kernel->shader = PM_VK_PREPARE;
     VALUE(TILE_TOKENS) = main->kernel.constants[TILE_TOKENS];
     uint64_t steps = prepared_steps((uint32_t)job->k), vec8s = steps * STEP_COLUMNS / 8;
-    /* Few tokens are a matter of latency, and many of bandwidth, which smaller workgroups keep up.
-     */
+    /* With few tokens latency counts, so a workgroup is large. With many tokens bandwidth counts,
+     * and smaller workgroups keep it higher. */
     bool few = (double)(job->n * job->batch) <= device->base.rates.cores;
     uint64_t threads = pm_max(device->base.description.subgroup_size, 8);
     uint64_t most = helper_threads(device, few ? 1024 : 512);
@@ -240,7 +240,7 @@ static void add_reduction(const pm_vk_device *device, const pm_job *job, pm_vk_l
     set_grid(after, pm_divide_up(job->n * job->m, VALUE(THREADS)), job->batch, 1);
 }
 
-/* The pieces of x that run ahead form a ring, which must turn a whole number of times a haul. */
+/* The prefetched x frags form a ring, whose length must divide the x frags of a k tile. */
 static void fit_ring(pm_vk_kernel *kernel) {
     uint32_t k_slices = VALUE(LANE_COLUMNS) > 8 ? 1 : 2;
     uint32_t x_frags = VALUE(K_TILE_STEPS) * k_slices * VALUE(LANE_TOKENS) / VALUE(B_LINES);
@@ -251,7 +251,7 @@ static uint64_t k_block_columns(const pm_vk_kernel *kernel) {
     return (uint64_t)VALUE(FRAGMENT_DEPTH) / VALUE(LANE_COLUMNS) * CHUNK_COLUMNS;
 }
 
-/* Whether every team along k gets the same number of hauls. */
+/* Returns whether every warp along k gets the same number of k tiles. */
 static bool k_tiles_are_even(const pm_vk_kernel *kernel, uint64_t k) {
     return pm_divide_up(k, VALUE(K_TILE_STEPS) * k_block_columns(kernel)) %
                ((uint64_t)VALUE(WARPS_K) * VALUE(SPLIT_K)) ==
@@ -279,7 +279,7 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
     if (family->structure == PM_VK_SHALLOW_MATRIX && code != PM_CODE_F16)
         return "it is for f16 weights";
     if (family->structure == PM_VK_SHALLOW_MATRIX && job->k > LONGEST_SHALLOW_K)
-        return "k is too long for x to be narrowed at once";
+        return "k is too long for x to be converted to f16 at once";
     if (family->structure == PM_VK_MATRIX && !job->w.packed && code != PM_CODE_F16)
         return "unpacked weights may not fit f16's range";
     if (family->structure == PM_VK_TILED && family->precision == PM_PRECISION_F32 &&

@@ -19,7 +19,8 @@ static pm_status run_workgroup(pm_vk_device *device, pm_vk_stage *stage, const p
     return pm_vk_wait(device, stage->fence, pm_now(), error);
 }
 
-/* Rounding to steps of the smallest subnormal leaves one as it is, widened as kernels widen. */
+/* This rounds a subnormal f16 to multiples of the smallest one. It comes back unchanged unless the
+ * kernels' conversion to f32 flushes it. */
 pm_status pm_vk_probe_subnormals(pm_vk_device *device, pm_error *error) {
     const float step = 0x1p-24F;
     pm_vk_stage *stage = &device->stages[0];

@@ -40,7 +40,8 @@ static bool can_round(const pm_vk_device *device, const pm_job *job) {
            pm_vk_launch_can_round(device, tile, &launch);
 }
 
-/* The jobs right after a rounding that can take it over, or 0 if any other needs its copy. */
+/* Counts the jobs right after a rounding that can take it over. Returns 0 if any other job needs
+ * its copy. */
 static size_t count_takers(const pm_vk_device *device, const pm_job *rounding, const pm_job *end) {
     const pm_job *job = rounding + 1;
     for (; job < end && reads_whole_copy(job, rounding); job++) {

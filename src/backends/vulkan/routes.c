@@ -21,9 +21,9 @@ static bool is_listed(const pm_vk_device *device, const char *name) {
     return false;
 }
 
-/* A token's bits depend on how k is divided and on the decoding. Tiles for matrix units that agree
- * on those agree on the bits. In the other kernels the compiler may fuse differently for each tile.
- */
+/* Routes with the same result here give a token the same bits. Those depend on how k is divided and
+ * on the decoding, so tiles for matrix units that agree on both agree on the bits. In the other
+ * kernels the compiler may fuse differently for each tile. */
 static uint64_t summation_of(const pm_vk_tile *tile, size_t index) {
     const pm_vk_kernel *kernel = &tile->kernel;
     if (!pm_vk_uses_matrix_units(tile->family)) return (uint64_t)(index + 1) << 32;
@@ -31,7 +31,7 @@ static uint64_t summation_of(const pm_vk_tile *tile, size_t index) {
     return VALUE(K_PARTITIONS) | k_tile << 8 | VALUE(SPLIT_K) << 16 | VALUE(EXACT) << 24;
 }
 
-/* If the device cannot run it, that is logged at `level`. */
+/* If the device cannot run the route, this logs the reason at `level` and leaves the route out. */
 static pm_status add_route(pm_vk_device *device, const char *name, double slowdown,
                            pm_log_level level, pm_error *error) {
     if (is_listed(device, name)) return PM_OK;

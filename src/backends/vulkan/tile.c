@@ -20,7 +20,7 @@ static const pm_vk_family families[] = {
     {"shallow", PM_VK_SHALLOW_MATRIX, .precision = PM_PRECISION_F16},
 };
 
-/* The kernels write out this many stores. */
+/* The kernels unroll their epilogues by hand, up to this many stores. */
 enum { MOST_FRAGMENT_STORES = 8, MOST_VECTOR_TOKENS = 8 };
 enum { LARGEST_NUMBER = 64 };
 
@@ -35,7 +35,7 @@ static bool read_number(const char **text, const char *prefix, uint32_t least, u
     return value >= least && value <= LARGEST_NUMBER;
 }
 
-/* `number` stays as it is if the text goes on in another way. */
+/* `number` stays as it is if the text does not start with the prefix. */
 static bool read_option(const char **text, const char *prefix, uint32_t *number) {
     return strncmp(*text, prefix, strlen(prefix)) != 0 || read_number(text, prefix, 2, number);
 }
@@ -79,7 +79,7 @@ static const char *shape_vector(const pm_vk_device *device, pm_vk_tile *tile) {
     VALUE(STAGE_CHUNKS) = WARP_THREADS;
     if (pm_vk_shared_bytes(kernel) > device->base.limits.shared) VALUE(STAGE_CHUNKS) /= 2;
     if (VALUE(TILE_TOKENS) > MOST_VECTOR_TOKENS) return "it has too many tokens";
-    return VALUE(WARPS_N) != 1 ? "a vector kernel has one team along the tokens" : NULL;
+    return VALUE(WARPS_N) != 1 ? "a vector kernel has one warp along the tokens" : NULL;
 }
 
 static const char *shape_rowwise(const pm_vk_device *device, pm_vk_kernel *kernel) {
@@ -91,7 +91,7 @@ static const char *shape_rowwise(const pm_vk_device *device, pm_vk_kernel *kerne
         VALUE(THREADS) % device->physical.description.subgroup_size)
         return "it needs whole subgroups";
     if (VALUE(WARPS_M) * VALUE(WARPS_N) * VALUE(SPLIT_K) != 1)
-        return "its teams all lie along k, in one workgroup";
+        return "its warps all lie along k, in one workgroup";
     return VALUE(TILE_ROWS) * VALUE(TILE_TOKENS) > VALUE(THREADS)
                ? "it has fewer threads than outputs"
                : NULL;
@@ -106,11 +106,11 @@ static const char *shape_tiled(pm_vk_tile *tile) {
     VALUE(THREADS) = warp_count(kernel);
     VALUE(TILE_ROWS) = rows * VALUE(WARPS_M);
     VALUE(TILE_TOKENS) = VALUE(LANE_TOKENS) * VALUE(WARPS_N);
-    if (VALUE(WARPS_K) != 1) return "a tiled kernel has one team along k";
+    if (VALUE(WARPS_K) != 1) return "a tiled kernel has one thread along k";
     return rows % 4 || VALUE(LANE_TOKENS) % 4 ? "a thread's rows and tokens come in fours" : NULL;
 }
 
-/* `constants` is an operand's seven, from its LINES on. */
+/* `constants` points at an operand's seven constants, which start at A_LINES or B_LINES. */
 static void set_order(const pm_vk_operand_order *order, uint32_t *constants) {
     constants[0] = order->lines;
     constants[A_LINE_PERIOD - A_LINES] = order->line_period;
@@ -150,7 +150,7 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     if (order->columns == 1 && row_fragments * token_fragments * VALUE(K_TILE_STEPS) > 2)
         return "a lane would hold too many lines";
     if (token_fragments % VALUE(EPILOGUE_FRAGMENTS))
-        return "its exchanges do not divide its token fragments";
+        return "its epilogue's rounds do not divide its token fragments";
     bool stores_in_rounds = tile->family->structure == PM_VK_MATRIX;
     uint32_t stores = token_fragments / (stores_in_rounds ? VALUE(EPILOGUE_FRAGMENTS) : 1);
     if (stores > MOST_FRAGMENT_STORES) return "it has too many token fragments";
@@ -166,7 +166,7 @@ static const char *shape_shallow(const pm_vk_device *device, pm_vk_tile *tile) {
     VALUE(TILE_ROWS) *= VALUE(PREFETCH);
     VALUE(PREFETCH) = 0;
     if (VALUE(WARPS_K) * VALUE(SPLIT_K) != 1 || !VALUE(TILE_ROWS))
-        return "a shallow kernel has one team along k, and at least one block of rows";
+        return "a shallow kernel has one warp along k, and at least one block of rows";
     return warp_rows * VALUE(FRAGMENT_TOKENS) % (4 * device->physical.description.subgroup_size)
                ? "a lane's outputs come in fours"
                : NULL;
@@ -187,12 +187,12 @@ static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
     const pm_vk_kernel *kernel = &tile->kernel;
     if (pm_vk_uses_integer_dot(tile->family) && !pm_vk_has(device, PM_FEATURE_INTEGER_DOT))
         return "the device has no integer dot product in use";
-    if (4 % VALUE(K_TILE_STEPS)) return "a haul has 1, 2 or 4 steps";
+    if (4 % VALUE(K_TILE_STEPS)) return "a k tile has 1, 2 or 4 steps";
     pm_vk_structure structure = tile->family->structure;
     if (VALUE(K_PARTITIONS) != VALUE(WARPS_K) &&
         (structure != PM_VK_MATRIX || tile->family->stages || VALUE(SPLIT_K) > 1 ||
          VALUE(K_PARTITIONS) % VALUE(WARPS_K)))
-        return "it cannot sum as so many teams do";
+        return "it cannot divide k into that many partitions";
     const char *obstacle = shape_by_structure(device, tile);
     if (obstacle) return obstacle;
     if (structure != PM_VK_ROWWISE_DOT && VALUE(TILE_ROWS) % BAND_ROWS)

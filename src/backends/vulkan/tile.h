@@ -1,15 +1,16 @@
-/* A route's tile. Its name spells it out:
+/* A route's tile. The route's name spells it out, and saved plans store that name:
  *
  *     family.RxT.AxBxC.wWxX[.eE][.cN][.kG]        fragment.2x8.4x1x2.w2x8
  *
- * R, T     a team's rows and tokens. Vector kernels count bands and tokens, those for matrix units
- *          count fragments, and the others count rows and tokens.
- * A, B, C  the workgroup's teams along the rows, the tokens and k
- * W        the steps of k that a team loads at once: 1, 2 or 4
- * X        how far loads run ahead of their use; for `shallow`, a team's blocks of rows
- * E        the token fragments that pass through shared memory together on their way out
- * N        it gives the bits of a tile with N teams along k, a multiple of C
- * G        the workgroups that split k */
+ *  R, T     A warp's rows and tokens. The vector kernels count bands and tokens, and the kernels
+ *           for matrix units count fragments. `rowwise` counts the tile's rows and tokens, and
+ *           the tiled kernels count one thread's.
+ *  A, B, C  WARPS_M, WARPS_N and WARPS_K: the warps along the rows, the tokens and k.
+ *  W        K_TILE_STEPS: the steps of k that a warp loads at once, which is 1, 2 or 4.
+ *  X        PREFETCH: how far loads run ahead. For `shallow` it is a warp's blocks of rows.
+ *  E        EPILOGUE_FRAGMENTS: the token fragments that go through shared memory at once.
+ *  N        K_PARTITIONS, a multiple of C. The tile gives the bits of one with N warps along k.
+ *  G        SPLIT_K: the workgroups that split k. */
 #ifndef PM_VULKAN_TILE_H
 #define PM_VULKAN_TILE_H
 
@@ -26,8 +27,8 @@ typedef enum pm_vk_structure {
 typedef struct pm_vk_family {
     const char *name;
     pm_vk_structure structure;
-    pm_precision
-        precision; /* PM_PRECISION_INT8: integer dot products, or dequant_f16.glsl's quick way */
+    /* PM_PRECISION_INT8 means integer dot products, or on matrix units the quick decoding. */
+    pm_precision precision;
     bool prepares; /* prepare.comp runs first */
     bool stages;   /* subgroups share x through shared memory */
     bool fences;   /* a subgroup barrier holds the weights' loads ahead of their use */
@@ -47,8 +48,8 @@ struct pm_vk_tile {
     pm_vk_kernel kernel; /* the constants that do not depend on the product */
 };
 
-/* Fails for a name that spells no tile. `obstacle` receives why this device cannot run it, or NULL.
- */
+/* Fails for a name that spells no tile. Otherwise `obstacle` receives the reason why this device
+ * cannot run the tile, or NULL if it can. */
 pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_tile *tile,
                           const char **obstacle, pm_error *error);
 

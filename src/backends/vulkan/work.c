@@ -32,7 +32,8 @@ static double packet_words(const pm_vk_kernel *kernel) {
            outer_record_bytes(VALUE(SCALE), VALUE(HAS_OFFSET)) / 4.0 / VALUE(K_TILE_STEPS);
 }
 
-/* Loading a slot and getting at its codes and scales, whatever they are then turned into. */
+/* Counts the instructions that load a packet and extract its codes and scales, whatever they are
+ * then turned into. */
 static double unpacking_ops(const pm_vk_kernel *kernel) {
     if (is_dense(kernel)) return VALUE(W_ALIGNED) ? VALUE(BITS) / 2.0 : 130;
     double scales = VALUE(SCALE) >= SCALE_INT8 ? 8 : VALUE(SCALE) == SCALE_F16 ? 3 : 8;
@@ -50,7 +51,8 @@ static double packet_bytes(const pm_vk_kernel *kernel) {
                 : 0);
 }
 
-/* Loading a run of x. Lanes a run apart collide in the cache's banks. */
+/* These count the cost of loading a chunk of x. Lanes that read a chunk apart conflict in the
+ * cache's banks. */
 static double chunk_ops(const pm_vk_kernel *kernel) { return VALUE(X_ALIGNED) ? 6 : 70; }
 static double chunk_bytes(const pm_vk_kernel *kernel) {
     bool collides = VALUE(COLUMN_ORDER) == ORDER_CHUNKS && !VALUE(X_PREPARED);
@@ -62,18 +64,19 @@ static effort vector_effort(const pm_vk_kernel *kernel, bool integers, double st
     double k_tiles = ceil(steps / VALUE(K_TILE_STEPS) / VALUE(WARPS_K)),
            own = k_tiles * VALUE(K_TILE_STEPS);
     double ahead = integers && VALUE(PREFETCH);
-    double rounds = integers ? ceil(own * STEP_CHUNKS / VALUE(STAGE_CHUNKS)) : 0;
-    double staged = ceil(tokens * VALUE(STAGE_CHUNKS) / WARP_THREADS); /* by a thread, in a round */
+    double stages = integers ? ceil(own * STEP_CHUNKS / VALUE(STAGE_CHUNKS)) : 0;
+    double staged =
+        ceil(tokens * VALUE(STAGE_CHUNKS) / WARP_THREADS); /* chunks per thread and stage */
     double packet_ops = integers
                             ? 12 + 30 * tokens
                             : (is_dense(kernel) ? 32 * (VALUE(BITS) == 16) : 130) + 36 * tokens;
     return (effort){.ops = 100 + 10 * pairs * tokens +
                            own * (pairs * (unpacking_ops(kernel) + packet_ops) + 3 * tokens) +
-                           rounds * staged * (130 + chunk_ops(kernel)),
-                    .round_trips = 1 + k_tiles / (1 + ahead) + rounds * (staged - 1) / 2,
+                           stages * staged * (130 + chunk_ops(kernel)),
+                    .round_trips = 1 + k_tiles / (1 + ahead) + stages * (staged - 1) / 2,
                     .local_bytes = own * (pairs * packet_bytes(kernel) +
                                           tokens * (integers ? 20 : chunk_bytes(kernel) / 2)) +
-                                   rounds * staged * chunk_bytes(kernel),
+                                   stages * staged * chunk_bytes(kernel),
                     .registers = 28 +
                                  pairs * ((1 + ahead) * VALUE(K_TILE_STEPS) * packet_words(kernel) +
                                           2 * tokens + 6) +
@@ -104,7 +107,8 @@ static effort tiled_effort(const pm_vk_kernel *kernel, bool integers, double ste
                     .registers = 60 + rows * tokens};
 }
 
-/* Turning an unpacked slot into f16s. The exact way spends much of that on the scales. */
+/* Counts the instructions that turn an unpacked packet into f16s. The exact decoding spends many of
+ * them on the scales. */
 static double decoding_ops(const pm_vk_kernel *kernel) {
     if (is_dense(kernel)) return VALUE(CODE) == CODE_F16 ? 10 : 50;
     if (!VALUE(EXACT)) return 36;
@@ -137,16 +141,19 @@ static effort matrix_effort(const pm_vk_kernel *kernel, double k) {
     double trips = VALUE(X_STAGED) ? k_blocks
                    : on_demand     ? k_tiles * fmax(1, pairs * words / 32)
                                    : k_tiles;
-    /* Slots of f32 are the largest. On an H100 they cost as if a team waited three times for each
-     * after its first haul, and as if its lanes collided in the cache's banks as they do for x. */
+    /* Packets of f32 are the largest. On an H100 they cost as if a warp waited three times for each
+     * after its first k tile, and as if its lanes conflicted in the cache's banks as they do for x.
+     * Both factors come from a grid search on the routers in fitting.tsv, among the values that do
+     * not slow the thin rows of cases.tsv. */
     bool is_f32 = VALUE(CODE) == CODE_F32;
     if (on_demand && is_f32) trips += 3 * (k_tiles - 1) * pairs * VALUE(K_TILE_STEPS);
     double weight_bytes = pairs * packet_bytes(kernel) * (is_f32 ? 2 : 1);
-    /* A ring of one piece leaves the compiler few loads to move. On an H100, filling and draining
+    /* A ring of one x frag leaves the compiler few loads to move. On an H100, filling and draining
      * it costs about two round trips, which only a long k wins back. */
     if (VALUE(PREFETCH) == 1 && !VALUE(X_STAGED)) trips += 2;
     bool may_reorder = VALUE(PREFETCH) > 1 && kernel->shader != PM_VK_FRAGMENT_FENCED;
-    /* Nothing overlaps with the exchange between two rounds, so it counts several times. */
+    /* Nothing overlaps with the reduction between two of a warp's partitions, so it counts several
+     * times. */
     double reducing = 2.5 + 12 * (rounds - 1) + 6.0 / VALUE(WARPS_K);
     return (effort){.ops = (converts_x ? 280 : 150) + sums * reducing + k_blocks * k_block_ops,
                     .round_trips = 1.5 + trips + rounds * tokens / 8 / VALUE(EPILOGUE_FRAGMENTS),
@@ -190,12 +197,12 @@ static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel
     return matrix_effort(kernel, k);
 }
 
-/* What it adds to a vector kernel to round its token itself. */
+/* Returns the extra work of a vector kernel that rounds its token itself. */
 static effort rounding_effort(const pm_vk_kernel *kernel, pm_input_rounding kind, double k) {
     double stage_columns = (double)VALUE(WARPS_K) * VALUE(STAGE_CHUNKS) * CHUNK_COLUMNS;
     effort more = {.ops = 7 * CHUNK_COLUMNS * ceil(k / VALUE(SPLIT_K) / stage_columns)};
     if (kind != PM_INPUT_INT8_PER_TOKEN) return more;
-    /* The token's range needs the columns of later rounds too, which come 16 at a time. */
+    /* The token's range needs the columns of later stages too, which come 16 at a time. */
     double later = fmax(0, VALUE(SPLIT_K) == 1 ? k - stage_columns : k) / VALUE(THREADS);
     more.ops += 60 + 4 * (CHUNK_COLUMNS + later);
     more.round_trips = ceil(later / 16);
@@ -203,7 +210,7 @@ static effort rounding_effort(const pm_vk_kernel *kernel, pm_input_rounding kind
     return more;
 }
 
-/* The tiles that an expert's tokens fill, on average, if tokens pick experts at random. */
+/* Returns how many tiles an expert's tokens fill on average, if tokens pick experts at random. */
 static double expected_tiles(double mean_tokens, double tile_tokens) {
     double tiles = 1 - exp(-mean_tokens), spread = sqrt(2 * mean_tokens);
     if (mean_tokens > 16 * tile_tokens) return mean_tokens / tile_tokens + 0.5;
@@ -271,7 +278,8 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
     double by_shared = CORE_SHARED_BYTES / (double)pm_vk_shared_bytes(kernel);
     work->resident = fmax(1, floor(fmin(CORE_WORKGROUPS, fmin(by_threads, by_shared))));
     work->slowdown = tile->slowdown * (1 + 3 * spilt);
-    /* A pass beside the product also waits for its own loads, which is half as long again. */
+    /* A dispatch beside the product also waits for its own loads, so it counts one and a half
+     * times. */
     work->passes = 1 + 1.5 * ((launch->list_bytes > 0) + (launch->prepared_bytes > 0) +
                               (launch->partial_bytes > 0) + (follows_rounding && !rounds));
     work->side_bytes =

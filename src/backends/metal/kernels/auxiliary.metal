@@ -1,13 +1,19 @@
-// The passes before and after a product. Like those in rows.metal, they work with any number of
-// threads.
+// The kernels that run before and after a product. Like those in rows.metal, they work with any
+// number of threads.
 
 INLINE Token slot_token(thread const Call &call, uint slot) {
     return make_token(slot / call.args->batch, slot % call.args->batch);
 }
 
-// Sorts the slots into lists of up to TOKENS with one expert each. There is a threadgroup for each
-// expert, and one for the slots that name none. Expert e starts at list s / TOKENS + e, where s
-// slots have a lower expert. That leaves room for every partial list, with no atomics.
+// Sorts the slots into lists of up to TOKENS, with one expert in each.
+//
+// Grid:   There is a threadgroup for each expert, and one for the slots that name none.
+// Reads:  `ids` has n rows of `batch` slots.
+// Writes: y receives slots / TOKENS + matrices + 1 lists, as interface.h lays them out.
+// Edges:  Lists that are left over get a count of 0.
+//
+// Expert e starts at list s / TOKENS + e, where s slots have a lower expert. That leaves room for
+// every partly filled list, and needs no atomics.
 kernel void list_slots(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     uint expert = call.group.x, slots = call.args->n * call.args->batch;
@@ -43,7 +49,14 @@ kernel void list_slots(KERNEL_PARAMETERS) {
     }
 }
 
-// x holds the partial sums. The grid is elements of a batch of y by batches.
+// The reduction after a product whose k was split over SPLIT_K threadgroups.
+//
+// Grid:   Its first axis has a thread for each of the m * n outputs of a batch, and its second axis
+//         counts the batches.
+// Reads:  x holds the f32 partial sums, as [split][batch][token][row]. The epilogue reads the bias,
+//         `extra` and `ids`.
+// Writes: It adds the splits in a fixed order, and writes y through the epilogue.
+// Edges:  Threads past the last output do nothing.
 kernel void add_splits(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     constant Arguments *args = call.args;

@@ -35,7 +35,8 @@ CONSTANTS(DECLARE_CONSTANT)
      group_size.x, thread_number, simd_number, lane_number}
 // clang-format on
 
-// What one thread knows. A kernel starts with `const Call call = THIS_CALL;`.
+// A Call holds one thread's arguments and position. Every kernel starts with `const Call call =
+// THIS_CALL;`.
 struct Call {
     constant Arguments *args;
     device const uchar *w;
@@ -53,6 +54,7 @@ struct Call {
 
 INLINE uint type_bytes(uint type) { return type == TYPE_F32 ? 4U : 2U; }
 
+// Converts the two f16s or bf16s in a word.
 INLINE float2 to_f32(uint type, uint halves) {
     if (type == TYPE_F16) return float2(as_type<half2>(halves));
     return as_type<float2>(uint2(halves << 16, halves & 0xffff0000U));
@@ -100,7 +102,7 @@ INLINE float4 load_any_vec4(uint type, device const uchar *row, uint column, uin
     return values;
 }
 
-// `column` is a multiple of four.
+// Loads four elements as f32, with zeros past k. `column` must be a multiple of four.
 INLINE float4 load_vec4(uint type, uint aligned, device const uchar *row, uint column, uint k) {
     if (aligned != 0) return load_aligned_vec4(type, row, column, k);
     return load_any_vec4(type, row, column, k);

@@ -9,21 +9,38 @@
 #include <assert.h>
 #endif
 
-/* Function constants, all of type uint. */
+/* These are the function constants, all of type uint. The product is y = x W^T, where W has m rows
+ * of k columns and x has n tokens. A warp is the work of one SIMD-group. docs/glossary.md explains
+ * the other words. */
 /* clang-format off */
 #define CONSTANTS(X) \
-    /* The weights' pm_scheme. */ \
-    X(0, CODE) X(1, SCALE) X(2, BITS) X(3, GROUP) X(4, ZERO) X(5, HAS_OFFSET) \
-    /* Operands. Aligned ones can be read four elements at a time. */ \
-    X(6, W_PACKED) X(7, W_ALIGNED) X(8, X_TYPE) X(9, X_ALIGNED) X(10, Y_TYPE) \
-    X(11, BIAS_TYPE) X(12, EXTRA_TYPE) X(13, EPILOGUE) X(14, EXPERTS) \
-    X(15, IN_BOUNDS) /* no load passes k, so none needs a bound */ \
-    X(16, ROUNDING)  /* pm_input_rounding */ \
-    /* The tile. A team is a SIMD-group's share of k. */ \
-    X(17, ROWS) X(18, TOKENS) X(19, WARPS_K) \
-    X(20, SPLIT_K)    /* threadgroups that share k, and write partial sums */ \
-    X(21, SHUFFLES)  /* lanes may add their sums without threadgroup memory */ \
-    X(22, OWN_FACTORS) /* each matrix has its own factor */
+    /* ---- The weights' format, from pm_scheme. */ \
+    X(0, CODE)         /* what a code stands for: a CODE_ value */ \
+    X(1, SCALE)        /* how scales are stored: a SCALE_ value */ \
+    X(2, BITS)         /* bits in a code */ \
+    X(3, GROUP)        /* columns that share a scale; 0 for a whole row */ \
+    X(4, ZERO)         /* the integer code that stands for zero */ \
+    X(5, HAS_OFFSET)   /* 1 if each group also has an offset */ \
+    /* ---- The operands. */ \
+    X(6, W_PACKED)     /* 1 if W is in layout.h's bands; 0 for plain dense rows */ \
+    X(7, W_ALIGNED)    /* 1 if dense weights can be read four elements at a time */ \
+    X(8, X_TYPE)       /* the type of x: a TYPE_ value */ \
+    X(9, X_ALIGNED)    /* 1 if x can be read four elements at a time */ \
+    X(10, Y_TYPE)      /* the type of y */ \
+    X(11, BIAS_TYPE)   /* the type of the bias, or TYPE_ABSENT */ \
+    X(12, EXTRA_TYPE)  /* the type of the epilogue's residual or gate */ \
+    X(13, EPILOGUE)    /* what is done with `extra`: an EPILOGUE_ value */ \
+    X(14, EXPERTS)     /* how threadgroups find their tokens: an EXPERTS_ value */ \
+    X(15, IN_BOUNDS)   /* 1 if no aligned load passes k, so none needs a bound */ \
+    X(16, ROUNDING)    /* how round_rows rounds x: a pm_input_rounding */ \
+    /* ---- The tile. */ \
+    X(17, ROWS)        /* rows of W that a threadgroup takes */ \
+    X(18, TOKENS)      /* tokens that a threadgroup takes */ \
+    X(19, WARPS_K)     /* warps of a threadgroup along k */ \
+    X(20, SPLIT_K)     /* threadgroups that split k; add_splits adds their sums */ \
+    /* ---- The rest. */ \
+    X(21, SHUFFLES)    /* 1 if lanes may add their sums by shuffles */ \
+    X(22, OWN_FACTORS) /* 1 if each matrix has its own factor */
 #define CONSTANT_COUNT 23
 /* clang-format on */
 
@@ -56,7 +73,7 @@ typedef struct Arguments {
     uint32_t x_stride, x_batch_stride, y_stride, y_batch_stride;
     uint32_t extra_stride, extra_batch_stride, bias_stride, ids_stride;
     uint32_t gather_first_row, gather_rows;
-    uint32_t first_group[3]; /* of this piece of a grid that passes the limit */
+    uint32_t first_group[3]; /* the first threadgroup, where a large grid is cut up */
     int32_t zero_point;
     float factor; /* of the weights, or the scale of a static rounding */
     int8_t table[16];
@@ -65,6 +82,7 @@ typedef struct Arguments {
 
 static_assert(sizeof(Arguments) == 176, "host and kernels must agree on every field's place");
 
+/* A slot is one of a token's choices of an expert. */
 #define EXPERTS_NONE 0U
 #define EXPERTS_BY_SLOT 1U /* a threadgroup takes one slot of one token */
 #define EXPERTS_BY_LIST 2U /* a threadgroup takes one of the lists that list_slots wrote */

@@ -1,15 +1,26 @@
-// Tiles on simdgroup_matrix, with f32 sums. x stays f32, so it needs no scaling and no pass of its
-// own. The weights are staged as f32 or, scaled by a power of two for each row, as f16.
+// The product on simdgroup_matrix, with f32 sums.
 //
-// There is a SIMD-group for each band, which decodes a slot in each lane. A step is staged in two
-// halves, each with eight columns of every run, so threadgroup memory stays near 10 KiB.
+// Grid:   A threadgroup computes ROWS rows by TOKENS tokens; see tile.metal.
+// Reads:  W is packed or plain dense rows; for staging as f16, plain rows must be f16. x is rows of
+//         X_TYPE. The epilogue reads the bias and `extra`, and experts read `ids`.
+// Writes: It writes y through the epilogue, or with SPLIT_K f32 partial sums for add_splits.
+// Needs:  The threadgroup has one SIMD-group for each band. ROWS is 32 or 64, and TOKENS is from 16
+//         up to ROWS. Operands need only their elements' alignment.
+// Edges:  m, n and k are free. Rows and tokens past the end repeat the last one and are not stored,
+//         and x counts as zero past k.
+//
+// x stays f32, so it needs no prescale and no dispatch of its own. The weights are staged as f32,
+// or as f16 after each row is multiplied by its prescale. Each lane decodes one packet. A step is
+// staged in two k slices, each with eight columns of every chunk, so that threadgroup memory stays
+// near 10 KiB.
 
 #define ROW_BLOCKS (MATRIX_WARP_ROWS / BLOCK_SIDE)
 #define MOST_TOKEN_BLOCKS 4U
 #define STAGED_VEC4S (STAGED_COLUMNS / 4U)
 #define MOST_X_LOADS 4U
 
-// The layout's gain brings a row's scales under 2^15, and codes reach 2^9.
+// The layout's prescale brings a row's scales under 2^15. Codes reach 2^9, so quantized weights
+// need that much less.
 template <typename Weight>
 INLINE float row_prescale(thread const Call &call, uint expert, uint row) {
     if (sizeof(Weight) == 4 || CODE == CODE_F16) return 1.0f;

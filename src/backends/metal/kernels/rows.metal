@@ -1,4 +1,5 @@
-// The jobs that are no products.
+// The kernels of the jobs other than products. Their operands need only the alignment of their
+// elements, and k is free.
 
 // Metal may fuse a product with a later sum. It cannot once the product has been an integer and
 // met a value that is not known to be zero.
@@ -6,7 +7,14 @@ INLINE float4 kept_apart(thread const Call &call, float4 product) {
     return as_type<float4>(as_type<uint4>(product) | uint4(call.args->k >> 31));
 }
 
-// PM_JOB_GATHER. The grid is runs by rows of y, and a thread takes one run.
+// PM_JOB_GATHER, which decodes chosen rows of the weights, as for an embedding.
+//
+// Grid:   Its first axis has a thread for each chunk of a row, and its second counts the rows of y.
+// Reads:  `ids` has one id for each row of y, which counts through all matrices, gather_rows in
+//         each. W holds m of each matrix's rows, from gather_first_row on.
+// Writes: It writes k elements of Y_TYPE to each row of y.
+// Edges:  An id that names no row gives zeros. The row of y stays as it is if the id names a row
+//         that W does not hold.
 kernel void gather_rows(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     constant Arguments *args = call.args;
@@ -25,7 +33,7 @@ kernel void gather_rows(KERNEL_PARAMETERS) {
     device uchar *y = find_y(call, make_token(call.group.y, 0U));
     UNROLL for (uint vec4_index = 0; vec4_index < CHUNK_COLUMNS / 4U; vec4_index++) {
         PairVec4 both = code_values(call, pair, packet, vec4_index);
-        // The steps of pm_strip_values().
+        // These are the operations of pm_strip_values(), so that the bits are the same.
         float4 values = is_second ? both.second : both.first;
         if (!is_dense() || OWN_FACTORS != 0) values *= scale;
         if (HAS_OFFSET != 0) values = kept_apart(call, values) + kept_apart(call, float4(offset));
@@ -38,8 +46,8 @@ kernel void gather_rows(KERNEL_PARAMETERS) {
 
 INLINE float nearest_int8(float value) { return fmin(fmax(rint(value), -128.0f), 127.0f); }
 
-// ExecuTorch's scale and zero point: 255 steps over the token's range, widened to hold 0. The
-// threadgroup calls this together.
+// Returns ExecuTorch's scale and zero point, which spread 255 intervals over the token's range
+// after extending it to hold 0. All threads of the threadgroup must call this.
 INLINE float2 token_qparams(thread const Call &call, device const uchar *x) {
     const float degenerate_scale = 0.1f, smallest_scale = 6.1e-5f;
     float low = 0.0f, high = 0.0f;
@@ -63,7 +71,11 @@ INLINE float2 token_qparams(thread const Call &call, device const uchar *x) {
     return float2(scale, nearest_int8(-128.0f - low / scale));
 }
 
-// PM_JOB_ROUND. The grid is tokens by batches.
+// PM_JOB_ROUND, which rounds x to int8 values and back.
+//
+// Grid:   It is tokens by batches, so a threadgroup takes one token.
+// Reads:  x is rows of X_TYPE. A static rounding's parameters are `factor` and `zero_point`.
+// Writes: y receives the rounded rows as f32. A NaN stays a NaN.
 kernel void round_rows(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     Token token = make_token(call.group.x, call.group.y);
@@ -78,7 +90,7 @@ kernel void round_rows(KERNEL_PARAMETERS) {
     }
 }
 
-// PM_JOB_COPY, on the same grid.
+// PM_JOB_COPY, which copies rows of X_TYPE from x to y on the same grid.
 kernel void copy_rows(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     Token token = make_token(call.group.x, call.group.y);

@@ -1,7 +1,18 @@
-// Dense weights, such as a KV cache. The threads lie along k, four columns each, so that their
-// loads are consecutive. Each sums four rows in registers, and one simd_sum for a token ends it.
+// The product for dense weights, such as a KV cache.
+//
+// Grid:   A threadgroup computes ROWS rows by TOKENS tokens; see tile.metal.
+// Reads:  W is f32, f16 or bf16, packed or in plain rows. x is rows of X_TYPE. The epilogue reads
+//         the bias and `extra`, and experts read `ids`.
+// Writes: It writes y through the epilogue.
+// Needs:  The threadgroup is WARPS_K SIMD-groups, and the tile has four rows and up to four tokens.
+//         Operands need only their elements' alignment.
+// Edges:  m, n and k are free. Rows and tokens past the end repeat the last one and are not stored,
+//         and x counts as zero past k.
+//
+// The threads lie along k with four columns each, so that their loads are consecutive. Each thread
+// sums four rows in registers, and one simd_sum for each token adds up the lanes.
 
-// From one float4 for each row to one for each column, which costs nothing in scalar registers.
+// This transposes the four rows of four columns, which costs nothing in scalar registers.
 INLINE float4 add_row_products(float4 sums, thread const float4 *rows, float4 x) {
     UNROLL for (uint i = 0; i < 4U; i++) {
         sums = fma(float4(rows[0][i], rows[1][i], rows[2][i], rows[3][i]), float4(x[i]), sums);

@@ -1,6 +1,7 @@
-// A threadgroup's share of a product, and the epilogue on the way out.
+// Finds a threadgroup's tile of a product, and stores its results through the epilogue.
 //
-// The grid is tiles of tokens, or lists, by tiles of rows by batches times SPLITS.
+// The grid of every product is token tiles x row tiles x (batches * SPLIT_K). With EXPERTS_BY_LIST,
+// the lists take the place of the token tiles.
 
 struct Tile {
     uint expert; // the matrix, also without experts; `matrices` if a slot names none
@@ -48,7 +49,7 @@ INLINE uint columns_of(thread const Call &call, thread const Tile &tile) {
     return has_weights(call, tile) ? uint(call.args->k) : 0U;
 }
 
-// Tokens past the share's last read that one again, and are never stored.
+// Tokens past the tile's last read that one again, and are never stored.
 INLINE Token token_of(thread const Tile &tile, uint wanted) {
     uint index = min(wanted, tile.tokens - 1U);
     if (EXPERTS != EXPERTS_BY_LIST) return make_token(tile.first.row + index, tile.first.batch);
@@ -71,7 +72,7 @@ INLINE float apply_epilogue(thread const Call &call, Token token, uint expert, u
     return value * (extra * (extra >= 0.0f ? 1.0f : decay) / (1.0f + decay));
 }
 
-// The sum for a token and a row of the share. Each split has batches of its own.
+// Stores the sum for one token and one row of the tile. Each split writes to batches of its own.
 INLINE void store_sum(thread const Call &call, thread const Tile &tile, uint index, uint tile_row,
                       float sum) {
     uint row = tile.first_row + tile_row;
@@ -84,7 +85,8 @@ INLINE void store_sum(thread const Call &call, thread const Tile &tile, uint ind
     store_float(Y_TYPE, find_y(call, token), row, value);
 }
 
-// Adds up call.floats, which holds [part][token][row]. The threadgroup calls this together.
+// Adds up call.floats, which holds [partial sum][token][row], and stores the totals. All threads of
+// the threadgroup must call this.
 INLINE void store_partials(thread const Call &call, thread const Tile &tile, uint partials) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (uint i = call.number; i < tile.tokens * ROWS; i += call.threads) {

@@ -1,7 +1,17 @@
-// Up to 16 tokens, with each weight decoded once for all of them.
+// The product for up to 16 tokens. It decodes each weight once for all of them.
 //
-// A SIMD-group takes a step of each band at a time, a slot for each lane, and the teams take turns
-// along k. Every addition has a fixed place, so a token's bits depend on TEAMS alone.
+// Grid:   A threadgroup computes ROWS rows by TOKENS tokens; see tile.metal.
+// Reads:  W is packed or plain dense rows. x is rows of X_TYPE. The epilogue reads the bias and
+//         `extra`, and experts read `ids`.
+// Writes: It writes y through the epilogue.
+// Needs:  The threadgroup is any number of whole SIMD-groups, and the tile has one or two bands.
+//         Operands need only their elements' alignment.
+// Edges:  m, n and k are free. Rows and tokens past the end repeat the last one and are not stored,
+//         and x counts as zero past k.
+//
+// A warp takes one step of each band at a time, with one packet in each lane, and the warps take
+// the steps in turn. The order of the additions is fixed, so a token's bits depend on WARPS_K
+// alone.
 
 INLINE float2 add_products(float2 sums, PairVec4 weights, float4 x) {
     sums = fma(float2(weights.first.x, weights.second.x), float2(x.x), sums);
@@ -10,7 +20,8 @@ INLINE float2 add_products(float2 sums, PairVec4 weights, float4 x) {
     return fma(float2(weights.first.w, weights.second.w), float2(x.w), sums);
 }
 
-// The four lanes that share a pair are neighbours. Without shuffles each is a part of its own.
+// The four lanes that share a pair are neighbours. Without shuffles, each of them writes a partial
+// sum of its own.
 INLINE uint partials_per_warp() { return SHUFFLES != 0 ? 1U : STEP_CHUNKS; }
 
 INLINE void put_partial(thread const Call &call, uint warp, uint token, uint band, float2 sums) {
@@ -69,7 +80,7 @@ INLINE void sum_for_warp(thread const Call &call, thread const Tile &tile, uint 
     }
 }
 
-// Where the pipeline allows fewer threads than the teams have, a SIMD-group acts for several.
+// Where the pipeline allows fewer than WARPS_K SIMD-groups, each does the work of several warps.
 kernel void multiply_vector(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     const Tile tile = find_tile(call);

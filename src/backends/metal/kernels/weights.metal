@@ -1,4 +1,4 @@
-// Loading the slots of layout.h, and decoding them to floats.
+// Loads the packets of layout.h, and decodes them to f32.
 
 INLINE bool is_dense() { return CODE >= CODE_F16; }
 
@@ -24,7 +24,7 @@ struct Pair {
     uint index; // in the band
 };
 
-// `row` is the first of the pair.
+// `row` must be the first row of its pair.
 INLINE Pair find_pair(thread const Call &call, uint expert, uint row) {
     Pair pair;
     pair.band = is_dense() ? find_dense_row(call, expert, row) : find_band(call, expert, row);
@@ -33,22 +33,23 @@ INLINE Pair find_pair(thread const Call &call, uint expert, uint row) {
     return pair;
 }
 
-// Specializing leaves only the fields that the scheme uses.
+// A packet is 16 columns of two rows as loaded, with their scales. Specializing leaves only the
+// fields that the format uses.
 struct Packet {
     uint4 low, high;
-    float2 scale, offset; // S and O of both rows
+    float2 scale, offset; // of both rows
     float2 unit;          // what an E4M3 code's bits, read as an f16, are worth
     uint column;
 };
 
-// Entry `index` of an array whose entries have one, two or four words.
+// Loads entry `index` of an array whose entries have one, two or four words.
 INLINE uint4 load_words(device const uchar *entries, uint words, uint index) {
     if (words == 4U) return ((device const uint4 *)entries)[index];
     if (words == 2U) return uint4(((device const uint2 *)entries)[index], 0U, 0U);
     return uint4(((device const uint *)entries)[index], 0U, 0U, 0U);
 }
 
-// 1/256 of the E4M3 values in the low bytes of two halves.
+// Returns 1/256 of the E4M3 values in the low bytes of two halves.
 INLINE float2 small_e4m3(uint bytes) {
     return to_f32(TYPE_F16, ((bytes & 0x00800080U) << 8) | ((bytes & 0x007f007fU) << 7));
 }
@@ -61,8 +62,9 @@ INLINE float2 e8m0_scale_and_unit(uint exponent) {
     return float2(scale, exponent < 2U ? 64.0f : 256.0f);
 }
 
-// The unsigned numbers in the low bytes of two halves, times 2^-lift. In an f16 whose last place is
-// worth that much, they need no conversion, of which a GPU does few at a time.
+// Returns the unsigned numbers in the low bytes of two halves, times 2^-lift, minus `zero`. They
+// are put into the mantissa of an f16 whose last place is worth 2^-lift. That avoids a conversion
+// from integers, for which a GPU has few units.
 INLINE float2 small_integers(uint bytes, uint lift, uint zero) {
     uint exponents = (0x6400U - (lift << 10)) * 0x00010001U;
     half2 raised = as_type<half2>((bytes & 0x00ff00ffU) | exponents);
@@ -94,8 +96,8 @@ INLINE void decode_scales(thread Packet &packet, uint4 record, uint4 outer, uint
     }
 }
 
-// A run of a step, which must exist. The 32 slots of a step lie side by side, so the lanes of a
-// SIMD-group read consecutive memory, 16 bytes each at four bits.
+// Loads a packet of a step, which must exist. The 32 packets of a step lie side by side, so the
+// lanes of a SIMD-group read consecutive memory: 16 bytes each for 4-bit codes.
 INLINE Packet load_packet(thread const Call &call, Pair pair, uint step_index, uint chunk) {
     Packet packet;
     packet.low = packet.high = uint4(0U);
@@ -129,7 +131,7 @@ INLINE uint quad_lift(uint quad_index) {
     return BITS == low_field_bits(BITS) ? quad_index * BITS % 8U : 0U;
 }
 
-// Four codes of one row, a byte each, times 2^quad_lift().
+// Returns four codes of one row, a byte each, times 2^quad_lift().
 INLINE uint quad_codes(thread const Packet &packet, uint quad_index) {
     if (BITS == 8U)
         return quad_index < 4U ? packet.low[quad_index % 4U] : packet.high[quad_index % 4U];
@@ -143,7 +145,7 @@ INLINE uint quad_codes(thread const Packet &packet, uint quad_index) {
     return ((low >> (quad_index * low_bits % 8U)) & low_mask) | (high & high_mask);
 }
 
-// The threadgroup calls this together.
+// All threads of the threadgroup must call this.
 INLINE void fill_table(thread const Call &call) {
     if (CODE != CODE_TABLE) return;
     for (uint i = call.number; i < table_entries(CODE, BITS); i += call.threads) {
@@ -153,7 +155,7 @@ INLINE void fill_table(thread const Call &call) {
     threadgroup_barrier(mem_flags::mem_threadgroup);
 }
 
-// Four columns of both rows of a pair.
+// This holds four columns of both rows of a pair.
 struct PairVec4 {
     float4 first, second;
 };
@@ -175,7 +177,8 @@ INLINE float4 quad_values(thread const Packet &packet, uint quad_index, float un
     return float4(small_integers(codes, lift, ZERO), small_integers(codes >> 8, lift, ZERO));
 }
 
-// T(code) of a run's columns 4 * four and on.
+// Returns what four codes of each row stand for, before scaling. They start at the chunk's column 4
+// * vec4_index.
 INLINE PairVec4 code_values(thread const Call &call, Pair pair, thread const Packet &packet,
                             uint vec4_index) {
     if (CODE == CODE_TABLE) return look_up(call, packet, vec4_index);
@@ -191,7 +194,7 @@ INLINE PairVec4 code_values(thread const Call &call, Pair pair, thread const Pac
     return values;
 }
 
-// Their weights, without the factor.
+// Returns the weights of those columns, without the matrix's factor.
 INLINE PairVec4 dequant_f32(thread const Call &call, Pair pair, thread const Packet &packet,
                             uint vec4_index) {
     PairVec4 values = code_values(call, pair, packet, vec4_index);

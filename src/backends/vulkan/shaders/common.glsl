@@ -47,7 +47,8 @@ layout(buffer_reference, buffer_reference_align = 2) writeonly buffer OutHalves 
 #define shared_or(variable, value) atomicOr(variable, value, gl_ScopeWorkgroup, 0, 0)
 #define shared_max(variable, value) atomicMax(variable, value, gl_ScopeWorkgroup, 0, 0)
 
-// By bytes, or by count * stride units of 2^shift bytes, which may pass 4 GiB. The shift is not 0.
+// These advance an address by bytes, or by count * stride units of 2^shift bytes, which may pass 4
+// GiB. The shift must not be 0.
 #if WIDE_ADDRESSES
 Address advance(Address address, uint bytes) { return address + bytes; }
 
@@ -67,8 +68,9 @@ Address advance(Address address, uint count, uint stride, uint shift) {
 }
 #endif
 
-// A value that the compiler cannot see through. NVIDIA's logic instruction takes three inputs but
-// only one constant, so (a & mask) ^ bits is one instruction only if `bits` stays in a register.
+// Returns `value` in a form that the compiler cannot fold. NVIDIA's logic instruction takes three
+// inputs but only one constant, so (a & mask) ^ bits is one instruction only if `bits` stays in a
+// register.
 uint opaque(uint value) { return value + (gl_LocalInvocationIndex & arguments.k >> 31); }
 
 uvec3 workgroup() {
@@ -77,12 +79,14 @@ uvec3 workgroup() {
 
 uint type_shift(uint type) { return type == TYPE_F32 ? 2 : 1; }
 
+// Converts the two f16s or bf16s in a word.
 vec2 to_f32(uint type, uint halves) {
     if (type == TYPE_F16) return unpackHalf2x16(halves);
     return uintBitsToFloat(uvec2(halves << 16, halves & 0xffff0000u));
 }
 
-// To the nearest even, by hand: packHalf2x16 may round toward zero.
+// Returns the bits of the nearest f16 or bf16, with ties to even. It rounds by hand, because
+// packHalf2x16 may round toward zero.
 uint from_f32(uint type, float value) {
     uint bits = floatBitsToUint(value), size = bits & 0x7fffffffu;
     bool is_nan = size > 0x7f800000u;
@@ -103,23 +107,25 @@ void store_float(uint type, Address row, uint column, float value) {
     else OutHalves(row).at[column] = uint16_t(from_f32(type, value));
 }
 
-// Eight elements as they lie in memory. 16-bit ones fill `low` alone.
+// A Vec8 holds eight elements as they lie in memory. 16-bit elements fill only `low`.
 struct Vec8 {
     uvec4 low, high;
 };
 
-// How far a lane's second eight of a step lies from its first, and an eight's second four likewise.
+// A lane's 16 columns of a step are two vec8s, which start VEC8_GAP columns apart. The two halves
+// of a vec8 start VEC4_GAP columns apart.
 const uint VEC8_GAP = COLUMN_ORDER == ORDER_CHUNKS ? 8 : 32,
            VEC4_GAP = COLUMN_ORDER == ORDER_VEC4 ? 16 : 4;
 
-// Where a lane's columns start, if its run is counted through the row.
+// Returns a lane's first column. `chunk` counts from the start of the row.
 uint first_column(uint chunk) {
     if (COLUMN_ORDER == ORDER_CHUNKS) return chunk * CHUNK_COLUMNS;
     return chunk / STEP_CHUNKS * STEP_COLUMNS +
            chunk % STEP_CHUNKS * (COLUMN_ORDER == ORDER_VEC8 ? 8 : 4);
 }
 
-// From column `first + further`. An aligned row must hold them; any other gives zeros past its k.
+// Loads from column `first + further` on. An aligned row must hold all eight elements, and any
+// other row gives zeros past k.
 Vec8 load_vec8(uint type, bool aligned, Address row, uint first, uint further) {
     if (aligned) {
         // A constant `further` goes into the load instruction.
@@ -141,20 +147,20 @@ Vec8 load_vec8(uint type, bool aligned, Address row, uint first, uint further) {
     return vec8;
 }
 
-// Its first or second four.
+// Returns the first or the second four elements as f32.
 vec4 vec4_of(uint type, Vec8 vec8, uint which) {
     if (type == TYPE_F32) return uintBitsToFloat(which == 0 ? vec8.low : vec8.high);
     uvec2 halves = which == 0 ? vec8.low.xy : vec8.low.zw;
     return vec4(to_f32(type, halves.x), to_f32(type, halves.y));
 }
 
-// The largest magnitude, as bits. Unlike max() on floats, this lets a NaN win.
+// Returns the bits of the largest magnitude. Unlike max() on floats, this lets a NaN win.
 uint amax_of(vec4 values) {
     uvec4 sizes = floatBitsToUint(values) & 0x7fffffffu;
     return max(max(sizes.x, sizes.y), max(sizes.z, sizes.w));
 }
 
-// Exact for a power of two.
+// A prescale is a power of two, so negating its exponent inverts it exactly.
 float inverse_prescale(float prescale) {
     return uintBitsToFloat(0x7f000000u - floatBitsToUint(prescale));
 }

@@ -1,32 +1,32 @@
-// Decoding slots to f16, two weights an instruction. A row comes out times its gain and its
-// row_unit().
+// Decodes packets to f16, two weights in each instruction. A row comes out multiplied by its
+// prescale and by its row_unit(), and the epilogue divides both out again.
 //
 // Integer codes decode in one of two ways:
 //
-// Quick   Masked where they lie, the codes are subnormal f16s, and one multiply-add gives the
-// weights.
-//         Scale and offset are each rounded to f16, and weights under 2^-6 of their row's largest
-//         lose bits to the subnormals' step. That is far inside the int8 precision, but not the f16
-//         one.
-// EXACT   The group's code nearest to zero is subtracted first and the scales are worked out in
-// f32, so
-//         each weight's error is in proportion to that weight. It takes half as many instructions
-//         again.
+// Quick:  The codes are masked where they lie, which makes them subnormal f16s, and one
+//         multiply-add gives the weights. Scale and offset are each rounded to f16, and weights
+//         under 2^-6 of their row's largest lose bits to the subnormals' spacing. That is far
+//         within the int8 precision, but not within the f16 one.
+// EXACT:  The group's code that is nearest to zero is subtracted first, and the scales are worked
+//         out in f32. Each weight's error is then in proportion to that weight. It takes half as
+//         many instructions again.
 
 const bool SUBNORMAL_CODES = CODE == CODE_INTEGER && EXACT == 0;
 
-// Not a constant, since glslang writes invalid SPIR-V for one with nested logic.
+// Returns whether the scales are worked out in f16. This is a function, because glslang writes
+// invalid SPIR-V for a constant with nested logic.
 bool scales_stay_f16() {
     if (EXACT != 0) return false;
     if (SCALE == SCALE_F16) return HAS_OFFSET == 0;
     return TWO_LEVELS;
 }
 
-// Where in a half each row's codes are put. Those of one field go to the top of their byte, where
-// the two rows lie side by side and so share their shifts.
+// Returns the bit of a half at which a row's codes are put. Codes of a single field go to the top
+// of their byte, where the two rows lie side by side and so share their shifts.
 uint code_shift(uint row) { return HIGH_BITS == 0 && BITS < 8 ? 8 - (2 - row) * BITS : 0; }
 
-// The gain brings scales to the top of f16's range, so codes must shrink to keep the weights in it.
+// The prescale brings scales to the top of f16's range, so the codes are multiplied by this small
+// unit to keep the weights in range.
 float row_unit(uint row) {
     if (DENSE) return 1;
     if (CODE == CODE_E2M1) return 1.0 / 32768;
@@ -35,8 +35,8 @@ float row_unit(uint row) {
                                   : TABLE_UNIT;
 }
 
-// The last place of 1024 is worth 1, so setting its exponent over two integers gives 1024 more than
-// each.
+// The last place of 1024 is worth 1 in f16, so setting these exponent bits over two integers gives
+// 1024 more than each.
 const uint TWO_1024S = 0x64006400u;
 
 struct HalfScales {
@@ -85,7 +85,8 @@ HalfScales half_scales(Packet packet, uint pair_index, uint prescale_bits) {
                       f16vec2(nearest + (1024 + ZERO)));
 }
 
-// A quad's first two codes, or with a `byte` of 1 its last two, `shift` bits up in their halves.
+// Returns a quad's first two codes, or its last two if `byte` is 1. Each lies `shift` bits up in
+// its half of the word.
 uint code_fields(Packet packet, uint row, uint vec4_index, uint byte, uint shift) {
     if (HIGH_BITS != 0 || BITS == 8)
         return quad_codes(packet, row, vec4_index) >> 8 * byte & 0x00ff00ffu;
@@ -112,15 +113,15 @@ f16vec2 dequant_two(Packet packet, HalfScales scales, uint row, uint vec4_index,
     return fma(codes, scale, offset);
 }
 
-// A quad's codes times 2^-14. With its exponent at the bottom of an f16's, an E2M1 is subnormal just
-// when that f16 is.
+// Returns a quad's values times 2^-14. With its exponent at the bottom of an f16's exponent, an
+// E2M1 is subnormal just when that f16 is.
 f16vec4 e2m1_as_halves(uint word, uint row) {
     uint sizes = row == 0 ? word << 1 : word >> 3, signs = row == 0 ? word << 4 : word;
     uint bytes = (sizes & 0x0e0e0e0eu) | (signs & 0x80808080u);
     return f16vec4(unpackFloat2x16(bytes << 8 & 0xff00ff00u), unpackFloat2x16(bytes & 0xff00ff00u));
 }
 
-// The weights of four columns, for each row.
+// Returns the weights of four columns, for each row.
 f16mat2x4 dequant_f16(Packet packet, HalfScales scales, uint prescale_bits, uint vec4_index) {
     f16mat2x4 weights;
     if (CODE == CODE_TABLE) {

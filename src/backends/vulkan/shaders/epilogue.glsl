@@ -1,5 +1,7 @@
-// A token's rows of x and y, and the epilogue on the way out.
+// Finds a token's rows of x and y, and stores results through the epilogue: the bias, and then a
+// residual or a SiLU gate.
 
+// A token is a row of x and of y. With experts, `batch` is the index of one of the token's slots.
 struct Token {
     uint row, batch;
 };
@@ -17,7 +19,8 @@ Address find_y(Token token) {
     return find_row(arguments.y, Y_TYPE, token, arguments.y_stride, arguments.y_batch_stride);
 }
 
-// Zeros past k. With `inside`, the caller knows that an aligned row holds these elements.
+// Loads eight activations, with zeros past k. With `inside`, the caller promises that an aligned
+// row holds them all.
 Vec8 load_x(Address row, uint first, uint further, bool inside) {
     if (X_ALIGNED != 0 && !inside && first + further >= arguments.k)
         return Vec8(uvec4(0), uvec4(0));
@@ -46,7 +49,7 @@ void store_output(Token token, uint matrix, uint feature, float value) {
     store_float(Y_TYPE, find_y(token), feature, apply_epilogue(token, matrix, feature, value));
 }
 
-// Four rows, from a multiple of four.
+// Stores the results of four rows of W. `first` must be a multiple of four.
 void store_outputs(Token token, uint matrix, uint first, vec4 values) {
     if (Y_ALIGNED == 0) {
         [[dont_unroll]] for (uint i = 0; i < 4; i++) {

@@ -1,5 +1,11 @@
-// Adds the partial sums of the SPLIT_K workgroups that split k, in a fixed order, and applies the
-// epilogue. x is the partial sums. The grid is outputs by batches.
+// The reduction after a product whose k was split over SPLIT_K workgroups.
+//
+// Grid:   Its first axis has a thread for each of the m * n outputs of a batch, and its second axis
+//         counts the batches.
+// Reads:  x holds the f32 partial sums, as [batch][split][token][row]. The epilogue reads the bias
+//         and `extra`.
+// Writes: It adds the splits in a fixed order, and writes y through the epilogue.
+// Edges:  Threads past the last output do nothing. Operands need only their elements' alignment.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 

@@ -1,4 +1,12 @@
-// PM_JOB_GATHER. The grid is rows of y by runs, and a thread takes one run.
+// PM_JOB_GATHER, which decodes chosen rows of the weights, as for an embedding.
+//
+// Grid:   Its first axis counts the rows of y, and its second has a thread for each chunk of a row.
+// Reads:  `ids` has one id for each row of y, which counts through all matrices, gather_rows in
+//         each. W holds m of each matrix's rows, from gather_first_row on.
+// Writes: It writes k elements of Y_TYPE to each row of y, which needs only its elements'
+//         alignment.
+// Edges:  An id that names no row gives zeros. The row of y stays as it is if the id names a row
+//         that W does not hold.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 
@@ -25,7 +33,8 @@ void main() {
     Address y = find_y(Token(workgroup().x, 0));
     UNROLL for (uint vec4_index = 0; vec4_index < 4; vec4_index++) {
         mat2x4 both = code_values(packet, vec4_index);
-        // The steps of pm_strip_values(), none fused.
+        // These are the operations of pm_strip_values(). None may be fused, so that the bits are
+        // the same.
         precise vec4 values = is_second ? both[1] : both[0];
         if (LIFTS_SCALES) values *= is_second ? scales.code_unit.y : scales.code_unit.x;
         if (!DENSE || FACTOR_STRIDE != 0) values *= scale;

@@ -1,15 +1,23 @@
-// Sorts the slots by expert into lists of up to TILE_TOKENS, as interface.h lays them out, so that
-// the product's workgroups have even shares however the tokens crowd. One workgroup does it all.
-// y is the lists, m their count, and `extra` each slot's place in them.
+// Sorts the slots by expert into lists of up to TILE_TOKENS, so that the product's workgroups have
+// even shares however unevenly the tokens choose.
 //
-// Neither the lists nor their slots come in a fixed order, which is harmless: a token's result does
-// not depend on its neighbours.
+// Grid:   One workgroup does all the work.
+// Reads:  `ids` has n rows of `batch` slots.
+// Writes: y receives m lists, as interface.h lays them out. `extra` receives each slot's place,
+//         which is its list times TILE_TOKENS plus its index there.
+// Needs:  `matrices` is less than LIST_COUNTERS, and m is enough lists for any ids.
+// Edges:  Slots that name no matrix are listed under the index `matrices`. Unused lists get a count
+//         of 0.
+//
+// Neither the lists nor their slots come in a fixed order. That is harmless, because a token's
+// result does not depend on its neighbours.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 
 #include "common.glsl"
 
-// For each matrix, and for the slots that name none: their count, and then the next free place.
+// Each matrix has a counter, and so do the slots that name none. It holds first their count, and
+// then their next free place.
 shared uint counters[LIST_COUNTERS];
 shared uint list_count;
 

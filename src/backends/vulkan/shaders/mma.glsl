@@ -1,10 +1,19 @@
-// Multiplying on matrix units. Codes decode in registers straight into the fragments, in the
-// element order that probe.comp found, so weights never pass through shared memory.
+// The inner loop of the kernels for matrix units: it loads a warp's weights, decodes them and
+// multiplies. Codes decode in registers straight into the fragments, in the element order that
+// probe.comp found, so weights never pass through shared memory.
 //
-// A product's sum does not care about the order of k, as long as both operands agree on it. So the
-// lanes that hold different columns of a fragment simply take different runs, and each feeds its
-// run of 16 columns to the matrix unit LANE_COLUMNS at a time. That is a pass. A team is a subgroup,
-// and loads a haul of K_TILE_STEPS passes at once.
+// A dot product does not depend on the order of k, as long as both operands agree on it. So the
+// lanes that hold different columns of a fragment simply take different chunks of 16 columns, and
+// each lane feeds its chunk to the matrix unit LANE_COLUMNS at a time. The units of k are:
+//
+//     k tile   What a warp loads at once: K_TILE_STEPS k blocks.
+//     k block  One chunk for each lane. On NVIDIA that is a step, of 64 columns.
+//     k slice  What is decoded at once: half of each chunk, which spares registers, or all of it
+//              where a lane holds more than 8 columns of a fragment.
+//
+// A kernel calls locate_lane(), and sets `pairs`, `prescales` and `sums`. For each k block it calls
+// load_packets(). For each k slice it calls decode_k_slice(), and then for each token fragment it
+// fills `x_frag_f16` and calls multiply_x_frag().
 
 #define FragA coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_DEPTH, gl_MatrixUseA>
 #define FragB coopmat<float16_t, gl_ScopeSubgroup, FRAGMENT_DEPTH, FRAGMENT_TOKENS, gl_MatrixUseB>
@@ -12,36 +21,54 @@
     coopmat<float, gl_ScopeSubgroup, FRAGMENT_ROWS, FRAGMENT_TOKENS, gl_MatrixUseAccumulator>
 
 const uint K_BLOCK_CHUNKS = FRAGMENT_DEPTH / LANE_COLUMNS;
+// A lane's rows lie ROW_CLASSES apart in a fragment, and its tokens lie TOKEN_CLASSES apart.
 const uint ROW_CLASSES = FRAGMENT_ROWS / A_LINES, TOKEN_CLASSES = FRAGMENT_TOKENS / B_LINES;
+// These are the sizes of a warp's tile.
 const uint ROW_FRAGMENTS = 2 * LANE_PAIRS / A_LINES, TOKEN_FRAGMENTS = LANE_TOKENS / B_LINES;
 const uint WARP_ROWS = ROW_FRAGMENTS * FRAGMENT_ROWS,
            WARP_TOKENS = TOKEN_FRAGMENTS * FRAGMENT_TOKENS;
 
-// A run is decoded in parts of 8 columns, or 16 where a fragment takes as many, to spare registers.
-// A piece is one part of one token fragment.
+// An x frag is a lane's activations for one k slice of one token fragment.
 const uint K_SLICE_VEC8S = LANE_COLUMNS > 8 ? 2 : 1, K_SLICES = 2 / K_SLICE_VEC8S;
 const uint K_SLICE_MMAS = 8 * K_SLICE_VEC8S / LANE_COLUMNS;
 const uint K_BLOCK_X_FRAGS = K_SLICES * TOKEN_FRAGMENTS, X_FRAG_VEC8S = B_LINES * K_SLICE_VEC8S;
 
-// Passes of other lengths than a step come one to a haul.
+// Where a k block is not a step, the host sets K_TILE_STEPS to 1.
 const bool K_BLOCK_IS_STEP = K_BLOCK_CHUNKS == STEP_CHUNKS;
 
-uint warp_m, warp_n, warp_k, first_pair, first_token, w_chunk, x_chunk;
+const uint K_SLICE_VEC2S = 4 * K_SLICE_VEC8S;
+
+// ---- A lane's registers. GLSL copies array arguments, so they are globals.
+
+// locate_lane() sets these, and they do not change afterwards.
+uint warp_m, warp_n, warp_k;  // the warp's position in the workgroup
+uint first_pair, first_token; // the lane's first pair of rows and first token in the tile
+uint w_chunk, x_chunk;        // the lane's chunk of a k block, in W and in x
+
+// The kernel sets these before it loads any weights.
 Pair pairs[LANE_PAIRS];
 uint prescales[LANE_PAIRS];
+
+// load_packets() fills these with one k tile. The staged main loop decodes from a copy, while the
+// next k tile is being loaded.
 Packet packets[K_TILE_STEPS * LANE_PAIRS];
 #if STAGED
-Packet
-    current_packets[K_TILE_STEPS * LANE_PAIRS]; // while `slots` are being loaded for the next haul
+Packet current_packets[K_TILE_STEPS * LANE_PAIRS];
 #else
 #define current_packets packets
 #endif
-FragC sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
 
-// A part of each row, two columns at a time.
-const uint K_SLICE_VEC2S = 4 * K_SLICE_VEC8S;
+// decode_k_slice() fills these with one k slice of each row, two columns in each entry.
 f16vec2 decoded[2 * LANE_PAIRS * K_SLICE_VEC2S];
 HalfScales scales[LANE_PAIRS];
+
+// The kernel fills this before each multiply_x_frag(), as [token][vec8 of the k slice].
+uvec4 x_frag_f16[X_FRAG_VEC8S];
+
+// These are the accumulators, as [token fragment][row fragment].
+FragC sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
+
+// ---- Loading, decoding and multiplying.
 
 void locate_lane() {
     uint lane = gl_SubgroupInvocationID;
@@ -63,7 +90,8 @@ void load_packets(uint k_tile, uint k_block) {
         uint i = k_block * LANE_PAIRS + p;
         if (K_BLOCK_IS_STEP)
             packets[i] = load_packet(pairs[p], k_tile * K_TILE_STEPS, k_block, w_chunk);
-        else packets[i] = load_packet(pairs[p], k_tile * K_BLOCK_CHUNKS + w_chunk);
+        else
+            packets[i] = load_packet(pairs[p], k_tile * K_BLOCK_CHUNKS + w_chunk);
         packets[i].outer = packets[p].outer;
     }
 }
@@ -82,13 +110,13 @@ void decode_k_slice(uint k_block, uint k_slice) {
     }
 }
 
-// An element's line in its lane, times LANE_COLUMNS, plus its column.
+// Returns which of the lane's rows or tokens an element belongs to, times LANE_COLUMNS, plus its
+// column.
 uint element_place(uvec4 order, uint element) {
     return order[element / 4 % 4] >> element % 4 * 8 & 0xff;
 }
 
-uvec4 x_frag_f16[X_FRAG_VEC8S]; // [line][eight of the part]
-
+// Issues one matrix instruction for each row fragment, on LANE_COLUMNS columns of each lane.
 void multiply_columns(uint token_fragment, uint first_column) {
     FragB tokens;
     UNROLL for (uint e = 0; e < B_LINES * LANE_COLUMNS; e++) {
@@ -110,7 +138,7 @@ void multiply_columns(uint token_fragment, uint first_column) {
     }
 }
 
-// The decoded part times x_frag_f16.
+// Adds the product of the decoded k slice and x_frag_f16 to the sums of one token fragment.
 void multiply_x_frag(uint token_fragment) {
     if (K_SLICE_MMAS <= 2) {
         UNROLL for (uint i = 0; i < K_SLICE_MMAS; i++)
@@ -122,8 +150,8 @@ void multiply_x_frag(uint token_fragment) {
         multiply_columns(token_fragment, i * LANE_COLUMNS);
 }
 
-// Where a token's half of a run lies among activations in the prepared order of interface.h. The
-// second part is a constant.
+// Returns the index of a vec8 among activations in the prepared order of interface.h, as two terms.
+// The second is a constant, so it can become an immediate offset.
 uvec2 prepared_place(uint own, uint k_tile, uint k_block, uint chunk, uint vec8) {
     uint first_chunk = k_tile * K_TILE_STEPS * K_BLOCK_CHUNKS + chunk;
     uint first = K_BLOCK_IS_STEP
@@ -133,7 +161,8 @@ uvec2 prepared_place(uint own, uint k_tile, uint k_block, uint chunk, uint vec8)
     return uvec2(first + first_token * STEP_CHUNKS, further + own * TOKEN_CLASSES * STEP_CHUNKS);
 }
 
-// The tile's row that lies at a line of the sums, once they are stored in shared memory.
+// Once the sums are stored in shared memory, their rows are in the order in which the lanes took
+// them. This returns the tile's row that lies at a given line there.
 uint row_at(uint line) {
     if (ROW_CLASSES == BAND_PAIRS && A_LINES == 2) return line;
     uint fragment = line / FRAGMENT_ROWS % ROW_FRAGMENTS, in_fragment = line % FRAGMENT_ROWS;
@@ -143,7 +172,7 @@ uint row_at(uint line) {
     return row_of(pair, in_lane % 2);
 }
 
-// Four lines of the sums, from a multiple of four.
+// Stores four lines of the sums. `first_line` must be a multiple of four.
 void store_lines(uint token, uint first_line, vec4 values) {
     Token place = output_token(token);
     if (ROW_CLASSES % 4 == 0) {

@@ -1,6 +1,12 @@
-// Narrows activations to f16 for the fragment kernel, in the order of interface.h. A workgroup
-// takes one token, and y is the prepared copy. With EXPERTS_BY_LIST a block belongs to a list, `ids`
-// is each slot's place, and the token goes to the places of `repeat` slots.
+// Converts activations to f16 for fragment.comp, each token with its own prescale.
+//
+// Grid:   It is tokens by batches, so a workgroup takes one token.
+// Reads:  x is rows of X_TYPE. With EXPERTS_BY_LIST, `ids` holds each slot's place from list.comp.
+// Writes: y receives the prepared blocks of interface.h. With EXPERTS_BY_LIST each list has a
+//         block, and the token is copied to the places of `repeat` slots.
+// Needs:  y is aligned to 16 bytes, and x only to its elements. ROUNDING needs an f32 x and
+//         WHOLE_STEPS.
+// Edges:  Zeros pad k to a multiple of PREPARED_COLUMNS. A block's unused tokens are not written.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define WIDE_ADDRESSES 1
@@ -14,12 +20,13 @@
 
 #define HELD_VEC8S PREFETCH
 
-// Each thread keeps its first HELD_VEC8S eights in registers between the two sweeps. With WHOLE_STEPS
-// those are all, and k needs no padding.
+// The token is needed twice, to find its amax and to convert it. Each thread keeps its first
+// HELD_VEC8S vec8s in registers in between. WHOLE_STEPS means here that those are all of the token,
+// and that k needs no padding.
 Vec8 held[HELD_VEC8S];
 shared uint subgroup_amaxes[THREADS / STEP_CHUNKS];
 
-// As bits, since NVIDIA reduces integers in one instruction.
+// This compares the floats as bits, because NVIDIA reduces integers in one instruction.
 float workgroup_amax(float own) {
     uint amax = subgroupMax(floatBitsToUint(own));
     if (gl_SubgroupInvocationID == 0) subgroup_amaxes[gl_SubgroupID] = amax;
@@ -29,7 +36,8 @@ float workgroup_amax(float own) {
     return uintBitsToFloat(subgroupMax(amax));
 }
 
-// Eights are numbered as they lie in x. Each is the first or second half of one lane's run.
+// The vec8s are numbered as they lie in x. Each is the first or the second half of one lane's
+// chunk.
 uint half_of(uint index) {
     return (COLUMN_ORDER == ORDER_CHUNKS ? index : index / STEP_CHUNKS) % 2;
 }
@@ -37,7 +45,7 @@ uint lane_of(uint index) {
     return (COLUMN_ORDER == ORDER_CHUNKS ? index / 2 : index) % STEP_CHUNKS;
 }
 
-// Where it goes among a token's quads.
+// Returns where a vec8 goes in the block, relative to its token's first.
 uint place_of(uint index) {
     return index / 8 * PREPARED_STEP_VEC8S + half_of(index) * TILE_TOKENS * STEP_CHUNKS +
            lane_of(index);
@@ -50,7 +58,7 @@ Vec8 load_place(Address row, uint index, bool inside) {
 
 uint vec8_count() { return prepared_steps(arguments.k) * (STEP_COLUMNS / 8); }
 
-// The thread's first eight that it does not hold.
+// Returns the thread's first vec8 that it does not hold in registers.
 uint first_unheld() {
     return WHOLE_STEPS != 0 ? vec8_count() : gl_LocalInvocationIndex + HELD_VEC8S * THREADS;
 }

@@ -1,9 +1,16 @@
-// Reads the driver's order of a fragment's elements, by loading matrices that hold their own
-// indices. It then changes the elements one by one, as the fragment kernel would, and multiplies.
-// The weights are subnormal, as that kernel's codes are, so a driver that flushes them fails.
+// Finds out what Vulkan leaves to the driver: which elements of a fragment each lane holds, and
+// whether fma() on f16 is fused.
 //
-// y receives [operand][lane][MOST_ELEMENTS] indices, the two lengths, the product as
-// [token][row], and whether fma() on f16 rounds twice.
+// Grid:   There is one workgroup, of exactly one subgroup.
+// Reads:  It reads no memory.
+// Writes: y receives pm_vk_probe_words() words: the indices as [operand][lane][MOST_ELEMENTS], the
+//         two fragments' lengths, a product as [token][row], and 1 if fma() rounds twice.
+// Edges:  A lane's elements beyond MOST_ELEMENTS are left out, and the host then turns `matrix`
+//         off.
+//
+// It loads matrices whose elements are their own indices. It then replaces the elements one by one,
+// as mma.glsl does, and multiplies. The weights are subnormal, as decoded codes are, so a driver
+// that flushes them gets the product wrong.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require

@@ -1,9 +1,9 @@
-// Activations as signed bytes, for integer dot products.
+// Quantizes activations to signed bytes, for integer dot products.
 //
 // One byte for each element does not suffice. Real activations have outliers, which leave few bits
 // to the rest of their block. So the vector kernel gives every element two bytes, and the tiled
 // kernel gives a second byte to the blocks that have an outlier. Both depend on one token alone, so
-// its bits do not depend on the others.
+// its bits do not depend on the other tokens.
 
 // The last place of 1.5 * 2^23 is worth 1, so adding it rounds and leaves the integer in place.
 const float ROUNDER = 12582912;
@@ -17,12 +17,13 @@ int dot_chunk(ivec4 a, ivec4 b, int sum) {
 
 const float LARGEST_SHORT = 127 * 256;
 
-// From the bits of a run's largest magnitude. The lower bound keeps the scale a normal float.
+// Takes the bits of a chunk's amax. The lower bound keeps the scale a normal float.
 float short_scale(uint largest) {
     return uintBitsToFloat(max(largest, 0x08000000u)) * (1 / LARGEST_SHORT);
 }
 
-// In a quad's order. The low bytes are signed too, so the high ones are those of 128 more.
+// The bytes come out in a quad's order. The low bytes are signed too, so 128 is added before the
+// high bytes are taken.
 void round_to_shorts(vec4 values, float inverse_scale, out int highs, out int lows) {
     precise vec4 rounded = fma(values, vec4(inverse_scale), vec4(ROUNDER + 128));
     uvec4 bits = floatBitsToUint(rounded);
@@ -38,12 +39,12 @@ int dot_shorts(ivec4 codes, ivec4 highs, ivec4 lows, int sum) {
 
 // ---- One byte for every element, and one for its remainder if the block has an outlier.
 
-// A block's largest magnitude, its peak, becomes this. Blocks carry the peak and not its 127th
-// part, which could underflow, so results are divided by it at the end.
+// A block is 32 elements, and its amax is quantized to this. A block carries its amax and not amax
+// / 127, which could underflow, so the results are divided by 127 at the end.
 const float LARGEST_BYTE = 127;
 
-// A peak's lowest bits hold a shift: the remainders' own peak is smaller by that power of two. They
-// are 0 for a block without remainders, and otherwise change the peak by less than 4e-6.
+// The lowest bits of an amax hold a shift: the remainders' own amax is smaller by that power of
+// two. They are 0 for a block without remainders, and otherwise change the amax by less than 4e-6.
 const uint SHIFT_BITS = 31;
 
 // The smallest normal float keeps the reciprocal finite.
@@ -55,13 +56,13 @@ float remainder_amax(float amax) {
     return amax * uintBitsToFloat(127 - (floatBitsToUint(amax) & SHIFT_BITS) << 23);
 }
 
-// It takes the largest and the smallest peak among a block's eights. They differ tenfold in about
-// one of 50,000 blocks of Gaussian data, and in a tenth of a real model's.
+// Takes the largest and the smallest amax among a block's four vec8s. They differ tenfold in about
+// one of 50,000 blocks of Gaussian data, and in a tenth of a real model's blocks.
 bool has_outlier(uint largest, uint smallest) {
     return uintBitsToFloat(largest) * 0.1 > uintBitsToFloat(smallest);
 }
 
-// In a quad's order.
+// The bytes come out in a quad's order.
 int round_to_bytes(vec4 values, float inverse_amax) {
     precise vec4 rounded = fma(values * inverse_amax, vec4(LARGEST_BYTE), vec4(ROUNDER));
     uvec4 bits = floatBitsToUint(rounded);
@@ -69,15 +70,16 @@ int round_to_bytes(vec4 values, float inverse_amax) {
     return int(bitfieldInsert(even, odd, 16, 16));
 }
 
-// What round_to_bytes() rounded away, as a fraction of the peak.
+// Returns what round_to_bytes() rounded away, as a fraction of the amax.
 vec4 remainder_of(vec4 values, float inverse_amax, int bytes) {
     vec4 rounded = vec4(bitfieldExtract(bytes, 0, 8), bitfieldExtract(bytes, 16, 8),
                         bitfieldExtract(bytes, 8, 8), bytes >> 24);
     return fma(rounded, vec4(-1 / LARGEST_BYTE), values * inverse_amax);
 }
 
-// Puts the shift for the largest of a block's remainders into its peak, and returns the inverse of
-// their peak. A NaN's shift does not matter, as the block's peak is not finite either.
+// Puts the shift for a block's largest remainder into its amax, and returns the inverse of the
+// remainders' amax. A NaN's shift does not matter, because the block's amax is then not finite
+// either.
 float note_remainder(inout float amax, uint largest_remainder) {
     uint shift = clamp(126 - (largest_remainder >> 23), 1, SHIFT_BITS);
     amax = uintBitsToFloat(floatBitsToUint(amax) | shift);

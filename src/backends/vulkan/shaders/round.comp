@@ -1,4 +1,10 @@
-// PM_JOB_ROUND and, with no ROUNDING, PM_JOB_COPY. The grid is tokens by batches.
+// PM_JOB_ROUND, which rounds x as rounding.glsl says. Without ROUNDING it is PM_JOB_COPY.
+//
+// Grid:   It is tokens by batches, so a workgroup takes one token.
+// Reads:  x is rows of k elements of X_TYPE. A static rounding's parameters are in
+//         rounding_qparams.
+// Writes: y receives the rounded rows as f32, or the copied rows as X_TYPE.
+// Edges:  k is free, and a NaN stays a NaN. Operands need only their elements' alignment.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 
@@ -6,17 +12,18 @@
 #include "epilogue.glsl"
 #include "rounding.glsl"
 
-// Loads in flight: one token is nothing but the wait for them.
+// With a single token the time is all latency, so each thread has this many loads in flight.
 const uint VEC4S = 4, AT_ONCE = 4 * VEC4S;
 vec4 values[VEC4S];
 
-// Past the row's end they repeat its last element.
+// Past the row's end, the values repeat its last element.
 void load_values(Address x, uint first) {
     UNROLL for (uint i = 0; i < AT_ONCE; i++)
         values[i / 4][i % 4] = load_float(X_TYPE, x, min(first + i * THREADS, arguments.k - 1));
 }
 
-// Backwards, so that the thread's first values are left loaded.
+// This goes through the row backwards, so that the thread's first values are still loaded
+// afterwards.
 QParams find_qparams(Address x) {
     clear_range();
     vec2 range = vec2(0);

@@ -1,4 +1,5 @@
-// Rounding x to ExecuTorch's grid of int8 values, as ROUNDING says.
+// Rounds x to int8 values and back, as ExecuTorch's fake quantization does. ROUNDING says whether
+// the scale and the zero point are given, or are chosen for each token.
 
 struct QParams {
     float scale, inverse, zero_point;
@@ -26,7 +27,7 @@ QParams static_qparams() {
     return make_qparams(uintBitsToFloat(words.x), int(words.y));
 }
 
-// The least and the greatest value so far, from zeros on. A NaN is passed over.
+// Extends a range, which starts as two zeros, to hold these values. A NaN is ignored.
 vec2 extend_range(vec2 range, vec4 values) {
     UNROLL for (uint i = 0; i < 4; i++)
         range = vec2(values[i] < range.x ? values[i] : range.x,
@@ -34,13 +35,13 @@ vec2 extend_range(vec2 range, vec4 values) {
     return range;
 }
 
-// The workgroup calls this before token_qparams().
+// All threads of the workgroup must call this before token_qparams().
 void clear_range() {
     if (gl_LocalInvocationIndex == 0) lowest_size = highest_size = 0;
     barrier();
 }
 
-// 255 steps over the ranges of all threads.
+// Chooses the scale and the zero point that spread 255 intervals over all threads' ranges.
 QParams token_qparams(vec2 range) {
     const float DEGENERATE_SCALE = 0.1, SMALLEST_SCALE = 6.1e-5, SMALLEST_NORMAL = 1.17549435e-38;
     shared_max(lowest_size, floatBitsToUint(abs(range.x)));
@@ -62,7 +63,7 @@ vec4 fake_quantize(vec4 values, QParams qparams) {
     return mix(rounded, values, isnan(values));
 }
 
-// Of f32 elements.
+// The vec8 must hold f32 elements, here and below.
 vec2 extend_range(vec2 range, Vec8 vec8) {
     return extend_range(extend_range(range, uintBitsToFloat(vec8.low)), uintBitsToFloat(vec8.high));
 }

@@ -1,6 +1,16 @@
-// The kernel for dense weights with few rows or one token. All threads lie along k, so both
-// operands are read in plain order and play the same part: one row of W against many tokens is the
-// product of many rows and one token with the operands swapped, and runs as fast.
+// The product for dense weights with few rows or one token.
+//
+// Grid:   A workgroup computes TILE_ROWS rows by TILE_TOKENS tokens; see scheduler.glsl.
+// Reads:  W is f32, f16 or bf16, packed or in plain rows, and x is rows of X_TYPE. The epilogue
+//         reads the bias and `extra`, and experts read `ids`.
+// Writes: It writes y through the epilogue.
+// Needs:  The workgroup is full subgroups, with at least one thread for each output, and k is not
+//         split across workgroups. Operands need only their elements' alignment.
+// Edges:  m, n and k are free. Rows and tokens past the end repeat the last one and are not stored.
+//
+// All threads lie along k, so both operands are read in plain order and are treated alike. One row
+// of W against many tokens therefore runs as fast as many rows against one token. Here K_TILE_STEPS
+// counts the vec8s of each row that a thread loads at once.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define WIDE_ADDRESSES 1
@@ -17,7 +27,7 @@ shared float subgroup_sums[ROWWISE_PARTIAL_WORDS];
 Address w_rows[TILE_ROWS], x_rows[TILE_TOKENS];
 float sums[OUTPUTS];
 
-// `count` eights, a workgroup's width apart.
+// Multiplies `count` vec8s of each row and token, which lie 8 * THREADS columns apart.
 void multiply_vec8s(uint column, uint count) {
     Vec8 w[4 * TILE_ROWS], x[4 * TILE_TOKENS];
     UNROLL for (uint i = 0; i < count; i++) {

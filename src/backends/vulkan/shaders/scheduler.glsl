@@ -1,8 +1,14 @@
-// A workgroup's share of a product, and the main() that calls a kernel's multiply_tile() for it.
+// Finds a workgroup's tile of a product. This file has the main() of every product kernel: it sets
+// matrix_index, first_row and tile_token_count, and then calls the kernel's multiply_tile().
 //
-// The grid is token tiles by row tiles by batches times SPLIT_K. With EXPERTS_BY_MATRIX it is
-// ranges of slots by row tiles by matrices, and one layer more for the slots that name no matrix.
-// With EXPERTS_BY_LIST it is one by row tiles by lists, so that the unused lists come last.
+// The grid depends on EXPERTS:
+//
+//     NONE, BY_SLOT  token tiles x row tiles x (batches * SPLIT_K)
+//     BY_MATRIX      ranges of slots x row tiles x (matrices + 1)
+//     BY_LIST        1 x row tiles x lists, so that the unused lists come last
+//
+// A slot whose id names no matrix gets a product of zero, which still goes through the epilogue.
+// With BY_MATRIX, the grid's extra layer does that.
 
 uint matrix_index, first_row;
 uint tile_token_count; // from 1 to TILE_TOKENS
@@ -12,7 +18,7 @@ shared uint found_count;
 
 uint batch_index() { return BATCHED != 0 ? workgroup().z / SPLIT_K : 0; }
 
-// Of the prepared activations.
+// Returns the block of prepared activations that holds this tile's tokens.
 Token prepared_block() {
     if (EXPERTS == EXPERTS_BY_LIST) return Token(workgroup().z, 0);
     return Token(workgroup().x, batch_index());
@@ -29,14 +35,15 @@ Token tile_token(uint index) {
     return token_at(TILE_TOKENS == 1 ? 0 : min(index, tile_token_count - 1));
 }
 
-// Where a token's results go: partial sums have a batch of their own for each part of k.
+// Returns where a token's results go. With SPLIT_K, each split writes its partial sums to a batch
+// of its own.
 Token output_token(uint index) {
     Token token = token_at(index);
     if (SPLIT_K > 1) token.batch = workgroup().z;
     return token;
 }
 
-// The workgroup's part of `count` pieces of k: from x up to y.
+// Returns the range [x, y) of k tiles that this workgroup takes, out of `count`.
 uvec2 k_range(uint count) {
     if (SPLIT_K == 1) return uvec2(0, count);
     uint each = divide_up(count, SPLIT_K), first = workgroup().z % SPLIT_K * each;
@@ -59,7 +66,7 @@ uint expert_of(Token token) {
     return min(id, arguments.matrices);
 }
 
-// Bit i says whether slot first + i * THREADS names this workgroup's matrix.
+// Bit i of the result says whether slot first + i * THREADS names this workgroup's matrix.
 uint find_slots(uint first, uint end) {
     const uint AT_ONCE = 8; // loads in flight
     bool gapless = arguments.ids_stride == arguments.batch;

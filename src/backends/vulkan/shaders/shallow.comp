@@ -1,6 +1,18 @@
-// The kernel for f16 weights with a short k, such as attention's keys, where writing y is most of
-// the work. A workgroup narrows all of its x into shared memory once. Its teams then take blocks of
-// rows in turn with no barrier between them, so that some multiply while others store.
+// The product on matrix units for f16 weights with a short k, such as attention's keys. Writing y
+// is most of the work there.
+//
+// Grid:   A workgroup computes TILE_ROWS rows by TILE_TOKENS tokens; see scheduler.glsl.
+// Reads:  W is f16, packed or in plain rows, and x is rows of X_TYPE. The epilogue reads the bias
+//         and `extra`, and experts read `ids`.
+// Writes: It writes y through the epilogue.
+// Needs:  k is at most 256 and is not split. The workgroup is WARPS_M * WARPS_N full subgroups.
+//         Operands need only their elements' alignment.
+// Edges:  Rows and tokens past the end repeat the last one and are not stored, and x counts as zero
+//         past k.
+//
+// The workgroup converts all of its x to f16 in shared memory once. Each warp then works through
+// ROW_BLOCKS blocks of rows with no workgroup barrier, so that some warps multiply while others
+// store.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #define WIDE_ADDRESSES 1
@@ -23,8 +35,8 @@ shared uvec4 x_f16[K_STEPS * PREPARED_STEP_VEC8S];
 shared float inverse_token_prescales[TILE_TOKENS];
 shared uvec4 warp_sums[SHALLOW_SUMS_WORDS / 4];
 
-// A thread takes one run of each step of a token. Subgroups hold at least four lanes, so a token's
-// runs meet in one.
+// Four threads convert a token, each taking one chunk of every step. Subgroups hold at least four
+// lanes, so those threads can find the token's amax by shuffles.
 const uint TOKENS_AT_ONCE = THREADS / STEP_CHUNKS, OWN_VEC8S = 2 * K_STEPS;
 const uint OWN_TOKENS = (TILE_TOKENS + TOKENS_AT_ONCE - 1) / TOKENS_AT_ONCE;
 Vec8 vec8s[OWN_TOKENS * OWN_VEC8S];
@@ -76,6 +88,7 @@ void warp_barrier() {
                    gl_SemanticsAcquireRelease);
 }
 
+// Stores one token fragment of the warp's sums, through the warp's own area of shared memory.
 void store_fragment(uint first_line, uint t) {
     const uint VEC4S = WARP_ROWS / 4;
     uint area = gl_SubgroupID * FRAGMENT_TOKENS * STRIDE;
@@ -123,7 +136,7 @@ void multiply_tile() {
             UNROLL_K_TILE(load_packets, k_tile + 1)
         }
         if (row_block + 1 < ROW_BLOCKS) start_row_block(row_block + 1);
-        // Written out, as a loop around barriers would stay rolled.
+        // This is unrolled by hand, because a loop around barriers would stay rolled.
 #define STORE(t) if (t < TOKEN_FRAGMENTS) store_fragment(first_line, t % TOKEN_FRAGMENTS);
         STORE(0) STORE(1) STORE(2) STORE(3) STORE(4) STORE(5) STORE(6) STORE(7)
     }

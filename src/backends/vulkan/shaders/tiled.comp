@@ -1,8 +1,19 @@
-// The kernel for many tokens on a GPU with no matrix units. It uses no subgroup operation.
+// The product for many tokens on a GPU without matrix units. It serves the families tiled_f32 and
+// tiled_i8, and uses no subgroup operation.
 //
-// The workgroup decodes a slice of k into shared memory, as floats or with INTEGER_DOT as bytes.
-// Each thread then keeps 2 * LANE_PAIRS rows by LANE_TOKENS tokens of sums. Its rows and its tokens
-// come in fours, a team's width apart, so that neighbours read consecutive 16 bytes.
+// Grid:   A workgroup computes TILE_ROWS rows by TILE_TOKENS tokens; see scheduler.glsl.
+// Reads:  W is packed or plain dense rows; with INTEGER_DOT it must have integer or table codes. x
+//         is rows of X_TYPE. The epilogue reads the bias and `extra`, and experts read `ids`.
+// Writes: It writes y through the epilogue, or with SPLIT_K f32 partial sums for finish.comp.
+// Needs:  The workgroup is THREADS_M * THREADS_N threads, and a thread's rows and tokens are
+//         multiples of four. Operands need only their elements' alignment.
+// Edges:  m, n and k are free. Rows and tokens past the end repeat the last one and are not stored,
+//         and x counts as zero past k.
+//
+// The workgroup decodes a k tile of both operands into shared memory, as floats or with INTEGER_DOT
+// as bytes. Each thread then accumulates 2 * LANE_PAIRS rows by LANE_TOKENS tokens. The threads
+// interleave in units of four rows or tokens, so that neighbours read consecutive 16 bytes. With
+// PREFETCH, the next k tile is loaded into registers while this one is multiplied.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 
@@ -20,14 +31,16 @@ const uint TILE_PAIRS = TILE_ROWS / 2;
 
 vec4 sums[ROW_VEC4S * LANE_TOKENS];
 
-// NVIDIA serves 16-byte reads of shared memory faster where neighbours ask for the same place. So
-// four threads in a row form a square of two by two, except in large integer tiles, which lose by it.
+// NVIDIA serves 16-byte reads of shared memory faster where neighbours ask for the same address. So
+// four consecutive threads form a square of two by two, except in large integer tiles, which lose
+// by it.
 bool forms_squares() {
     if (INTEGER_DOT != 0 && LANE_TOKENS >= 8) return false;
     return (THREADS_M | THREADS_N) % 2 == 0;
 }
 
-// Places in a tile's fours.
+// These return where the thread's i-th four rows, or four tokens, lie in the tile, in units of
+// four.
 uint row_vec4(uint i) {
     uint thread = gl_LocalInvocationIndex;
     uint position = forms_squares() ? thread / 4 * 2 % THREADS_M + thread % 2 : thread % THREADS_M;
@@ -44,7 +57,9 @@ uint token_vec4(uint i) {
 #if INTEGER_DOT
 #include "quantize_x.glsl"
 
-// Activations are rounded in blocks of two runs, and most weights' groups span as many.
+// ---- Staging and multiplying a k tile of bytes.
+//
+// Activations are quantized in blocks of two chunks, and the groups of most weights span as many.
 const uint K_TILE_CHUNKS = TILED_BYTE_COLUMNS / CHUNK_COLUMNS, BLOCKS = K_TILE_CHUNKS / 2;
 const uint CHUNKS_PER_SCALE = K_TILE_CHUNKS / TILED_SCALES;
 const uint X_LOADS = TILE_TOKENS * BLOCKS, LOAD_VEC8S = 4;
@@ -52,9 +67,10 @@ const uint X_LOADS = TILE_TOKENS * BLOCKS, LOAD_VEC8S = 4;
 shared ivec4 w_bytes[K_TILE_CHUNKS * TILE_ROWS], x_bytes[K_TILE_CHUNKS * TILE_TOKENS];
 shared ivec4 x_remainders[K_TILE_CHUNKS * TILE_TOKENS];
 shared vec4 w_scales[TILED_SCALES * TILE_ROWS / 4], w_offsets[TILED_SCALES * TILE_ROWS / 4];
-shared vec2 x_blocks[TILED_SCALES * TILE_TOKENS]; // the peak, and the sum of what a scale covers
+shared vec2 x_blocks[TILED_SCALES * TILE_TOKENS]; // the amax, and the sum over a group
 
-// The rows of a four lie apart, so that neighbouring threads read neighbouring places.
+// A thread's four consecutive rows are stored apart, so that neighbouring threads read neighbouring
+// addresses.
 uint spread(uint index, uint count) { return index % 4 * (count / 4) + index / 4; }
 
 void stage_packet(Packet packet, uint pair, uint chunk) {
@@ -67,7 +83,7 @@ void stage_packet(Packet packet, uint pair, uint chunk) {
     }
     UNROLL for (uint which = 0; which < 2; which++) {
         uint row = row_of(pair, which), place = chunk / CHUNKS_PER_SCALE * TILE_ROWS + row;
-        // Subtracts from each byte, with no borrow between them.
+        // This subtracts the zero from each byte, with no borrow between the bytes.
         uvec4 centred = bytes[which];
         if (BITS < 8 && BYTE_ZERO != 0)
             centred = (centred + (128 - BYTE_ZERO) * 0x01010101u) ^ 0x80808080u;
@@ -88,7 +104,8 @@ void stage_x(Vec8 vec8s[LOAD_VEC8S], uint token, uint block) {
         values[2 * i + 1] = vec4_of(X_TYPE, vec8s[i], 1);
         uint own_amax = max(amax_of(values[2 * i]), amax_of(values[2 * i + 1]));
         largest = max(largest, own_amax);
-        // Zeros round without loss, so eight of them wrap around and do not count as the smallest.
+        // Zeros round without loss. Subtracting 1 wraps an amax of 0 around, so that it is not the
+        // smallest.
         smallest = min(smallest, own_amax - 1);
     }
     float amax = block_amax(largest), inverse = 1 / amax;
@@ -122,10 +139,10 @@ void stage_x(Vec8 vec8s[LOAD_VEC8S], uint token, uint block) {
 
 uint lane_token(uint t) { return 4 * token_vec4(t / 4) + t % 4; }
 
-// Four rows' codes over the runs that share a scale: a group.
+// These are the codes of four rows over one group, which is the chunks that share a scale.
 ivec4 codes[4 * CHUNKS_PER_SCALE];
 
-// Returns their scales.
+// Fills `codes`, and returns the four rows' scales.
 vec4 read_rows(uint group, uint r) {
     UNROLL for (uint i = 0; i < 4 * CHUNKS_PER_SCALE; i++)
         codes[i] = w_bytes[(group * CHUNKS_PER_SCALE + i / 4) * TILE_ROWS +
@@ -143,7 +160,8 @@ vec4 dot_rows(uint group, uint t, bool remainders) {
     return vec4(dots);
 }
 
-// This is a loop of its own, since a branch for each token would slow the main one down.
+// Adds the second byte of the blocks that have an outlier. This is a loop of its own, because a
+// branch for each token would slow the main one down.
 void multiply_remainders(uint group) {
     UNROLL for (uint r = 0; r < ROW_VEC4S; r++) {
         vec4 scale = read_rows(group, r);
@@ -177,13 +195,16 @@ void multiply_k_tile() {
 
 #define RESULT_FACTOR (matrix_factor(matrix_index) / LARGEST_BYTE)
 #else
+// ---- Staging and multiplying a k tile of floats.
+
 const uint K_TILE_CHUNKS = TILED_FLOAT_COLUMNS / CHUNK_COLUMNS;
 const uint X_LOADS = TILE_TOKENS * TILED_FLOAT_COLUMNS / 8, LOAD_VEC8S = 1;
 
 shared vec4 w_values[TILED_FLOAT_WORDS(TILE_ROWS) / 4];
 shared vec4 x_values[TILED_FLOAT_WORDS(TILE_TOKENS) / 4];
 
-// Where a column starts, in fours. What one thread stages is followed by a gap.
+// These return the vec4 of shared memory at which a column starts. A gap follows the columns that
+// one thread stages.
 uint w_column(uint column) {
     return column * (TILE_ROWS / 4) + column / CHUNK_COLUMNS * (TILED_GAP / 4);
 }
@@ -221,8 +242,8 @@ void multiply_vec4(uint chunk, uint first) {
     }
 }
 
-// A run is written out, since NVIDIA's compiler leaves so large a loop rolled. With half or twice
-// as many columns in a turn, the H100 takes 4% to 6% longer.
+// A chunk is unrolled by hand, because NVIDIA's compiler leaves so large a loop rolled. With half
+// or twice as many columns in an iteration, the H100 takes 4% to 6% longer.
 void multiply_k_tile() {
     [[dont_unroll]] for (uint chunk = 0; chunk < K_TILE_CHUNKS; chunk++) {
         multiply_vec4(chunk, 0);
@@ -235,7 +256,9 @@ void multiply_k_tile() {
 #define RESULT_FACTOR matrix_factor(matrix_index)
 #endif
 
-// What each thread stages. It loads the next slice's while the workgroup multiplies this one.
+// ---- The main loop.
+//
+// For each k tile, a thread loads OWN_PACKETS packets of W and OWN_LOADS short stretches of x.
 const uint W_PACKETS = TILE_PAIRS * K_TILE_CHUNKS;
 const uint OWN_PACKETS = (W_PACKETS + THREADS - 1) / THREADS,
            OWN_LOADS = (X_LOADS + THREADS - 1) / THREADS;
@@ -250,7 +273,8 @@ XLoad x_loads[OWN_LOADS];
 
 uint own(uint i) { return gl_LocalInvocationIndex + i * THREADS; }
 
-// Neighbours take a token's pieces if they are short, so that together they load whole cache lines.
+// With floats a load is only eight columns, so neighbouring threads take the same token and
+// together read whole cache lines.
 uint own_token(uint i) { return INTEGER_DOT != 0 ? own(i) % TILE_TOKENS : own(i) / TOKEN_LOADS; }
 uint own_load(uint i) { return INTEGER_DOT != 0 ? own(i) / TILE_TOKENS : own(i) % TOKEN_LOADS; }
 

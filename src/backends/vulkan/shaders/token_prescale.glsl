@@ -1,9 +1,9 @@
-// The power of two by which a token is multiplied before it is narrowed to f16. It depends on the
-// token alone, so every route that narrows gives the same bits.
+// A token's prescale is the power of two by which it is multiplied before it is converted to f16.
+// It depends on that token alone, so every route that converts x gives the same bits.
 
-// It suits peaks from 2^-11 to 4094.
+// This prescale suits a token whose amax is from 2^-11 to 4094.
 const float USUAL_PRESCALE = 16;
-// An f16 of 2^-7 or more has one of these bits. Under a lower peak, the subnormals' step of 2^-24
+// An f16 of 2^-7 or more has one of these bits. With a lower amax, the subnormals' spacing of 2^-24
 // would show in a sum over a long k.
 const uint LARGE_ENOUGH = 0x60006000u;
 
@@ -16,9 +16,10 @@ float token_prescale_for(float amax) {
     uint as_f16 = packFloat2x16(f16vec2(amax * USUAL_PRESCALE)),
          exponent = floatBitsToUint(amax) >> 23;
     bool suits = (as_f16 & LARGE_ENOUGH) != 0 && (as_f16 & 0x7fffu) < 0x7c00u;
-    // No gain helps zeros or an infinity.
+    // No prescale helps zeros or an infinity.
     if (suits || amax == 0 || exponent >= 255) return USUAL_PRESCALE;
-    // To [2^14, 2^15), the top of f16's range, or as near as an f32 gain gets.
+    // This brings the amax into [2^14, 2^15), the top of f16's range, or as near as an f32 prescale
+    // can.
     return uintBitsToFloat(min(2 * 127 + 14 - exponent, 253) << 23);
 }
 

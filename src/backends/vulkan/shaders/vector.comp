@@ -1,10 +1,24 @@
-// The kernel for few tokens: it reads each weight once, for all of the tile's tokens.
+// The product for few tokens, without matrix units. It serves the families vector_f32 and
+// vector_i8, and reads each weight once for all of the tile's tokens.
 //
-// A team of 32 threads takes one step of LANE_PAIRS bands at a time, a slot of each band for each
-// thread, so its loads are contiguous whatever the subgroup size. WARPS_K teams take turns at
-// hauls. With INTEGER_DOT each team rounds its part of x itself, which saves a dispatch. It rounds to
-// 16 bits and multiplies the high and the low bytes in turn. That leaves an outlier's neighbours
-// enough bits, and here it costs less than a branch for the runs that have one.
+// Grid:   A workgroup computes TILE_ROWS rows by TILE_TOKENS tokens; see scheduler.glsl.
+// Reads:  W is packed or plain dense rows; with INTEGER_DOT it must have integer or table codes. x
+//         is rows of X_TYPE. The epilogue reads the bias and `extra`, and experts read `ids`.
+// Writes: It writes y through the epilogue, or with SPLIT_K f32 partial sums for finish.comp.
+// Needs:  The workgroup is WARPS_M * WARPS_K warps of 32 threads, and the tile has at most 8
+//         tokens. Operands need only their elements' alignment, except that ROUNDING needs one
+//         token of aligned f32.
+// Edges:  m, n and k are free. Rows and tokens past the end repeat the last one and are not stored,
+//         and x counts as zero past k.
+//
+// A warp takes one step of LANE_PAIRS bands at a time. Each thread takes one packet of each band,
+// so the loads are contiguous whatever the subgroup size. The warps along k take the k tiles in
+// turn.
+//
+// With INTEGER_DOT, each warp quantizes its own columns of x, which saves a dispatch. It rounds
+// them to 16 bits, and takes one dot product with the high bytes and one with the low bytes. That
+// leaves an outlier's neighbours enough bits, and here it costs less than a branch for the chunks
+// that have an outlier. PREFETCH then loads the weights one k tile ahead.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 #if SUBGROUPS
@@ -19,7 +33,7 @@
 #include "scheduler.glsl"
 
 #if SUBGROUPS
-// Subgroups are full and hold at least four lanes, so the runs of a step meet in one.
+// Subgroups are full and hold at least four lanes, so the four chunks of a step lie in one.
 #define thread_index (gl_SubgroupID * gl_SubgroupSize + gl_SubgroupInvocationID)
 const uint WARP_PARTIALS = 1, TOKENS_AT_ONCE = TILE_TOKENS;
 #else
@@ -29,12 +43,14 @@ const uint WARP_PARTIALS = STEP_CHUNKS, TOKENS_AT_ONCE = 1;
 
 shared float partial_sums[VECTOR_PARTIAL_WORDS(WARP_PARTIALS, TOKENS_AT_ONCE)];
 
+// These are a thread's registers. multiply_tile() sets its position and its pairs once.
 uint warp_k, first_pair, chunk_in_step;
 Pair pairs[LANE_PAIRS];
 Packet packets[K_TILE_STEPS * LANE_PAIRS];
 vec2 sums[LANE_PAIRS * TILE_TOKENS];
 
-// A haul's steps use the first one's outer scales. To copy them here would be to wait for them.
+// All steps of a k tile use the first one's super-block scales. They are not copied here, because a
+// copy would wait for the load.
 void load_k_tile(uint k_tile) {
     UNROLL for (uint i = 0; i < K_TILE_STEPS * LANE_PAIRS; i++)
         packets[i] = load_packet(pairs[i % LANE_PAIRS], k_tile * K_TILE_STEPS, i / LANE_PAIRS,
@@ -45,17 +61,20 @@ void load_k_tile(uint k_tile) {
 #include "quantize_x.glsl"
 #include "rounding.glsl"
 
-// In a round, a team stages STAGE_CHUNKS runs of each token for its next hauls, a run in each thread.
+// ---- The main loop with integer dot products.
+//
+// A stage holds STAGE_CHUNKS quantized chunks of each token, for a warp's next STAGE_K_TILES k
+// tiles. Each thread quantizes one chunk at a time.
 const uint STAGED_AT_ONCE = WARP_THREADS / STAGE_CHUNKS; // tokens
 const uint STAGE_K_TILES = STAGE_CHUNKS / STEP_CHUNKS / K_TILE_STEPS;
 shared ivec4 staged_highs[VECTOR_STAGED_CHUNKS], staged_lows[VECTOR_STAGED_CHUNKS];
 shared uvec2 staged_blocks[VECTOR_STAGED_CHUNKS]; // the scale, and the sum of the rounded elements
 
-Packet
-    current_packets[K_TILE_STEPS * LANE_PAIRS]; // with PREFETCH, `slots` are meanwhile being loaded
+// With PREFETCH, `packets` receives the next k tile while this copy is being multiplied.
+Packet current_packets[K_TILE_STEPS * LANE_PAIRS];
 
-// A barrier for the whole workgroup would let the memory run dry while its last team waits for
-// loads.
+// A barrier for the whole workgroup would leave memory idle while the last warp waits for its
+// loads, so this waits only for the warp where it can.
 void warp_barrier() {
 #if SUBGROUPS
     if (WARP_IN_SUBGROUP != 0) subgroupBarrier();
@@ -64,7 +83,7 @@ void warp_barrier() {
         barrier();
 }
 
-// Without a fence, NVIDIA's compiler moves loads down to their first use.
+// Without a barrier, NVIDIA's compiler moves loads down to their first use.
 void hold_loads() {
     if (WARP_IN_SUBGROUP != 0) warp_barrier();
 }
@@ -87,7 +106,8 @@ Chunk load_chunk(uint token, uint first_k_tile) {
 // With ROUNDING, the tile has one token, of aligned f32 elements.
 QParams qparams;
 
-// Of this thread's share of what the first round does not load anyway.
+// Rounding by token makes every workgroup read all of x before its first product. This returns the
+// range of the thread's share of the columns beyond the first stage, which are thus read twice.
 vec2 find_later_range() {
     const uint AT_ONCE = 4; // loads in flight
     const uint HELD_VEC4S = SPLIT_K == 1 ? WARPS_K * STAGE_CHUNKS * CHUNK_COLUMNS / 4 : 0;
@@ -125,7 +145,7 @@ void stage_chunk(uint token, Chunk chunk) {
     staged_blocks[place] = uvec2(floatBitsToUint(scale), sum);
 }
 
-// `staged` is the haul's place in its round.
+// `staged` is the k tile's index in its stage, and `step` is the step's index in the k tile.
 void multiply_step(uint staged, uint step) {
     ivec4 codes[2 * LANE_PAIRS];
     Scales scales[LANE_PAIRS];
@@ -154,7 +174,7 @@ void multiply_step(uint staged, uint step) {
     }
 }
 
-// Where decoding is slow, as with a table, it pays to have the next haul on its way.
+// Where decoding is slow, as with a table, it pays to prefetch the next k tile.
 void take_packets(uint next_k_tile, uint end) {
     UNROLL for (uint i = 0; i < K_TILE_STEPS * LANE_PAIRS; i++) current_packets[i] = packets[i];
     if (PREFETCH == 0) return;
@@ -196,6 +216,8 @@ void main_loop(uvec2 k_tiles) {
     }
 }
 #else
+// ---- The main loop in f32.
+
 void multiply_step(uint k_tile, uint step) {
     UNROLL for (uint vec8 = 0; vec8 < 2; vec8++) {
         mat2x4 weights[2 * LANE_PAIRS];
@@ -226,6 +248,9 @@ void main_loop(uvec2 k_tiles) {
 }
 #endif
 
+// ---- The epilogue.
+
+// Adds up the sums of all threads along k in a fixed order, for the tokens from `first` on.
 void reduce_and_store(uint first, float factor) {
     if (first > 0) barrier();
     UNROLL for (uint i = 0; i < LANE_PAIRS * TOKENS_AT_ONCE; i++) {
@@ -235,7 +260,7 @@ void reduce_and_store(uint first, float factor) {
              pair = first_pair + p * BAND_PAIRS;
         uint place = (partial * TOKENS_AT_ONCE + t) * TILE_ROWS;
 #if SUBGROUPS
-        // Even runs collect the first row and odd runs the second, which halves the shuffles.
+        // Even lanes collect the first row and odd lanes the second, which halves the shuffles.
         bool odd = chunk_in_step % 2 != 0;
         float sum = (odd ? both.y : both.x) + subgroupShuffleXor(odd ? both.x : both.y, 1);
         sum += subgroupShuffleXor(sum, 2);
@@ -267,8 +292,8 @@ void multiply_tile() {
     UNROLL for (uint i = 0; i < LANE_PAIRS * TILE_TOKENS; i++) sums[i] = vec2(0);
     main_loop(k_range(step_count() / K_TILE_STEPS));
     float factor = matrix_factor(matrix_index);
-    // Written out: NVIDIA's compiler leaves a loop around barriers rolled, and the sums then live
-    // in memory.
+    // This is unrolled by hand. NVIDIA's compiler leaves a loop around barriers rolled, and the
+    // sums then live in local memory.
 #define REDUCE(t)                                                                                  \
     if (t * TOKENS_AT_ONCE < TILE_TOKENS) reduce_and_store(t % TILE_TOKENS, factor);
     REDUCE(0) REDUCE(1) REDUCE(2) REDUCE(3) REDUCE(4) REDUCE(5) REDUCE(6) REDUCE(7)

@@ -1,27 +1,28 @@
-// Loading slots of layout.h, and decoding them to floats and to bytes.
+// Loads the packets of layout.h, and decodes them to f32 or to signed bytes.
 
 const bool DENSE = CODE >= CODE_F16 && CODE <= CODE_F32;
 const uint DENSE_TYPE = CODE == CODE_F32 ? TYPE_F32 : CODE == CODE_F16 ? TYPE_F16 : TYPE_BF16;
 const bool TWO_LEVELS = SCALE >= SCALE_INT8;
 const uint LOW_BITS = low_field_bits(BITS), HIGH_BITS = BITS - LOW_BITS;
 
-// Where a pair's slots are.
+// This says where the packets of one pair of rows are.
 struct Pair {
     Address band; // for dense weights, the pair's first row
     Address second_row;
-    uint index; // in the band
+    uint index; // of the pair in its band
 };
 
-// Specialization leaves only the fields that the scheme uses.
+// A packet is 16 columns of two rows as loaded, with their scales. Specialization leaves only the
+// fields that the format uses.
 struct Packet {
     uvec4 low, high, record;
     uvec2 outer;
-    Vec8 dense[4]; // [row][half of the run]
+    Vec8 dense[4]; // [row][half of the chunk]
 };
 
 uint chunk_count() { return divide_up(arguments.k, CHUNK_COLUMNS); }
 
-// The row of a pair, when pairs are counted through all bands.
+// Returns a pair's first or second row. `pair` counts through all bands.
 uint row_of(uint pair, uint which) {
     return pair / BAND_PAIRS * BAND_ROWS + pair % BAND_PAIRS + which * BAND_PAIRS;
 }
@@ -32,6 +33,7 @@ Address find_matrix(uint index) {
     return advance(arguments.w, index, arguments.w_matrix_stride, W_STRIDE_SHIFT);
 }
 
+// Returns the f32 number by which a whole matrix is multiplied.
 float matrix_factor(uint index) {
     if (FACTOR_STRIDE == 0) return uintBitsToFloat(arguments.factor);
     Address place =
@@ -52,8 +54,8 @@ Address find_dense_row(Address matrix, uint row) {
                    row % BAND_ROWS * chunk_count() * (CHUNK_COLUMNS * BITS / 8));
 }
 
-// Pair `first + further`. Where `further` is whole bands, the compiler then sees that they share an
-// index.
+// Finds pair `first + further`. Where `further` is a whole number of bands, the compiler can then
+// see that both pairs have the same index.
 Pair find_pair(Address matrix, uint first, uint further) {
     uint row = row_of(first, 0) + 2 * further, index = first % BAND_PAIRS;
     if (further % BAND_PAIRS != 0) {
@@ -67,13 +69,16 @@ Pair find_pair(Address matrix, uint first, uint further) {
 
 const uint F16_ROOTS = 0, BF16_PRESCALES = 1;
 
+// Returns the prescales of both rows of a pair, or their square roots. Weights in f16 need none, so
+// theirs are 1.
 uint load_prescales(Address matrix, uint row, uint kind) {
     if (CODE == CODE_F16) return kind == F16_ROOTS ? 0x3c003c00u : 0x3f803f80u;
     uint first = (arguments.w_stride - 1) * (PRESCALE_BYTES / 4);
     return Words(find_band(matrix, row)).at[first + row % BAND_PAIRS * 2 + kind];
 }
 
-// One, two or four words. A constant `further` goes into the load instruction.
+// Loads one, two or four words. A constant `further` becomes an immediate offset of the load
+// instruction.
 uvec4 load_words(Address band, uint count, uint offset, uint further) {
     Address place = advance(band, offset);
     if (count == 4) return Words4(place).at[further / 16];
@@ -83,15 +88,15 @@ uvec4 load_words(Address band, uint count, uint offset, uint further) {
 
 uint step_count() { return divide_up(arguments.k, STEP_COLUMNS); }
 
-// A run of step `first + further`, which must exist. `first` is a multiple of a power of two that
-// is greater than `further`, and at most 4.
+// Loads a packet of step `first + further`, which must exist. `first` must be a multiple of a power
+// of two that is greater than `further` and at most 4.
 Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
     Packet packet;
     uint chunk = first * STEP_CHUNKS + chunk_in_step;
     if (DENSE) {
         uint columns = further * STEP_COLUMNS;
         if (W_ALIGNED != 0 && WHOLE_STEPS == 0) {
-            // Past the row's end this reads the last run again: the activations are zero there.
+            // Past the row's end this reads the last chunk again, where the activations are zero.
             chunk = min(chunk + further * STEP_CHUNKS, chunk_count() - 1);
             columns = 0;
         }
@@ -131,22 +136,24 @@ Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
     return packet;
 }
 
-// Calls function(first, i) for each step of a haul. Written out, since NVIDIA's compiler leaves a
-// large loop rolled whatever it is told, and the slots then live in memory.
+// Calls function(first, i) for each step of a k tile. It is unrolled by hand, because NVIDIA's
+// compiler leaves a large loop rolled whatever it is told, and the packets then live in local
+// memory.
 #define UNROLL_K_TILE(function, first)                                                             \
     function(first, 0);                                                                            \
     if (K_TILE_STEPS > 1) function(first, 1 % K_TILE_STEPS);                                       \
     if (K_TILE_STEPS > 2) function(first, 2 % K_TILE_STEPS);                                       \
     if (K_TILE_STEPS > 3) function(first, 3 % K_TILE_STEPS);
 
-// Any run. One past the row's end reads the last step again: the activations are zero there.
+// Loads the packet of any chunk. Past the row's end it reads the last step again, which is harmless
+// because the activations are zero there.
 Packet load_packet(Pair pair, uint chunk) {
     uint step = DENSE && WHOLE_STEPS == 0 ? chunk / STEP_CHUNKS
                                           : min(chunk / STEP_CHUNKS, step_count() - 1);
     return load_packet(pair, step, 0, chunk % STEP_CHUNKS);
 }
 
-// Four codes of one row, a byte each.
+// Returns four consecutive codes of one row, a byte each. `vec4_index` is from 0 to 3.
 uint quad_codes(Packet packet, uint row, uint vec4_index) {
     uint quad = 2 * vec4_index + row;
     if (BITS == 8) return quad < 4 ? packet.low[quad % 4] : packet.high[quad % 4];
@@ -158,10 +165,11 @@ uint quad_codes(Packet packet, uint row, uint vec4_index) {
     return codes | (high & (((1u << HIGH_BITS) - 1) << LOW_BITS) * 0x01010101u);
 }
 
-// The byte of a quad that holds its column.
+// Returns the byte of a quad that holds one of its four columns.
 uint quad_byte(uint column) { return column % 2 * 2 + column / 2; }
 
-// The small scales of both rows, in the low bytes of two halves, and likewise their offsets.
+// Returns both rows' 8-bit or 4-bit scales in the low bytes of the two halves of x, and their
+// offsets likewise in y.
 uvec2 record_bytes_of(Packet packet, uint pair_index) {
     uint word = packet.record.x;
     if (SCALE == SCALE_UINT8) return uvec2(word, word >> 8) & 0x00ff00ffu;
@@ -170,10 +178,12 @@ uvec2 record_bytes_of(Packet packet, uint pair_index) {
     return uvec2(word & 0x00ff00ffu, 0);
 }
 
-// The bits of two f16s that are 1/256 of the E4M3 values in the low bytes of two halves.
+// Takes E4M3 values in the low bytes of two halves, and returns the bits of two f16s that are 1/256
+// of them.
 uint e4m3_as_halves(uint bytes) { return (bytes & 0x00800080u) << 8 | (bytes & 0x007f007fu) << 7; }
 
-// The last place of 2^23 is worth 1. This is cheaper than a conversion, which has few units.
+// Returns value - zero as a float. The last place of 2^23 is worth 1, so the integer can simply be
+// put into its mantissa. That is cheaper than a conversion, for which a GPU has few units.
 float integer_minus(uint value, uint zero) {
     precise float difference =
         uintBitsToFloat(opaque(0x4b000000u) | value) - float(0x800000u + zero);
@@ -186,7 +196,8 @@ float integer_minus(uint value, uint zero) {
 const float SCALE_LIFT = 4;
 const bool LIFTS_SCALES = CODE == CODE_E4M3 && SCALE == SCALE_E8M0;
 
-// S and O of both rows.
+// A weight is its code's value times the scale, plus the offset. Each field holds both rows of a
+// pair.
 struct Scales {
     vec2 scale, offset;
     vec2 code_unit; // with LIFTS_SCALES, a factor for the codes
@@ -213,7 +224,8 @@ Scales packet_scales(Packet packet, uint pair_index) {
     if (SCALE == SCALE_E4M3)
         return plain_scales(unpackHalf2x16(e4m3_as_halves(bytes.x)) * 256, vec2(0));
     if (SCALE == SCALE_E8M0) return e8m0_scales(uvec2(bytes.x & 0xff, bytes.x >> 16));
-    // A byte in a half is a subnormal f16 of 2^-24 times its value, and widens in one instruction.
+    // A byte in a half is a subnormal f16 of 2^-24 times its value, which converts to f32 in one
+    // instruction.
     vec2 outer = unpackHalf2x16(packet.outer.x), outer_offset = unpackHalf2x16(packet.outer.y);
     vec2 offset = unpackHalf2x16(bytes.y) * (outer_offset * -16777216.0);
     if (SCALE != SCALE_INT8)
@@ -223,9 +235,10 @@ Scales packet_scales(Packet packet, uint pair_index) {
         vec2(bitfieldExtract(int(word), 0, 8), bitfieldExtract(int(word), 16, 8)) * outer, offset);
 }
 
-// One look-up serves a column of both rows. With a copy for each bank, look-ups never collide.
+// The table is indexed by two codes, so one look-up serves a column of both rows. With a copy for
+// each bank, look-ups never conflict.
 shared uint code_table[TABLE_WORDS];
-const float TABLE_UNIT = 1.0 / 256; // of its f16 entries, as of e4m3_as_halves()
+const float TABLE_UNIT = 1.0 / 256; // scales its f16 entries, as e4m3_as_halves() does
 
 uint table_half(uint code, bool as_byte) {
     uint word = code < 8 ? (code < 4 ? TABLE_0 : TABLE_1) : (code < 12 ? TABLE_2 : TABLE_3);
@@ -233,8 +246,8 @@ uint table_half(uint code, bool as_byte) {
     return as_byte ? value & 0xff : packHalf2x16(vec2(value * TABLE_UNIT, 0));
 }
 
-// Entries are two f16s, or two halves with a signed byte in each. The workgroup calls this
-// together.
+// An entry is two f16s, or two halves with a signed byte in each. All threads of the workgroup must
+// call this.
 void fill_code_table(bool as_bytes) {
     if (CODE != CODE_TABLE) return;
     const uint CODES = 1u << BITS % 8;
@@ -246,11 +259,11 @@ void fill_code_table(bool as_bytes) {
     barrier();
 }
 
-// The entries for four columns.
+// Returns the table's entries for four columns.
 uvec4 look_up(Packet packet, uint vec4_index) {
     uint indices = BITS == 4 ? packet.low[vec4_index]
-                             : quad_codes(packet, 0, vec4_index) | quad_codes(packet, 1, vec4_index)
-                                                                       << BITS % 8;
+                             : quad_codes(packet, 0, vec4_index) |
+                                   quad_codes(packet, 1, vec4_index) << BITS % 8;
     uvec4 entries;
     UNROLL for (uint column = 0; column < 4; column++) {
 #if INTEGER_DOT
@@ -268,7 +281,7 @@ uvec4 look_up(Packet packet, uint vec4_index) {
     return entries;
 }
 
-// T(code) of four columns, for each row.
+// Returns what the codes of four columns stand for, before scaling, for each row.
 mat2x4 code_values(Packet packet, uint vec4_index) {
     mat2x4 values;
     if (CODE == CODE_TABLE) {
@@ -297,7 +310,7 @@ mat2x4 code_values(Packet packet, uint vec4_index) {
     return values;
 }
 
-// The weights of four columns, for each row, without the factor.
+// Returns the weights of four columns for each row, without the matrix's factor.
 mat2x4 dequant_f32(Packet packet, Scales scales, uint vec4_index) {
     mat2x4 values = code_values(packet, vec4_index);
     if (DENSE) return values;
@@ -312,7 +325,8 @@ mat2x4 dequant_f32(Packet packet, Scales scales, uint vec4_index) {
     return values;
 }
 
-// T(code) + BYTE_ZERO of four columns as signed bytes in a quad's order, for each row.
+// code_bytes() returns what the codes of four columns stand for, plus BYTE_ZERO. They are signed
+// bytes in a quad's order, with one word for each row.
 const int BYTE_ZERO = CODE == CODE_TABLE ? 0 : int(ZERO) - (BITS == 8 ? 128 : 0);
 
 uvec2 code_bytes(Packet packet, uint vec4_index) {
