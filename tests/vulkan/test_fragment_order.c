@@ -23,7 +23,7 @@ typedef struct gpu {
 } gpu;
 
 typedef struct probe {
-    uint32_t words[2 * MOST_LANES * MOST_ELEMENTS + 2 + 16 * 16];
+    uint32_t words[2 * MOST_LANES * MOST_ELEMENTS + 2 + 16 * 16 + 1];
 } probe;
 
 static place contiguous(uint32_t lane, uint32_t e) {
