@@ -83,6 +83,12 @@ typedef struct pm_memory {
     void *host; /* where the core may read and write it directly, or NULL */
 } pm_memory;
 
+/* A place in device memory, in the terms of the back end's own interface. */
+typedef struct pm_native_memory {
+    uint64_t handle, offset; /* an allocation, and the bytes from its start */
+    uint64_t address;        /* of that place, as kernels see it */
+} pm_native_memory;
+
 /* Rows in one allocation. It is absent if `memory` is NULL. Strides are in elements and literal. */
 typedef struct pm_operand {
     pm_memory *memory;
@@ -122,7 +128,9 @@ typedef enum pm_job_kind {
     /* y[b][t] = x[b][t], both of k elements, rounded as `rounding` says. y is f32. */
     PM_JOB_ROUND,
     /* Copies n rows of k elements, of the same type in x and y, for each batch. */
-    PM_JOB_COPY
+    PM_JOB_COPY,
+    /* An engine's own work, which it appends to the queue itself. The job has no operands. */
+    PM_JOB_ENGINE
 } pm_job_kind;
 
 typedef enum pm_epilogue { PM_EPILOGUE_NONE, PM_EPILOGUE_ADD, PM_EPILOGUE_SILU_GATE } pm_epilogue;
@@ -157,9 +165,8 @@ struct pm_job {
     } rounding;
     /* For a product's estimate: how the PM_JOB_ROUND before it made its x, if from f32 values. */
     pm_input_rounding x_rounded;
-    /* An engine's own Vulkan dispatches. If `write` is set, the job has no kind and no operands. */
     struct {
-        void (*write)(void *user, void *command_buffer);
+        void (*enqueue)(void *user, void *queue);
         void *user;
     } engine;
 };
@@ -177,16 +184,19 @@ typedef struct pm_layout {
 } pm_layout;
 
 struct pm_backend {
-    const char *name;
+    const char *name;  /* in the ids of its devices */
+    const char *title; /* in messages */
     const pm_layout *layout;
-    bool is_unproven; /* it has never run on its hardware, so pm_vet_routes() comes first */
+    bool is_numbered; /* it may have several devices, whose ids are name:0, name:1 and so on */
+    bool is_foreign;  /* this kind of system never has it, so its absence is not logged */
+    bool is_unproven; /* it has never run on its hardware, so every route is tried before use */
 
     /* Returns a malloc'd array. With no driver or no device it fails, saying what to install. */
     pm_status (*list)(const pm_settings *settings, pm_description **devices, size_t *count,
                       pm_error *error);
-    /* Opens device `index` of that list or, unless it is NULL, the engine's (already read). */
-    pm_status (*open)(const pm_settings *settings, size_t index, const pm_vulkan_device *engine,
-                      pm_device **device, pm_error *error);
+    /* Opens device `index` of that list. */
+    pm_status (*open)(const pm_settings *settings, size_t index, pm_device **device,
+                      pm_error *error);
     void (*close)(pm_device *device);
 
     /* From 1 to limits.allocation bytes, aligned to PM_WEIGHT_ALIGNMENT. */
@@ -208,10 +218,21 @@ struct pm_backend {
     pm_status (*submit)(pm_device *device, pm_program *program, pm_error *error);
     pm_status (*wait)(pm_device *device, pm_program *program, double *seconds, pm_error *error);
     void (*discard)(pm_device *device, pm_program *program);
-};
 
-extern const pm_backend pm_cpu_backend;
-extern const pm_backend pm_metal_backend;
-extern const pm_backend pm_vulkan_backend;
+    /* The rest is for sharing a device with an engine, and is NULL in a back end that cannot. */
+
+    /* Opens the engine's device. If `options` bring none of its kind, it leaves `device` alone. */
+    pm_status (*import_device)(const pm_settings *settings, const pm_context_options *options,
+                               pm_device **device, pm_error *error);
+    /* Fills the back end's own public struct of handles. */
+    void (*export_device)(pm_device *device, void *handles);
+    /* Freeing such memory leaves the engine's allocation alone. */
+    pm_status (*import_memory)(pm_device *device, pm_native_memory native, uint64_t size,
+                               pm_memory **memory, pm_error *error);
+    pm_native_memory (*export_memory)(const pm_memory *memory);
+    /* Appends the program to an engine's queue, such as a command buffer or a stream. A back end
+     * that has this also runs PM_JOB_ENGINE. */
+    void (*enqueue)(pm_device *device, const pm_program *program, void *queue);
+};
 
 #endif

@@ -58,8 +58,9 @@ pm_status pm_buffer_create(pm_context *context, uint64_t size, pm_buffer **buffe
     return status;
 }
 
-pm_status pm_buffer_adopt(pm_context *context, pm_memory *memory, uint64_t size, uint64_t address,
-                          pm_buffer **buffer, pm_error *error) {
+/* Takes `memory` over, also if it fails. */
+static pm_status adopt(pm_context *context, pm_memory *memory, uint64_t size, uint64_t address,
+                       pm_buffer **buffer, pm_error *error) {
     *buffer = new_buffer(context, size, UINT64_MAX);
     if (!*buffer) {
         pm_memory_free(context, memory);
@@ -68,6 +69,15 @@ pm_status pm_buffer_adopt(pm_context *context, pm_memory *memory, uint64_t size,
     (*buffer)->pieces[0] = memory;
     (*buffer)->address = address;
     return PM_OK;
+}
+
+pm_status pm_buffer_import(pm_context *context, pm_native_memory native, uint64_t size,
+                           pm_buffer **buffer, pm_error *error) {
+    if (size == 0) return pm_buffer_create(context, 0, buffer, error);
+    const pm_backend *backend = context->device->backend;
+    pm_memory *memory;
+    PM_TRY(backend->import_memory(context->device, native, size, &memory, error));
+    return adopt(context, memory, size, backend->export_memory(memory).address, buffer, error);
 }
 
 pm_status pm_buffer_wrap(pm_context *context, void *memory, uint64_t size, pm_buffer **buffer,
@@ -87,7 +97,7 @@ pm_status pm_buffer_wrap(pm_context *context, void *memory, uint64_t size, pm_bu
                        size);
     pm_memory *wrapped;
     PM_TRY(device->backend->wrap(device, memory, size, &wrapped, error));
-    return pm_buffer_adopt(context, wrapped, size, (uintptr_t)memory, buffer, error);
+    return adopt(context, wrapped, size, (uintptr_t)memory, buffer, error);
 }
 
 uint64_t pm_buffer_size(const pm_buffer *buffer) { return buffer ? buffer->size : 0; }

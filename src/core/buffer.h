@@ -16,9 +16,9 @@ struct pm_buffer {
     pm_memory **pieces;
 };
 
-/* Takes `memory` over, also if it fails. */
-pm_status pm_buffer_adopt(pm_context *context, pm_memory *memory, uint64_t size, uint64_t address,
-                          pm_buffer **buffer, pm_error *error);
+/* A buffer over an engine's memory, for a back end that can import it. */
+pm_status pm_buffer_import(pm_context *context, pm_native_memory native, uint64_t size,
+                           pm_buffer **buffer, pm_error *error);
 
 /* The bytes from `offset` to where a full piece would end. */
 static inline uint64_t pm_buffer_room(const pm_buffer *buffer, uint64_t offset) {

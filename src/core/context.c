@@ -1,5 +1,6 @@
 #include "core/context.h"
 
+#include "backends/table.h"
 #include "core/devices.h"
 #include "core/settings.h"
 
@@ -33,7 +34,7 @@ static pm_status vet_device(pm_context *context, const pm_context_options *optio
     pm_device_tell_fault(&context->settings, &gpu->description,
                          is_kept ? "some routes run only if forced" : PM_CPU_TAKES_OVER, &fault);
     if (is_kept) return pm_context_check(context, error);
-    PM_TRY(pm_cpu_backend.open(&context->settings, 0, NULL, &context->device, error));
+    PM_TRY(pm_cpu_backend.open(&context->settings, 0, &context->device, error));
     pm_planner_close(&context->planner);
     gpu->backend->close(gpu);
     memset(&context->planner, 0, sizeof context->planner);

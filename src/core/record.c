@@ -4,6 +4,7 @@
 #include "core/numbers.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 
 enum { HANDLES_OF_A_PRODUCT = 9 };
@@ -137,5 +138,28 @@ pm_status pm_record_gather(pm_recording *recording, const pm_gather *gather, pm_
     PM_TRY(end(recording, &before, pm_lower_gather(&lowering, &ours, error)));
     const void *handles[HANDLES_OF_A_PRODUCT] = {ours.weight, ours.ids.buffer, ours.y.buffer};
     hold(recording, handles);
+    return PM_OK;
+}
+
+static pm_profile_entry profile_entry(pm_profile *profile, const char *name) {
+    if (!profile || !name) return (pm_profile_entry){0};
+    pm_plan_key key = {0};
+    snprintf(key.format, sizeof key.format, "%s", name);
+    return (pm_profile_entry){.row = pm_profile_row_for(profile, &key, 0, "(the engine's)"),
+                              .products = 1};
+}
+
+pm_status pm_record_engine_work(pm_recording *recording, void (*enqueue)(void *user, void *queue),
+                                void *user, const char *name, double seconds, pm_error *error) {
+    PM_TRY(pm_recording_settle(recording, error));
+    pm_job_list *list = &recording->list;
+    pm_job job = {.kind = PM_JOB_ENGINE,
+                  .waits = true,
+                  .call = ++list->call,
+                  .estimated_seconds = seconds + recording->context->device->rates.pass_seconds,
+                  .profile = profile_entry(list->profile, name),
+                  .engine = {enqueue, user}};
+    PM_TRY(pm_job_list_append(list, &job, error));
+    pm_recording_discard_program(recording);
     return PM_OK;
 }

@@ -22,5 +22,9 @@ struct pm_recording {
 pm_status pm_recording_settle(pm_recording *recording, pm_error *error);
 /* For a recording that is not running. */
 void pm_recording_discard_program(pm_recording *recording);
+/* Appends an engine's own work, which takes about `seconds`, for a back end that can enqueue. The
+ * profile shows it under `name`, unless that is NULL. */
+pm_status pm_record_engine_work(pm_recording *recording, void (*enqueue)(void *user, void *queue),
+                                void *user, const char *name, double seconds, pm_error *error);
 
 #endif

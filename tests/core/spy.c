@@ -1,6 +1,7 @@
 #include "spy.h"
 
 #include "backends/reference/reference.h"
+#include "backends/table.h"
 #include "core/numbers.h"
 
 #include <stdlib.h>

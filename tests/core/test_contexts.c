@@ -68,12 +68,13 @@ static void assert_refused(fixture *f, pm_context_options options, pm_status sta
 }
 
 static void bad_options_are_named(void **state) {
-    const pm_vulkan_device no_handles = PM_INIT(pm_vulkan_device);
     const struct {
         pm_context_options options;
         const char *words;
     } cases[] = {
-        {{.device = "cuda"}, "unknown device \"cuda\"; valid are auto, cpu, vulkan"},
+        {{.device = "cuda"}, "unknown device \"cuda\"; valid are auto, cpu, metal, vulkan[:N]"},
+        {{.device = "cpu:0"}, "unknown device"},
+        {{.device = "vulkan0"}, "unknown device"},
         {{.device = "vulkan:"}, "unknown device"},
         {{.device = "vulkan:-1"}, "unknown device"},
         {{.disable = "matrix,tensor"}, "disable: unknown feature \"tensor\"; valid are matrix,"},
@@ -84,7 +85,6 @@ static void bad_options_are_named(void **state) {
         {{.limits = "allocation=1023"}, "at least 1024"},
         {{.limits = "threads=18446744073709551617"}, "whole number"},
         {{.threads = UINT64_MAX}, "from 1 to 1024"},
-        {{.vulkan = &no_handles}, "vulkan.get_instance_proc_addr is NULL"},
     };
     for (size_t i = 0; i < PM_COUNT(cases); i++)
         assert_refused(*state, cases[i].options, PM_ERROR_ARGUMENT, cases[i].words);
@@ -94,6 +94,12 @@ static void bad_options_are_named(void **state) {
 static void a_missing_gpu_is_named(void **state) {
     assert_refused(fixture_open(state, NULL), (pm_context_options){.device = "vulkan:99"},
                    PM_ERROR_NO_DEVICE, "there is no device vulkan:99; the last one is vulkan:");
+}
+
+static void an_engines_missing_handle_is_named(void **state) {
+    const pm_vulkan_device no_handles = PM_INIT(pm_vulkan_device);
+    assert_refused(fixture_open(state, NULL), (pm_context_options){.vulkan = &no_handles},
+                   PM_ERROR_ARGUMENT, "vulkan.get_instance_proc_addr is NULL");
 }
 
 static void options_add_to_the_environment(void **state) {
@@ -213,6 +219,7 @@ int main(void) {
         ON_CPU(auto_passes_over_software_drivers),
         ON_CPU(bad_options_are_named),
         ON_VULKAN(a_missing_gpu_is_named),
+        ON_VULKAN(an_engines_missing_handle_is_named),
         ON_CPU(structs_of_other_releases_are_understood),
         ON_CPU(null_is_refused_or_ignored),
         ON_CPU(options_add_to_the_environment),

@@ -1,6 +1,6 @@
 #include "mock.h"
 
-#include "plan/cache.h"
+#include "backends/table.h"
 
 #include <ftw.h>
 #include <stdio.h>

@@ -2,6 +2,7 @@
 #include "backends/cpu/device.h"
 
 #include "backends/host_memory.h"
+#include "backends/table.h"
 #include "core/handle.h"
 #include "core/numbers.h"
 
@@ -73,9 +74,9 @@ static pm_rates guess_rates(size_t threads) {
                       .pass_seconds = 2e-6 / speed};
 }
 
-static pm_status open_device(const pm_settings *settings, size_t index,
-                             const pm_vulkan_device *engine, pm_device **device, pm_error *error) {
-    (void)index, (void)engine;
+static pm_status open_device(const pm_settings *settings, size_t index, pm_device **device,
+                             pm_error *error) {
+    (void)index;
     pm_cpu_device *made = calloc(1, sizeof *made);
     if (!made) return PM_NO_MEMORY(error, "a device");
     pm_device *cpu = &made->head;
@@ -141,6 +142,7 @@ static void free_memory(pm_device *device, pm_memory *memory) {
 
 const pm_backend pm_cpu_backend = {
     .name = "cpu",
+    .title = "CPU",
     .layout = &pm_cpu_layout,
     .list = list_devices,
     .open = open_device,

@@ -3,6 +3,7 @@
 
 #include "backends/gpu/pack.h"
 #include "backends/host_memory.h"
+#include "backends/table.h"
 #include "core/handle.h"
 #include "core/numbers.h"
 
@@ -108,9 +109,9 @@ static pm_status set_up(pm_mtl_device *device, pm_error *error) {
     return pm_mtl_pipelines_open(device, error);
 }
 
-static pm_status open_device(const pm_settings *settings, size_t index,
-                             const pm_vulkan_device *engine, pm_device **opened, pm_error *error) {
-    (void)index, (void)engine;
+static pm_status open_device(const pm_settings *settings, size_t index, pm_device **opened,
+                             pm_error *error) {
+    (void)index;
     pm_mtl_device *device = calloc(1, sizeof *device);
     if (!device) return PM_NO_MEMORY(error, "a device");
     device->base = (pm_device){.backend = &pm_metal_backend, .settings = settings};
@@ -125,7 +126,11 @@ static pm_status open_device(const pm_settings *settings, size_t index,
 
 const pm_backend pm_metal_backend = {
     .name = "metal",
+    .title = "Metal",
     .layout = &pm_gpu_layout,
+#ifndef __APPLE__
+    .is_foreign = true,
+#endif
     .is_unproven = true,
     .list = list_devices,
     .open = open_device,

@@ -83,5 +83,6 @@ void pm_reference_run(const pm_layout *layout, const pm_job *job, size_t task) {
     case PM_JOB_GATHER: gather_row(&running, task); break;
     case PM_JOB_ROUND: round_row(job, task); break;
     case PM_JOB_COPY: copy_row(job, task); break;
+    case PM_JOB_ENGINE: break; /* Only a back end with a queue is given one. */
     }
 }

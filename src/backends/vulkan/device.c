@@ -1,7 +1,8 @@
 /* Listing, opening and closing devices. */
 #include "backends/vulkan/device.h"
 
-#include "backends/vulkan/interop.h"
+#include "backends/table.h"
+#include "core/handle.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -133,8 +134,10 @@ static void close_device(pm_device *base) {
     free(device);
 }
 
-static pm_status open_device(const pm_settings *settings, size_t index,
-                             const pm_vulkan_device *engine, pm_device **opened, pm_error *error) {
+/* Opens the engine's device or, if that is NULL, number `index`. */
+static pm_status create_device(const pm_settings *settings, size_t index,
+                               const pm_vulkan_device *engine, pm_device **opened,
+                               pm_error *error) {
     pm_vk_device *device = malloc(sizeof *device);
     if (!device) return pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "open the device", error);
     *device = (pm_vk_device){.base = {.backend = &pm_vulkan_backend, .settings = settings},
@@ -150,10 +153,31 @@ static pm_status open_device(const pm_settings *settings, size_t index,
     return status;
 }
 
-void pm_vk_export_device(pm_device *base, pm_vulkan_device *handles) {
+static pm_status open_device(const pm_settings *settings, size_t index, pm_device **opened,
+                             pm_error *error) {
+    return create_device(settings, index, NULL, opened, error);
+}
+
+static pm_status import_device(const pm_settings *settings, const pm_context_options *options,
+                               pm_device **opened, pm_error *error) {
+    if (!options->vulkan) return PM_OK;
+    pm_vulkan_device vulkan;
+    PM_TRY(PM_READ_STRUCT(pm_vulkan_device, &vulkan, options->vulkan, error));
+    PM_REQUIRE(vulkan.get_instance_proc_addr, error);
+    PM_REQUIRE(vulkan.instance, error);
+    PM_REQUIRE(vulkan.physical_device, error);
+    PM_REQUIRE(vulkan.device, error);
+    PM_REQUIRE(vulkan.queue, error);
+    if (!vulkan.lock_queue != !vulkan.unlock_queue)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "set both of vulkan.lock_queue and vulkan.unlock_queue, or neither");
+    return create_device(settings, 0, &vulkan, opened, error);
+}
+
+static void export_device(pm_device *base, void *handles) {
     pm_vk_device *device = (pm_vk_device *)base;
-    *handles =
-        (pm_vulkan_device){.struct_size = sizeof *handles,
+    *(pm_vulkan_device *)handles =
+        (pm_vulkan_device){.struct_size = sizeof(pm_vulkan_device),
                            .get_instance_proc_addr = (void (*)(void))device->vk.GetInstanceProcAddr,
                            .instance = device->vk.instance,
                            .physical_device = device->physical.handle,
@@ -168,7 +192,9 @@ void pm_vk_export_device(pm_device *base, pm_vulkan_device *handles) {
 }
 
 const pm_backend pm_vulkan_backend = {.name = "vulkan",
+                                      .title = "Vulkan",
                                       .layout = &pm_gpu_layout,
+                                      .is_numbered = true,
                                       .list = list_devices,
                                       .open = open_device,
                                       .close = close_device,
@@ -179,4 +205,9 @@ const pm_backend pm_vulkan_backend = {.name = "vulkan",
                                       .compile = pm_vk_compile,
                                       .submit = pm_vk_program_submit,
                                       .wait = pm_vk_program_wait,
-                                      .discard = pm_vk_program_discard};
+                                      .discard = pm_vk_program_discard,
+                                      .import_device = import_device,
+                                      .export_device = export_device,
+                                      .import_memory = pm_vk_import_memory,
+                                      .export_memory = pm_vk_export_memory,
+                                      .enqueue = pm_vk_enqueue};

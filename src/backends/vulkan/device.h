@@ -88,6 +88,9 @@ pm_status pm_vk_memory_create(pm_vk_device *device, uint64_t size, bool for_host
 void pm_vk_memory_destroy(pm_vk_device *device, pm_vk_memory *memory);
 pm_status pm_vk_allocate(pm_device *base, uint64_t size, pm_memory **memory, pm_error *error);
 void pm_vk_free(pm_device *base, pm_memory *memory);
+pm_status pm_vk_import_memory(pm_device *base, pm_native_memory native, uint64_t size,
+                              pm_memory **memory, pm_error *error);
+pm_native_memory pm_vk_export_memory(const pm_memory *memory);
 
 /* transfer.c */
 pm_status pm_vk_transfers_open(pm_vk_device *device, pm_error *error);
@@ -123,5 +126,6 @@ pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *e
 pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *seconds,
                              pm_error *error);
 void pm_vk_program_discard(pm_device *base, pm_program *program);
+void pm_vk_enqueue(pm_device *base, const pm_program *program, void *command_buffer);
 
 #endif

@@ -1,7 +1,6 @@
 /* Allocations. Kernels reach them by address, so no descriptor and no binding limit applies. */
 #include "backends/vulkan/device.h"
 
-#include "backends/vulkan/interop.h"
 #include "core/numbers.h"
 
 #include <inttypes.h>
@@ -131,11 +130,12 @@ void pm_vk_free(pm_device *base, pm_memory *memory) {
     free(own);
 }
 
-pm_status pm_vk_wrap_buffer(pm_device *base, uint64_t vk_buffer, uint64_t offset, uint64_t size,
-                            pm_memory **memory, pm_error *error) {
+pm_status pm_vk_import_memory(pm_device *base, pm_native_memory native, uint64_t size,
+                              pm_memory **memory, pm_error *error) {
     pm_vk_device *device = (pm_vk_device *)base;
+    uint64_t offset = native.offset;
     pm_vk_memory wrapped = {.base.size = size, .offset = offset};
-    memcpy(&wrapped.buffer, &vk_buffer, sizeof vk_buffer);
+    memcpy(&wrapped.buffer, &native.handle, sizeof native.handle);
     VkMemoryRequirements needs;
     device->vk.GetBufferMemoryRequirements(device->handle, wrapped.buffer, &needs);
     if (offset > needs.size || size > needs.size - offset)
@@ -155,10 +155,9 @@ pm_status pm_vk_wrap_buffer(pm_device *base, uint64_t vk_buffer, uint64_t offset
     return PM_OK;
 }
 
-void pm_vk_export_buffer(const pm_memory *memory, uint64_t *vk_buffer, uint64_t *offset,
-                         uint64_t *address) {
+pm_native_memory pm_vk_export_memory(const pm_memory *memory) {
     const pm_vk_memory *own = (const pm_vk_memory *)memory;
-    if (vk_buffer) memcpy(vk_buffer, &own->buffer, sizeof *vk_buffer);
-    if (offset) *offset = own->offset;
-    if (address) *address = own->address;
+    pm_native_memory native = {.offset = own->offset, .address = own->address};
+    memcpy(&native.handle, &own->buffer, sizeof native.handle);
+    return native;
 }

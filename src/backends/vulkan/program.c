@@ -5,7 +5,6 @@
  * anew by each call's waves. */
 #include "backends/vulkan/launch.h"
 
-#include "backends/vulkan/interop.h"
 #include "core/clock.h"
 #include "core/numbers.h"
 
@@ -101,7 +100,7 @@ static uint64_t arrange(const pm_vk_device *device, pm_program *program) {
 }
 
 static pm_status bind_step(pm_vk_device *device, Address scratch, step *own, pm_error *error) {
-    if (own->job->engine.write) return PM_OK;
+    if (own->job->kind == PM_JOB_ENGINE) return PM_OK;
     pm_vk_launch_bind(own->job, scratch + own->prepared_at, scratch + own->partials_at,
                       &own->launch);
     bool runs[PM_VK_PHASES] = {own->prepares && own->launch.list_bytes > 0,
@@ -132,14 +131,15 @@ static void write_timestamp(const pm_vk_device *device, VkCommandBuffer commands
 }
 
 static bool takes_part(const step *own, pm_vk_phase phase) {
-    return own->job->engine.write ? phase == PM_VK_MAIN : own->pipelines[phase] != VK_NULL_HANDLE;
+    return own->job->kind == PM_JOB_ENGINE ? phase == PM_VK_MAIN
+                                           : own->pipelines[phase] != VK_NULL_HANDLE;
 }
 
 static void encode_phase(const pm_vk_device *device, VkCommandBuffer commands, const step *own,
                          pm_vk_phase phase) {
     const pm_vk_dispatch *dispatch = &own->launch.phases[phase];
-    if (own->job->engine.write)
-        own->job->engine.write(own->job->engine.user, commands);
+    if (own->job->kind == PM_JOB_ENGINE)
+        own->job->engine.enqueue(own->job->engine.user, commands);
     else
         pm_vk_encode_dispatch(device, commands, own->pipelines[phase], &dispatch->arguments,
                               dispatch->grid);
@@ -169,7 +169,7 @@ static void encode_steps(const pm_vk_device *device, VkCommandBuffer commands, c
     pm_vk_full_barrier(device, commands);
 }
 
-void pm_vk_encode(pm_device *base, const pm_program *program, void *command_buffer) {
+void pm_vk_enqueue(pm_device *base, const pm_program *program, void *command_buffer) {
     encode_steps((pm_vk_device *)base, command_buffer, program->steps,
                  program->steps + program->step_count, NULL);
 }
@@ -211,7 +211,7 @@ static pm_status build(pm_vk_device *device, const pm_job *jobs, pm_program *pro
         step *own = &program->steps[i];
         own->job = &jobs[i];
         program->expected_seconds += jobs[i].estimated_seconds;
-        if (jobs[i].engine.write) continue;
+        if (jobs[i].kind == PM_JOB_ENGINE) continue;
         const pm_vk_tile *tile = jobs[i].route ? jobs[i].route->parameters : NULL;
         const char *declined = pm_vk_launch_plan(device, tile, own->job, &own->launch);
         if (declined) return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "on Vulkan, %s", declined);

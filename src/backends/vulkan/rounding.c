@@ -11,10 +11,10 @@ static pm_job with_rounding(const pm_job *product, const pm_job *rounding) {
 
 static bool reads_whole_copy(const pm_job *product, const pm_job *rounding) {
     const pm_operand *x = &product->x, *copy = &rounding->y;
-    return product->kind == PM_JOB_PRODUCT && !product->engine.write && !product->ids.memory &&
-           x->memory == copy->memory && x->offset == copy->offset &&
-           x->row_stride == copy->row_stride && product->n == rounding->n &&
-           product->k == rounding->k && product->batch == rounding->batch &&
+    return product->kind == PM_JOB_PRODUCT && !product->ids.memory && x->memory == copy->memory &&
+           x->offset == copy->offset && x->row_stride == copy->row_stride &&
+           product->n == rounding->n && product->k == rounding->k &&
+           product->batch == rounding->batch &&
            (product->batch == 1 || x->batch_stride == copy->batch_stride);
 }
 

@@ -1,33 +1,16 @@
-/* Sharing a Vulkan device, buffers and command buffers with an engine. */
-#include "backends/vulkan/interop.h"
+/* The public functions that share a Vulkan device, buffers and command buffers with an engine. They
+ * reach the back end through its hooks alone, so a build without Vulkan has them too. */
+#include "backends/table.h"
 #include "core/recording.h"
 
 #include <inttypes.h>
 #include <math.h>
-#include <stdio.h>
 
 enum { WRAP_ALIGNMENT = 16 };
 
-/* A table, so that a build without Vulkan compiles the same checks and links none of these. */
-typedef struct interop {
-    const pm_backend *backend;
-    void (*export_device)(pm_device *, pm_vulkan_device *);
-    pm_status (*wrap_buffer)(pm_device *, uint64_t, uint64_t, uint64_t, pm_memory **, pm_error *);
-    void (*export_buffer)(const pm_memory *, uint64_t *, uint64_t *, uint64_t *);
-    void (*encode)(pm_device *, const pm_program *, void *);
-} interop;
-
-#ifdef PM_HAVE_VULKAN
-static const interop vulkan = {&pm_vulkan_backend, pm_vk_export_device, pm_vk_wrap_buffer,
-                               pm_vk_export_buffer, pm_vk_encode};
-#else
-static const interop vulkan = {0};
-#endif
-
 static pm_status check_vulkan(const pm_context *context, pm_error *error) {
     PM_REQUIRE(context, error);
-    if (vulkan.backend && context->device->backend == vulkan.backend)
-        return pm_context_check(context, error);
+    if (context->device->backend == &pm_vulkan_backend) return pm_context_check(context, error);
     return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "the context's device is %s, not a Vulkan device",
                    context->device->description.id);
 }
@@ -36,7 +19,7 @@ pm_status pm_vulkan_get_device(const pm_context *context, pm_vulkan_device *devi
                                pm_error *error) {
     PM_TRY(check_vulkan(context, error));
     pm_vulkan_device handles = PM_INIT(pm_vulkan_device);
-    vulkan.export_device(context->device, &handles);
+    pm_vulkan_backend.export_device(context->device, &handles);
     return PM_WRITE_STRUCT(pm_vulkan_device, device, &handles, error);
 }
 
@@ -54,12 +37,8 @@ pm_status pm_vulkan_wrap_buffer(pm_context *context, uint64_t vk_buffer, uint64_
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "size is %" PRIu64 "; it must be the number of bytes, not VK_WHOLE_SIZE",
                        size);
-    if (size == 0) return pm_buffer_create(context, 0, buffer, error);
-    pm_memory *memory;
-    PM_TRY(vulkan.wrap_buffer(context->device, vk_buffer, offset, size, &memory, error));
-    uint64_t address;
-    vulkan.export_buffer(memory, &vk_buffer, &offset, &address);
-    return pm_buffer_adopt(context, memory, size, address, buffer, error);
+    pm_native_memory native = {.handle = vk_buffer, .offset = offset};
+    return pm_buffer_import(context, native, size, buffer, error);
 }
 
 pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buffer, uint64_t *offset,
@@ -72,9 +51,10 @@ pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buffer, uin
                        "to %" PRIu64 " bytes is one VkBuffer",
                        buffer->size, buffer->piece_count,
                        buffer->context->device->limits.allocation);
-    uint64_t unwanted[3];
-    vulkan.export_buffer(buffer->pieces[0], vk_buffer ? vk_buffer : &unwanted[0],
-                         offset ? offset : &unwanted[1], address ? address : &unwanted[2]);
+    pm_native_memory native = pm_vulkan_backend.export_memory(buffer->pieces[0]);
+    if (vk_buffer) *vk_buffer = native.handle;
+    if (offset) *offset = native.offset;
+    if (address) *address = native.address;
     return PM_OK;
 }
 
@@ -84,16 +64,8 @@ pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_err
     PM_REQUIRE(command_buffer, error);
     PM_TRY(pm_recording_prepare(recording, error));
     if (recording->program)
-        vulkan.encode(recording->context->device, recording->program, command_buffer);
+        pm_vulkan_backend.enqueue(recording->context->device, recording->program, command_buffer);
     return PM_OK;
-}
-
-static pm_profile_entry profile_entry(pm_profile *profile, const char *name) {
-    if (!profile || !name) return (pm_profile_entry){0};
-    pm_plan_key key = {0};
-    snprintf(key.format, sizeof key.format, "%s", name);
-    return (pm_profile_entry){.row = pm_profile_row_for(profile, &key, 0, "(the engine's)"),
-                              .products = 1};
 }
 
 pm_status pm_vulkan_record_dispatches(pm_recording *recording,
@@ -107,15 +79,6 @@ pm_status pm_vulkan_record_dispatches(pm_recording *recording,
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "estimated_seconds is %g; it must be finite and not negative",
                        ours.estimated_seconds);
-    PM_TRY(pm_recording_settle(recording, error));
-    pm_job_list *list = &recording->list;
-    pm_job job = {.waits = true,
-                  .call = ++list->call,
-                  .estimated_seconds =
-                      ours.estimated_seconds + recording->context->device->rates.pass_seconds,
-                  .profile = profile_entry(list->profile, ours.name),
-                  .engine = {ours.write, ours.user}};
-    PM_TRY(pm_job_list_append(list, &job, error));
-    pm_recording_discard_program(recording);
-    return PM_OK;
+    return pm_record_engine_work(recording, ours.write, ours.user, ours.name,
+                                 ours.estimated_seconds, error);
 }
