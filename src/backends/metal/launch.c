@@ -1,6 +1,7 @@
 #include "backends/metal/launch.h"
 
 #include "backends/gpu/pack.h"
+#include "backends/gpu/schedule.h"
 #include "core/numbers.h"
 
 _Static_assert(TYPE_F32 == PM_F32 && TYPE_F16 == PM_F16 && TYPE_BF16 == PM_BF16 &&
@@ -155,7 +156,7 @@ static void add_listing(const pm_job *job, pm_mtl_launch *launch) {
     set_local(dispatch, LOCAL_FLOATS, 8 * dispatch->threads);
     set_grid(dispatch, job->w.count + 1, 1, 1);
     uint64_t lists = job->n * job->batch / VALUE(TOKENS) + job->w.count + 1;
-    launch->list_bytes = 4 * lists * list_words(VALUE(TOKENS));
+    launch->list_bytes = pm_round_up(4 * lists * list_words(VALUE(TOKENS)), PM_SCRATCH_ALIGNMENT);
     main->kernel.constants[EXPERTS] = EXPERTS_BY_LIST;
     set_grid(main, lists, main->grid[1], main->kernel.constants[SPLIT_K]);
 }
@@ -256,13 +257,14 @@ const char *pm_mtl_launch_plan(const pm_mtl_device *device, const pm_mtl_tile *t
     return declined ? declined : check_limits(&device->base.limits, launch);
 }
 
-void pm_mtl_launch_bind_scratch(pm_mtl_launch *launch, const pm_memory *scratch, uint64_t offset) {
+void pm_mtl_launch_bind_scratch(pm_mtl_launch *launch, const pm_memory *scratch, uint64_t lists_at,
+                                uint64_t partials_at) {
     if (launch->list_bytes) {
-        set_operand(&launch->phases[PM_MTL_BEFORE], BIND_Y, scratch, offset);
-        set_operand(&launch->phases[PM_MTL_MAIN], BIND_IDS, scratch, offset);
+        set_operand(&launch->phases[PM_MTL_BEFORE], BIND_Y, scratch, lists_at);
+        set_operand(&launch->phases[PM_MTL_MAIN], BIND_IDS, scratch, lists_at);
     }
     if (launch->partial_bytes) {
-        set_operand(&launch->phases[PM_MTL_MAIN], BIND_Y, scratch, offset + launch->list_bytes);
-        set_operand(&launch->phases[PM_MTL_AFTER], BIND_X, scratch, offset + launch->list_bytes);
+        set_operand(&launch->phases[PM_MTL_MAIN], BIND_Y, scratch, partials_at);
+        set_operand(&launch->phases[PM_MTL_AFTER], BIND_X, scratch, partials_at);
     }
 }

@@ -20,14 +20,15 @@ typedef struct pm_mtl_dispatch {
 typedef struct pm_mtl_launch {
     pm_mtl_dispatch phases[PM_MTL_PHASES];
     uint64_t list_bytes;    /* of scratch, from the first phase to the main one */
-    uint64_t partial_bytes; /* after those, from the main phase to the last */
+    uint64_t partial_bytes; /* of scratch, from the main phase to the last */
 } pm_mtl_launch;
 
 /* Fills in everything but the scratch. Returns why the tile cannot compute the product, or NULL.
  * `tile` is NULL for other kinds of job. */
 const char *pm_mtl_launch_plan(const pm_mtl_device *device, const pm_mtl_tile *tile,
                                const pm_job *job, pm_mtl_launch *launch);
-void pm_mtl_launch_bind_scratch(pm_mtl_launch *launch, const pm_memory *scratch, uint64_t offset);
+void pm_mtl_launch_bind_scratch(pm_mtl_launch *launch, const pm_memory *scratch, uint64_t lists_at,
+                                uint64_t partials_at);
 
 static inline uint64_t pm_mtl_scratch_bytes(const pm_mtl_launch *launch) {
     return launch->list_bytes + launch->partial_bytes;

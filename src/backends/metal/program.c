@@ -1,9 +1,7 @@
-/* Jobs as lists of commands. A command buffer runs once, so each submission encodes them anew.
- *
- * Independent jobs form a wave, which runs in up to three phases with a barrier before each. All
- * waves use the same scratch memory. A stretch of waves is one command buffer. */
+/* A schedule as lists of commands. A command buffer runs once, so each submit encodes them anew. */
 #include "backends/metal/launch.h"
 
+#include "backends/gpu/schedule.h"
 #include "core/handle.h"
 #include "core/numbers.h"
 
@@ -11,45 +9,37 @@
 #include <math.h>
 #include <stdlib.h>
 
-enum { SCRATCH_ALIGNMENT = 256 };
-
-typedef struct step {
-    pm_mtl_launch launch;
-    uint64_t scratch_at;
-    bool starts_wave, starts_stretch;
-} step;
-
-typedef struct stretch {
-    size_t first_job, job_count, first_command, command_count;
+/* The commands of one command buffer. */
+typedef struct submission {
+    size_t first_wave, end_wave, first_command, command_count;
     pm_mtl_object *running;
-} stretch;
+} submission;
 
 struct pm_program {
-    const pm_job *jobs;
+    pm_gpu_schedule schedule;
     pm_mtl_command *commands;
     size_t command_count, command_capacity;
-    stretch *stretches;
-    size_t stretch_count;
+    submission *submissions;
+    size_t submission_count;
     pm_memory *scratch;
 };
 
-/* Sets each step's wave, stretch and place in scratch memory, and returns that memory's size. The
- * GPU's clock is read for each command buffer, so in a profile each wave has its own. */
-static uint64_t arrange(const pm_limits *limits, const pm_job *jobs, step *steps, size_t count) {
-    uint64_t most = pm_min(limits->allocation, (uint64_t)1 << 30), used = 0, size = 0;
-    double seconds = 0, longest = (double)limits->submit_microseconds * 1e-6;
-    for (size_t i = 0; i < count; i++) {
-        step *own = &steps[i];
-        uint64_t needed = pm_mtl_scratch_bytes(&own->launch);
-        bool is_due = i == 0 || seconds + jobs[i].estimated_seconds > longest;
-        own->starts_wave = is_due || jobs[i].waits || used + needed > most;
-        own->starts_stretch = is_due || (own->starts_wave && jobs[i].measured_seconds);
-        seconds = (own->starts_stretch ? 0 : seconds) + jobs[i].estimated_seconds;
-        own->scratch_at = own->starts_wave ? 0 : used;
-        size = pm_max(size, own->scratch_at + needed);
-        used = pm_round_up(own->scratch_at + needed, SCRATCH_ALIGNMENT);
-    }
-    return size;
+static const char *plan_launch(const pm_device *device, const pm_job *job, void *own,
+                               pm_scratch_sizes *sizes) {
+    pm_mtl_launch *launch = own;
+    const char *declined = pm_mtl_launch_plan(
+        (const pm_mtl_device *)device, job->route ? job->route->parameters : NULL, job, launch);
+    *sizes = (pm_scratch_sizes){launch->list_bytes, 0, launch->partial_bytes};
+    return declined;
+}
+
+static const pm_gpu_launcher launcher = {.launch_size = sizeof(pm_mtl_launch), .plan = plan_launch};
+
+static const pm_mtl_dispatch *launched_by(const pm_gpu_dispatch *dispatch) {
+    static const pm_mtl_phase phases[PM_PHASES] = {[PM_PHASE_LIST] = PM_MTL_BEFORE,
+                                                   [PM_PHASE_MAIN] = PM_MTL_MAIN,
+                                                   [PM_PHASE_REDUCE] = PM_MTL_AFTER};
+    return &((const pm_mtl_launch *)dispatch->step->launch)->phases[phases[dispatch->phase]];
 }
 
 static pm_status append(pm_program *program, const pm_mtl_command *command, pm_error *error) {
@@ -83,23 +73,6 @@ static pm_status fit_threads(const pm_limits *limits, const pm_mtl_dispatch *dis
         local_bytes, pipeline->most_threads, pipeline->simd_lanes, limits->shared);
 }
 
-/* A grid that passes the limit goes in pieces. */
-static pm_status append_pieces(pm_program *program, pm_mtl_command command, const uint64_t grid[3],
-                               uint64_t most, pm_error *error) {
-    uint64_t counts[3];
-    for (size_t axis = 0; axis < 3; axis++) counts[axis] = pm_divide_up(grid[axis], most);
-    for (uint64_t piece = 0; piece < counts[0] * counts[1] * counts[2]; piece++) {
-        for (uint64_t axis = 0, rest = piece; axis < 3; rest /= counts[axis++]) {
-            uint64_t first = rest % counts[axis] * most;
-            command.arguments.first_group[axis] = (uint32_t)first;
-            command.grid[axis] = (uint32_t)pm_min(grid[axis] - first, most);
-        }
-        PM_TRY(append(program, &command, error));
-        command.waits = false;
-    }
-    return PM_OK;
-}
-
 static pm_status add_dispatch(pm_mtl_device *device, pm_program *program,
                               const pm_mtl_dispatch *dispatch, bool waits, pm_error *error) {
     pm_mtl_pipeline pipeline;
@@ -113,49 +86,49 @@ static pm_status add_dispatch(pm_mtl_device *device, pm_program *program,
         command.buffers[i] =
             ((const pm_mtl_memory *)(memory ? memory : device->placeholder))->buffer;
     }
-    uint64_t grid[3] = {dispatch->grid[0], dispatch->grid[1], dispatch->grid[2]};
-    if (dispatch->counts_threads) grid[0] = pm_divide_up(grid[0], command.threads);
-    return append_pieces(program, command, grid, device->base.limits.workgroups, error);
-}
-
-static pm_status add_wave(pm_mtl_device *device, pm_program *program, const step *steps,
-                          size_t count, pm_error *error) {
-    for (pm_mtl_phase phase = 0; phase < PM_MTL_PHASES; phase++) {
-        size_t before = program->command_count;
-        for (size_t i = 0; i < count; i++) {
-            const pm_mtl_dispatch *dispatch = &steps[i].launch.phases[phase];
-            if (dispatch->threads)
-                PM_TRY(add_dispatch(device, program, dispatch, program->command_count == before,
-                                    error));
-        }
+    uint32_t grid[3] = {dispatch->grid[0], dispatch->grid[1], dispatch->grid[2]};
+    if (dispatch->counts_threads) grid[0] = (uint32_t)pm_divide_up(grid[0], command.threads);
+    uint64_t limit = device->base.limits.workgroups;
+    for (uint64_t i = 0;
+         pm_gpu_grid_part(grid, limit, i, command.arguments.first_group, command.grid); i++) {
+        PM_TRY(append(program, &command, error));
+        command.waits = false;
     }
     return PM_OK;
 }
 
-static pm_status build(pm_mtl_device *device, pm_program *program, step *steps, size_t count,
-                       pm_error *error) {
-    pm_device *base = &device->base;
-    for (size_t i = 0; i < count; i++) {
-        const pm_job *job = &program->jobs[i];
-        const char *declined = pm_mtl_launch_plan(
-            device, job->route ? job->route->parameters : NULL, job, &steps[i].launch);
-        if (declined) return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "on Metal, %s", declined);
+static pm_status add_submission(pm_mtl_device *device, pm_program *program, size_t first,
+                                size_t end, pm_error *error) {
+    const pm_gpu_schedule *schedule = &program->schedule;
+    const pm_gpu_wave *last = &schedule->waves[end - 1];
+    size_t first_command = program->command_count;
+    for (size_t i = schedule->waves[first].first_dispatch;
+         i < last->first_dispatch + last->dispatch_count; i++) {
+        const pm_gpu_dispatch *dispatch = &schedule->dispatches[i];
+        PM_TRY(add_dispatch(device, program, launched_by(dispatch), dispatch->waits, error));
     }
-    uint64_t scratch_bytes = arrange(&base->limits, program->jobs, steps, count);
-    if (scratch_bytes)
-        PM_TRY(base->backend->allocate(base, scratch_bytes, &program->scratch, error));
-    for (size_t i = 0; i < count; i++)
-        pm_mtl_launch_bind_scratch(&steps[i].launch, program->scratch, steps[i].scratch_at);
+    program->submissions[program->submission_count++] =
+        (submission){first, end, first_command, program->command_count - first_command, NULL};
+    return PM_OK;
+}
 
-    for (size_t first = 0, end; first < count; first = end) {
-        for (end = first + 1; end < count && !steps[end].starts_wave;) end++;
-        if (steps[first].starts_stretch)
-            program->stretches[program->stretch_count++] =
-                (stretch){.first_job = first, .first_command = program->command_count};
-        PM_TRY(add_wave(device, program, steps + first, end - first, error));
-        stretch *open = &program->stretches[program->stretch_count - 1];
-        open->job_count = end - open->first_job;
-        open->command_count = program->command_count - open->first_command;
+static pm_status build(pm_device *base, const pm_job *jobs, size_t count, pm_program *program,
+                       pm_error *error) {
+    pm_gpu_schedule *schedule = &program->schedule;
+    PM_TRY(pm_gpu_schedule_create(base, &launcher, jobs, count, schedule, error));
+    program->submissions = calloc(schedule->wave_count, sizeof *program->submissions);
+    if (!program->submissions) return PM_NO_MEMORY(error, "a recording's commands");
+    if (schedule->scratch_bytes)
+        PM_TRY(base->backend->allocate(base, schedule->scratch_bytes, &program->scratch, error));
+    for (const pm_gpu_step *step = schedule->steps; step < schedule->steps + count; step++)
+        pm_mtl_launch_bind_scratch(step->launch, program->scratch, step->inputs_at,
+                                   step->partials_at);
+    /* The GPU's clock is read for each command buffer, so in a profile each wave has its own. */
+    for (size_t first = 0, end; first < schedule->wave_count; first = end) {
+        end = pm_gpu_schedule_is_profiled(schedule)
+                  ? first + 1
+                  : pm_gpu_schedule_submission_end(schedule, first);
+        PM_TRY(add_submission((pm_mtl_device *)base, program, first, end, error));
     }
     return PM_OK;
 }
@@ -164,13 +137,7 @@ pm_status pm_mtl_compile(pm_device *base, const pm_job *jobs, size_t count, pm_p
                          pm_error *error) {
     pm_program *program = calloc(1, sizeof *program);
     if (!program) return PM_NO_MEMORY(error, "a recording's commands");
-    program->jobs = jobs;
-    program->stretches = calloc(count, sizeof *program->stretches);
-    step *steps = calloc(count, sizeof *steps);
-    pm_status status = program->stretches && steps
-                           ? build((pm_mtl_device *)base, program, steps, count, error)
-                           : PM_NO_MEMORY(error, "a recording's commands");
-    free(steps);
+    pm_status status = build(base, jobs, count, program, error);
     if (status == PM_OK) *compiled = program;
     if (status != PM_OK) pm_mtl_discard(base, program);
     return status;
@@ -179,8 +146,8 @@ pm_status pm_mtl_compile(pm_device *base, const pm_job *jobs, size_t count, pm_p
 pm_status pm_mtl_submit(pm_device *base, pm_program *program, pm_error *error) {
     pm_mtl_device *device = (pm_mtl_device *)base;
     pm_status status = PM_OK;
-    for (size_t i = 0; i < program->stretch_count && status == PM_OK; i++) {
-        stretch *own = &program->stretches[i];
+    for (size_t i = 0; i < program->submission_count && status == PM_OK; i++) {
+        submission *own = &program->submissions[i];
         status =
             pm_mtl_commit(&device->driver, device->queue, &program->commands[own->first_command],
                           own->command_count, &own->running, error);
@@ -190,27 +157,20 @@ pm_status pm_mtl_submit(pm_device *base, pm_program *program, pm_error *error) {
     return status;
 }
 
-/* Jobs that ran together share their time as their estimates do. */
-static void share_time(const pm_job *jobs, size_t count, double seconds) {
-    double estimated = 0;
-    for (size_t i = 0; i < count; i++) estimated += jobs[i].estimated_seconds;
-    for (size_t i = 0; i < count; i++)
-        *jobs[i].measured_seconds = seconds * jobs[i].estimated_seconds / estimated;
-}
-
 pm_status pm_mtl_wait(pm_device *base, pm_program *program, double *seconds, pm_error *error) {
     const pm_mtl_driver *driver = &((pm_mtl_device *)base)->driver;
     pm_status status = PM_OK;
     double start = INFINITY, end = 0;
-    for (stretch *own = program->stretches; own < program->stretches + program->stretch_count;
-         own++) {
+    for (submission *own = program->submissions;
+         own < program->submissions + program->submission_count; own++) {
         if (!own->running) break;
         double times[2];
         pm_status outcome = pm_mtl_finish(driver, own->running, times, status ? NULL : error);
         own->running = NULL;
         if (status == PM_OK) status = outcome;
-        if (program->jobs->measured_seconds)
-            share_time(&program->jobs[own->first_job], own->job_count, times[1] - times[0]);
+        if (pm_gpu_schedule_is_profiled(&program->schedule))
+            pm_gpu_schedule_share_time(&program->schedule, own->first_wave, own->end_wave,
+                                       times[1] - times[0]);
         start = fmin(start, times[0]);
         end = fmax(end, times[1]);
     }
@@ -221,6 +181,7 @@ pm_status pm_mtl_wait(pm_device *base, pm_program *program, double *seconds, pm_
 void pm_mtl_discard(pm_device *base, pm_program *program) {
     if (program->scratch) base->backend->free(base, program->scratch);
     free(program->commands);
-    free(program->stretches);
+    free(program->submissions);
+    pm_gpu_schedule_free(&program->schedule);
     free(program);
 }

@@ -2,6 +2,7 @@
  */
 #include "backends/vulkan/device.h"
 
+#include "backends/gpu/schedule.h"
 #include "core/numbers.h"
 
 #include <inttypes.h>
@@ -262,21 +263,16 @@ pm_status pm_vk_pipeline_for(pm_vk_device *device, const pm_vk_kernel *kernel, c
 void pm_vk_encode_dispatch(const pm_vk_device *device, VkCommandBuffer commands,
                            VkPipeline pipeline, const pm_vk_arguments *arguments,
                            const uint32_t grid[3]) {
-    uint64_t limit = device->base.limits.workgroups;
-    pm_vk_arguments piece = *arguments;
+    pm_vk_arguments part = *arguments;
+    uint32_t first[3], size[3];
     device->vk.CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, pipeline);
-    for (uint64_t z = 0; z < grid[2]; z += limit) {
-        for (uint64_t y = 0; y < grid[1]; y += limit) {
-            for (uint64_t x = 0; x < grid[0]; x += limit) {
-                piece.first_x = (uint32_t)x;
-                piece.first_y = (uint32_t)y;
-                piece.first_z = (uint32_t)z;
-                device->vk.CmdPushConstants(commands, device->pipeline_layout,
-                                            VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof piece, &piece);
-                device->vk.CmdDispatch(commands, (uint32_t)pm_min(grid[0] - x, limit),
-                                       (uint32_t)pm_min(grid[1] - y, limit),
-                                       (uint32_t)pm_min(grid[2] - z, limit));
-            }
-        }
+    for (uint64_t i = 0; pm_gpu_grid_part(grid, device->base.limits.workgroups, i, first, size);
+         i++) {
+        part.first_x = first[0];
+        part.first_y = first[1];
+        part.first_z = first[2];
+        device->vk.CmdPushConstants(commands, device->pipeline_layout, VK_SHADER_STAGE_COMPUTE_BIT,
+                                    0, sizeof part, &part);
+        device->vk.CmdDispatch(commands, size[0], size[1], size[2]);
     }
 }

@@ -1,42 +1,35 @@
-/* Jobs as command buffers.
- *
- * Independent jobs form a wave, which runs in up to four phases with a barrier before each: all
- * lists of experts' slots, all preparations, all products, all reductions. Scratch memory is used
- * anew by each call's waves. */
+/* A schedule as command buffers, one for each submission, which are recorded once and replayed. */
 #include "backends/vulkan/launch.h"
 
+#include "backends/gpu/schedule.h"
 #include "core/clock.h"
-#include "core/numbers.h"
+#include "core/handle.h"
 
 #include <stdlib.h>
+#include <string.h>
 
-/* Timestamps. In a profile, the end of the wave that step i starts is at WAVE_ENDS + i. */
+/* Timestamps. In a profile, the end of wave i is at WAVE_ENDS + i. */
 enum { PROGRAM_START, PROGRAM_END, WAVE_ENDS };
 
-typedef struct step {
-    const pm_job *job;
-    pm_vk_launch launch;
-    VkPipeline pipelines[PM_VK_PHASES]; /* none for a phase that has nothing to do */
-    uint64_t prepared_at, partials_at;
-    bool starts_wave, starts_submission, prepares;
-} step;
-
 struct pm_program {
-    pm_job *jobs;
-    step *steps;
-    size_t step_count;
+    pm_job *jobs; /* without the roundings that products take over */
+    pm_gpu_schedule schedule;
+    VkPipeline *pipelines; /* one for each dispatch */
     pm_vk_memory scratch;
     VkCommandPool pool;
     VkCommandBuffer *submissions;
-    size_t submission_count;
     VkFence fence;
     VkQueryPool timestamps;                /* none if the queue has no clock */
     double submitted_at, expected_seconds; /* the estimate, and then the last run's */
 };
 
-static uint64_t input_bytes(const step *own) {
-    return pm_round_up(own->launch.list_bytes + own->launch.prepared_bytes,
-                       PM_VK_SCRATCH_ALIGNMENT);
+static const char *plan_launch(const pm_device *device, const pm_job *job, void *own,
+                               pm_scratch_sizes *sizes) {
+    pm_vk_launch *launch = own;
+    const char *declined = pm_vk_launch_plan(
+        (const pm_vk_device *)device, job->route ? job->route->parameters : NULL, job, launch);
+    *sizes = (pm_scratch_sizes){launch->list_bytes, launch->prepared_bytes, launch->partial_bytes};
+    return declined;
 }
 
 /* Of two that list or prepare, in the arguments that those kernels read. */
@@ -49,78 +42,43 @@ static bool are_equal(const pm_vk_dispatch *a, const pm_vk_dispatch *b) {
            one->x_batch_stride == other->x_batch_stride;
 }
 
-/* Before their addresses are bound. */
-static bool prepare_the_same(const step *a, const step *b) {
-    return a->job->x.memory == b->job->x.memory && a->job->x.offset == b->job->x.offset &&
-           a->job->ids.memory == b->job->ids.memory && a->job->ids.offset == b->job->ids.offset &&
-           a->job->rounding.scale == b->job->rounding.scale &&
-           a->job->rounding.zero_point == b->job->rounding.zero_point &&
-           are_equal(&a->launch.phases[PM_VK_LISTING], &b->launch.phases[PM_VK_LISTING]) &&
-           are_equal(&a->launch.phases[PM_VK_PREPARING], &b->launch.phases[PM_VK_PREPARING]);
+static bool prepare_alike(const void *launch, const void *other) {
+    const pm_vk_dispatch *a = ((const pm_vk_launch *)launch)->phases;
+    const pm_vk_dispatch *b = ((const pm_vk_launch *)other)->phases;
+    return are_equal(&a[PM_VK_LISTING], &b[PM_VK_LISTING]) &&
+           are_equal(&a[PM_VK_PREPARING], &b[PM_VK_PREPARING]);
 }
 
-/* An earlier step, from `first` on, that has prepared the same activations. */
-static const step *find_twin(const step *first, const step *own) {
-    enum {
-        REACH = 16
-    }; /* products of one x come together, and a call may have thousands of jobs */
-    for (const step *other = own; other > first && own - other < REACH; other--) {
-        if (input_bytes(&other[-1]) && prepare_the_same(&other[-1], own)) return &other[-1];
-    }
-    return NULL;
+static const pm_gpu_launcher launcher = {sizeof(pm_vk_launch), plan_launch, prepare_alike};
+
+static const pm_vk_dispatch *launched_by(const pm_gpu_dispatch *dispatch) {
+    static const pm_vk_phase phases[PM_PHASES] = {PM_VK_LISTING, PM_VK_PREPARING, PM_VK_MAIN,
+                                                  PM_VK_FINISHING};
+    return &((const pm_vk_launch *)dispatch->step->launch)->phases[phases[dispatch->phase]];
 }
 
-/* Sets each step's wave, submission and places in scratch memory, and returns that memory's size.
- */
-static uint64_t arrange(const pm_vk_device *device, pm_program *program) {
-    uint64_t most = pm_min(device->base.limits.allocation, (uint64_t)1 << 30), used = 0, size = 0;
-    double seconds = 0, longest = (double)device->base.limits.submit_microseconds * 1e-6;
-    step *first = program->steps; /* whose scratch is still intact */
-    for (step *own = first; own < program->steps + program->step_count; own++) {
-        bool is_first = own == program->steps;
-        own->starts_submission = is_first || seconds + own->job->estimated_seconds > longest;
-        seconds = (own->starts_submission ? 0 : seconds) + own->job->estimated_seconds;
-        program->submission_count += own->starts_submission;
-
-        uint64_t prepared = input_bytes(own);
-        uint64_t needed = prepared + own->launch.partial_bytes;
-        bool afresh = is_first || own->job->call != first->job->call || used + needed > most ||
-                      (own->job->waits && !find_twin(first, own));
-        if (afresh) first = own, used = 0;
-        own->starts_wave = afresh || own->job->waits || own->starts_submission;
-
-        const step *twin = prepared ? find_twin(first, own) : NULL;
-        own->prepares = prepared && !twin;
-        own->prepared_at = twin ? twin->prepared_at : used;
-        own->partials_at = used + (own->prepares ? prepared : 0);
-        size = pm_max(size, own->partials_at + own->launch.partial_bytes);
-        used = pm_round_up(own->partials_at + own->launch.partial_bytes, PM_VK_SCRATCH_ALIGNMENT);
-    }
-    return size;
-}
-
-static pm_status bind_step(pm_vk_device *device, Address scratch, step *own, pm_error *error) {
-    if (own->job->kind == PM_JOB_ENGINE) return PM_OK;
-    pm_vk_launch_bind(own->job, scratch + own->prepared_at, scratch + own->partials_at,
-                      &own->launch);
-    bool runs[PM_VK_PHASES] = {own->prepares && own->launch.list_bytes > 0,
-                               own->prepares && own->launch.prepared_bytes > 0, true,
-                               own->launch.partial_bytes > 0};
-    const char *purposes[PM_VK_PHASES] = {"listing slots", "preparing x",
-                                          own->job->route ? own->job->route->name : "moving rows",
-                                          "adding sums"};
-    for (pm_vk_phase phase = 0; phase < PM_VK_PHASES; phase++) {
-        if (runs[phase])
-            PM_TRY(pm_vk_pipeline_for(device, &own->launch.phases[phase].kernel, purposes[phase],
-                                      &own->pipelines[phase], error));
+static pm_status bind_launches(pm_vk_device *device, pm_program *program, pm_error *error) {
+    const pm_gpu_schedule *schedule = &program->schedule;
+    Address scratch = program->scratch.address;
+    for (size_t i = 0; i < schedule->dispatch_count; i++) {
+        const pm_gpu_dispatch *dispatch = &schedule->dispatches[i];
+        const pm_gpu_step *step = dispatch->step;
+        const pm_job *job = step->job;
+        if (job->kind == PM_JOB_ENGINE) continue;
+        if (dispatch->phase == PM_PHASE_MAIN)
+            pm_vk_launch_bind(job, scratch + step->inputs_at, scratch + step->partials_at,
+                              step->launch);
+        const char *purposes[PM_PHASES] = {"listing slots", "preparing x",
+                                           job->route ? job->route->name : "moving rows",
+                                           "adding sums"};
+        PM_TRY(pm_vk_pipeline_for(device, &launched_by(dispatch)->kernel, purposes[dispatch->phase],
+                                  &program->pipelines[i], error));
     }
     return PM_OK;
 }
 
-static bool is_profiled(const pm_program *program) { return program->steps->job->measured_seconds; }
-
-static uint32_t timestamp_count(const pm_program *program) {
-    return WAVE_ENDS + (is_profiled(program) ? (uint32_t)program->step_count : 0);
+static uint32_t timestamp_count(const pm_gpu_schedule *schedule) {
+    return WAVE_ENDS + (pm_gpu_schedule_is_profiled(schedule) ? (uint32_t)schedule->wave_count : 0);
 }
 
 static void write_timestamp(const pm_vk_device *device, VkCommandBuffer commands,
@@ -130,66 +88,48 @@ static void write_timestamp(const pm_vk_device *device, VkCommandBuffer commands
                                      program->timestamps, (uint32_t)index);
 }
 
-static bool takes_part(const step *own, pm_vk_phase phase) {
-    return own->job->kind == PM_JOB_ENGINE ? phase == PM_VK_MAIN
-                                           : own->pipelines[phase] != VK_NULL_HANDLE;
-}
-
-static void encode_phase(const pm_vk_device *device, VkCommandBuffer commands, const step *own,
-                         pm_vk_phase phase) {
-    const pm_vk_dispatch *dispatch = &own->launch.phases[phase];
-    if (own->job->kind == PM_JOB_ENGINE)
-        own->job->engine.enqueue(own->job->engine.user, commands);
-    else
-        pm_vk_encode_dispatch(device, commands, own->pipelines[phase], &dispatch->arguments,
-                              dispatch->grid);
-}
-
-/* `profiled` is the steps' program if each wave is to be timed, or else NULL. */
-static void encode_steps(const pm_vk_device *device, VkCommandBuffer commands, const step *first,
-                         const step *end, const pm_program *profiled) {
-    bool is_ordered = true;
+/* The waves from `first` up to `end`, between two full barriers. */
+static void encode_waves(const pm_vk_device *device, VkCommandBuffer commands,
+                         const pm_program *program, size_t first, size_t end, bool times_waves) {
+    const pm_gpu_schedule *schedule = &program->schedule;
+    size_t start = schedule->waves[first].first_dispatch;
     pm_vk_full_barrier(device, commands);
-    for (const step *wave = first, *next; wave < end; wave = next) {
-        for (next = wave + 1; next < end && !next->starts_wave;) next++;
-        for (pm_vk_phase phase = 0; phase < PM_VK_PHASES; phase++) {
-            bool has_begun = false;
-            for (const step *own = wave; own < next; own++) {
-                if (!takes_part(own, phase)) continue;
-                if (!has_begun && !is_ordered) pm_vk_compute_barrier(device, commands);
-                has_begun = true;
-                is_ordered = false;
-                encode_phase(device, commands, own, phase);
-            }
+    for (size_t wave = first, i = start; wave < end; wave++) {
+        for (size_t stop = i + schedule->waves[wave].dispatch_count; i < stop; i++) {
+            const pm_gpu_dispatch *dispatch = &schedule->dispatches[i];
+            const pm_job *job = dispatch->step->job;
+            const pm_vk_dispatch *launched = launched_by(dispatch);
+            if (dispatch->waits && i > start) pm_vk_compute_barrier(device, commands);
+            if (job->kind == PM_JOB_ENGINE)
+                job->engine.enqueue(job->engine.user, commands);
+            else
+                pm_vk_encode_dispatch(device, commands, program->pipelines[i], &launched->arguments,
+                                      launched->grid);
         }
-        if (profiled)
-            write_timestamp(device, commands, profiled,
-                            WAVE_ENDS + (size_t)(wave - profiled->steps));
+        if (times_waves) write_timestamp(device, commands, program, WAVE_ENDS + wave);
     }
     pm_vk_full_barrier(device, commands);
 }
 
 void pm_vk_enqueue(pm_device *base, const pm_program *program, void *command_buffer) {
-    encode_steps((pm_vk_device *)base, command_buffer, program->steps,
-                 program->steps + program->step_count, NULL);
+    encode_waves((pm_vk_device *)base, command_buffer, program, 0, program->schedule.wave_count,
+                 false);
 }
 
 static pm_status encode_submissions(pm_vk_device *device, pm_program *program, pm_error *error) {
-    const step *first = program->steps, *end = first + program->step_count;
-    for (size_t i = 0; i < program->submission_count; i++) {
-        const step *next = first + 1;
-        while (next < end && !next->starts_submission) next++;
+    const pm_gpu_schedule *schedule = &program->schedule;
+    for (size_t i = 0, first = 0, end; i < schedule->submission_count; i++, first = end) {
+        end = pm_gpu_schedule_submission_end(schedule, first);
         PM_TRY(pm_vk_create_commands(device, program->pool, &program->submissions[i], error));
         VkCommandBuffer commands = program->submissions[i];
         PM_TRY(pm_vk_begin(device, commands, error));
         if (program->timestamps && i == 0)
             device->vk.CmdResetQueryPool(commands, program->timestamps, 0,
-                                         timestamp_count(program));
+                                         timestamp_count(schedule));
         if (i == 0) write_timestamp(device, commands, program, PROGRAM_START);
-        encode_steps(device, commands, first, next, is_profiled(program) ? program : NULL);
-        if (next == end) write_timestamp(device, commands, program, PROGRAM_END);
+        encode_waves(device, commands, program, first, end, pm_gpu_schedule_is_profiled(schedule));
+        if (end == schedule->wave_count) write_timestamp(device, commands, program, PROGRAM_END);
         PM_VK_TRY(device->vk.EndCommandBuffer(commands), "record commands");
-        first = next;
     }
     return PM_OK;
 }
@@ -198,29 +138,30 @@ static pm_status create_timestamps(pm_vk_device *device, pm_program *program, pm
     if (!device->physical.timestamp_bits) return PM_OK;
     VkQueryPoolCreateInfo info = {.sType = VK_STRUCTURE_TYPE_QUERY_POOL_CREATE_INFO,
                                   .queryType = VK_QUERY_TYPE_TIMESTAMP,
-                                  .queryCount = timestamp_count(program)};
+                                  .queryCount = timestamp_count(&program->schedule)};
     VkQueryPool pool;
     PM_VK_TRY(device->vk.CreateQueryPool(device->handle, &info, NULL, &pool), "create timestamps");
     program->timestamps = pool;
     return PM_OK;
 }
 
-static pm_status build(pm_vk_device *device, const pm_job *jobs, pm_program *program,
+static pm_status build(pm_vk_device *device, const pm_job *jobs, size_t count, pm_program *program,
                        pm_error *error) {
-    for (size_t i = 0; i < program->step_count; i++) {
-        step *own = &program->steps[i];
-        own->job = &jobs[i];
-        program->expected_seconds += jobs[i].estimated_seconds;
-        if (jobs[i].kind == PM_JOB_ENGINE) continue;
-        const pm_vk_tile *tile = jobs[i].route ? jobs[i].route->parameters : NULL;
-        const char *declined = pm_vk_launch_plan(device, tile, own->job, &own->launch);
-        if (declined) return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "on Vulkan, %s", declined);
-    }
-    uint64_t scratch_bytes = arrange(device, program);
-    if (scratch_bytes)
-        PM_TRY(pm_vk_memory_create(device, scratch_bytes, false, &program->scratch, error));
-    for (size_t i = 0; i < program->step_count; i++)
-        PM_TRY(bind_step(device, program->scratch.address, &program->steps[i], error));
+    pm_gpu_schedule *schedule = &program->schedule;
+    program->jobs = calloc(count, sizeof *program->jobs);
+    if (!program->jobs) return PM_NO_MEMORY(error, "a recording's commands");
+    count = pm_vk_fold_rounding(device, jobs, count, program->jobs);
+    for (size_t i = 0; i < count; i++)
+        program->expected_seconds += program->jobs[i].estimated_seconds;
+    PM_TRY(pm_gpu_schedule_create(&device->base, &launcher, program->jobs, count, schedule, error));
+    program->pipelines = calloc(schedule->dispatch_count, sizeof(VkPipeline));
+    program->submissions = calloc(schedule->submission_count, sizeof(VkCommandBuffer));
+    if (!program->pipelines || !program->submissions)
+        return PM_NO_MEMORY(error, "a recording's commands");
+    if (schedule->scratch_bytes)
+        PM_TRY(
+            pm_vk_memory_create(device, schedule->scratch_bytes, false, &program->scratch, error));
+    PM_TRY(bind_launches(device, program, error));
     PM_TRY(pm_vk_create_pool(device, &program->pool, error));
     PM_TRY(pm_vk_create_fence(device, &program->fence, error));
     PM_TRY(create_timestamps(device, program, error));
@@ -230,16 +171,8 @@ static pm_status build(pm_vk_device *device, const pm_job *jobs, pm_program *pro
 pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **compiled,
                         pm_error *error) {
     pm_program *program = calloc(1, sizeof *program);
-    if (!program) return pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "prepare a recording", error);
-    program->steps = calloc(count, sizeof *program->steps);
-    program->submissions = calloc(count, sizeof(VkCommandBuffer));
-    program->jobs = calloc(count, sizeof *program->jobs);
-    if (program->jobs)
-        program->step_count = pm_vk_fold_rounding((pm_vk_device *)base, jobs, count, program->jobs);
-    pm_status status =
-        program->jobs && program->steps && program->submissions
-            ? build((pm_vk_device *)base, program->jobs, program, error)
-            : pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "prepare a recording", error);
+    if (!program) return PM_NO_MEMORY(error, "a recording's commands");
+    pm_status status = build((pm_vk_device *)base, jobs, count, program, error);
     if (status == PM_OK) *compiled = program;
     if (status != PM_OK) pm_vk_program_discard(base, program);
     return status;
@@ -247,8 +180,8 @@ pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_pr
 
 pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *error) {
     program->submitted_at = pm_now();
-    return pm_vk_submit((pm_vk_device *)base, program->submissions, program->submission_count,
-                        program->fence, error);
+    return pm_vk_submit((pm_vk_device *)base, program->submissions,
+                        program->schedule.submission_count, program->fence, error);
 }
 
 /* From the program's start to a timestamp. */
@@ -266,20 +199,16 @@ static pm_status read_seconds(pm_vk_device *device, const pm_program *program, s
     return PM_OK;
 }
 
-/* Jobs that ran together share their time as their estimates do. With no clock, all of them did. */
 static pm_status measure_jobs(pm_vk_device *device, const pm_program *program, pm_error *error) {
-    const step *end = program->steps + program->step_count;
-    double before = 0, after = program->expected_seconds;
-    for (const step *wave = program->steps, *next; wave < end; wave = next) {
-        double estimated = wave->job->estimated_seconds;
-        for (next = wave + 1; next < end && !(program->timestamps && next->starts_wave); next++)
-            estimated += next->job->estimated_seconds;
-        if (program->timestamps)
-            PM_TRY(read_seconds(device, program, WAVE_ENDS + (size_t)(wave - program->steps),
-                                &after, error));
-        for (const step *own = wave; own < next; own++)
-            *own->job->measured_seconds =
-                (after - before) * own->job->estimated_seconds / estimated;
+    const pm_gpu_schedule *schedule = &program->schedule;
+    if (!program->timestamps) {
+        pm_gpu_schedule_share_time(schedule, 0, schedule->wave_count, program->expected_seconds);
+        return PM_OK;
+    }
+    double before = 0, after;
+    for (size_t wave = 0; wave < schedule->wave_count; wave++) {
+        PM_TRY(read_seconds(device, program, WAVE_ENDS + wave, &after, error));
+        pm_gpu_schedule_share_time(schedule, wave, wave + 1, after - before);
         before = after;
     }
     return PM_OK;
@@ -293,7 +222,8 @@ pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *secon
     program->expected_seconds = pm_now() - program->submitted_at;
     if (program->timestamps)
         PM_TRY(read_seconds(device, program, PROGRAM_END, &program->expected_seconds, error));
-    if (is_profiled(program)) PM_TRY(measure_jobs(device, program, error));
+    if (pm_gpu_schedule_is_profiled(&program->schedule))
+        PM_TRY(measure_jobs(device, program, error));
     if (seconds) *seconds = program->expected_seconds;
     return PM_OK;
 }
@@ -305,7 +235,8 @@ void pm_vk_program_discard(pm_device *base, pm_program *program) {
     device->vk.DestroyCommandPool(device->handle, program->pool, NULL);
     pm_vk_memory_destroy(device, &program->scratch);
     free(program->submissions);
-    free(program->steps);
+    free(program->pipelines);
+    pm_gpu_schedule_free(&program->schedule);
     free(program->jobs);
     free(program);
 }
