@@ -1,60 +1,17 @@
-/* What the core asks of a back end. The core checks every argument and cuts each product into jobs
+/* What the runtime asks of a back end. It checks every argument and cuts each product into jobs
  * that lie in single allocations, so a back end sees only valid, simple work. All functions may be
  * called from many threads, each program by one at a time. */
 #ifndef PM_BACKENDS_BACKEND_H
 #define PM_BACKENDS_BACKEND_H
 
-#include "core/error.h"
+#include "backends/route.h"
+#include "core/settings.h"
 #include "core/tile.h"
-#include "plan/profile.h"
-#include "plan/route.h"
+
+#include <string.h>
 
 typedef struct pm_backend pm_backend;
 typedef struct pm_program pm_program; /* jobs, made ready to run */
-
-/* The features that `disable` can name, as bits. */
-typedef enum pm_feature {
-    PM_FEATURE_MATRIX = 1 << 0,
-    PM_FEATURE_INTEGER_DOT = 1 << 1,
-    PM_FEATURE_SUBGROUP = 1 << 2,
-    PM_FEATURE_AVX2 = 1 << 3,
-    PM_FEATURE_AVX_VNNI = 1 << 4,
-    PM_FEATURE_AVX512_VNNI = 1 << 5,
-    PM_FEATURE_DOTPROD = 1 << 6,
-    PM_FEATURE_I8MM = 1 << 7
-} pm_feature;
-
-/* Reads a list with commas between, or NULL, and adds its bits to `features`. */
-pm_status pm_features_parse(const char *list, uint64_t *features, pm_error *error);
-void pm_features_print(uint64_t features, char *list, size_t size);
-
-typedef struct pm_limits {
-    uint64_t allocation, shared, workgroups, threads, submit_microseconds;
-} pm_limits;
-
-/* The context's options and the environment, parsed. It outlives the devices opened with it. */
-typedef struct pm_settings {
-    pm_logger log;
-    uint64_t disabled; /* pm_feature bits */
-    pm_limits limits;  /* UINT64_MAX where none was given */
-    size_t threads;    /* at least 1 */
-    pm_parallel_for_fn parallel_for;
-    void *parallel_for_user;
-} pm_settings;
-
-/* Through the caller's parallel-for, or else on the library's threads. */
-void pm_parallel_for(const pm_settings *settings, size_t count,
-                     void (*task)(void *argument, size_t index), void *argument);
-
-/* Many such loops in a row. advance() is called alone, before each, and returns its count of tasks,
- * or 0 at the end. */
-typedef struct pm_stages {
-    size_t (*advance)(void *argument);
-    void (*task)(void *argument, size_t index);
-    void *argument;
-} pm_stages;
-
-void pm_parallel_stages(const pm_settings *settings, const pm_stages *stages);
 
 typedef struct pm_description {
     char id[32], name[256], driver[256], features[256], note[512], bus_id[16];
@@ -80,7 +37,7 @@ struct pm_device {
 /* The head of a back end's own struct for one allocation. */
 typedef struct pm_memory {
     uint64_t size;
-    void *host; /* where the core may read and write it directly, or NULL */
+    void *host; /* where the host may read and write it directly, or NULL */
 } pm_memory;
 
 /* A place in device memory, in the terms of the back end's own interface. */
@@ -135,6 +92,13 @@ typedef enum pm_job_kind {
 
 typedef enum pm_epilogue { PM_EPILOGUE_NONE, PM_EPILOGUE_ADD, PM_EPILOGUE_SILU_GATE } pm_epilogue;
 
+/* A job's part in the profile. */
+typedef struct pm_profile_entry {
+    struct pm_profile_row *row; /* or NULL */
+    double products;            /* a fraction, if one was cut into several jobs */
+    double seconds;             /* of its last run */
+} pm_profile_entry;
+
 /* Sizes are at least 1 and below 2^31, n * batch too, and strides are below 2^32 elements. */
 struct pm_job {
     pm_job_kind kind;
@@ -154,7 +118,7 @@ struct pm_job {
     /* Unless it is NULL, `wait` leaves the job's time on the device here. Jobs that ran side by
      * side share theirs. All jobs of a program have one, or none has. */
     double *measured_seconds;
-    pm_profile_entry profile; /* the core's own */
+    pm_profile_entry profile; /* the runtime's own */
     struct {
         uint64_t first_row, rows;
     } gather;

@@ -1,4 +1,4 @@
-#include "backends/backend.h"
+#include "core/settings.h"
 
 #include "core/numbers.h"
 

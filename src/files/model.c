@@ -1,8 +1,6 @@
 #include "files/model.h"
 
 #include "files/shown.h"
-#include "files/siblings.h"
-#include "formats/format.h"
 
 #include <inttypes.h>
 #include <stdarg.h>
@@ -116,30 +114,6 @@ pm_tensor *pm_model_lookup(const pm_file *file, const char *name) {
     pm_tensor **found =
         bsearch(name, file->by_name, file->tensor_count, sizeof(pm_tensor *), compare_name);
     return found ? *found : NULL;
-}
-
-static pm_status judge(pm_tensor *tensor, pm_error *error) {
-    if (tensor->problem) return PM_OK;
-    if (tensor->rank == 0) return pm_tensor_refuse(tensor, error, "it is a scalar");
-    if (tensor->data.size == 0) return pm_tensor_refuse(tensor, error, "it is empty");
-    pm_weight_desc desc = pm_tensor_desc(tensor);
-    pm_shape shape;
-    pm_error reason;
-    if (pm_shape_read(&desc, &shape, &reason) == PM_OK) return PM_OK;
-    return pm_tensor_refuse(tensor, error, "%s", reason.message);
-}
-
-pm_status pm_model_finish(pm_file *file, pm_error *error) {
-    PM_TRY(pm_model_index(file, error));
-    PM_TRY(pm_check_siblings(file, error));
-    bool is_indexed = true;
-    for (size_t i = 0; i < file->tensor_count; i++) {
-        file->tensors[i].folded = file->tensors[i].elsewhere;
-        is_indexed &= !file->tensors[i].folded;
-    }
-    if (!is_indexed) PM_TRY(pm_model_index(file, error));
-    for (size_t i = 0; i < file->tensor_count; i++) PM_TRY(judge(&file->tensors[i], error));
-    return PM_OK;
 }
 
 pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *format, ...) {

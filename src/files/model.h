@@ -73,8 +73,6 @@ pm_status pm_model_add_metadata(pm_file *file, const char *key, const char *valu
 pm_status pm_model_index(pm_file *file, pm_error *error);
 /* NULL if there is none. It needs the index. */
 pm_tensor *pm_model_lookup(const pm_file *file, const char *name);
-/* The last step of opening: indexes the tensors, and notes which of them cannot be weights. */
-pm_status pm_model_finish(pm_file *file, pm_error *error);
 
 /* Notes why a tensor cannot be a weight, unless there is a reason already. */
 pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *format, ...)

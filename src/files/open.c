@@ -1,10 +1,13 @@
-/* Hands a path to the reader that its contents call for. */
+#include "files/open.h"
+
 #include "files/config.h"
 #include "files/folder.h"
 #include "files/gguf.h"
 #include "files/mlx.h"
 #include "files/safetensors.h"
+#include "files/siblings.h"
 #include "files/sniff.h"
+#include "formats/format.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -57,6 +60,30 @@ static pm_status read_folder(pm_file *file, const char *path, pm_error *error) {
     if (inside.text[0]) return read_file(file, inside.text, error);
     PM_TRY(pm_path_inside(path, "config.json", &inside, error));
     return finish_safetensors(file, inside.text, file->mapping_count, error);
+}
+
+static pm_status judge(pm_tensor *tensor, pm_error *error) {
+    if (tensor->problem) return PM_OK;
+    if (tensor->rank == 0) return pm_tensor_refuse(tensor, error, "it is a scalar");
+    if (tensor->data.size == 0) return pm_tensor_refuse(tensor, error, "it is empty");
+    pm_weight_desc desc = pm_tensor_desc(tensor);
+    pm_shape shape;
+    pm_error reason;
+    if (pm_shape_read(&desc, &shape, &reason) == PM_OK) return PM_OK;
+    return pm_tensor_refuse(tensor, error, "%s", reason.message);
+}
+
+pm_status pm_model_finish(pm_file *file, pm_error *error) {
+    PM_TRY(pm_model_index(file, error));
+    PM_TRY(pm_check_siblings(file, error));
+    bool is_indexed = true;
+    for (size_t i = 0; i < file->tensor_count; i++) {
+        file->tensors[i].folded = file->tensors[i].elsewhere;
+        is_indexed &= !file->tensors[i].folded;
+    }
+    if (!is_indexed) PM_TRY(pm_model_index(file, error));
+    for (size_t i = 0; i < file->tensor_count; i++) PM_TRY(judge(&file->tensors[i], error));
+    return PM_OK;
 }
 
 pm_status pm_file_open(const char *path, pm_file **file, pm_error *error) {

@@ -1,7 +1,7 @@
 /* The public functions that share a Vulkan device, buffers and command buffers with an engine. They
  * reach the back end through its hooks alone, so a build without Vulkan has them too. */
 #include "backends/table.h"
-#include "core/recording.h"
+#include "runtime/recording.h"
 
 #include <inttypes.h>
 #include <math.h>

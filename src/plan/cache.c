@@ -1,5 +1,7 @@
 #include "plan/cache.h"
 
+#include "core/handle.h"
+
 #include <errno.h>
 #include <fcntl.h>
 #include <stdio.h>
@@ -12,7 +14,9 @@
 
 enum { LARGEST_FILE = 16 << 20, LOCK_TRIES = 2000, LOCK_PAUSE_NANOSECONDS = 1000000 };
 
-void pm_cache_locate(const char *chosen, pm_path *folder) {
+void pm_cache_open(pm_cache *cache, const pm_device *device, const char *chosen) {
+    cache->device = device;
+    pm_path *folder = &cache->folder;
     const char *base = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
     size_t size = sizeof folder->text;
     int length = 0;
@@ -26,12 +30,12 @@ void pm_cache_locate(const char *chosen, pm_path *folder) {
 }
 
 /* "nvidia-h100-80gb-hbm3.plans". Devices whose names give the same one share the file. */
-static pm_status locate_file(const pm_context *context, const char *suffix, pm_path *path,
+static pm_status locate_file(const pm_cache *cache, const char *suffix, pm_path *path,
                              pm_error *error) {
     enum { LONGEST_STEM = 96 };
     char name[LONGEST_STEM + 32];
     size_t length = 0;
-    for (const char *c = context->device->description.name; *c && length < LONGEST_STEM; c++) {
+    for (const char *c = cache->device->description.name; *c && length < LONGEST_STEM; c++) {
         char lower = (char)(*c >= 'A' && *c <= 'Z' ? *c - 'A' + 'a' : *c);
         if ((lower >= 'a' && lower <= 'z') || (lower >= '0' && lower <= '9'))
             name[length++] = lower;
@@ -40,7 +44,7 @@ static pm_status locate_file(const pm_context *context, const char *suffix, pm_p
     }
     if (length > 0 && name[length - 1] == '-') length--;
     snprintf(name + length, sizeof name - length, "%s%s", length ? "" : "device", suffix);
-    return pm_path_inside(context->planner.cache.text, name, path, error);
+    return pm_path_inside(cache->folder.text, name, path, error);
 }
 
 static pm_status system_error(pm_error *error) {
@@ -79,26 +83,25 @@ static pm_status read_file(const char *path, char **text, pm_error *error) {
     return status;
 }
 
-void pm_cache_load(pm_context *context, bool with_plans) {
-    pm_planner *planner = &context->planner;
-    const pm_logger *log = &context->settings.log;
+void pm_cache_load(const pm_cache *cache, pm_plan_list *plans, pm_trust *trust) {
+    const pm_logger *log = &cache->device->settings->log;
     pm_path path;
-    if (!planner->cache.text[0] || locate_file(context, ".plans", &path, NULL) != PM_OK) return;
-    pm_reading reading = {.plans = with_plans ? &planner->tuned : NULL, .trust = &planner->trust};
+    if (!cache->folder.text[0] || locate_file(cache, ".plans", &path, NULL) != PM_OK) return;
+    pm_reading reading = {.plans = plans, .trust = trust};
     pm_error error;
     char *text;
     pm_status status = read_file(path.text, &text, &error);
-    if (text) status = pm_document_read(context->device, text, &reading, &error);
+    if (text) status = pm_document_read(cache->device, text, &reading, &error);
     if (status != PM_OK)
         pm_log(log, PM_LOG_WARNING, "passing over %s: %s", path.text, error.message);
     else if (reading.damaged_lines)
         pm_log(log, PM_LOG_WARNING, "passing over %zu damaged line%s of %s", reading.damaged_lines,
                reading.damaged_lines == 1 ? "" : "s", path.text);
-    if (text && with_plans)
+    if (text && plans)
         pm_log(log, PM_LOG_INFO,
                "%s: %zu plans in use, %zu for routes that are not here, %zu for another driver, "
                "build or set of features",
-               path.text, planner->tuned.count, reading.unknown_routes, reading.foreign_plans);
+               path.text, plans->count, reading.unknown_routes, reading.foreign_plans);
     free(text);
 }
 
@@ -137,10 +140,10 @@ static pm_status write_all(int descriptor, const char *text, pm_error *error) {
 }
 
 /* Under the lock all drafts have one name, so that those of killed processes do not pile up. */
-static pm_status replace_file(const pm_context *context, bool locked, const char *path,
+static pm_status replace_file(const pm_cache *cache, bool locked, const char *path,
                               const char *text, pm_error *error) {
     pm_path draft;
-    PM_TRY(locate_file(context, locked ? ".draft" : ".XXXXXX", &draft, error));
+    PM_TRY(locate_file(cache, locked ? ".draft" : ".XXXXXX", &draft, error));
     if (locked) unlink(draft.text);
     int descriptor = locked ? open(draft.text, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0600)
                             : mkostemp(draft.text, O_CLOEXEC);
@@ -153,43 +156,42 @@ static pm_status replace_file(const pm_context *context, bool locked, const char
 }
 
 /* A damaged file is replaced. One of a later version, or that cannot be read, is left alone. */
-static pm_status update_file(const pm_context *context, bool locked, const pm_news *news,
+static pm_status update_file(const pm_cache *cache, bool locked, const pm_news *news,
                              pm_error *error) {
     pm_path path;
     char *text, *updated = NULL;
-    PM_TRY(locate_file(context, ".plans", &path, error));
+    PM_TRY(locate_file(cache, ".plans", &path, error));
     pm_status status = read_file(path.text, &text, error);
     if (status == PM_OK || status == PM_ERROR_BAD_FILE)
-        status = pm_document_update(context->device, text, news, &updated, error);
-    if (status == PM_OK) status = replace_file(context, locked, path.text, updated, error);
-    if (status == PM_OK) pm_log(&context->settings.log, PM_LOG_INFO, "saved %s", path.text);
+        status = pm_document_update(cache->device, text, news, &updated, error);
+    if (status == PM_OK) status = replace_file(cache, locked, path.text, updated, error);
+    if (status == PM_OK) pm_log(&cache->device->settings->log, PM_LOG_INFO, "saved %s", path.text);
     free(text);
     free(updated);
     return status;
 }
 
-static pm_status save(const pm_context *context, const pm_news *news, pm_error *error) {
+static pm_status save(const pm_cache *cache, const pm_news *news, pm_error *error) {
     pm_path path;
-    PM_TRY(locate_file(context, ".lock", &path, error));
-    make_folders(context->planner.cache);
+    PM_TRY(locate_file(cache, ".lock", &path, error));
+    make_folders(cache->folder);
     int lock = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0600);
     if (lock < 0) return system_error(error);
     bool locked;
     pm_status status = take_lock(lock, &locked, error);
-    if (status == PM_OK) status = update_file(context, locked, news, error);
+    if (status == PM_OK) status = update_file(cache, locked, news, error);
     /* A child that was forked meanwhile would keep the lock past the closing. */
     flock(lock, LOCK_UN);
     close(lock);
     return status;
 }
 
-void pm_cache_save(pm_context *context, const pm_news *news) {
-    pm_planner *planner = &context->planner;
+void pm_cache_save(pm_cache *cache, const pm_news *news) {
     pm_error error;
-    if (!planner->cache.text[0] || save(context, news, &error) == PM_OK) return;
+    if (!cache->folder.text[0] || save(cache, news, &error) == PM_OK) return;
     /* A self-check that is not remembered costs milliseconds, and is not worth a warning. */
-    bool matters = news->plans.count > 0 && !atomic_exchange(&planner->told_unwritable, true);
-    pm_log(&context->settings.log, matters ? PM_LOG_WARNING : PM_LOG_INFO,
+    bool matters = news->plans.count > 0 && !atomic_exchange(&cache->told_unwritable, true);
+    pm_log(&cache->device->settings->log, matters ? PM_LOG_WARNING : PM_LOG_INFO,
            "cannot save %s in %s: %s", news->finding ? "the self-check's result" : "plans",
-           planner->cache.text, error.message);
+           cache->folder.text, error.message);
 }

@@ -2,13 +2,20 @@
 #ifndef PM_PLAN_CACHE_H
 #define PM_PLAN_CACHE_H
 
-#include "plan/document.h"
+#include "files/paths.h"
+#include "plan/plans.h"
 
-/* `chosen` is as in pm_context_options. The folder is empty if there is none. */
-void pm_cache_locate(const char *chosen, pm_path *folder);
-/* For a context that no other thread uses yet. */
-void pm_cache_load(pm_context *context, bool with_plans);
+typedef struct pm_cache {
+    const pm_device *device;
+    pm_path folder; /* empty if there is none */
+    atomic_bool told_unwritable;
+} pm_cache;
+
+/* `chosen` is as in pm_context_options. */
+void pm_cache_open(pm_cache *cache, const pm_device *device, const char *chosen);
+/* Adds what is saved for the device to `trust` and, unless it is NULL, to `plans`. */
+void pm_cache_load(const pm_cache *cache, pm_plan_list *plans, pm_trust *trust);
 /* Adds to whatever the file holds by now. Readers see it whole, before or after. */
-void pm_cache_save(pm_context *context, const pm_news *news);
+void pm_cache_save(pm_cache *cache, const pm_news *news);
 
 #endif

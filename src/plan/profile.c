@@ -1,4 +1,4 @@
-#include "backends/backend.h"
+#include "plan/profile.h"
 
 #include <inttypes.h>
 #include <pthread.h>

@@ -2,18 +2,10 @@
 #ifndef PM_PLAN_PROFILE_H
 #define PM_PLAN_PROFILE_H
 
-#include "plan/key.h"
-#include "plan/route.h"
+#include "plan/plans.h"
 
 typedef struct pm_profile pm_profile;
 typedef struct pm_profile_row pm_profile_row;
-
-/* A job's part in it. */
-typedef struct pm_profile_entry {
-    pm_profile_row *row; /* or NULL */
-    double products;     /* a fraction, if one was cut into several jobs */
-    double seconds;      /* of its last run */
-} pm_profile_entry;
 
 /* Both give NULL if there is no memory, which only leaves things out of the profile. `route` must
  * outlive it. */

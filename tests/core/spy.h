@@ -3,7 +3,7 @@
 #ifndef PM_TESTS_CORE_SPY_H
 #define PM_TESTS_CORE_SPY_H
 
-#include "core/context.h"
+#include "runtime/context.h"
 #include "support/fixture.h"
 
 typedef struct spy_state {

@@ -1,6 +1,6 @@
 /* Devices, options and the environment. */
-#include "core/devices.h"
 #include "core/settings.h"
+#include "runtime/devices.h"
 #include "spy.h"
 
 #include <stdio.h>

@@ -1,5 +1,5 @@
 /* The overlap tests, against marking every byte. */
-#include "core/footprint.h"
+#include "runtime/footprint.h"
 #include "support/fixture.h"
 
 enum { BYTES = 1024, TRIALS = 20000 };

@@ -1,5 +1,7 @@
 #include "harness.h"
 
+#include "files/open.h"
+
 #include <string.h>
 
 enum { LONGEST_ROW = 1024 };

@@ -1,6 +1,7 @@
 #include "mock.h"
 
 #include "backends/table.h"
+#include "runtime/self_check.h"
 
 #include <ftw.h>
 #include <stdio.h>
@@ -120,7 +121,9 @@ fixture *mock_open(void **state) {
     mock.warnings[0] = '\0';
     f->context->settings.log = (pm_logger){keep_warning, NULL};
     disguise(f->context->device);
-    pm_planner_open(f->context, mock.cache, true);
+    pm_planner_close(&f->context->planner);
+    pm_planner_open(&f->context->planner, f->context->device, mock.cache, true, pm_self_check,
+                    f->context);
     return f;
 }
 

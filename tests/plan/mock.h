@@ -3,7 +3,7 @@
 #ifndef PM_TESTS_PLAN_MOCK_H
 #define PM_TESTS_PLAN_MOCK_H
 
-#include "core/context.h"
+#include "runtime/context.h"
 #include "support/fixture.h"
 
 enum { PLAIN, VECTOR, WIDE_VECTOR, MATRIX, MOCK_ROUTES };

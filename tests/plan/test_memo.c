@@ -1,5 +1,5 @@
 /* A remembered choice is the one that the cost model would make anew. */
-#include "core/context.h"
+#include "runtime/context.h"
 #include "support/fixture.h"
 
 enum { VARIANTS = 9 };

@@ -88,7 +88,7 @@ static void every_truncation_opens(void **state) {
     fixture *f = mock_open(state);
     char *text = read_text(f, VERSION_1);
     size_t most = 0;
-    f->context->planner.cache.text[0] = '\0';
+    f->context->planner.cache.folder.text[0] = '\0';
     for (size_t length = strlen(text) + 1, count; length-- > 0; text[length] = '\0') {
         pm_status status = pm_plans_import(f->context, text, 0, &count, &f->error);
         assert_true(status == PM_OK || status == PM_ERROR_NOT_FOUND || status == PM_ERROR_BAD_FILE);

@@ -3,8 +3,8 @@
  * With RADV_FORCE_FAMILY, Mesa's RADV compiles for a GPU that is not there. That device has no
  * memory and runs nothing, so an engine hands it to packmul with those parts pretended. */
 #include "bench/cases.h"
-#include "core/context.h"
 #include "engine.h"
+#include "runtime/context.h"
 
 #include <glob.h>
 #include <inttypes.h>

@@ -1,7 +1,7 @@
 /* Kernels that round x themselves give the bits that they give for a rounded copy. Only an f32 x is
  * rounded that way, so the same values in bf16 make the copy. */
 #include "backends/vulkan/device.h"
-#include "core/context.h"
+#include "runtime/context.h"
 #include "support/fixture.h"
 
 #include <string.h>

@@ -1,0 +1,455 @@
+/* A block goes through three stages, each of which may cut it and hands the pieces to the next.
+ *
+ * 1. Rounding x and gating become blocks of their own, whose results go through temporaries.
+ * 2. A region that crosses from one allocation of a buffer into the next is cut at the boundary,
+ *    and what lies right on the boundary is copied to a temporary.
+ * 3. Each part of the weight becomes a job with a route, which is cut in halves while it would take
+ *    too long or need too much scratch.
+ *
+ * The stages stand below in reverse, since each calls the next. */
+#include "runtime/lower.h"
+
+#include "core/numbers.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+/* Larger pieces would gain nothing, and take memory from the model. */
+enum { LARGEST_TEMPORARY = 1 << 30 };
+
+void pm_job_list_init(pm_job_list *list) {
+    *list = (pm_job_list){0};
+    for (size_t i = 0; i < PM_TEMPORARIES; i++) {
+        pm_temporary *temporary = &list->temporaries[i];
+        temporary->piece = &temporary->stand_in;
+        temporary->buffer.piece_bytes = UINT64_MAX;
+        temporary->buffer.pieces = &temporary->piece;
+    }
+}
+
+pm_status pm_job_list_append(pm_job_list *list, const pm_job *job, pm_error *error) {
+    if (list->count == list->capacity) {
+        size_t capacity = pm_max(2 * list->capacity, 4);
+        pm_job *jobs =
+            capacity <= SIZE_MAX / sizeof *job ? realloc(list->jobs, capacity * sizeof *job) : NULL;
+        if (!jobs) return PM_NO_MEMORY(error, "a recording's jobs");
+        list->jobs = jobs;
+        list->capacity = capacity;
+    }
+    list->jobs[list->count++] = *job;
+    return PM_OK;
+}
+
+pm_lowering pm_lowering_start(const pm_context *context, pm_job_list *list, bool dry) {
+    list->call++;
+    /* What the planner learns on the way is no part of the context's value. */
+    return (pm_lowering){.planner = (pm_planner *)&context->planner,
+                         .device = context->device,
+                         .list = list,
+                         .dry = dry,
+                         .waits = true};
+}
+
+/* The size of the largest temporary or scratch area. */
+static uint64_t largest_temporary(const pm_lowering *lowering) {
+    return pm_min(lowering->device->limits.allocation, LARGEST_TEMPORARY);
+}
+
+/* Room for dense rows in a temporary. The next job waits, as earlier ones may still use it. */
+static pm_region claim_temporary(pm_lowering *lowering, size_t temporary, pm_region_size size,
+                                 pm_dtype type) {
+    uint64_t *need = &lowering->list->temporaries[temporary].stand_in.size;
+    *need = pm_max(*need, size.batches * size.rows * size.length * pm_dtype_size(type));
+    lowering->waits = true;
+    /* The same operand x, or the same ids, are about to hold other values. */
+    if (temporary == PM_ROLE_X || temporary == PM_ROLE_IDS || temporary == PM_TEMPORARY_ROUNDED)
+        lowering->list->call++;
+    return (pm_region){.buffer = &lowering->list->temporaries[temporary].buffer,
+                       .row_stride = size.length,
+                       .batch_stride = size.batches > 1 ? size.rows * size.length : 0,
+                       .type = type};
+}
+
+static pm_status row_too_long(const pm_lowering *lowering, uint64_t bytes, pm_error *error) {
+    return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
+                   "this needs a temporary of %" PRIu64
+                   " bytes that cannot be cut further, and the limit is %" PRIu64,
+                   bytes, largest_temporary(lowering));
+}
+
+/* A stage's test of a block: where to cut it first, or a length of 0 to leave it whole. */
+typedef struct split_point {
+    pm_cut cut;
+    uint64_t length;
+} split_point;
+
+/* Near the middle of an axis; a length of 0 if it cannot be cut. */
+static split_point split_in_half(const pm_block *block, pm_cut cut) {
+    enum { WHOLE_TILES = 128 }; /* so that the first half ends with no partial tile */
+    uint64_t length = pm_block_length(block, cut), grain = pm_block_grain(block, cut);
+    if (cut != PM_CUT_BATCH && length >= (uint64_t)4 * WHOLE_TILES) grain = WHOLE_TILES;
+    return (split_point){cut, length > grain ? pm_round_up(length / 2, grain) : 0};
+}
+
+/* ---- Stage 3: jobs, each with its route ---- */
+
+/* A cut that saves less than this only adds the fixed cost of another job. */
+static const double WORTHWHILE = 0.75;
+
+static pm_plan_key key_of(const pm_lowering *lowering, const pm_block *block) {
+    static const char *const type_names[] = {"f32", "f16", "bf16"};
+    const pm_block *whole = &lowering->whole;
+    const pm_weight *weight = block->weight ? block->weight : whole->weight;
+    pm_plan_key key = {.m = whole->m,
+                       .k = whole->k,
+                       .matrices = whole->matrices,
+                       .batch = whole->batch,
+                       .kind = !weight                              ? PM_PLAN_UNPACKED
+                               : whole->regions[PM_ROLE_IDS].buffer ? PM_PLAN_EXPERTS
+                                                                    : PM_PLAN_PACKED,
+                       .precision = lowering->request.precision};
+    snprintf(key.format, sizeof key.format, "%s",
+             weight ? weight->shape.format.name
+                    : type_names[whole->regions[PM_ROLE_UNPACKED].type]);
+    return key;
+}
+
+/* Each job counts as the part of a product that it computes. */
+static pm_profile_entry profile_entry(const pm_lowering *lowering, const pm_block *block,
+                                      const pm_route *route) {
+    static const char *const chores[] = {
+        [PM_JOB_GATHER] = "(gather)", [PM_JOB_ROUND] = "(round x)", [PM_JOB_COPY] = "(copy)"};
+    const pm_block *whole = &lowering->whole;
+    pm_plan_key key = key_of(lowering, block);
+    double size = (double)whole->m * (double)whole->n * (double)whole->batch;
+    double share = (double)block->m * (double)block->n * (double)block->batch / size;
+    return (pm_profile_entry){pm_profile_row_for(lowering->list->profile, &key, whole->n,
+                                                 route ? route->name : chores[block->kind]),
+                              block->kind == whole->kind ? share : 1, 0};
+}
+
+static pm_status append(pm_lowering *lowering, const pm_block *block, pm_choice choice,
+                        pm_error *error) {
+    pm_summary *summary = &lowering->summary;
+    summary->job_count++;
+    summary->seconds += choice.seconds;
+    summary->scratch_bytes = pm_max(summary->scratch_bytes, choice.scratch_bytes);
+    if (choice.route && (!summary->costliest.route || choice.seconds > summary->costliest.seconds))
+        summary->costliest = choice;
+    if (lowering->dry) return PM_OK;
+
+    pm_job_list *list = lowering->list;
+    pm_job job = pm_block_job(block);
+    job.waits = lowering->waits;
+    job.call = list->call;
+    job.route = choice.route;
+    job.estimated_seconds = choice.seconds;
+    if (list->profile) job.profile = profile_entry(lowering, block, choice.route);
+    lowering->waits = false;
+    return pm_job_list_append(list, &job, error);
+}
+
+/* Merged axes may be longer, and their strides wider, than a job's may be. */
+static split_point split_by_size(const pm_block *block) {
+    bool wide_batches = false;
+    for (pm_role role = 0; role < PM_ROLES; role++) {
+        const pm_region *region = &block->regions[role];
+        wide_batches |=
+            region->batch_stride >= PM_STRIDE_LIMIT && pm_block_region(block, role).batches > 1;
+    }
+    bool too_many = block->n * block->batch >= PM_SIZE_LIMIT;
+    if (block->batch > 1 && (too_many || wide_batches)) return split_in_half(block, PM_CUT_BATCH);
+    return too_many ? split_in_half(block, PM_CUT_TOKENS) : (split_point){0};
+}
+
+/* The first axis along which halving brings down what is over its limit. */
+static split_point split_by_cost(const pm_lowering *lowering, const pm_block *block,
+                                 pm_choice whole) {
+    bool too_large = whole.scratch_bytes > largest_temporary(lowering);
+    bool too_slow = whole.seconds * 1e6 > (double)lowering->device->limits.submit_microseconds;
+    pm_request same_route = lowering->request;
+    same_route.forced = whole.route;
+    for (pm_cut cut = PM_CUT_BATCH; cut <= PM_CUT_ROWS && (too_large || too_slow); cut++) {
+        split_point split = split_in_half(block, cut);
+        if (!split.length) continue;
+        pm_block rest = *block, head = pm_block_take(&rest, cut, split.length);
+        pm_job job = pm_block_job(&head);
+        pm_choice half = pm_choose_route(lowering->device, &job, same_route);
+        if (half.declined) continue;
+        if (too_large && half.scratch_bytes < whole.scratch_bytes) return split;
+        if (too_slow && half.seconds <= WORTHWHILE * whole.seconds) return split;
+    }
+    return (split_point){0};
+}
+
+/* A batch-invariant product has no other order of summation to turn to, so it is cut instead. */
+static pm_status decline(pm_lowering *lowering, const pm_block *block, pm_choice choice,
+                         split_point *split, pm_error *error) {
+    if (choice.basis == PM_BASIS_INVARIANT) {
+        *split = split_in_half(block, block->batch > 1 ? PM_CUT_BATCH : PM_CUT_TOKENS);
+        if (split->length) return PM_OK;
+    }
+    lowering->summary = (pm_summary){.costliest = choice};
+    return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "%s%s cannot compute this product: %s",
+                   choice.route ? "route " : "",
+                   choice.route ? choice.route->name : lowering->device->description.id,
+                   choice.declined);
+}
+
+/* Appends the block as one job, or says where to cut it. */
+static pm_status try_job(pm_lowering *lowering, const pm_block *block, split_point *split,
+                         pm_error *error) {
+    const pm_device *device = lowering->device;
+    pm_job job = pm_block_job(block);
+    if (block->kind != PM_JOB_PRODUCT) {
+        double moved = 2.0 * sizeof(float) * (double)(job.n * job.batch) * (double)job.k;
+        pm_choice plain = {.seconds =
+                               device->rates.pass_seconds + moved / device->rates.memory_bytes};
+        return append(lowering, block, plain, error);
+    }
+    pm_plan_query query = {key_of(lowering, block), lowering->whole.n, lowering->flags};
+    for (pm_request request = lowering->request;;) {
+        pm_choice choice;
+        PM_TRY(pm_plan_job(lowering->planner, &query, &job, request, &choice, error));
+        if (choice.declined) return decline(lowering, block, choice, split, error);
+        *split = split_by_cost(lowering, block, choice);
+        if (split->length) return PM_OK;
+        if (choice.scratch_bytes <= largest_temporary(lowering))
+            return append(lowering, block, choice, error);
+        /* No cut shrinks this route's scratch, but one may shrink that of the next best. */
+        request.scratch_bytes = choice.scratch_bytes - 1;
+    }
+}
+
+static pm_status lower_in_one_part(pm_lowering *lowering, pm_block block, pm_error *error) {
+    for (;;) {
+        split_point split = split_by_size(&block);
+        if (!split.length) PM_TRY(try_job(lowering, &block, &split, error));
+        if (!split.length) return PM_OK;
+        PM_TRY(lower_in_one_part(lowering, pm_block_take(&block, split.cut, split.length), error));
+    }
+}
+
+static pm_status lower_jobs(pm_lowering *lowering, pm_block block, pm_error *error) {
+    while (block.weight) {
+        uint64_t rows = block.weight->part_rows - block.first_row % block.weight->part_rows;
+        if (rows >= block.m) break;
+        pm_region y = block.regions[PM_ROLE_Y];
+        PM_TRY(lower_in_one_part(lowering, pm_block_take(&block, PM_CUT_ROWS, rows), error));
+        /* The parts of a gather each fill some whole rows of the same y. */
+        if (block.kind == PM_JOB_GATHER) block.regions[PM_ROLE_Y] = y;
+    }
+    return lower_in_one_part(lowering, block, error);
+}
+
+/* ---- Stage 2: regions that cross from one allocation into the next ---- */
+
+static pm_status lower_regions(pm_lowering *lowering, pm_block block, pm_error *error);
+
+static uint64_t room_in_elements(const pm_region *region) {
+    return pm_buffer_room(region->buffer, region->offset) / pm_dtype_size(region->type);
+}
+
+static bool crosses(const pm_block *block, pm_role role) {
+    const pm_region *region = &block->regions[role];
+    return region->buffer && region->buffer->piece_count > 1 &&
+           pm_region_span(region, pm_block_region(block, role)) > room_in_elements(region);
+}
+
+/* The steps of `stride` that stay before the boundary, each with `inner` elements; at least 1. */
+static uint64_t steps_before_boundary(const pm_region *region, uint64_t stride, uint64_t inner) {
+    uint64_t room = room_in_elements(region);
+    return inner > room ? 1 : (room - inner) / stride + 1;
+}
+
+/* Cuts along the region's outermost axis. A length of 0 means that no cut would help. */
+static split_point split_at_boundary(const pm_block *block, pm_role role) {
+    const pm_region *region = &block->regions[role];
+    pm_region_size size = pm_block_region(block, role);
+    bool by_matrix = role >= PM_ROLE_UNPACKED;
+    /* Any token may name any expert, so their biases must stay together. */
+    if (by_matrix && block->regions[PM_ROLE_IDS].buffer) return (split_point){0};
+    uint64_t row_stride = size.rows > 1 ? region->row_stride : 0;
+    if (size.batches > 1 && region->batch_stride > 0 && region->batch_stride >= row_stride) {
+        size.batches = 1;
+        uint64_t grain = pm_block_grain(block, PM_CUT_BATCH);
+        uint64_t steps =
+            steps_before_boundary(region, region->batch_stride, pm_region_span(region, size));
+        return (split_point){PM_CUT_BATCH, pm_max(by_matrix ? steps : steps / grain, 1) * grain};
+    }
+    if (row_stride > 0) {
+        size.rows = 1;
+        return (split_point){
+            by_matrix ? PM_CUT_ROWS : PM_CUT_TOKENS,
+            steps_before_boundary(region, row_stride, pm_region_span(region, size))};
+    }
+    if (block->kind == PM_JOB_COPY) return (split_point){PM_CUT_COLUMNS, room_in_elements(region)};
+    return (split_point){0};
+}
+
+/* Tokens with a stride of 0 all read one row. */
+static pm_region_size distinct_rows(const pm_block *block, pm_role role) {
+    pm_region_size size = pm_block_region(block, role);
+    if (block->regions[role].row_stride == 0) size.rows = 1;
+    return size;
+}
+
+static pm_status copy(pm_lowering *lowering, pm_region from, pm_region to, pm_region_size size,
+                      pm_error *error) {
+    return lower_regions(lowering, pm_block_of_rows(PM_JOB_COPY, from, to, size), error);
+}
+
+static pm_status bounce(pm_lowering *lowering, pm_block block, pm_role role, pm_error *error) {
+    pm_region_size size = distinct_rows(&block, role);
+    pm_region original = block.regions[role];
+    pm_region temporary = claim_temporary(lowering, role, size, original.type);
+    block.regions[role] = temporary;
+    if (size.rows < pm_block_region(&block, role).rows) block.regions[role].row_stride = 0;
+    if (role == PM_ROLE_Y) {
+        PM_TRY(lower_regions(lowering, block, error));
+        lowering->waits = true;
+        return copy(lowering, temporary, original, size, error);
+    }
+    PM_TRY(copy(lowering, original, temporary, size, error));
+    lowering->waits = true;
+    return lower_regions(lowering, block, error);
+}
+
+/* Cuts the rows of a product if what it must bounce is too large for a temporary. */
+static pm_status fit_bounce(const pm_lowering *lowering, const pm_block *block, pm_role role,
+                            split_point *split, pm_error *error) {
+    pm_region_size size = distinct_rows(block, role);
+    uint64_t bytes =
+        size.batches * size.rows * size.length * pm_dtype_size(block->regions[role].type);
+    if (bytes <= largest_temporary(lowering)) return PM_OK;
+    if (block->kind == PM_JOB_PRODUCT && role != PM_ROLE_X && role != PM_ROLE_UNPACKED)
+        *split = split_in_half(block, PM_CUT_ROWS);
+    return split->length ? PM_OK : row_too_long(lowering, bytes, error);
+}
+
+static pm_status lower_regions(pm_lowering *lowering, pm_block block, pm_error *error) {
+    for (;;) {
+        pm_role role = 0;
+        while (role < PM_ROLES && !crosses(&block, role)) role++;
+        if (role == PM_ROLES) return lower_jobs(lowering, block, error);
+        split_point split = split_at_boundary(&block, role);
+        if (!split.length) PM_TRY(fit_bounce(lowering, &block, role, &split, error));
+        if (!split.length) return bounce(lowering, block, role, error);
+        PM_TRY(lower_regions(lowering, pm_block_take(&block, split.cut, split.length), error));
+    }
+}
+
+/* ---- Stage 1: rounding x and gating ---- */
+
+/* Cuts a block so that the f32 rows of one role fit in a temporary. */
+static pm_status fit_temporary(const pm_lowering *lowering, const pm_block *block, pm_role role,
+                               split_point *split, pm_error *error) {
+    pm_region_size size = pm_block_region(block, role);
+    uint64_t room = largest_temporary(lowering) / sizeof(float) / size.length;
+    *split = (split_point){0};
+    if (size.batches * size.rows <= room) return PM_OK;
+    *split = split_in_half(block, size.batches > 1 ? PM_CUT_BATCH : PM_CUT_TOKENS);
+    if (!split->length && role == PM_ROLE_Y) *split = split_in_half(block, PM_CUT_ROWS);
+    return split->length ? PM_OK : row_too_long(lowering, size.length * sizeof(float), error);
+}
+
+static pm_status lower_gate(pm_lowering *lowering, pm_block block, pm_error *error) {
+    if (!block.gate) return lower_regions(lowering, block, error);
+    /* An f32 y holds the gate's result until the product replaces it. */
+    pm_region held = block.regions[PM_ROLE_Y];
+    split_point split = {0};
+    if (held.type != PM_F32) PM_TRY(fit_temporary(lowering, &block, PM_ROLE_Y, &split, error));
+    if (split.length) {
+        PM_TRY(lower_gate(lowering, pm_block_take(&block, split.cut, split.length), error));
+        return lower_gate(lowering, block, error);
+    }
+    if (held.type != PM_F32)
+        held = claim_temporary(lowering, PM_TEMPORARY_GATE, pm_block_region(&block, PM_ROLE_Y),
+                               PM_F32);
+    pm_block gate = block;
+    gate.weight = block.gate;
+    gate.regions[PM_ROLE_BIAS] = block.regions[PM_ROLE_GATE_BIAS];
+    gate.regions[PM_ROLE_Y] = block.regions[PM_ROLE_EXTRA] = held;
+    gate.regions[PM_ROLE_GATE_BIAS] = block.regions[PM_ROLE_GATE_BIAS] = (pm_region){0};
+    gate.gate = block.gate = NULL;
+    PM_TRY(lower_regions(lowering, gate, error));
+    lowering->waits = true;
+    block.epilogue = PM_EPILOGUE_SILU_GATE;
+    return lower_regions(lowering, block, error);
+}
+
+static bool same_rounding(const pm_block *a, const pm_block *b) {
+    const pm_region *x = &a->regions[PM_ROLE_X], *other = &b->regions[PM_ROLE_X];
+    return a->n == b->n && a->k == b->k && a->batch == b->batch && a->rounding == b->rounding &&
+           a->rounding_scale == b->rounding_scale &&
+           a->rounding_zero_point == b->rounding_zero_point && x->buffer == other->buffer &&
+           x->offset == other->offset && x->type == other->type &&
+           x->row_stride == other->row_stride && x->batch_stride == other->batch_stride;
+}
+
+/* Points the block at its rounded x, which an earlier product of the call may have left there. */
+static pm_status round_input(pm_lowering *lowering, pm_block *block, pm_error *error) {
+    pm_region_size size = pm_block_region(block, PM_ROLE_X);
+    pm_block rounding =
+        pm_block_of_rows(PM_JOB_ROUND, block->regions[PM_ROLE_X], (pm_region){0}, size);
+    rounding.rounding = block->rounding;
+    rounding.rounding_scale = block->rounding_scale;
+    rounding.rounding_zero_point = block->rounding_zero_point;
+    if (!same_rounding(&rounding, &lowering->rounded)) {
+        rounding.regions[PM_ROLE_Y] = claim_temporary(lowering, PM_TEMPORARY_ROUNDED, size, PM_F32);
+        PM_TRY(lower_regions(lowering, rounding, error));
+        lowering->waits = true;
+        lowering->rounded = rounding;
+    }
+    if (block->regions[PM_ROLE_X].type == PM_F32) block->x_rounded = block->rounding;
+    block->regions[PM_ROLE_X] = lowering->rounded.regions[PM_ROLE_Y];
+    block->rounding = PM_INPUT_AS_IS;
+    return PM_OK;
+}
+
+static pm_status lower_block(pm_lowering *lowering, pm_block block, pm_error *error) {
+    if (block.rounding == PM_INPUT_AS_IS) return lower_gate(lowering, block, error);
+    split_point split;
+    PM_TRY(fit_temporary(lowering, &block, PM_ROLE_X, &split, error));
+    if (split.length) {
+        PM_TRY(lower_block(lowering, pm_block_take(&block, split.cut, split.length), error));
+        return lower_block(lowering, block, error);
+    }
+    PM_TRY(round_input(lowering, &block, error));
+    return lower_gate(lowering, block, error);
+}
+
+static pm_status lower_whole(void *user, pm_block block, pm_error *error) {
+    pm_lowering *lowering = user;
+    lowering->whole = block;
+    return lower_block(lowering, block, error);
+}
+
+pm_status pm_lower_product(pm_lowering *lowering, const pm_checked *checked, pm_error *error) {
+    lowering->request = (pm_request){.precision = checked->product.precision,
+                                     .scratch_bytes = UINT64_MAX,
+                                     .forced = checked->route};
+    lowering->flags = checked->product.flags;
+    lowering->summary = (pm_summary){0};
+    return pm_product_blocks(checked, lower_whole, lowering, error);
+}
+
+pm_status pm_lower_gather(pm_lowering *lowering, const pm_gather *gather, pm_error *error) {
+    if (gather->n == 0) return PM_OK;
+    const pm_shape *shape = &gather->weight->shape;
+    pm_view ids = pm_view_of_ids(&gather->ids);
+    pm_block block = {
+        .kind = PM_JOB_GATHER,
+        .m = shape->m,
+        .n = gather->n,
+        .k = shape->k,
+        .batch = 1,
+        .matrices = shape->count,
+        .weight = gather->weight,
+        .matrix_step = 1,
+        .regions = {[PM_ROLE_Y] = pm_region_of(&gather->y), [PM_ROLE_IDS] = pm_region_of(&ids)},
+    };
+    lowering->whole = block;
+    return lower_regions(lowering, block, error);
+}

@@ -1,0 +1,229 @@
+#include "runtime/product.h"
+
+#include "core/numbers.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+static pm_footprint *next_input(pm_checked *checked) {
+    return &checked->inputs[checked->input_count++];
+}
+
+static pm_status check_combination(const pm_product *product, pm_error *error) {
+    const char *problem = NULL;
+    if (!product->weight && !product->unpacked.buffer)
+        problem = "weight is NULL: set it, or else unpacked";
+    else if (product->weight && product->unpacked.buffer)
+        problem = "both weight and unpacked are set; a product takes one of them";
+    else if (product->experts.buffer && !product->weight)
+        problem = "experts needs a packed weight, not unpacked";
+    else if (product->gate && !product->weight)
+        problem = "gate needs a packed weight, not unpacked";
+    else if (product->gate && product->residual.buffer)
+        problem = "both gate and residual are set; a product takes at most one of them";
+    else if (product->gate_bias.buffer && !product->gate)
+        problem = "gate_bias is set, but gate is NULL";
+    return problem ? PM_FAIL(error, PM_ERROR_ARGUMENT, "%s", problem) : PM_OK;
+}
+
+static pm_status check_weights(const pm_context *context, pm_checked *checked, pm_error *error) {
+    const pm_product *product = &checked->product;
+    if (!product->weight) {
+        checked->m = product->unpacked_m;
+        checked->k = product->unpacked_k;
+        PM_TRY(pm_size_check("unpacked_m", checked->m, 1, error));
+        return pm_size_check("unpacked_k", checked->k, 1, error);
+    }
+    PM_TRY(pm_weight_check(context, "weight", product->weight, next_input(checked), error));
+    const pm_shape *shape = &product->weight->shape;
+    checked->m = shape->m;
+    checked->k = shape->k;
+    if (!product->gate) return PM_OK;
+    PM_TRY(pm_weight_check(context, "gate", product->gate, next_input(checked), error));
+    const pm_shape *gate = &product->gate->shape;
+    if (gate->m == shape->m && gate->k == shape->k && gate->count == shape->count) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                   "gate has m %" PRIu64 ", k %" PRIu64 " and count %" PRIu64
+                   "; it must have the weight's m %" PRIu64 ", k %" PRIu64 " and count %" PRIu64,
+                   gate->m, gate->k, gate->count, shape->m, shape->k, shape->count);
+}
+
+static pm_status check_expert_batches(pm_product *product, pm_error *error) {
+    uint64_t *matrices = product->weight_batch;
+    if (product->batch[1] > 1 || matrices[0] || matrices[1])
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "batch[1] is %" PRIu64 " and weight_batch is {%" PRIu64 ", %" PRIu64
+                       "}; with experts they must stay 0",
+                       product->batch[1], matrices[0], matrices[1]);
+    matrices[0] = product->weight->shape.count;
+    matrices[1] = 1;
+    return PM_OK;
+}
+
+static pm_status check_weight_batch(pm_product *product, size_t axis, pm_error *error) {
+    uint64_t *matrices = &product->weight_batch[axis], batch = product->batch[axis];
+    /* Using the first matrix for all would be a silent mistake. */
+    if (!product->weight && !*matrices && batch > 1 && product->unpacked.batch_stride[axis])
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "unpacked.batch_stride[%zu] is set but weight_batch[%zu] is 0; it must be "
+                       "the number of matrices along that axis, a divisor of %" PRIu64,
+                       axis, axis, batch);
+    *matrices = pm_max(*matrices, 1);
+    if (batch % *matrices == 0) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                   "batch[%zu] is %" PRIu64 "; it must be a multiple of the %" PRIu64
+                   " matrices along that axis (weight_batch[%zu])",
+                   axis, batch, *matrices, axis);
+}
+
+static pm_status check_batches(pm_product *product, pm_error *error) {
+    PM_TRY(pm_size_check("n", product->n, 0, error));
+    PM_TRY(pm_size_check("batch[0]", product->batch[0], 0, error));
+    PM_TRY(pm_size_check("batch[1]", product->batch[1], 0, error));
+    for (size_t axis = 0; axis < 2; axis++) product->batch[axis] = pm_max(product->batch[axis], 1);
+    if (product->experts.buffer) return check_expert_batches(product, error);
+
+    uint64_t *matrices = product->weight_batch;
+    if (product->weight && !matrices[0] && !matrices[1]) matrices[0] = product->weight->shape.count;
+    for (size_t axis = 0; axis < 2; axis++) PM_TRY(check_weight_batch(product, axis, error));
+    if (!product->weight || matrices[0] * matrices[1] == product->weight->shape.count) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                   "weight_batch is {%" PRIu64 ", %" PRIu64
+                   "}; their product must be the weight's count, %" PRIu64,
+                   matrices[0], matrices[1], product->weight->shape.count);
+}
+
+static pm_status check_arithmetic(pm_product *product, pm_error *error) {
+    if ((unsigned)product->precision > PM_PRECISION_INT8)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "precision is %d; it must be PM_PRECISION_DEFAULT, _F32, _F16 or _INT8",
+                       (int)product->precision);
+    if (product->precision == PM_PRECISION_DEFAULT) product->precision = PM_PRECISION_INT8;
+    if ((unsigned)product->input_rounding > PM_INPUT_INT8_STATIC)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "input_rounding is %d; it must be PM_INPUT_AS_IS, _INT8_PER_TOKEN or "
+                       "_INT8_STATIC",
+                       (int)product->input_rounding);
+    if (product->input_rounding != PM_INPUT_INT8_STATIC) {
+        product->input_scale = 0;
+        product->input_zero_point = 0;
+        return PM_OK;
+    }
+    if (!isnormal(product->input_scale) || product->input_scale < 0)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "input_scale is %g; it must be a positive, finite and normal float",
+                       (double)product->input_scale);
+    if (product->input_zero_point < INT8_MIN || product->input_zero_point > INT8_MAX)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "input_zero_point is %" PRId32 "; it must be from -128 to 127",
+                       product->input_zero_point);
+    return PM_OK;
+}
+
+static void default_to(uint64_t *stride, uint64_t length) {
+    if (*stride == 0) *stride = length;
+}
+
+static pm_status check_optional(const pm_context *context, const char *name, const pm_view *view,
+                                pm_extent extent, pm_checked *checked, pm_error *error) {
+    if (!view->buffer) return PM_OK;
+    return pm_view_check(context, name, view, extent, next_input(checked), error);
+}
+
+/* The inputs that go with the matrices, or name them. */
+static pm_status check_weight_views(const pm_context *context, pm_checked *checked,
+                                    pm_error *error) {
+    pm_product *product = &checked->product;
+    const uint64_t *matrices = product->weight_batch;
+    default_to(&product->unpacked.row_stride, checked->k);
+    pm_extent stack = {checked->k, checked->m, {matrices[0], matrices[1]}};
+    PM_TRY(check_optional(context, "unpacked", &product->unpacked, stack, checked, error));
+
+    pm_extent biases = {checked->m, matrices[0] * matrices[1], {1, 1}};
+    PM_TRY(check_optional(context, "bias", &product->bias, biases, checked, error));
+    PM_TRY(check_optional(context, "gate_bias", &product->gate_bias, biases, checked, error));
+
+    default_to(&product->experts.row_stride, product->batch[0]);
+    pm_view ids = pm_view_of_ids(&product->experts);
+    pm_extent slots = {product->batch[0], product->n, {1, 1}};
+    return check_optional(context, "experts", &ids, slots, checked, error);
+}
+
+static pm_status check_token_views(const pm_context *context, pm_checked *checked,
+                                   pm_error *error) {
+    pm_product *product = &checked->product;
+    default_to(&product->x.row_stride, checked->k);
+    default_to(&product->y.row_stride, checked->m);
+    default_to(&product->residual.row_stride, checked->m);
+    pm_extent extent = {checked->k, product->n, {product->batch[0], product->batch[1]}};
+    PM_TRY(pm_view_check(context, "x", &product->x, extent, next_input(checked), error));
+    extent.length = checked->m;
+    PM_TRY(pm_view_check(context, "y", &product->y, extent, &checked->output, error));
+    PM_TRY(check_optional(context, "residual", &product->residual, extent, checked, error));
+    if (product->residual.buffer && product->residual.type == product->y.type &&
+        pm_footprints_equal(&checked->inputs[checked->input_count - 1], &checked->output))
+        checked->input_count--;
+    return PM_OK;
+}
+
+pm_status pm_product_check(const pm_context *context, const pm_product *theirs, pm_checked *checked,
+                           pm_error *error) {
+    pm_product *product = &checked->product;
+    PM_TRY(PM_READ_STRUCT(pm_product, product, theirs, error));
+    checked->route = NULL;
+    checked->input_count = 0;
+    PM_TRY(pm_flags_check(product->flags, PM_PRODUCT_BATCH_INVARIANT | PM_PRODUCT_UNTUNED,
+                          "pm_product_flag", error));
+    PM_TRY(check_combination(product, error));
+    PM_TRY(check_weights(context, checked, error));
+    PM_TRY(check_batches(product, error));
+    PM_TRY(check_arithmetic(product, error));
+    PM_TRY(check_token_views(context, checked, error));
+    PM_TRY(check_weight_views(context, checked, error));
+    return pm_output_check(&checked->output, checked->inputs, checked->input_count, error);
+}
+
+/* The name of the product's view that `bytes` overlaps, or NULL. */
+static const char *find_overlap(const pm_footprint *bytes, const pm_checked *product) {
+    if (pm_footprints_overlap(bytes, &product->output)) return product->output.name;
+    for (size_t i = 0; i < product->input_count && product->product.n > 0; i++) {
+        if (pm_footprints_overlap(bytes, &product->inputs[i])) return product->inputs[i].name;
+    }
+    return NULL;
+}
+
+pm_status pm_products_check_independent(const pm_checked *products, size_t count, pm_error *error) {
+    for (size_t writer = 0; writer < count; writer++) {
+        for (size_t other = 0; other < count; other++) {
+            const char *name =
+                other == writer ? NULL : find_overlap(&products[writer].output, &products[other]);
+            if (name)
+                return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                               "y of products[%zu] overlaps %s of products[%zu]; record products "
+                               "that depend on each other in separate calls",
+                               writer, name, other);
+        }
+    }
+    return PM_OK;
+}
+
+pm_status pm_gather_check(const pm_context *context, const pm_gather *theirs, pm_gather *gather,
+                          pm_error *error) {
+    PM_TRY(PM_READ_STRUCT(pm_gather, gather, theirs, error));
+    pm_footprint inputs[2], output;
+    PM_TRY(pm_weight_check(context, "weight", gather->weight, &inputs[0], error));
+    PM_TRY(pm_size_check("n", gather->n, 0, error));
+    if (gather->ids.row_stride > 1 && gather->ids.row_stride != gather->n)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "ids.row_stride is %" PRIu64 ", but a gather's %" PRIu64
+                       " ids follow each other; leave it 0",
+                       gather->ids.row_stride, gather->n);
+    gather->ids.row_stride = 1;
+    pm_view ids = pm_view_of_ids(&gather->ids);
+    PM_TRY(
+        pm_view_check(context, "ids", &ids, (pm_extent){1, gather->n, {1, 1}}, &inputs[1], error));
+    default_to(&gather->y.row_stride, gather->weight->shape.k);
+    pm_extent rows = {gather->weight->shape.k, gather->n, {1, 1}};
+    PM_TRY(pm_view_check(context, "y", &gather->y, rows, &output, error));
+    return pm_output_check(&output, inputs, PM_COUNT(inputs), error);
+}

@@ -1,0 +1,30 @@
+/* Checking what the caller asks for. */
+#ifndef PM_RUNTIME_PRODUCT_H
+#define PM_RUNTIME_PRODUCT_H
+
+#include "runtime/views.h"
+
+enum { PM_MOST_INPUTS = 7 };
+
+/* A valid product with its defaults filled in: row strides are literal, no batch count is 0, and
+ * the precision is explicit. */
+typedef struct pm_checked {
+    pm_product product;
+    uint64_t m, k;
+    const pm_route *route; /* the forced one, or NULL */
+    pm_footprint output;
+    pm_footprint inputs[PM_MOST_INPUTS];
+    size_t input_count;
+} pm_checked;
+
+/* It leaves the route's name alone, and `route` NULL. */
+pm_status pm_product_check(const pm_context *context, const pm_product *theirs, pm_checked *checked,
+                           pm_error *error);
+/* That none of the products writes what another reads or writes. */
+pm_status pm_products_check_independent(const pm_checked *products, size_t count, pm_error *error);
+
+/* Row strides are literal in `gather` afterwards. */
+pm_status pm_gather_check(const pm_context *context, const pm_gather *theirs, pm_gather *gather,
+                          pm_error *error);
+
+#endif
