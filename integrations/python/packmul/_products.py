@@ -117,7 +117,7 @@ def matmul(
         out: Receives the result, and is returned.
         dtype: The result's, if not x's: float32, float16 or bfloat16.
         precision: What may be rounded. The relative error is under 1e-5 for "f32", under 1e-3 for
-            "f16", and under 1e-2 for "int8", which may round x to 8 bits as llama.cpp does.
+            "f16", and under 1e-2 for "int8", which may round x to 8 bits, except its outliers.
         batch_invariant: A token's bits depend neither on the other tokens nor on tuning.
         input_rounding: ExecuTorch's rounding of x to int8: "per_token" or (scale, zero_point).
         recording: Adds the product to this Recording, and computes nothing yet.
