@@ -138,11 +138,13 @@ def test_routes(layers, cpu, device, name, tmp_path, request):
         assert not list(filter(None, pool.map(run, trials)))
 
 
+@pytest.mark.parametrize("name", ["q8_0", "mlx_affine8"])
 def test_matrix_units_keep_the_small_weights_that_meet_massive_activations(
-    layers, cpu, gpu, tmp_path
+    layers, cpu, gpu, name, tmp_path
 ):
-    """GPT-2's first token has activations in the thousands, whose products nearly cancel."""
-    layer = Layer(*layers["transformer.h.2.mlp.c_proj"], "q8_0", cpu, tmp_path / "layer")
+    """GPT-2's first token has activations in the thousands, whose products nearly cancel. Only
+    a real GPU can fail with MLX's f32 scales, since lavapipe skips rounding them to f16."""
+    layer = Layer(*layers["transformer.h.2.mlp.c_proj"], name, cpu, tmp_path / "layer")
     routes = {route["family"]: route["route"] for route in layer.routes("vulkan")}
     if "direct" not in routes:
         pytest.skip("the device has no matrix units")

@@ -36,6 +36,9 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     VALUE(GROUP) = w->scheme.group;
     VALUE(ZERO) = w->scheme.code == PM_CODE_INTEGER ? w->scheme.zero : 0;
     VALUE(HAS_OFFSET) = w->scheme.has_offset;
+    /* Rounding an f32 scale and offset to f16 moves wide codes by a sizeable part of their step. */
+    if (w->scheme.scale == PM_SCALE_F32 && w->scheme.has_offset && w->scheme.bits > 4)
+        VALUE(EXACT) = true;
     if (w->scheme.code == PM_CODE_TABLE)
         memcpy(&VALUE(TABLE_0), w->scheme.table, sizeof w->scheme.table);
     VALUE(TABLE_COPIES) = 1;
