@@ -12,7 +12,10 @@ static pm_job variant(size_t index, pm_request *request) {
                   .k = k,
                   .batch = 1,
                   .repeat = 1,
-                  .w = {&stand_in, 0, 0, 2 * k, 1, {.code = PM_CODE_F16, .bits = 16}, false},
+                  .w = {.memory = &stand_in,
+                        .row_bytes = 2 * k,
+                        .count = 1,
+                        .scheme = {.code = PM_CODE_F16, .bits = 16}},
                   .x = {.memory = &stand_in, .row_stride = k},
                   .y = {.memory = &stand_in, .row_stride = 96}};
     *request = (pm_request){.precision = PM_PRECISION_INT8, .scratch_bytes = UINT64_MAX};
