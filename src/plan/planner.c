@@ -194,7 +194,12 @@ static pm_job plain_job(const pm_device *device, const pm_plan_key *key, const p
                   .k = key->k,
                   .batch = key->batch,
                   .repeat = 1,
-                  .w = {memory, 0, matrix_bytes, row_bytes, key->matrices, *scheme, packed},
+                  .w = {.memory = memory,
+                        .matrix_bytes = matrix_bytes,
+                        .row_bytes = row_bytes,
+                        .count = key->matrices,
+                        .scheme = *scheme,
+                        .packed = packed},
                   .x = {.memory = memory, .row_stride = key->k},
                   .y = {memory, 0, key->batch * key->m, key->batch > 1 ? key->m : 0, PM_F32}};
     if (key->kind == PM_PLAN_EXPERTS)

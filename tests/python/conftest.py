@@ -1,7 +1,11 @@
 import logging
 import os
+import sys
+from pathlib import Path
 
 import pytest
+
+sys.path += [str(Path(__file__).parents[2] / folder) for folder in ("benchmarks", "tests/metal")]
 
 
 def open_context(device):
@@ -28,6 +32,31 @@ def gpu():
 @pytest.fixture(params=["cpu", "gpu"])
 def context(request):
     return request.getfixturevalue(request.param)
+
+
+@pytest.fixture(scope="session")
+def real_model():
+    """Loads one of the models of benchmarks/accuracy.py, on one thread: other tests run alongside,
+    and OpenMP's idle threads would spin on their core."""
+    import accuracy
+    import torch
+    from transformers import AutoConfig
+
+    import packmul
+
+    if not os.environ.get("PACKMUL_GGML_DIR"):
+        pytest.skip("PACKMUL_GGML_DIR is not set")
+    torch.set_num_threads(1)
+    context = packmul.Context("cpu", threads=1)
+
+    def load(title, name, **options):
+        try:
+            AutoConfig.from_pretrained(accuracy.MODELS[title])
+        except OSError as error:
+            pytest.skip(f"{accuracy.MODELS[title]} cannot be downloaded: {error}")
+        return accuracy.Model(accuracy.MODELS[title], name, context, **options)
+
+    return load
 
 
 @pytest.fixture(autouse=True)

@@ -3,23 +3,15 @@
 import json
 import os
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import accuracy
+import emulation
 import gguf
 import mlx.core as mx
 import numpy as np
 import pytest
-import torch
-
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks"))
-sys.path.insert(0, str(Path(__file__).parents[1] / "metal"))
-
-import accuracy
-import emulation
-
-import packmul
 
 # Those on which rounding x in plain blocks does worst, and those that meet the largest activations.
 LAYERS = {
@@ -34,19 +26,11 @@ BOUNDS = {"f32": 1e-5, "f16": 1e-3, "int8": 2e-2}
 
 
 @pytest.fixture(scope="module")
-def cpu():
-    if not os.environ.get("PACKMUL_GGML_DIR"):
-        pytest.skip("PACKMUL_GGML_DIR is not set")
-    torch.set_num_threads(1)
-    return packmul.Context("cpu", threads=1)
-
-
-@pytest.fixture(scope="module")
-def layers(cpu):
+def layers(real_model):
     """Each one's first rows of weights, and its input for the first tokens."""
     found = {}
     for title, names in LAYERS.items():
-        model = accuracy.Model(accuracy.MODELS[title], "f32", cpu, passages=1)
+        model = real_model(title, "f32", passages=1)
         found |= {n: (model.weights[n].values[:ROWS], model.inputs[n][:TOKENS]) for n in names}
     return found
 

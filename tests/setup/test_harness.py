@@ -24,8 +24,9 @@ int main(void) {
 """
 
 
-def run_test(*command):
-    return attempt(SOURCE / "scripts/run-test", BUILD / "test-env.sh", *command)
+def run_test(*command, no_skips=""):
+    script = SOURCE / "scripts/run-test"
+    return attempt(script, BUILD / "test-env.sh", *command, PACKMUL_TEST_NO_SKIPS=no_skips)
 
 
 def run_cmocka(folder, first, second, flags=()):
@@ -62,6 +63,27 @@ def test_pytest_outcomes(tmp_path, bodies, status):
     tests = "".join(f"def test_{index}(): {body}\n" for index, body in enumerate(bodies))
     (tmp_path / "test_sample.py").write_text(f"import pytest\n{tests}")
     assert run_test(sys.executable, "-m", "pytest", "--color=no", tmp_path).returncode == status
+
+
+@pytest.mark.parametrize(
+    ("reasons", "status"),
+    [
+        (["no device"], FAILED),
+        (["gpt2 cannot be downloaded"], SKIPPED),
+        (["gpt2 cannot be downloaded", "no device"], FAILED),
+    ],
+    ids=["other", "model", "both"],
+)
+def test_ci_allows_only_the_skip_for_a_missing_model(tmp_path, reasons, status):
+    tests = "".join(f"def test_{i}(): pytest.skip({r!r})\n" for i, r in enumerate(reasons))
+    (tmp_path / "test_sample.py").write_text(f"import pytest\n{tests}")
+    command = [sys.executable, "-m", "pytest", "-rs", "--color=no", tmp_path]
+    assert run_test(*command, no_skips="1").returncode == status
+
+
+def test_ci_allows_no_skip_in_c(tmp_path):
+    assert run_cmocka(tmp_path, "skip()", "").returncode == SKIPPED
+    assert run_test(tmp_path / "main", no_skips="1").returncode == FAILED
 
 
 @pytest.mark.skipif(not LINK_FLAGS, reason="built without sanitizers")

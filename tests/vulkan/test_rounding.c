@@ -58,7 +58,9 @@ static pm_product plain_product(fixture *f, const char *family, uint64_t n) {
     product.weight = fixture_weight(f, &rows.desc, &rows.source, NULL);
     product.n = n;
     product.route = first_of_family(f, family);
-    if (!product.route) skip();
+    pm_feature needed = strcmp(family, "vector_i8") ? PM_FEATURE_MATRIX : PM_FEATURE_INTEGER_DOT;
+    if (!pm_vk_has((pm_vk_device *)f->context->device, needed)) skip();
+    assert_non_null(product.route);
     return product;
 }
 
