@@ -1,9 +1,8 @@
 /* How a model's matrices get into PackmulCPU's packed buffers.
  *
- * llama.cpp repacks weights into the "extra buffer types" of ggml's CPU device, unless the user
- * says
- * --no-repack. No other back end hears of that option, and ggml has no call to add such a type. So
- * we stand in front of two entries in the CPU back end's tables, and list our type first. */
+ * Without --no-repack, llama.cpp repacks weights into the "extra buffer types" of ggml's CPU
+ * device. No other back end hears of that option, and ggml has no call to add such a type. So we
+ * stand in front of two entries in the CPU back end's tables, and list our type first. */
 #include "product.h"
 
 enum { MOST_BUFFER_TYPES = 32 };
