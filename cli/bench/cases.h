@@ -43,9 +43,9 @@ int cases_from_model(case_list *list, const case_request *request, const pm_file
 int cases_from_file(case_list *list, const case_request *request, const char *path);
 int cases_built_in(case_list *list, const case_request *request, bool large);
 
-/* It points into `self`. */
 /* Fills in the format, and the class if there is none, and checks that the case can be run. */
 pm_status case_complete(bench_case *self, const char *format, pm_error *error);
+/* It points into `self`. */
 problem case_problem(const bench_case *self);
 /* Whether they differ at most in n, and in the values of their weights. */
 bool cases_share_shape(const bench_case *a, const bench_case *b);

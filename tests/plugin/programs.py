@@ -3,6 +3,7 @@
 import os
 import socket
 import subprocess
+import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -62,6 +63,13 @@ def run(*command: object, cwd: Path | None = None, **changes: str) -> str:
     status, output = attempt(*command, cwd=cwd, **changes)
     assert status == 0, output[-4000:]
     return output
+
+
+def buffer_and_op_tests(chosen: str) -> list[str]:
+    """The command that runs some of them again, for a process with another environment."""
+    names = ("test_buffers.py", "test_fallback.py", "test_ops.py::test_op")
+    tests = [f"{Path(__file__).parent}/{name}" for name in names]
+    return [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", *tests, "-k", chosen]
 
 
 def own_lines(output: str) -> list[str]:

@@ -4,14 +4,13 @@ import ctypes
 import os
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
 from compiler import wrap_driver
 from ggml_api import Type, call, floats, folder, graph_on, load_plugin
-from programs import launcher, own_lines, run
+from programs import buffer_and_op_tests, launcher, own_lines, run
 
 HERE = Path(__file__).parent
 FAILED, ALLOCATION_FAILED = -1, -2
@@ -99,16 +98,5 @@ def test_buffers_and_fusions_under_the_sanitizers():
         "LD_PRELOAD": f"{runtime} libstdc++.so.6",
         "ASAN_OPTIONS": "detect_leaks=0:allocator_may_return_null=1",
     }
-    tests = [HERE / "test_buffers.py", HERE / "test_fallback.py", f"{HERE}/test_ops.py::test_op"]
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        *tests,
-        "-k",
-        "cpu or pieces or rope or routing or mix or fallback or adjacent",
-    ]
+    command = buffer_and_op_tests("cpu or pieces or rope or routing or mix or fallback or adjacent")
     subprocess.run(command, env={**os.environ, **environment}, check=True)

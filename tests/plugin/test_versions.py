@@ -1,32 +1,18 @@
 """The versions of ggml that the plug-in serves, and what it says to the others."""
 
 import sys
-from pathlib import Path
 
 import pytest
 from compiler import compile_library
 from ggml_api import plugin
-from programs import CPU, attempt, build_9222, newest, own_lines, run
-
-HERE = Path(__file__).parent
+from programs import CPU, attempt, buffer_and_op_tests, build_9222, newest, own_lines, run
 
 
 @pytest.mark.parametrize("name", ["ggml-0.25", "llama.cpp"])
 def test_buffers_and_ops_with_a_later_ggml(name):
     """The other files run them with build 9222, which has ggml 0.12."""
-    tests = [HERE / "test_buffers.py", HERE / "test_fallback.py", f"{HERE}/test_ops.py::test_op"]
     chosen = "cpu or pieces or rope or routing or mix or in_place or between"
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        *tests,
-        "-k",
-        f"({chosen}) and not rpc",
-    ]
+    command = buffer_and_op_tests(f"({chosen}) and not rpc")
     output = run(*command, PACKMUL_GGML_DIR=str(newest().with_name(name) / "bin"))
     assert " passed" in output
     assert " skipped" not in output
