@@ -102,6 +102,7 @@ void json_put_device(json_writer *json, const char *key, const pm_device_info *d
     json_put_text(json, "id", device->id);
     json_put_text(json, "backend", device->backend);
     json_put_text(json, "name", device->name);
+    json_put_text(json, "architecture", *device->architecture ? device->architecture : NULL);
     json_put_text(json, "driver", device->driver);
     json_put_text(json, "kind", device_kind_name(device->kind));
     json_put_count(json, "memory_bytes", device->memory_bytes);

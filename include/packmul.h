@@ -116,8 +116,9 @@ typedef struct pm_device_info {
     pm_device_kind kind;
     uint32_t subgroup_size; /* 0 on the CPU */
     bool usable;
-    const char *bus_id; /* a GPU's PCI address, as in "0000:3b:00.0"; or empty */
-    uint32_t vendor_id; /* a Vulkan device's vendor: 0x10de is NVIDIA; or else 0 */
+    const char *bus_id;       /* a GPU's PCI address, as in "0000:3b:00.0"; or empty */
+    uint32_t vendor_id;       /* a Vulkan device's vendor: 0x10de is NVIDIA; or else 0 */
+    const char *architecture; /* a GPU's vendor and kind of chip, as in "nvidia-23xx"; or empty */
 } pm_device_info;
 
 /* Calls task(argument, i) once for each i < count, in any order and on any threads, and returns
@@ -506,6 +507,7 @@ typedef struct pm_route_info {
     uint64_t scratch_bytes;
     pm_precision precision; /* the strictest that it meets */
     bool miscomputes; /* the self-check has caught its family, so it runs only if it is forced */
+    double modelled_seconds; /* the estimate before the architecture's table corrects it */
 } pm_route_info;
 
 PM_API size_t pm_route_count(const pm_context *context);

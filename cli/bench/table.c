@@ -115,6 +115,7 @@ static void put_row(json_writer *json, const row *line) {
     json_put_bool(json, "cut", line->cut);
     json_put_number(json, "device_microseconds", entrant_device_seconds(line->ours) * 1e6);
     json_put_number(json, "estimated_microseconds", route->estimated_seconds * 1e6);
+    json_put_number(json, "modelled_microseconds", route->modelled_seconds * 1e6);
     json_put_number(json, "gigabytes_per_second",
                     line->result->usage.weight_bytes / line->seconds / 1e9);
     json_put_number(json, "teraflops", line->result->usage.operations / line->seconds / 1e12);
@@ -231,7 +232,8 @@ void table_add(table *self, const bench_case *item, const standings *result) {
 }
 
 void table_add_failure(table *self, const bench_case *item, const pm_error *error) {
-    entrant none = {.outcome = verdict_of_error(error), .route.estimated_seconds = NAN};
+    entrant none = {.outcome = verdict_of_error(error),
+                    .route = {.estimated_seconds = NAN, .modelled_seconds = NAN}};
     table_add(self, item, &(standings){.entrants = &none, .routes = 1});
 }
 

@@ -15,6 +15,7 @@ typedef struct pm_program pm_program; /* jobs, made ready to run */
 
 typedef struct pm_description {
     char id[32], name[256], driver[256], features[256], note[512], bus_id[16];
+    char architecture[32]; /* "vendor-chip", which selects the planner's table; or empty */
     const char *backend;
     uint64_t memory_bytes;
     pm_device_kind kind;

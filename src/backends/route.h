@@ -54,7 +54,8 @@ struct pm_route {
     const void *parameters; /* the back end's own */
 };
 
-/* The cost model. */
+/* The cost model. It holds no measurements: the planner corrects its estimates with the table of
+ * the device's architecture, if there is one. */
 double pm_estimate_seconds(const pm_rates *rates, const pm_work *work);
 
 #endif

@@ -24,7 +24,7 @@ static pm_choice try_route(const pm_device *device, const pm_route *route, const
     if (!choice.declined && work.scratch_bytes > request.scratch_bytes)
         choice.declined = "its scratch memory would not fit in one allocation";
     if (choice.declined) return choice;
-    choice.seconds = pm_estimate_seconds(&device->rates, &work);
+    choice.seconds = choice.modelled_seconds = pm_estimate_seconds(&device->rates, &work);
     choice.scratch_bytes = work.scratch_bytes;
     return choice;
 }

@@ -11,6 +11,7 @@ typedef struct pm_choice {
     const pm_route *route;
     const char *declined; /* static; if set, the figures are 0 */
     double seconds;
+    double modelled_seconds; /* before the table's correction */
     uint64_t scratch_bytes;
     pm_basis basis;
     pm_interval planned; /* with PM_BASIS_PLAN */

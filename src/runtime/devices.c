@@ -175,6 +175,7 @@ static pm_status report_device(const pm_description *description, pm_device_info
         .usable = description->usable,
         .bus_id = description->bus_id,
         .vendor_id = description->vendor_id,
+        .architecture = description->architecture,
     };
     return PM_WRITE_STRUCT(pm_device_info, info, &ours, error);
 }

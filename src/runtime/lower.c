@@ -134,6 +134,7 @@ static pm_status append(pm_lowering *lowering, const pm_block *block, pm_choice 
     pm_summary *summary = &lowering->summary;
     summary->job_count++;
     summary->seconds += choice.seconds;
+    summary->modelled_seconds += choice.modelled_seconds;
     summary->scratch_bytes = pm_max(summary->scratch_bytes, choice.scratch_bytes);
     if (choice.route && (!summary->costliest.route || choice.seconds > summary->costliest.seconds))
         summary->costliest = choice;
@@ -178,7 +179,7 @@ static split_point split_by_cost(const pm_lowering *lowering, const pm_block *bl
         pm_choice half = pm_choose_route(lowering->device, &job, same_route);
         if (half.declined) continue;
         if (too_large && half.scratch_bytes < whole.scratch_bytes) return split;
-        if (too_slow && half.seconds <= WORTHWHILE * whole.seconds) return split;
+        if (too_slow && half.modelled_seconds <= WORTHWHILE * whole.modelled_seconds) return split;
     }
     return (split_point){0};
 }
@@ -206,6 +207,7 @@ static pm_status try_job(pm_lowering *lowering, const pm_block *block, split_poi
         double moved = 2.0 * sizeof(float) * (double)(job.n * job.batch) * (double)job.k;
         pm_choice plain = {.seconds =
                                device->rates.pass_seconds + moved / device->rates.memory_bytes};
+        plain.modelled_seconds = plain.seconds;
         return append(lowering, block, plain, error);
     }
     pm_plan_query query = {key_of(lowering, block), lowering->whole.n, lowering->flags};

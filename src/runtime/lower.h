@@ -27,7 +27,7 @@ typedef struct pm_job_list {
 typedef struct pm_summary {
     pm_choice costliest; /* of its jobs; or the route that declined one */
     size_t job_count;
-    double seconds;
+    double seconds, modelled_seconds;
     uint64_t scratch_bytes;
 } pm_summary;
 

@@ -30,6 +30,7 @@ static pm_status assess(const pm_context *context, const pm_route *route, const 
         return PM_FAIL(error, status, "%s", reason.message);
     info->declined = summary.costliest.declined;
     info->estimated_seconds = summary.seconds;
+    info->modelled_seconds = summary.modelled_seconds;
     info->scratch_bytes = summary.scratch_bytes;
     return PM_OK;
 }

@@ -71,7 +71,16 @@ def test_the_cpu_is_listed_with_no_driver():
     (cpu,) = report("devices", env=NO_DRIVER)["devices"]
     assert (cpu["id"], cpu["kind"], cpu["usable"]) == ("cpu", "cpu", True)
     assert list(cpu) == [
-        *["id", "backend", "name", "driver", "kind", "memory_bytes", "subgroup_size"],
+        *[
+            "id",
+            "backend",
+            "name",
+            "architecture",
+            "driver",
+            "kind",
+            "memory_bytes",
+            "subgroup_size",
+        ],
         *["features", "usable", "note"],
     ]
     assert cpu["name"] in succeeds("devices", env=NO_DRIVER).decode()

@@ -35,6 +35,8 @@ static void describe(const pm_mtl_facts *facts, const pm_settings *settings,
     snprintf(description->name, sizeof description->name, "%s", facts->name);
     snprintf(description->driver, sizeof description->driver, "macOS %s%s%s", facts->system,
              facts->architecture[0] ? ", " : "", facts->architecture);
+    snprintf(description->architecture, sizeof description->architecture, "apple-g%u",
+             pm_mtl_chip_of(facts->architecture).generation);
     pm_features_print(features_of(facts, settings), description->features,
                       sizeof description->features);
     snprintf(description->note, sizeof description->note, "%s",

@@ -203,6 +203,18 @@ static void read_limits(const property_chain *properties, const pm_limits *wante
     physical->timestamp_seconds = own->timestampPeriod * 1e-9;
 }
 
+/* Vulkan names no architecture, but chips of one design share the high byte of their PCI ids. */
+static void name_architecture(pm_vk_physical *physical) {
+    char number[16];
+    snprintf(number, sizeof number, "%04x", physical->vendor);
+    const char *vendor = physical->vendor == 0x10de   ? "nvidia"
+                         : physical->vendor == 0x1002 ? "amd"
+                         : physical->vendor == 0x8086 ? "intel"
+                                                      : number;
+    snprintf(physical->description.architecture, sizeof physical->description.architecture,
+             "%s-%02xxx", vendor, physical->device_id >> 8);
+}
+
 static void describe(const VkPhysicalDeviceProperties *properties, pm_vk_physical *physical) {
     pm_description *description = &physical->description;
     description->backend = "vulkan";
@@ -221,6 +233,7 @@ static void describe(const VkPhysicalDeviceProperties *properties, pm_vk_physica
     }
     description->vendor_id = physical->vendor = properties->vendorID;
     physical->device_id = properties->deviceID;
+    name_architecture(physical);
 }
 
 /* Returns why the device is of no use, or NULL. */
