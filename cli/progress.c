@@ -9,12 +9,12 @@
 #include <unistd.h>
 
 enum { BAR_WIDTH = 24, LABEL_START = BAR_WIDTH + sizeof "[] 100% " - 1 };
-static const double QUIET_START = 0.25, REDRAW_INTERVAL = 0.1;
+static const double QUIET_START = 0.25, REDRAW_INTERVAL = 0.1, LOG_INTERVAL = 10;
 
 /* Guarded by the lock of stderr, since a log message from any thread erases the bar. */
 static struct {
     bool started, enabled, visible;
-    double next_draw;
+    double next_draw, next_log;
 } bar;
 
 double seconds_now(void) {
@@ -53,10 +53,21 @@ void progress_show(const char *label, uint64_t done, uint64_t total) {
         bar.started = true;
         bar.enabled = isatty(STDERR_FILENO) && !(terminal && strcmp(terminal, "dumb") == 0);
         bar.next_draw = now + QUIET_START;
+        bar.next_log = now + LOG_INTERVAL;
     }
     if (bar.enabled && now >= bar.next_draw) {
         draw(label, done < total ? (double)done / (double)total : 1);
         bar.next_draw = now + REDRAW_INTERVAL;
+    }
+    funlockfile(stderr);
+}
+
+void progress_show_or_log(const char *label, uint64_t done, uint64_t total) {
+    flockfile(stderr);
+    progress_show(label, done, total);
+    if (!bar.enabled && seconds_now() >= bar.next_log) {
+        fprintf(stderr, "packmul: info: %d%% done: %s\n", (int)(100 * done / total), label);
+        bar.next_log = seconds_now() + LOG_INTERVAL;
     }
     funlockfile(stderr);
 }

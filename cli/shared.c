@@ -1,6 +1,7 @@
 #include "shared.h"
 
 #include "problem/lists.h"
+#include "problem/workers.h"
 #include "report.h"
 
 enum { MOST_THREADS = 1024 };
@@ -75,6 +76,7 @@ int shared_open_context(const shared_options *shared, pm_context **context,
                         pm_device_info *device) {
     pm_error error;
     pm_context_options options = shared_context_options(shared);
+    workers_limit(shared->threads);
     TRY(checked(pm_context_open(&options, context, &error), &error));
     if (!device) return STATUS_OK;
     *device = (pm_device_info)PM_INIT(pm_device_info);

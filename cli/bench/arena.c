@@ -59,7 +59,7 @@ static pm_status count_work(arena *self, pm_error *error) {
 
 static pm_status make_host_weights(const bench_settings *settings, const bench_case *item,
                                    const problem *task, matrices *host, pm_error *error) {
-    if (!item->tensor) return matrices_make(host, task, settings->threads, error);
+    if (!item->tensor) return matrices_make(host, task, error);
     PASS_ON(matrices_of_tensor(host, settings->model, item->tensor_index, error));
     /* ggml's product knows no side scales, so both sides of a comparison do without them. */
     if (settings->ggml) host->desc.matrix_scales = NULL;
@@ -75,7 +75,7 @@ pm_status arena_open(arena *self, const bench_settings *settings, const bench_ca
         matrices_release(host);
         PASS_ON(make_host_weights(settings, item, &task, host, error));
     }
-    PASS_ON(inputs_make(&self->data, &task, settings->threads, error));
+    PASS_ON(inputs_make(&self->data, &task, error));
     PASS_ON(inputs_upload(&self->data, settings->context, error));
     PASS_ON(arena_grow(self, 1, error));
     PASS_ON(pm_buffer_create(settings->context, self->data.y.size, &self->y, error));
@@ -101,7 +101,7 @@ pm_status arena_submit(entrant *self, double *device_seconds, pm_error *error) {
 
 pm_status arena_expect(arena *self, pm_error *error) {
     return reference_make(&self->expected, &self->data, &self->weights->host, NULL,
-                          REFERENCE_BUDGET, self->settings->threads, error);
+                          REFERENCE_BUDGET, error);
 }
 
 void arena_verify(arena *self, entrant *ours) {

@@ -33,7 +33,7 @@ static void read_piece(void *argument, size_t index) {
     }
 }
 
-double measure_read_bandwidth(size_t threads) {
+double measure_read_bandwidth(void) {
     char *memory = aligned_alloc(PIECE, METHOD_BYTES);
     if (!memory) return NAN;
 #ifdef MADV_HUGEPAGE
@@ -43,7 +43,7 @@ double measure_read_bandwidth(size_t threads) {
     double best = INFINITY;
     for (int sample = 0; sample < METHOD_SAMPLES; sample++) {
         double start = seconds_now();
-        workers_run(threads, (size_t)SWEEPS * PIECES, read_piece, &(reading){memory, sample % 2});
+        workers_run((size_t)SWEEPS * PIECES, read_piece, &(reading){memory, sample % 2});
         best = fmin(best, seconds_now() - start);
     }
     free(memory);

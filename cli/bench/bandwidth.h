@@ -3,8 +3,8 @@
 
 #include <stddef.h>
 
-/* The bytes per second at which these threads read host memory that no cache holds: the limit for
+/* The bytes per second at which the workers read host memory that no cache holds: the limit for
  * one token on the CPU. NaN if there is no memory to measure it with. */
-double measure_read_bandwidth(size_t threads);
+double measure_read_bandwidth(void);
 
 #endif

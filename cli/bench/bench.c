@@ -117,8 +117,7 @@ static int run_mode(const bench_options *options, bench_settings *settings, cons
     if (options->cliffs)
         return cliffs_run(settings, list,
                           options->tolerance > 0 ? options->tolerance : CLIFF_TOLERANCE, json);
-    if (settings->device.kind == PM_DEVICE_CPU)
-        settings->read_bandwidth = measure_read_bandwidth(settings->threads);
+    if (settings->device.kind == PM_DEVICE_CPU) settings->read_bandwidth = measure_read_bandwidth();
     return measure(options, settings, list, old);
 }
 

@@ -115,7 +115,7 @@ static pm_status hold(contest *self, pm_error *error) {
     standings *result = self->result;
     entrant *all = result->entrants;
     PASS_ON(arena_expect(&self->field, error));
-    workers_run(settings->threads, self->count, record_entrant, self);
+    workers_run(self->count, record_entrant, self);
     for (size_t i = 0; i < self->count; i++) verify(self, &all[i]);
 
     timing_plan(all, self->count, settings_row_seconds(settings, self->count));
@@ -124,7 +124,7 @@ static pm_status hold(contest *self, pm_error *error) {
         if (verdict_passed(&all[i].outcome))
             copies = larger(copies, smaller(all[i].products, self->field.usage.wanted_copies));
     PASS_ON(arena_grow(&self->field, copies, error));
-    workers_run(settings->threads, self->count, record_entrant, self);
+    workers_run(self->count, record_entrant, self);
     timing_measure(all, self->count, settings_warmup(settings));
     qsort(all, result->routes, sizeof *all, compare_entrants);
     return PM_OK;

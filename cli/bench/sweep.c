@@ -65,10 +65,10 @@ static pm_status require_passed(const entrant *runner, uint64_t n, pm_error *err
 
 /* Calls of each n cover all the rows, so one reference serves them all. */
 static pm_status prepare(sweep *self, pm_error *error) {
-    size_t threads = self->field.settings->threads, last = self->count - 1;
+    size_t last = self->count - 1;
     PASS_ON(arena_expect(&self->field, error));
     self->products = 1;
-    workers_run(threads, self->count, record_all_rows, self);
+    workers_run(self->count, record_all_rows, self);
     for (size_t i = 0; i < self->count; i++) {
         if (verdict_passed(&self->runners[i].outcome))
             arena_verify(&self->field, &self->runners[i]);
@@ -80,7 +80,7 @@ static pm_status prepare(sweep *self, pm_error *error) {
     self->products = pairing_products(self->row_seconds, RUNNERS * (device > 0 ? device : wall));
     PASS_ON(
         arena_grow(&self->field, smaller(self->products, self->field.usage.wanted_copies), error));
-    workers_run(threads, self->count, record_own_rows, self);
+    workers_run(self->count, record_own_rows, self);
     return PM_OK;
 }
 

@@ -37,7 +37,7 @@ void ledger_expect_route(ledger *self, const pm_route_info *route, const trial *
     pthread_mutex_lock(&self->lock);
     account *entry = account_of(&self->routes, route->name);
     if (entry) entry->route = *route;
-    if (entry && chance && (!entry->first_chance || chance < entry->first_chance))
+    if (entry && chance && (!entry->first_chance || chance->number < entry->first_chance->number))
         entry->first_chance = chance;
     pthread_mutex_unlock(&self->lock);
 }
@@ -89,6 +89,11 @@ static void book(accounts *all, const char *name, const verdict *found) {
     entry->largest_error = fmax(entry->largest_error, found->error);
 }
 
+static bool precedes(const failure *a, const failure *b) {
+    if (a->item->number != b->item->number) return a->item->number < b->item->number;
+    return b->route && (!a->route || strcmp(a->route, b->route) < 0);
+}
+
 void ledger_add(ledger *self, const trial *item, const pm_route_info *route, const verdict *found) {
     const char *name = route ? route->name : NULL;
     bool passed = verdict_passed(found);
@@ -100,13 +105,28 @@ void ledger_add(ledger *self, const trial *item, const pm_route_info *route, con
     book(&self->formats, item->format.name, found);
     book(&self->cases, item->origin->name, found);
     if (entry) {
-        *entry = (failure){self->failures, item, name, *found};
-        self->failures = entry;
+        *entry = (failure){NULL, item, name, *found};
+        failure **link = &self->failures;
+        while (*link && precedes(*link, entry)) link = &(*link)->next;
+        entry->next = *link;
+        *link = entry;
     }
     pthread_mutex_unlock(&self->lock);
     if (!passed)
         report(PM_LOG_ERROR, "%s (m=%" PRIu64 " k=%" PRIu64 "): %s",
                command_for(self, item, name).text, item->task.m, item->task.k, found->fault);
+}
+
+void ledger_show_progress(ledger *self, size_t done, size_t total, double busy, double preparing) {
+    char label[128];
+    pthread_mutex_lock(&self->lock);
+    self->busy += busy;
+    self->preparing += preparing;
+    snprintf(label, sizeof label,
+             "%" PRIu64 " checks, %" PRIu64 " failed; preparing kernels took %.0f%% of the time",
+             self->checks, self->failed, self->busy > 0 ? 100 * self->preparing / self->busy : 0);
+    pthread_mutex_unlock(&self->lock);
+    progress_show_or_log(label, done, total);
 }
 
 static void put_accounts(json_writer *json, const char *key, const accounts *all) {

@@ -30,8 +30,9 @@ typedef struct ledger {
     const shared_options *options;
     const char *model; /* its path, or NULL */
     accounts routes, formats, cases;
-    failure *failures;
+    failure *failures; /* by trial and route, whatever order they were found in */
     uint64_t checks, failed;
+    double busy, preparing; /* seconds, summed over the threads */
 } ledger;
 
 /* Opens the route's account, so that it is reported even if nothing reaches it. `chance` is a trial
@@ -40,6 +41,8 @@ void ledger_expect_route(ledger *self, const pm_route_info *route, const trial *
 void ledger_expect_trial(ledger *self, const trial *item);
 /* Reports a failure at once. `route` is NULL if the trial failed before it had one. */
 void ledger_add(ledger *self, const trial *item, const pm_route_info *route, const verdict *found);
+/* Shows that `done` trials of `total` are done, and books the seconds that a thread has worked. */
+void ledger_show_progress(ledger *self, size_t done, size_t total, double busy, double preparing);
 
 void ledger_print(const ledger *self, const pm_device_info *device, depth level, double seconds);
 void ledger_release(ledger *self);

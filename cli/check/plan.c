@@ -43,6 +43,7 @@ static int append(plan *self, const plan_request *request, const char *format, t
     self->trials = grown;
     for (size_t i = 0; i < tokens.count; i++) {
         item.task.n = tokens.sizes[i];
+        item.number = self->count;
         self->trials[self->count++] = item;
     }
     return STATUS_OK;

@@ -18,6 +18,7 @@ typedef struct trial {
     const char *routes; /* patterns, or NULL */
     reach routes_reached;
     uint64_t rotation; /* makes different trials pick different routes */
+    size_t number;     /* its place in the plan, which is not the order of running */
     pm_context *context;
 } trial;
 

@@ -10,68 +10,83 @@
 #include <stdlib.h>
 #include <string.h>
 
-/* Threads for the routes of one trial among many, so that a long one does not finish alone. */
-enum { ROUTE_THREADS = 4 };
-
 typedef struct runner {
-    const trial *trials;
-    size_t count, threads;
+    trial *trials;
+    size_t count;
     const pm_file *model;
     ledger *book;
     atomic_size_t done;
 } runner;
 
 typedef struct route_work {
-    const stage *data;
+    runner *whole;
+    stage *data;
     const pm_route_info *routes;
-    size_t count, first;
-    ledger *book;
 } route_work;
+
+/* Compiling kernels takes most of the time on a GPU. Neighbouring trials need the same kernels, so
+ * threads that went through trials and routes in order would all wait for the one ahead. */
+static void shuffle(void *items, size_t count, size_t size, uint64_t stream) {
+    for (; count > 1; count--) {
+        char *last = (char *)items + (count - 1) * size;
+        char *drawn = (char *)items + random_next(&stream) % count * size;
+        for (size_t i = 0; i < size; i++) {
+            char kept = last[i];
+            last[i] = drawn[i];
+            drawn[i] = kept;
+        }
+    }
+}
 
 static void run_route(void *argument, size_t index) {
     const route_work *work = argument;
     const trial *item = work->data->item;
-    const pm_route_info *route = &work->routes[(work->first + index) % work->count];
+    const pm_route_info *route = &work->routes[index];
+    ledger *book = work->whole->book;
     /* Said beforehand, so that the last line names what crashed a driver. */
-    if (work->book->options->verbose)
+    if (book->options->verbose)
         report(PM_LOG_INFO, "checking %s, %s, n=%" PRIu64 " on %s", item->origin->name,
                item->format.name, item->task.n, route->name);
-    verdict found = stage_run(work->data, route);
-    ledger_add(work->book, item, route, &found);
+    double start = seconds_now(), preparing;
+    verdict found = stage_run(work->data, route, &preparing);
+    ledger_add(book, item, route, &found);
+    ledger_show_progress(book, work->whole->done, work->whole->count, seconds_now() - start,
+                         preparing);
 }
 
 static void run_trial(void *argument, size_t index) {
     runner *self = argument;
     const trial *item = &self->trials[index];
-    size_t threads = larger(self->threads / self->count, smaller(self->threads, ROUTE_THREADS));
-    if (item->origin->heavy || item->tensor) threads = self->threads;
     pm_error error;
     stage data = {0};
     size_t count = 0;
+    double start = seconds_now();
     pm_route_info *routes = calloc(pm_route_count(item->context), sizeof *routes);
     pm_status status =
-        routes ? stage_make(&data, item, self->model, threads, &error) : OUT_OF_MEMORY(&error);
+        routes ? stage_make(&data, item, self->model, &error) : OUT_OF_MEMORY(&error);
     if (status == PM_OK) status = stage_routes(&data, routes, &count, &error);
+    double staging = seconds_now() - start;
     if (status == PM_OK) {
         for (size_t i = 0; i < count; i++) ledger_expect_route(self->book, &routes[i], item);
-        /* Trials start at different routes, so as not to wait for the same pipeline. */
-        route_work work = {&data, routes, plan_routes(item, routes, count), index * ROUTE_THREADS,
-                           self->book};
-        workers_run(threads, work.count, run_route, &work);
+        count = plan_routes(item, routes, count);
+        shuffle(routes, count, sizeof *routes, index);
+        workers_run(count, run_route, &(route_work){self, &data, routes});
     } else {
         verdict found = verdict_of_error(&error);
         ledger_add(self->book, item, NULL, &found);
     }
     stage_release(&data);
     free(routes);
-    progress_show(item->origin->name, ++self->done, self->count);
+    ledger_show_progress(self->book, ++self->done, self->count, staging, 0);
 }
 
-static void run_trials(const trial *trials, size_t count, const pm_file *model, ledger *book) {
+static void run_trials(trial *trials, size_t count, const pm_file *model, ledger *book) {
     runner self = {.trials = trials, .count = count, .model = model, .book = book};
-    self.threads = workers_count(book->options->threads);
     /* A model's tensors take turns, as each may be large. */
-    workers_run(model ? 1 : self.threads, count, run_trial, &self);
+    for (size_t i = 0; model && i < count; i++) run_trial(&self, i);
+    if (model) return;
+    shuffle(trials, count, sizeof *trials, 0);
+    workers_run(count, run_trial, &self);
 }
 
 /* Gives each route that applied somewhere, but was never picked, a trial of its own. The result is

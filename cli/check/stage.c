@@ -4,6 +4,7 @@
 #include "problem/outliers.h"
 #include "progress.h"
 
+#include <stdatomic.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -15,64 +16,66 @@ static const double REPEAT_SECONDS = 0.5;
 #define CHECK_BUDGET (8 * REFERENCE_BUDGET)
 
 static pm_status make_weight(matrices *host, resident *weight, pm_context *context, problem task,
-                             uint64_t number, size_t threads, pm_error *error) {
+                             uint64_t number, pm_error *error) {
     task.seed = random_stream(task.seed, number);
-    if (!host->source.data) PASS_ON(matrices_make(host, &task, threads, error));
+    if (!host->source.data) PASS_ON(matrices_make(host, &task, error));
     if (task.matched) PASS_ON(outliers_match_weights(&task, host, error));
     return resident_make(weight, context, &task, host, error);
 }
 
-static pm_status add_part(stage *self, const problem *task, size_t threads, pm_error *error) {
+static pm_status add_part(stage *self, const problem *task, pm_error *error) {
     pm_context *context = self->item->context;
     size_t index = self->count++;
     company others = index ? self->item->origin->others : ALONE;
     part *added = &self->parts[index];
     added->weight_owner = others == BETWEEN_SMALL ? &self->parts[0] : added;
     if (added->weight_owner == added)
-        PASS_ON(make_weight(&added->host, &added->weight, context, *task, index, threads, error));
+        PASS_ON(make_weight(&added->host, &added->weight, context, *task, index, error));
     if (task->gated)
         PASS_ON(make_weight(&added->gate_host, &added->gate, context, *task, MOST_PARTS + index,
-                            threads, error));
-    PASS_ON(inputs_make(&added->data, task, threads, error));
+                            error));
+    PASS_ON(inputs_make(&added->data, task, error));
     if (others == AFTER_NAN) memset(added->data.x.bytes, 0xff, added->data.x.size);
     PASS_ON(inputs_upload(&added->data, context, error));
     if (others == AFTER_NAN) return PM_OK;
     return reference_make(&added->expected, &added->data, &added->weight_owner->host,
-                          &added->gate_host, CHECK_BUDGET, threads, error);
+                          &added->gate_host, CHECK_BUDGET, error);
 }
 
-static pm_status add_company(stage *self, problem task, size_t threads, pm_error *error) {
+static pm_status add_company(stage *self, problem task, pm_error *error) {
     switch (self->item->origin->others) {
     case ALONE: return PM_OK;
     case AFTER_NAN:
         task.n += 64;
         task.k *= 4;
-        return add_part(self, &task, threads, error);
+        return add_part(self, &task, error);
     case BETWEEN_SMALL:
         task.n = 1;
-        PASS_ON(add_part(self, &task, threads, error));
+        PASS_ON(add_part(self, &task, error));
         task.seed++;
-        return add_part(self, &task, threads, error);
+        return add_part(self, &task, error);
     case WITH_SIBLINGS:
         /* The same seed gives them the same x. As in many models, the last has another format. */
         task.m = task.m / 3 + 1;
-        PASS_ON(add_part(self, &task, threads, error));
+        PASS_ON(add_part(self, &task, error));
         task.format = "q6_K";
-        return add_part(self, &task, threads, error);
+        return add_part(self, &task, error);
     }
     return PM_OK;
 }
 
-pm_status stage_make(stage *self, const trial *item, const pm_file *model, size_t threads,
-                     pm_error *error) {
+pm_status stage_make(stage *self, const trial *item, const pm_file *model, pm_error *error) {
     *self = (stage){.item = item};
     problem task = item->task;
     task.format = item->format.name;
     if (item->tensor)
         PASS_ON(matrices_of_tensor(&self->parts[0].host, model, item->tensor_index, error));
-    PASS_ON(add_part(self, &task, threads, error));
-    PASS_ON(add_company(self, task, threads, error));
-    return pm_buffer_create(item->context, self->parts[0].data.y.size, &self->some_y, error);
+    PASS_ON(add_part(self, &task, error));
+    PASS_ON(add_company(self, task, error));
+    pm_buffer *y;
+    PASS_ON(pm_buffer_create(item->context, self->parts[0].data.y.size, &y, error));
+    self->spare_y[0] = y;
+    return PM_OK;
 }
 
 void stage_release(stage *self) {
@@ -84,7 +87,7 @@ void stage_release(stage *self) {
         resident_release(&each->gate);
         reference_release(&each->expected);
     }
-    pm_buffer_release(self->some_y);
+    for (size_t i = 0; i < MOST_PARTS; i++) pm_buffer_release(self->spare_y[i]);
 }
 
 static pm_product product_of(const stage *self, size_t index, pm_buffer *y) {
@@ -112,7 +115,7 @@ pm_status stage_routes(const stage *self, pm_route_info *routes, size_t *count, 
         *count = 1;
         return PM_OK;
     }
-    pm_product product = product_of(self, 0, self->some_y);
+    pm_product product = product_of(self, 0, self->spare_y[0]);
     PASS_ON(list_routes(self->item, &product, self->item->routes, routes, SIZE_MAX, count, error));
     if (*count || self->item->routes) return PM_OK;
     return REFUSE(error, PM_ERROR_UNSUPPORTED, "every route declines it");
@@ -120,11 +123,12 @@ pm_status stage_routes(const stage *self, pm_route_info *routes, size_t *count, 
 
 /* One run's own objects. */
 typedef struct run {
-    const stage *from;
+    stage *from;
     const pm_route_info *route;
     pm_recording *recording;
     pm_buffer *y[MOST_PARTS];
     pm_product products[MOST_PARTS];
+    double preparing; /* seconds */
 } run;
 
 static pm_status poison(const run *self, size_t index, pm_error *error) {
@@ -137,8 +141,10 @@ static pm_status set_up(run *self, pm_error *error) {
     const trial *item = self->from->item;
     for (size_t i = 0; i < self->from->count; i++) {
         size_t applies = 1;
-        PASS_ON(
-            pm_buffer_create(item->context, self->from->parts[i].data.y.size, &self->y[i], error));
+        self->y[i] = atomic_exchange(&self->from->spare_y[i], NULL);
+        if (!self->y[i])
+            PASS_ON(pm_buffer_create(item->context, self->from->parts[i].data.y.size, &self->y[i],
+                                     error));
         PASS_ON(poison(self, i, error));
         pm_product *product = &self->products[i];
         *product = product_of(self->from, i, self->y[i]);
@@ -151,12 +157,15 @@ static pm_status set_up(run *self, pm_error *error) {
     return pm_recording_create(item->context, &self->recording, error);
 }
 
-static pm_status submit(const run *self, pm_error *error) {
+static pm_status submit(run *self, pm_error *error) {
+    double start = seconds_now();
+    PASS_ON(pm_recording_prepare(self->recording, error));
+    self->preparing += seconds_now() - start;
     PASS_ON(pm_recording_submit(self->recording, error));
     return pm_recording_wait(self->recording, NULL, error);
 }
 
-static pm_status record(const run *self, pm_error *error) {
+static pm_status record(run *self, pm_error *error) {
     const pm_product *products = self->products;
     const part *main = &self->from->parts[0];
     if (main->data.task.gather) {
@@ -180,8 +189,8 @@ static pm_status record(const run *self, pm_error *error) {
     return pm_record_product(self->recording, &products[0], error);
 }
 
-static pm_status compare_repeats(const run *self, unsigned char *first, unsigned char *again,
-                                 size_t size, pm_error *error) {
+static pm_status compare_repeats(run *self, unsigned char *first, unsigned char *again, size_t size,
+                                 pm_error *error) {
     PASS_ON(pm_buffer_read(self->y[0], 0, first, size, error));
     double end = seconds_now() + REPEAT_SECONDS;
     for (int number = 2; number == 2 || (number <= MOST_REPEATS && seconds_now() < end); number++) {
@@ -194,7 +203,7 @@ static pm_status compare_repeats(const run *self, unsigned char *first, unsigned
     return PM_OK;
 }
 
-static pm_status repeat(const run *self, pm_error *error) {
+static pm_status repeat(run *self, pm_error *error) {
     size_t size = self->from->parts[0].data.y.size;
     unsigned char *bytes = calloc(2, size);
     if (!bytes) return OUT_OF_MEMORY(error);
@@ -218,7 +227,7 @@ static verdict judge(const run *self) {
     return worst;
 }
 
-verdict stage_run(const stage *self, const pm_route_info *route) {
+verdict stage_run(stage *self, const pm_route_info *route, double *preparing) {
     pm_error error;
     run attempt = {.from = self, .route = route};
     pm_status status = set_up(&attempt, &error);
@@ -229,6 +238,8 @@ verdict stage_run(const stage *self, const pm_route_info *route) {
         repeat(&attempt, &error) != PM_OK)
         result = verdict_of_error(&error);
     pm_recording_release(attempt.recording);
-    for (size_t i = 0; i < MOST_PARTS; i++) pm_buffer_release(attempt.y[i]);
+    for (size_t i = 0; i < MOST_PARTS; i++)
+        pm_buffer_release(atomic_exchange(&self->spare_y[i], attempt.y[i]));
+    if (preparing) *preparing = attempt.preparing;
     return result;
 }

@@ -1,5 +1,5 @@
 /* A GPU compiles a pipeline for each route, format and form, so the cases of forms share few
- * formats. Those that take long come first, so that the threads finish together. */
+ * formats. */
 #include "suite.h"
 
 #include "report.h"

@@ -5,7 +5,6 @@
 #include "workers.h"
 
 #include <math.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -17,7 +16,6 @@ typedef struct filler {
     const problem *task;
     int part;
     uint64_t chunk_lines;
-    atomic_bool failed;
 } filler;
 
 /* Smaller than the product, which they must not drown, yet too large to go missing unseen. */
@@ -26,14 +24,11 @@ static void make_addend(const problem *task, uint64_t stream, float *values) {
     for (uint64_t i = 0; i < task->m; i++) values[i] = (float)size * random_normal(&stream);
 }
 
-static void fill_chunk(void *argument, size_t chunk) {
+static pm_status fill_chunk(void *argument, size_t chunk, pm_error *error) {
     filler *work = argument;
     array *target = work->target;
     float *values = malloc(target->columns * sizeof *values);
-    if (!values) {
-        work->failed = true;
-        return;
-    }
+    if (!values) return OUT_OF_MEMORY(error);
     uint64_t seed = random_stream(work->task->seed, (uint64_t)work->part);
     uint64_t end = smaller((chunk + 1) * work->chunk_lines, array_lines(target));
     for (uint64_t line = chunk * work->chunk_lines; line < end; line++) {
@@ -45,16 +40,15 @@ static void fill_chunk(void *argument, size_t chunk) {
         array_put(target, line, values);
     }
     free(values);
+    return PM_OK;
 }
 
-static pm_status fill(array *target, const problem *task, int part, size_t threads,
-                      pm_error *error) {
+static pm_status fill(array *target, const problem *task, int part, pm_error *error) {
     filler work = {.target = target,
                    .task = task,
                    .part = part,
                    .chunk_lines = divide_up(CHUNK_ELEMENTS, target->columns)};
-    workers_run(threads, divide_up(array_lines(target), work.chunk_lines), fill_chunk, &work);
-    return work.failed ? OUT_OF_MEMORY(error) : PM_OK;
+    return workers_try(divide_up(array_lines(target), work.chunk_lines), fill_chunk, &work, error);
 }
 
 static int32_t make_id(const problem *task, uint64_t slot, uint64_t start, uint64_t *stream) {
@@ -94,10 +88,10 @@ static pm_status make_bias(array *bias, const problem *task, int part, pm_error 
     *bias = (array){.columns = task->m, .rows = rows, .batch = {1, 1}};
     PASS_ON(array_allocate(bias, &task->addends, POISON_INPUT, error));
     if (task->bias == BIAS_SHARED) bias->view.row_stride = 0;
-    return fill(bias, task, part, 1, error);
+    return fill(bias, task, part, error);
 }
 
-pm_status inputs_make(inputs *self, const problem *task, size_t threads, pm_error *error) {
+pm_status inputs_make(inputs *self, const problem *task, pm_error *error) {
     *self = (inputs){.task = *task};
     array tokens = {.rows = task->n, .batch = {task->batch[0], task->batch[1]}};
     self->x = self->y = self->residual = tokens;
@@ -108,15 +102,14 @@ pm_status inputs_make(inputs *self, const problem *task, size_t threads, pm_erro
     if (task->gather) return PM_OK;
 
     PASS_ON(array_allocate(&self->x, &task->x, POISON_INPUT, error));
-    PASS_ON(fill(&self->x, task, PART_X, threads, error));
+    PASS_ON(fill(&self->x, task, PART_X, error));
     if (task->bias) PASS_ON(make_bias(&self->bias, task, PART_BIAS, error));
     if (task->bias && task->gated)
         PASS_ON(make_bias(&self->gate_bias, task, PART_GATE_BIAS, error));
-    if (task->residual == RESIDUAL_IN_PLACE)
-        return fill(&self->y, task, PART_RESIDUAL, threads, error);
+    if (task->residual == RESIDUAL_IN_PLACE) return fill(&self->y, task, PART_RESIDUAL, error);
     if (task->residual == RESIDUAL_NONE) return PM_OK;
     PASS_ON(array_allocate(&self->residual, &task->addends, POISON_INPUT, error));
-    return fill(&self->residual, task, PART_RESIDUAL, threads, error);
+    return fill(&self->residual, task, PART_RESIDUAL, error);
 }
 
 pm_status inputs_upload(inputs *self, pm_context *context, pm_error *error) {

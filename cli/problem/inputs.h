@@ -10,7 +10,7 @@ typedef struct inputs {
     array y; /* as it is before the product: poison, or the residual */
 } inputs;
 
-pm_status inputs_make(inputs *self, const problem *task, size_t threads, pm_error *error);
+pm_status inputs_make(inputs *self, const problem *task, pm_error *error);
 /* All but y, of which each run has a buffer of its own. */
 pm_status inputs_upload(inputs *self, pm_context *context, pm_error *error);
 void inputs_release(inputs *self);

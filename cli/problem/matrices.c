@@ -3,7 +3,6 @@
 #include "basics.h"
 #include "workers.h"
 
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
@@ -44,11 +43,9 @@ typedef struct randomizer {
     const problem *task;
     const pm_weight_desc *desc;
     const pm_target *target;
-    atomic_bool failed;
-    pm_error *error;
 } randomizer;
 
-static void randomize_chunk(void *argument, size_t chunk) {
+static pm_status randomize_chunk(void *argument, size_t chunk, pm_error *error) {
     randomizer *work = argument;
     uint64_t rows = work->desc->m * work->desc->count, first = chunk * CHUNK_ROWS;
     size_t row_bytes = work->target->data_size / rows;
@@ -58,20 +55,16 @@ static void randomize_chunk(void *argument, size_t chunk) {
     pm_target part = *work->target;
     part.data = (char *)part.data + first * row_bytes;
     part.data_size = desc.m * row_bytes;
-    pm_error error;
     uint64_t seed = random_stream(work->task->seed, chunk);
-    if (pm_randomize(&desc, seed, work->task->w_size, &part, &error) != PM_OK &&
-        !atomic_exchange(&work->failed, true))
-        *work->error = error;
+    return pm_randomize(&desc, seed, work->task->w_size, &part, error);
 }
 
 static pm_status fill_random(const problem *task, const pm_weight_desc *desc,
-                             const pm_target *target, size_t threads, pm_error *error) {
+                             const pm_target *target, pm_error *error) {
     /* Separate scales need not be stored row by row, so such formats cannot be cut into chunks. */
     if (target->scales_size) return pm_randomize(desc, task->seed, task->w_size, target, error);
-    randomizer work = {.task = task, .desc = desc, .target = target, .error = error};
-    workers_run(threads, divide_up(desc->m * desc->count, CHUNK_ROWS), randomize_chunk, &work);
-    return work.failed ? error->status : PM_OK;
+    randomizer work = {.task = task, .desc = desc, .target = target};
+    return workers_try(divide_up(desc->m * desc->count, CHUNK_ROWS), randomize_chunk, &work, error);
 }
 
 /* Zero bytes are valid in every format. Stretches of whole words cut no float in two. They are from
@@ -85,7 +78,7 @@ static void zero_stretches(void *bytes, size_t size, uint64_t rows, uint64_t str
     }
 }
 
-pm_status matrices_make(matrices *self, const problem *task, size_t threads, pm_error *error) {
+pm_status matrices_make(matrices *self, const problem *task, pm_error *error) {
     *self = (matrices){.desc = PM_INIT(pm_weight_desc), .source = PM_INIT(pm_source)};
     self->desc.format = task->format;
     self->desc.m = task->m;
@@ -105,7 +98,7 @@ pm_status matrices_make(matrices *self, const problem *task, size_t threads, pm_
     self->source.offsets_size = target.offsets_size;
 
     if (task->w_values == W_CONSTANT) return fill_constant(task, &target, error);
-    PASS_ON(fill_random(task, &self->desc, &target, threads, error));
+    PASS_ON(fill_random(task, &self->desc, &target, error));
     if (task->w_values != W_ZERO_BLOCKS) return PM_OK;
     uint64_t rows = task->m * self->desc.count;
     if (!target.scales_size) zero_stretches(target.data, target.data_size, rows, task->seed);

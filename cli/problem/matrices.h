@@ -11,7 +11,7 @@ typedef struct matrices {
 } matrices;
 
 /* Like the other `make` functions, it leaves something to release even when it fails. */
-pm_status matrices_make(matrices *self, const problem *task, size_t threads, pm_error *error);
+pm_status matrices_make(matrices *self, const problem *task, pm_error *error);
 /* It points into the file. */
 pm_status matrices_of_tensor(matrices *self, const pm_file *file, size_t index, pm_error *error);
 uint64_t matrices_bytes(const matrices *self);

@@ -6,7 +6,6 @@
 
 #include <float.h>
 #include <math.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { CHUNK_ROWS = 16, LANES = 4 };
@@ -19,8 +18,6 @@ typedef struct solver {
     double *x_norms;
     /* The lines that use matrix e are lines[starts[e]] up to lines[starts[e + 1]]. */
     uint64_t *lines, *starts;
-    atomic_bool failed;
-    pm_error *error;
 } solver;
 
 /* One row of W, and its bias. */
@@ -148,19 +145,18 @@ static pm_status solve_row(const solver *work, uint64_t matrix, uint64_t index, 
     return PM_OK;
 }
 
-static void solve_chunk(void *argument, size_t chunk) {
+static pm_status solve_chunk(void *argument, size_t chunk, pm_error *error) {
     solver *work = argument;
     const problem *task = &work->data->task;
     uint64_t chunks = divide_up(task->m, CHUNK_ROWS), first = chunk % chunks * CHUNK_ROWS;
-    pm_error error;
     float *values = calloc(2 * task->k, sizeof *values);
-    pm_status status = values ? PM_OK : OUT_OF_MEMORY(&error);
+    pm_status status = values ? PM_OK : OUT_OF_MEMORY(error);
     for (uint64_t i = first; status == PM_OK && i < smaller(first + CHUNK_ROWS, task->m); i++) {
         weight_row rows[2] = {{.values = values}, {.values = values + task->k}};
-        status = solve_row(work, chunk / chunks, i, rows, &error);
+        status = solve_row(work, chunk / chunks, i, rows, error);
     }
     free(values);
-    if (status != PM_OK && !atomic_exchange(&work->failed, true)) *work->error = error;
+    return status;
 }
 
 static void load_tokens(solver *work) {
@@ -200,7 +196,7 @@ static void add_residual(reference *self, const inputs *data) {
     }
 }
 
-static pm_status solve_product(solver *work, size_t threads) {
+static pm_status solve_product(solver *work, pm_error *error) {
     const problem *task = &work->data->task;
     uint64_t lines = array_lines(&work->data->y), count = problem_matrices(task);
     work->x = calloc(lines, task->k * sizeof *work->x);
@@ -211,11 +207,10 @@ static pm_status solve_product(solver *work, size_t threads) {
     if (work->x && work->x_norms && work->lines && work->starts) {
         load_tokens(work);
         sort_lines(work);
-        workers_run(threads, count * divide_up(task->m, CHUNK_ROWS), solve_chunk, work);
-        if (work->failed) status = work->error->status;
+        status = workers_try(count * divide_up(task->m, CHUNK_ROWS), solve_chunk, work, error);
         if (task->residual) add_residual(work->result, work->data);
     } else {
-        status = OUT_OF_MEMORY(work->error);
+        status = OUT_OF_MEMORY(error);
     }
     free(work->x);
     free(work->x_norms);
@@ -242,7 +237,7 @@ static pm_status solve_gather(reference *self, const inputs *data, const matrice
 }
 
 pm_status reference_make(reference *self, const inputs *data, const matrices *weight,
-                         const matrices *gate, uint64_t budget, size_t threads, pm_error *error) {
+                         const matrices *gate, uint64_t budget, pm_error *error) {
     const problem *task = &data->task;
     uint64_t lines = array_lines(&data->y), columns = data->y.columns;
     double excess = (double)lines * (double)task->m * (double)task->k / (double)budget;
@@ -254,11 +249,8 @@ pm_status reference_make(reference *self, const inputs *data, const matrices *we
     self->gates = task->gated ? calloc(lines, self->per_line * sizeof *self->gates) : NULL;
     if (!self->elements || (task->gated && !self->gates)) return OUT_OF_MEMORY(error);
     if (task->gather) return solve_gather(self, data, weight, error);
-    solver work = {.result = self,
-                   .data = data,
-                   .weights = {weight, task->gated ? gate : NULL},
-                   .error = error};
-    return solve_product(&work, threads);
+    solver work = {.result = self, .data = data, .weights = {weight, task->gated ? gate : NULL}};
+    return solve_product(&work, error);
 }
 
 void reference_release(reference *self) {

@@ -28,7 +28,7 @@ typedef struct reference {
 
 /* Samples as sparsely as it takes to stay near `budget` multiplications. `gate` may be NULL. */
 pm_status reference_make(reference *self, const inputs *data, const matrices *weight,
-                         const matrices *gate, uint64_t budget, size_t threads, pm_error *error);
+                         const matrices *gate, uint64_t budget, pm_error *error);
 void reference_release(reference *self);
 
 static inline uint64_t reference_first_column(const reference *self, uint64_t line) {

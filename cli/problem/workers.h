@@ -2,15 +2,18 @@
 #ifndef CLI_PROBLEM_WORKERS_H
 #define CLI_PROBLEM_WORKERS_H
 
-#include <stddef.h>
-#include <stdint.h>
+#include "packmul.h"
 
-/* `requested`, or the usable cores if that is 0. */
-size_t workers_count(uint64_t requested);
+/* Sets how many threads work at once, the caller's among them. With 0, as at the start, there is
+ * one for each usable core. Call it while no loop runs. */
+void workers_limit(uint64_t threads);
 
-/* Calls task(argument, i) for each i < count, starting them in order, on up to `threads` threads,
- * of which the caller's is one. */
-void workers_run(size_t threads, size_t count, void (*task)(void *argument, size_t index),
-                 void *argument);
+/* Calls task(argument, i) for each i < count, starting them in order. A task may run loops of its
+ * own. Those get only the threads that have nothing left to start in the loops around them. */
+void workers_run(size_t count, void (*task)(void *argument, size_t index), void *argument);
+/* The same for tasks that can fail. It returns the first failure, and starts no task after that. */
+pm_status workers_try(size_t count,
+                      pm_status (*task)(void *argument, size_t index, pm_error *error),
+                      void *argument, pm_error *error);
 
 #endif

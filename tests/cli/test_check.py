@@ -221,17 +221,21 @@ def test_a_model_on_vulkan(model):
     assert len(reached(result, "routes")) > 2
 
 
-def test_a_failure_gives_the_command_that_repeats_it(tmp_path):
+def model_with_a_nan(folder):
     weights = np.ones((6, 32), np.float32)
     weights[4, 9] = np.nan
-    path = tmp_path / "it's bad.gguf"
+    path = folder / "it's bad.gguf"
     writer = gguf.GGUFWriter(path, "test")
     writer.add_tensor("odd name", weights, raw_dtype=Type.F32)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
+    return path
 
+
+def test_a_failure_gives_the_command_that_repeats_it(tmp_path):
+    path = model_with_a_nan(tmp_path)
     first = packmul("check", path, "--route", "reference", "--json")
     result = json.loads(first.stdout)
     assert first.returncode == 1
@@ -243,6 +247,18 @@ def test_a_failure_gives_the_command_that_repeats_it(tmp_path):
     again = packmul(*shlex.split(failure["command"])[1:])
     assert again.returncode == 1
     assert b"FAILED: 1 of 1 checks" in again.stdout
+
+
+def test_the_report_does_not_depend_on_the_threads(tmp_path):
+    def outcome(threads, *options):
+        result = json.loads(packmul("check", *options, "--threads", threads, "--json").stdout)
+        return [result[key] for key in ("routes", "formats", "cases", "failed")]
+
+    passing = ["--quick", "--case", "hard/[km]-*,experts/*"]
+    assert outcome(1, *passing) == outcome(7, *passing)
+    failing = model_with_a_nan(tmp_path)
+    assert len(outcome(1, failing)[-1]) > 3
+    assert outcome(1, failing)[-1] == outcome(7, failing)[-1]
 
 
 def test_text_output():

@@ -27,7 +27,7 @@ static setting *setting_make(fixture *f, const char *format, problem task) {
                          .context = f->context};
     ASSERT_OK(f, pm_format_describe(format, &self->item.format, &f->error));
     assert_true(pm_route_count(f->context) <= COUNT_OF(self->routes));
-    ASSERT_OK(f, stage_make(&self->data, &self->item, NULL, 1, &f->error));
+    ASSERT_OK(f, stage_make(&self->data, &self->item, NULL, &f->error));
     ASSERT_OK(f, stage_routes(&self->data, self->routes, &self->count, &f->error));
     self->count = plan_routes(&self->item, self->routes, self->count);
     return self;
@@ -58,7 +58,7 @@ static void a_run_on_a_damaged_input_fails(void **state) {
     setting *self = setting_make(f, "q4_K", (problem){.m = 45, .n = 5, .k = 512});
     write_x(f, &self->data.parts[0].data.x, 3, 511, 9);
     for (size_t i = 0; i < self->count; i++)
-        assert_non_null(strstr(stage_run(&self->data, &self->routes[i]).fault, "token 3"));
+        assert_non_null(strstr(stage_run(&self->data, &self->routes[i], NULL).fault, "token 3"));
     stage_release(&self->data);
 }
 

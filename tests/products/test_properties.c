@@ -105,10 +105,10 @@ static void try_seed(void *argument, size_t index) {
     pm_error error;
     stage data;
     size_t count = 0;
-    pm_status status = stage_make(&data, &item, NULL, 1, &error);
+    pm_status status = stage_make(&data, &item, NULL, &error);
     if (status == PM_OK) status = stage_routes(&data, routes, &count, &error);
     plan_routes(&item, routes, count);
-    verdict found = status == PM_OK ? stage_run(&data, &routes[0]) : verdict_of_error(&error);
+    verdict found = status == PM_OK ? stage_run(&data, &routes[0], NULL) : verdict_of_error(&error);
     if (verdict_passed(&found))
         work->passed++;
     else
@@ -132,7 +132,7 @@ static void try_seeds(void **state, const char *limits, bool repeated, uint64_t 
         count = larger(strtoull(rest, NULL, 10), 1);
     }
     campaign work = {f->context, &(check_case){.repeated = repeated}, first_seed, 0};
-    workers_run(workers_count(0), count, try_seed, &work);
+    workers_run(count, try_seed, &work);
     assert_int_equal(work.passed, count);
 }
 

@@ -44,19 +44,19 @@ static scene scene_make(problem task, uint64_t budget) {
     scene self = {.activation = silu};
     if (!task.format) task.format = "q8_0";
     task = problem_completed(task);
-    assert_int_equal(matrices_make(&self.weight, &task, 1, &error), PM_OK);
+    assert_int_equal(matrices_make(&self.weight, &task, &error), PM_OK);
     if (task.matched) assert_int_equal(outliers_match_weights(&task, &self.weight, &error), PM_OK);
     if (task.gated) {
         problem other = task;
         other.seed = ~task.seed;
-        assert_int_equal(matrices_make(&self.gate, &other, 1, &error), PM_OK);
+        assert_int_equal(matrices_make(&self.gate, &other, &error), PM_OK);
         self.gate_w = calloc(task.m * task.k, sizeof(float));
         assert_int_equal(
             pm_dequantize(&self.gate.desc, &self.gate.source, 0, task.m, self.gate_w, NULL), PM_OK);
     }
-    assert_int_equal(inputs_make(&self.data, &task, 1, &error), PM_OK);
+    assert_int_equal(inputs_make(&self.data, &task, &error), PM_OK);
     assert_int_equal(
-        reference_make(&self.expected, &self.data, &self.weight, &self.gate, budget, 2, &error),
+        reference_make(&self.expected, &self.data, &self.weight, &self.gate, budget, &error),
         PM_OK);
     self.w = calloc(task.m * task.k, sizeof(float));
     self.x = calloc(task.n * task.k, sizeof(float));
