@@ -1,0 +1,90 @@
+/* The arguments of all kernels, and their use of shared and scratch memory. This file is in the
+ * subset of C and CUDA C++ that the host and the kernels both read. */
+#ifndef PM_CUDA_INTERFACE_H
+#define PM_CUDA_INTERFACE_H
+
+#include "layout.h"
+
+/* These are the values of pm_dtype and of pm_epilogue. */
+enum { TYPE_F32, TYPE_F16, TYPE_BF16 };
+enum { EPILOGUE_NONE, EPILOGUE_ADD, EPILOGUE_SILU_GATE };
+
+/* An item is one token of one batch or slot, numbered batch * n + token. A tile multiplies items
+ * that use the same matrix, and finds them in one of these ways. */
+enum {
+    ITEMS_IN_ORDER, /* Each matrix has `matrix_items` consecutive ones. */
+    ITEMS_SCANNED,  /* There is a tile for each item, and it reads the ids itself. */
+    ITEMS_LISTED    /* The listing kernel has sorted them by expert. */
+};
+
+/* Up to this many items, a tile that scans the ids also takes the later items of its expert. */
+enum { MOST_SCANNED_ITEMS = 256 };
+
+/* The items of a tile lie at first, first + 1 and so on in the list, and in a prepared x. */
+typedef struct pm_cuda_tile_entry {
+    uint32_t matrix; /* the count of matrices, for ids that name none */
+    uint32_t first, count, unused;
+} pm_cuda_tile_entry;
+
+/* Strides are in elements. An operand is absent if its address is 0. */
+typedef struct pm_cuda_rows {
+    uint64_t address;
+    uint32_t row_stride, batch_stride;
+} pm_cuda_rows;
+
+typedef struct pm_cuda_arguments {
+    uint64_t w, matrix_bytes, band_bytes;
+    uint64_t row_bytes; /* of dense weights */
+    pm_cuda_rows x, y, bias, extra, ids, factors;
+    /* x in 16 bits with one row for each item, as the kernels for prompts read it. It is x itself,
+     * or else a prepared copy with an f32 for each row that undoes its prescale. */
+    pm_cuda_rows x16;
+    uint64_t token_unscales;
+    uint64_t tiles, list; /* the listing kernel's entries, and its sorted items */
+    uint64_t partials;    /* f32 [split][item][m, rounded up to 4] */
+    uint32_t m, n, k, batch, matrices, matrix_items;
+    uint32_t first_block; /* of this launch, if the grid needs several */
+    uint32_t row_tiles;
+    uint32_t token_tiles; /* of one matrix if the items are in order, and else of all */
+    uint32_t splits, split_columns;
+    uint32_t panel_columns, panel_tokens; /* the part of x that shared memory holds at a time */
+    uint32_t bias_type;
+    float factor;
+    uint32_t gather_first_row, gather_rows;
+    float rounding_scale; /* 0: each token chooses its own */
+    float rounding_zero_point;
+} pm_cuda_arguments;
+
+/* ---- Shared memory ---- */
+
+enum { MOST_X_STAGES = 8 };
+
+/* It starts with the pipeline's barriers, the tile's entry, and each token's item and unscale. The
+ * bulk copies that follow them need this alignment for their swizzle. */
+SHARED_FUNCTION uint32_t header_bytes(uint32_t tokens) {
+    return divide_up(16U * MOST_X_STAGES + 16U + 8U * tokens, 1024U) * 1024U;
+}
+
+/* A stage of W is what a warp copies of one band at a time: 2 to 4 KiB. */
+SHARED_FUNCTION uint32_t stage_columns(pm_cuda_format format) {
+    uint32_t wanted = format.bits <= 6U ? 256U : format.bits == 8U ? 128U : STEP_COLUMNS;
+    return wanted > block_columns(format) ? wanted : block_columns(format);
+}
+
+/* The padding spreads the eight rows of a fragment over all banks. */
+SHARED_FUNCTION uint32_t dense_pitch(pm_cuda_format format) {
+    return (STEP_COLUMNS + 8U) * format.bits / 8U;
+}
+
+SHARED_FUNCTION uint32_t stage_bytes(pm_cuda_format format) {
+    return is_dense(format) ? BAND_ROWS * dense_pitch(format)
+                            : stage_columns(format) / block_columns(format) * block_bytes(format);
+}
+
+/* A panel of x is converted in spans of this many columns, each with a prescale for each token. */
+enum { SPAN_COLUMNS = 256 };
+
+/* The padding of a panel's rows, and of a token's sums, likewise avoids bank conflicts. */
+enum { PANEL_PADDING = 8, SUMS_PADDING = 4 };
+
+#endif
