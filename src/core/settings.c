@@ -10,8 +10,9 @@
 enum { MOST_THREADS = 1024, LONGEST_QUOTE = 64 };
 
 /* In the order of their pm_feature bits. */
-static const char *const feature_names[] = {"matrix",   "integer_dot", "subgroup", "avx2",
-                                            "avx_vnni", "avx512_vnni", "dotprod",  "i8mm"};
+static const char *const feature_names[] = {"matrix",   "integer_dot", "subgroup",        "avx2",
+                                            "avx_vnni", "avx512_vnni", "dotprod",         "i8mm",
+                                            "wgmma",    "clusters",    "dependent_launch"};
 
 static const struct {
     const char *name;

@@ -13,7 +13,10 @@ typedef enum pm_feature {
     PM_FEATURE_AVX_VNNI = 1 << 4,
     PM_FEATURE_AVX512_VNNI = 1 << 5,
     PM_FEATURE_DOTPROD = 1 << 6,
-    PM_FEATURE_I8MM = 1 << 7
+    PM_FEATURE_I8MM = 1 << 7,
+    PM_FEATURE_WGMMA = 1 << 8,
+    PM_FEATURE_CLUSTERS = 1 << 9,
+    PM_FEATURE_DEPENDENT_LAUNCH = 1 << 10
 } pm_feature;
 
 /* Reads a list with commas between, or NULL, and adds its bits to `features`. */
