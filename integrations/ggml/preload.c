@@ -5,7 +5,7 @@
  * preloads. That one has ggml load the plug-in from beside it. So a shell or Python on the way to
  * llama.cpp gets no OpenMP runtime, which would take the place of the program's own, and which pins
  * the process to one core if $OMP_PROC_BIND is set. */
-#include "abi.h"
+#include "common/abi.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -34,8 +34,8 @@ static bool find_plugin(char path[PATH_MAX]) {
 static void load_once(void *library) {
     if (has_tried) return;
     has_tried = true;
-    gg_reg *(*reg_by_name)(const char *) = dlsym(library, "ggml_backend_reg_by_name");
-    gg_reg *(*load)(const char *) = dlsym(library, "ggml_backend_load");
+    ggml_backend_reg *(*reg_by_name)(const char *) = dlsym(library, "ggml_backend_reg_by_name");
+    ggml_backend_reg *(*load)(const char *) = dlsym(library, "ggml_backend_load");
     char path[PATH_MAX];
     if (reg_by_name && load && find_plugin(path) && !reg_by_name(PLUGIN_NAME)) load(path);
 }

@@ -1,32 +1,35 @@
-/* The way in: which devices the plug-in offers, by $PACKMUL_DEVICE. */
-#include "device.h"
+/* ggml_backend_reg_i and the plug-in's entry point, which chooses devices by $PACKMUL_DEVICE. */
+#include "backend.h"
+#include "cards.h"
+#include "cpu.h"
+#include "gpu/gpu.h"
 
-enum { MOST_DEVICES = 16 }; /* llama.cpp's own limit */
+enum { MAX_DEVICES = 16 }; /* llama.cpp's own limit */
 
-static device devices[MOST_DEVICES];
+static device devices[MAX_DEVICES];
 static size_t device_count;
 static bool are_named; /* by $PACKMUL_DEVICE: "cpu", or cards one by one */
 
-static const char *get_name(gg_reg *self) {
+static const char *get_name(ggml_backend_reg *self) {
     (void)self;
     return PLUGIN_NAME;
 }
 
-static size_t get_device_count(gg_reg *self) {
+static size_t get_device_count(ggml_backend_reg *self) {
     (void)self;
     return device_count;
 }
 
-static gg_device *get_device(gg_reg *self, size_t index) {
+static ggml_backend_device *get_device(ggml_backend_reg *self, size_t index) {
     (void)self;
-    return index < device_count ? &devices[index].theirs : NULL;
+    return index < device_count ? &devices[index].dev : NULL;
 }
 
 /* llama.cpp asks this only of the devices that it puts layers on. Whoever names the CPU device for
  * that wants it to pack, as a GPU does, whatever --no-repack says. */
-static gg_buffer_type **get_extra_bufts(gg_device *theirs) {
-    static gg_buffer_type *packed[2];
-    device *self = theirs->context;
+static ggml_backend_buffer_type **get_extra_bufts(ggml_backend_device *dev) {
+    static ggml_backend_buffer_type *packed[2];
+    device *self = dev->context;
     if (self->kind != &cpu_kind) return NULL;
     self->has_layers = true;
     packed[0] = buffer_type_of(self);
@@ -35,33 +38,38 @@ static gg_buffer_type **get_extra_bufts(gg_device *theirs) {
 
 /* llama.cpp refuses `-sm row` for a back end without this function. Given no buffer type, it keeps
  * each layer's matrices whole. */
-static gg_buffer_type *split_buffer_type(int main_device, const float *tensor_split) {
+static ggml_backend_buffer_type *split_buffer_type(int main_device, const float *tensor_split) {
     (void)main_device, (void)tensor_split;
     return NULL;
 }
 
-static void *get_proc_address(gg_reg *self, const char *name) {
+static void *get_proc_address(ggml_backend_reg *self, const char *name) {
     (void)self;
     if (strcmp(name, "ggml_backend_split_buffer_type") == 0) return (void *)split_buffer_type;
-    if (strcmp(name, GG_GET_EXTRA_BUFTS) == 0) return (void *)get_extra_bufts;
-    return strcmp(name, GG_SET_N_THREADS) == 0 ? (void *)stream_set_threads : NULL;
+    if (strcmp(name, GET_EXTRA_BUFTS) == 0) return (void *)get_extra_bufts;
+    return strcmp(name, SET_N_THREADS) == 0 ? (void *)stream_set_threads : NULL;
 }
 
-static gg_reg registry = {.get_name = get_name,
-                          .get_device_count = get_device_count,
-                          .get_device = get_device,
-                          .get_proc_address = get_proc_address};
+static ggml_backend_reg registry = {.get_name = get_name,
+                                    .get_device_count = get_device_count,
+                                    .get_device = get_device,
+                                    .get_proc_address = get_proc_address};
 
-/* Why the plug-in cannot use a device, or NULL. */
+/* The plug-in's own kernels exist only for Vulkan. Another GPU back end of the library would also
+ * list the same cards a second time. */
+static bool is_candidate(const pm_device_info *info) {
+    return strcmp(info->backend, "vulkan") == 0 || strcmp(info->backend, "cpu") == 0;
+}
+
+/* Why the plug-in cannot use a candidate, or NULL. */
 static const char *problem_of(const pm_device_info *info) {
     if (!info->usable) return info->note;
     if (info->kind == PM_DEVICE_CPU) return NULL;
-    if (strcmp(info->backend, "vulkan") != 0) return "the plug-in runs on Vulkan or on the CPU";
     return strstr(info->features, "subgroup") ? NULL : "the plug-in needs the feature \"subgroup\"";
 }
 
 static void offer(const pm_device_info *info) {
-    if (device_count == MOST_DEVICES) return;
+    if (device_count == MAX_DEVICES) return;
     device *self = &devices[device_count];
 #ifdef PLUGIN_HAS_GPU
     device_describe(self, info->kind == PM_DEVICE_CPU ? &cpu_kind : &gpu_kind, info, &registry);
@@ -82,18 +90,18 @@ static pm_device_info info_at(const pm_device_list *list, size_t index) {
 
 /* Those that the user has left visible, in the user's order. */
 static void offer_all(const pm_device_list *list, pm_device_kind kind) {
-    int positions[MOST_CARDS];
-    size_t count = smaller(pm_device_list_count(list), MOST_CARDS);
+    int positions[MAX_CARDS];
+    size_t count = min_u64(pm_device_list_count(list), MAX_CARDS);
     for (size_t i = 0; i < count; i++) {
         pm_device_info info = info_at(list, i);
-        positions[i] = info.kind == kind ? visible_position(&info) : HIDDEN;
+        positions[i] = info.kind == kind && is_candidate(&info) ? visible_position(&info) : HIDDEN;
     }
-    for (int position = 0; position < MOST_CARDS; position++) {
+    for (int position = 0; position < MAX_CARDS; position++) {
         for (size_t i = 0; i < count; i++) {
             if (positions[i] != position) continue;
             pm_device_info info = info_at(list, i);
             if (problem_of(&info))
-                ggml.log(GG_LOG_WARNING, "packmul: passing over %s: %s\n", info.name,
+                ggml.log(GGML_LOG_LEVEL_WARN, "packmul: passing over %s: %s\n", info.name,
                          problem_of(&info));
             else
                 offer(&info);
@@ -103,9 +111,14 @@ static void offer_all(const pm_device_list *list, pm_device_kind kind) {
 
 static pm_status offer_by_id(const pm_device_list *list, const char *id, int length,
                              pm_error *error) {
+    if (strncmp(id, "cuda", strlen("cuda")) == 0)
+        return FAIL(error, PM_ERROR_UNSUPPORTED,
+                    "PACKMUL_DEVICE names \"%.*s\", but the plug-in has no CUDA kernels, so "
+                    "llama.cpp keeps its own back ends. Unset it to use the card through Vulkan",
+                    length, id);
     for (size_t i = 0; i < pm_device_list_count(list); i++) {
         pm_device_info info = info_at(list, i);
-        if (info.kind == PM_DEVICE_CPU || strncmp(info.id, id, (size_t)length) != 0 ||
+        if (strcmp(info.backend, "vulkan") != 0 || strncmp(info.id, id, (size_t)length) != 0 ||
             info.id[length])
             continue;
         if (problem_of(&info))
@@ -138,7 +151,7 @@ static pm_status choose(const pm_device_list *list, const char *wanted, pm_error
     }
     for (const char *id = wanted; *id; id += *id == ',') {
         size_t length = strcspn(id, ",");
-        TRY(offer_by_id(list, id, (int)smaller(length, 64), error));
+        TRY(offer_by_id(list, id, (int)min_u64(length, 64), error));
         id += length;
     }
     return PM_OK;
@@ -169,13 +182,13 @@ static pm_status start(const void *caller, pm_error *error) {
         offer_for_repacking(devices);
         if (are_named) prefer_to_host_buffers();
     } else {
-        replace_rivals(devices, device_count, are_named);
+        take_over_cards(devices, device_count, are_named);
     }
     return PM_OK;
 }
 
 /* ggml loads its back ends on one thread, and some programs have it do so several times. */
-gg_reg *ggml_backend_init(void) {
+ggml_backend_reg *ggml_backend_init(void) {
     static pm_error reported;
     pm_error error;
     if (start(__builtin_return_address(0), &error) == PM_OK) return &registry;

@@ -48,6 +48,13 @@ def test_the_library_has_no_cycle():
         assert cycle(SOURCE, group) == set()
 
 
+def test_the_plugin_has_no_cycle():
+    plugin = SOURCE.with_name("integrations") / "ggml"
+    assert (Path("gpu/ops.h"), Path("common/product.h")) in includes(plugin)
+    for group in (folder, module):
+        assert cycle(plugin, group) == set()
+
+
 def test_only_a_back_end_includes_its_own_files():
     private = tuple(f"backends/{name}/" for name in ("cpu", "metal", "vulkan"))
     for file, included in includes(SOURCE):

@@ -1,38 +1,40 @@
-/* Packmul0, Packmul1, ...: whole graphs on a Vulkan device. */
+#include "gpu.h"
+
+#include "fusion.h"
 #include "program.h"
+#include "uploads.h"
 
 static pm_status open_gpu(device *own, pm_error *error) {
     own->gpu = calloc(1, sizeof *own->gpu);
     if (!own->gpu) return NO_MEMORY(error, "a device");
-    own->gpu->fuses = !switch_is_on("PACKMUL_NO_FUSION");
-    TRY(vulkan_examine(own, error));
-    TRY(pipelines_open(own->gpu, error));
+    own->gpu->fuses = !env_is_set("PACKMUL_NO_FUSION");
+    TRY(vulkan_open(own, error));
     return uploads_open(own->gpu, error);
 }
 
 static void close_gpu(device *own) {
     if (!own->gpu) return;
-    programs_forget(own);
+    programs_clear(own);
     if (own->gpu->partials) storage_destroy(own->gpu->partials);
     uploads_close(own->gpu);
-    pipelines_close(own->gpu);
+    vulkan_close(own->gpu);
     free(own->gpu);
     own->gpu = NULL;
 }
 
-static pm_status run_nodes(device *own, const gg_graph *graph, int *next, pm_error *error) {
+static pm_status run_nodes(device *own, const ggml_cgraph *graph, int *next, pm_error *error) {
     TRY(device_check(own, error));
-    program *recorded;
+    pm_recording *recorded;
     TRY(programs_find(own, graph, next, &recorded, error));
     if (!recorded) return PM_OK;
     device_note(own, uploads_submit(own->gpu, error), error);
     TRY(device_check(own, error));
-    TRY(pm_recording_submit(recorded->recording, error));
-    return pm_recording_wait(recorded->recording, NULL, error);
+    TRY(pm_recording_submit(recorded, error));
+    return pm_recording_wait(recorded, NULL, error);
 }
 
 /* The lock is held throughout. The device has one queue, so graphs would take turns anyway. */
-static pm_status compute(stream *self, const gg_graph *graph, int *next, pm_error *error) {
+static pm_status compute(stream *self, const ggml_cgraph *graph, int *next, pm_error *error) {
     device *own = self->device;
     if (!device_enter(own)) return FAIL(error, PM_ERROR_NO_DEVICE, "it is not open");
     pm_status status = run_nodes(own, graph, next, error);
@@ -44,10 +46,10 @@ static pm_status compute(stream *self, const gg_graph *graph, int *next, pm_erro
 const device_kind gpu_kind = {.has_kernel = op_has_kernel,
                               .must_accept = op_must_be_accepted,
                               .compute = compute,
-                              .optimize = arrange_graph,
+                              .optimize = graph_optimize,
                               .open = open_gpu,
                               .close = close_gpu,
                               .free_bytes = vulkan_free_bytes,
-                              .forget = programs_forget,
+                              .drop_recordings = programs_clear,
                               .defer_write = uploads_add,
                               .finish_writes = uploads_finish};

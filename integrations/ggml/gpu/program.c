@@ -1,6 +1,27 @@
-/* Records a graph as a row of waves. The steps of a wave run side by side, with no barrier between
- * them: they are all products or all dispatches, and none writes what another uses. */
 #include "program.h"
+
+#include "attention.h"
+#include "common/fallback.h"
+#include "fusion.h"
+
+typedef struct launch launch;
+
+/* All of a graph that its recording depends on. */
+typedef struct cache_key {
+    void *bytes;
+    size_t size;
+} cache_key;
+
+struct program {
+    program *next;
+    uint64_t uid;   /* of the graph that ran it last */
+    int first, end; /* its nodes in that graph */
+    cache_key cache_key;
+    pm_recording *recording;
+    launch *launches;
+    uint64_t scratch_bytes; /* an estimate of what the recording holds on the device */
+    bool is_single_use;
+};
 
 struct launch {
     const gpu *gpu;
@@ -10,10 +31,10 @@ struct launch {
     bool ends_wave;
 };
 
-enum { MOST_RANGES = 64 };
+enum { MAX_RANGES = 64 };
 
 typedef struct footprint {
-    range reads[MOST_RANGES], writes[MOST_RANGES];
+    range reads[MAX_RANGES], writes[MAX_RANGES];
     size_t read_count, write_count;
 } footprint;
 
@@ -24,7 +45,7 @@ typedef struct builder {
 
     /* The open wave. */
     footprint touched;
-    product products[MOST_SIDE_BY_SIDE];
+    product products[MAX_CONCURRENT];
     size_t product_count;
     launch *first_launch;
     char name[48];
@@ -64,8 +85,8 @@ static pm_status close_wave(builder *self, pm_error *error) {
 static void find_footprint(const fusion *fused, footprint *found) {
     found->read_count = found->write_count = 0;
     for (size_t m = 0; m < fused->count; m++) {
-        for (int i = 0; i < FIRST_PIN; i++) {
-            const gg_tensor *source = fused->members[m]->src[i];
+        for (int i = 0; i < MAX_OP_SRC; i++) {
+            const ggml_tensor *source = fused->members[m]->src[i];
             if (source && !is_inside(fused, source))
                 found->reads[found->read_count++] = range_of(source);
         }
@@ -84,8 +105,8 @@ static bool any_overlap(const range *a, size_t a_count, const range *b, size_t b
 }
 
 static bool can_join(const footprint *wave, const footprint *step) {
-    return wave->read_count + step->read_count <= MOST_RANGES &&
-           wave->write_count + step->write_count <= MOST_RANGES &&
+    return wave->read_count + step->read_count <= MAX_RANGES &&
+           wave->write_count + step->write_count <= MAX_RANGES &&
            !any_overlap(wave->writes, wave->write_count, step->reads, step->read_count) &&
            !any_overlap(wave->writes, wave->write_count, step->writes, step->write_count) &&
            !any_overlap(wave->reads, wave->read_count, step->writes, step->write_count);
@@ -95,7 +116,7 @@ static pm_status join_wave(builder *self, const footprint *step, bool is_a_produ
                            pm_error *error) {
     footprint *wave = &self->touched;
     bool fits = is_a_product ? self->next_launch == self->first_launch &&
-                                   self->product_count < MOST_SIDE_BY_SIDE
+                                   self->product_count < MAX_CONCURRENT
                              : self->product_count == 0;
     if (!fits || !can_join(wave, step)) TRY(close_wave(self, error));
     for (size_t i = 0; i < step->read_count; i++) wave->reads[wave->read_count++] = step->reads[i];
@@ -134,15 +155,15 @@ static pm_status add_dispatch(builder *self, const dispatch *step, const footpri
     return PM_OK;
 }
 
-static pm_status add_attention(builder *self, const gg_tensor *node, footprint *touched,
+static pm_status add_attention(builder *self, const ggml_tensor *node, footprint *touched,
                                pm_error *error) {
     device *own = self->recorder.device;
-    const capabilities *can = &own->gpu->can;
-    bool is_split = attention_is_split(can, node);
+    const capabilities *caps = &own->gpu->caps;
+    bool is_split = attention_is_split(caps, node);
     if (is_split && !own->gpu->partials)
         TRY(storage_create(own, PARTIALS_BYTES, &own->gpu->partials, error));
     const char *partials = is_split ? own->gpu->partials->base : NULL;
-    dispatch step = attention_dispatch(can, node, partials);
+    dispatch step = attention_dispatch(caps, node, partials);
     if (!is_split) return add_dispatch(self, &step, touched, error);
 
     touched->writes[0] = (range){partials, partials + PARTIALS_BYTES};
@@ -150,7 +171,7 @@ static pm_status add_attention(builder *self, const gg_tensor *node, footprint *
     touched->reads[0] = touched->writes[0];
     touched->read_count = 1;
     touched->writes[0] = range_of(node);
-    step = attention_join_dispatch(can, node, partials);
+    step = attention_reduce_dispatch(caps, node, partials);
     return add_dispatch(self, &step, touched, error);
 }
 
@@ -159,15 +180,15 @@ static pm_status add_product(builder *self, const product *step, const footprint
     TRY(join_wave(self, touched, true, error));
     self->products[self->product_count++] = *step;
     /* x as f16. Experts have it for each slot, in lists that may be half empty. */
-    const gg_tensor *x = step->node->src[1], *ids = step->node->src[2];
-    uint64_t scratch = ids ? 4 * (uint64_t)(x->ne[0] * element_count(ids)) : ggml.nbytes(x) / 2;
-    self->program->scratch_bytes = larger(self->program->scratch_bytes, scratch);
+    const ggml_tensor *x = step->node->src[1], *ids = step->node->src[2];
+    uint64_t scratch = ids ? 4 * (uint64_t)(x->ne[0] * nelements(ids)) : ggml.nbytes(x) / 2;
+    self->program->scratch_bytes = max_u64(self->program->scratch_bytes, scratch);
     return PM_OK;
 }
 
 static pm_status add_fusion(builder *self, const fusion *fused, pm_error *error) {
     device *own = self->recorder.device;
-    const gg_tensor *node = fused->main;
+    const ggml_tensor *node = fused->main;
     footprint touched;
     find_footprint(fused, &touched);
     if (is_product(node)) return add_product(self, &fused->product, &touched, error);
@@ -176,11 +197,12 @@ static pm_status add_fusion(builder *self, const fusion *fused, pm_error *error)
         TRY(close_wave(self, error));
         return record_gather(&self->recorder, node, error);
     }
-    dispatch step = op_dispatch(&own->gpu->can, fused);
+    dispatch step = op_dispatch(&own->gpu->caps, fused);
     return add_dispatch(self, &step, &touched, error);
 }
 
-pm_status program_record(program *self, device *own, const gg_graph *graph, pm_error *error) {
+static pm_status program_record(program *self, device *own, const ggml_cgraph *graph,
+                                pm_error *error) {
     size_t most_launches = 1;
     for (int i = 0; i < graph->n_nodes; i++) {
         if (!has_work(graph->nodes[i])) continue;
@@ -205,9 +227,139 @@ pm_status program_record(program *self, device *own, const gg_graph *graph, pm_e
     return pm_recording_prepare(self->recording, error);
 }
 
-void program_destroy(program *self) {
+static void program_destroy(program *self) {
     pm_recording_release(self->recording);
     free(self->launches);
-    free(self->signature.bytes);
+    free(self->cache_key.bytes);
     free(self);
+}
+
+/* ---- The cache of programs ---- */
+
+enum {
+    MAX_PROGRAMS = 512, /* a model with ops that we decline comes in a few parts for each layer */
+    MAX_SCRATCH_BYTES = 48 << 20
+};
+
+typedef struct tensor_key {
+    const void *data;
+    int64_t type, ne[GGML_MAX_DIMS];
+    size_t nb[GGML_MAX_DIMS];
+} tensor_key;
+
+/* It has no padding, so that it can be compared as bytes. It is followed by its sources' facts. */
+typedef struct node_key {
+    tensor_key own;
+    int32_t op, flags, uses, sources, op_params[OP_PARAM_COUNT];
+} node_key;
+
+static tensor_key key_of(const ggml_tensor *tensor) {
+    tensor_key key = {.data = tensor->data, .type = tensor->type};
+    memcpy(key.ne, tensor->ne, sizeof key.ne);
+    memcpy(key.nb, tensor->nb, sizeof key.nb);
+    return key;
+}
+
+static char *append_node(char *end, const ggml_cgraph *graph, const ggml_tensor *node) {
+    node_key key = {key_of(node), node->op, node->flags, count_uses(graph, node), 0, {0}};
+    memcpy(key.op_params, node->op_params, sizeof key.op_params);
+    char *next = end + sizeof key;
+    for (int i = 0; i < MAX_OP_SRC && !is_empty_op(node); i++) {
+        if (!node->src[i]) continue;
+        tensor_key source = key_of(node->src[i]);
+        memcpy(next, &source, sizeof source);
+        next += sizeof source;
+        key.sources |= 1 << i;
+    }
+    memcpy(end, &key, sizeof key);
+    return next;
+}
+
+static pm_status make_key(const ggml_cgraph *graph, cache_key *made, pm_error *error) {
+    size_t largest_node = sizeof(node_key) + MAX_OP_SRC * sizeof(tensor_key);
+    char *bytes = malloc((size_t)graph->n_nodes * largest_node + 1), *end = bytes;
+    if (!bytes) return NO_MEMORY(error, "a graph's signature");
+    for (int i = 0; i < graph->n_nodes; i++) end = append_node(end, graph, graph->nodes[i]);
+    *made = (cache_key){bytes, (size_t)(end - bytes)};
+    return PM_OK;
+}
+
+/* Takes a program out of the list. With no signature, it goes by the uid and first node. */
+static program *take(gpu *self, uint64_t uid, int first, const cache_key *wanted) {
+    for (program **link = &self->programs; *link; link = &(*link)->next) {
+        program *entry = *link;
+        bool is_same = wanted ? entry->cache_key.size == wanted->size &&
+                                    memcmp(entry->cache_key.bytes, wanted->bytes, wanted->size) == 0
+                              : uid != 0 && entry->uid == uid && entry->first == first;
+        if (!is_same || entry->is_single_use) continue;
+        *link = entry->next;
+        return entry;
+    }
+    return NULL;
+}
+
+/* Keeps the last used, as far as they fit. */
+static void evict(gpu *self, size_t most) {
+    uint64_t kept = 0, scratch = 0;
+    for (program **link = &self->programs; *link;) {
+        program *entry = *link;
+        if (kept < most && scratch + entry->scratch_bytes <= MAX_SCRATCH_BYTES &&
+            !entry->is_single_use) {
+            kept++;
+            scratch += entry->scratch_bytes;
+            link = &entry->next;
+        } else {
+            *link = entry->next;
+            program_destroy(entry);
+        }
+    }
+}
+
+void programs_clear(device *own) { evict(own->gpu, 0); }
+
+static pm_status find_by_key(device *own, const ggml_cgraph *graph, program **found,
+                             pm_error *error) {
+    cache_key wanted;
+    TRY(make_key(graph, &wanted, error));
+    *found = take(own->gpu, 0, 0, &wanted);
+    program *made = *found ? NULL : calloc(1, sizeof *made);
+    if (!made) {
+        free(wanted.bytes);
+        return *found ? PM_OK : NO_MEMORY(error, "a recorded graph");
+    }
+    made->cache_key = wanted;
+    evict(own->gpu, MAX_PROGRAMS);
+    pm_status status = program_record(made, own, graph, error);
+    if (status == PM_OK) *found = made;
+    if (status != PM_OK) program_destroy(made);
+    return status;
+}
+
+static bool any_has_work(const ggml_cgraph *graph) {
+    for (int i = 0; i < graph->n_nodes; i++) {
+        if (has_work(graph->nodes[i])) return true;
+    }
+    return false;
+}
+
+pm_status programs_find(device *own, const ggml_cgraph *graph, int *next, pm_recording **found,
+                        pm_error *error) {
+    int first = *next;
+    program *entry = take(own->gpu, graph->uid, first, NULL);
+    *found = NULL;
+    if (entry) {
+        *next = entry->end;
+    } else {
+        ggml_cgraph part = nodes_with_kernels(own, op_has_kernel, graph, first);
+        *next += part.n_nodes;
+        if (!any_has_work(&part)) return PM_OK;
+        TRY(find_by_key(own, &part, &entry, error));
+    }
+    entry->uid = graph->uid;
+    entry->first = first;
+    entry->end = *next;
+    entry->next = own->gpu->programs;
+    own->gpu->programs = entry;
+    *found = entry->recording;
+    return PM_OK;
 }

@@ -1,12 +1,9 @@
-/* llama.cpp writes half a dozen small inputs for each token. A transfer of their own would cost
- * each a submission and a wait, so they travel inside one command buffer, just ahead of the graph.
- */
-#include "gpu.h"
+#include "uploads.h"
 
 enum {
-    LARGEST_UPDATE = 65536, /* Vulkan's limit for one command */
-    LARGEST_WRITE = 4 * LARGEST_UPDATE,
-    MOST_BYTES = 16 * LARGEST_UPDATE,
+    MAX_UPDATE = 65536, /* Vulkan's limit for one command */
+    MAX_WRITE = 4 * MAX_UPDATE,
+    MAX_BYTES = 16 * MAX_UPDATE,
     COMMAND_BYTES = 256 /* counted for each, so that many tiny writes fill the buffer too */
 };
 
@@ -74,20 +71,20 @@ static pm_status add(storage *target, uint64_t offset, const char *data, uint8_t
     TRY(pm_vulkan_get_buffer(target->buffer, &number, &start, NULL, error));
     VkBuffer buffer;
     memcpy((void *)&buffer, &number, sizeof number);
-    if (self->uploads.bytes > MOST_BYTES) TRY(uploads_submit(self, error));
+    if (self->uploads.bytes > MAX_BYTES) TRY(uploads_submit(self, error));
     TRY(open_commands(self, error));
     order_after_earlier_writes(self);
     VkCommandBuffer commands = self->uploads.commands;
     if (!data) self->vk.CmdFillBuffer(commands, buffer, start + offset, size, value * 0x01010101U);
-    for (uint64_t at = 0; data && at < size; at += LARGEST_UPDATE)
+    for (uint64_t at = 0; data && at < size; at += MAX_UPDATE)
         self->vk.CmdUpdateBuffer(commands, buffer, start + offset + at,
-                                 smaller(size - at, LARGEST_UPDATE), data + at);
+                                 min_u64(size - at, MAX_UPDATE), data + at);
     self->uploads.bytes += COMMAND_BYTES + (data ? size : 0);
     return PM_OK;
 }
 
 bool uploads_add(storage *target, uint64_t offset, const void *data, uint8_t value, uint64_t size) {
-    if (offset % 4 != 0 || size % 4 != 0 || (data && size > LARGEST_WRITE)) return false;
+    if (offset % 4 != 0 || size % 4 != 0 || (data && size > MAX_WRITE)) return false;
     pm_error error;
     device_note(target->device, add(target, offset, data, value, size, &error), &error);
     return true;

@@ -1,5 +1,4 @@
-/* What the plug-in has to know of the library's Vulkan device. */
-#include "gpu.h"
+#include "vulkan.h"
 
 pm_status vulkan_status(VkResult result, const char *action, pm_error *error) {
     if (result >= VK_SUCCESS) return PM_OK;
@@ -10,6 +9,122 @@ pm_status vulkan_status(VkResult result, const char *action, pm_error *error) {
     return FAIL(error, status, "cannot %s: %s (VkResult %d)", action, pm_status_name(status),
                 result);
 }
+
+/* ---- Pipelines ---- */
+
+/* clang-format off */
+static const uint32_t elementwise[] =
+#include "plugin_elementwise.spv.inc"
+, copy[] =
+#include "plugin_copy.spv.inc"
+, norm[] =
+#include "plugin_norm.spv.inc"
+, softmax[] =
+#include "plugin_softmax.spv.inc"
+, rope[] =
+#include "plugin_rope.spv.inc"
+, argsort[] =
+#include "plugin_argsort.spv.inc"
+, expert_sum[] =
+#include "plugin_expert_sum.spv.inc"
+, attention_scalar[] =
+#include "plugin_attention_scalar.spv.inc"
+, attention_coopmat[] =
+#include "plugin_attention_coopmat.spv.inc"
+, attention_reduce[] =
+#include "plugin_attention_reduce.spv.inc"
+;
+
+#define MODULE(code) {VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, NULL, 0, sizeof(code), code}
+/* clang-format on */
+
+static const VkShaderModuleCreateInfo modules[SHADER_COUNT] = {
+    [SHADER_ELEMENTWISE] = MODULE(elementwise),
+    [SHADER_COPY] = MODULE(copy),
+    [SHADER_NORM] = MODULE(norm),
+    [SHADER_SOFTMAX] = MODULE(softmax),
+    [SHADER_ROPE] = MODULE(rope),
+    [SHADER_ARGSORT] = MODULE(argsort),
+    [SHADER_EXPERT_SUM] = MODULE(expert_sum),
+    [SHADER_ATTENTION_SCALAR] = MODULE(attention_scalar),
+    [SHADER_ATTENTION_COOPMAT] = MODULE(attention_coopmat),
+    [SHADER_ATTENTION_REDUCE] = MODULE(attention_reduce)};
+
+/* A model needs a few dozen, so a list will do. */
+struct pipeline {
+    pipeline *next;
+    kernel kernel;
+    VkPipeline handle;
+};
+
+static pm_status create_layout(gpu *self, pm_error *error) {
+    VkPushConstantRange constants = {VK_SHADER_STAGE_COMPUTE_BIT, 0, sizeof(any_arguments)};
+    VkPipelineLayoutCreateInfo info = {.sType = VK_STRUCTURE_TYPE_PIPELINE_LAYOUT_CREATE_INFO,
+                                       .pushConstantRangeCount = 1,
+                                       .pPushConstantRanges = &constants};
+    VkPipelineLayout layout;
+    VULKAN_TRY(self->vk.CreatePipelineLayout(self->handles.device, &info, NULL, &layout),
+               "create a pipeline layout");
+    self->layout = layout;
+    return PM_OK;
+}
+
+void vulkan_close(gpu *self) {
+    for (pipeline *entry = self->pipelines, *next; entry; entry = next) {
+        next = entry->next;
+        self->vk.DestroyPipeline(self->handles.device, entry->handle, NULL);
+        free(entry);
+    }
+    if (self->layout) self->vk.DestroyPipelineLayout(self->handles.device, self->layout, NULL);
+}
+
+static VkResult compile(const gpu *self, pipeline *entry) {
+    VkDevice handle = self->handles.device;
+    VkShaderModule module;
+    VkResult result =
+        self->vk.CreateShaderModule(handle, &modules[entry->kernel.shader], NULL, &module);
+    if (result != VK_SUCCESS) return result;
+    VkSpecializationMapEntry places[CONSTANT_COUNT];
+    for (uint32_t id = 0; id < CONSTANT_COUNT; id++)
+        places[id] = (VkSpecializationMapEntry){id, id * sizeof(uint32_t), sizeof(uint32_t)};
+    VkSpecializationInfo constants = {CONSTANT_COUNT, places, sizeof entry->kernel.constants,
+                                      entry->kernel.constants};
+    /* With this flag, subgroups are whole and of the size that the device reports. */
+    VkPipelineShaderStageCreateInfo stage = {
+        .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
+        .flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT,
+        .stage = VK_SHADER_STAGE_COMPUTE_BIT,
+        .module = module,
+        .pName = "main",
+        .pSpecializationInfo = &constants};
+    VkComputePipelineCreateInfo info = {.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
+                                        .stage = stage,
+                                        .layout = self->layout};
+    result =
+        self->vk.CreateComputePipelines(handle, VK_NULL_HANDLE, 1, &info, NULL, &entry->handle);
+    self->vk.DestroyShaderModule(handle, module, NULL);
+    return result;
+}
+
+pm_status pipeline_for(gpu *self, const kernel *wanted, VkPipeline *found, pm_error *error) {
+    pipeline *entry = self->pipelines;
+    while (entry && memcmp(&entry->kernel, wanted, sizeof *wanted) != 0) entry = entry->next;
+    if (!entry) {
+        entry = malloc(sizeof *entry);
+        if (!entry) return NO_MEMORY(error, "a pipeline");
+        *entry = (pipeline){.next = self->pipelines, .kernel = *wanted};
+        VkResult result = compile(self, entry);
+        if (result < VK_SUCCESS) {
+            free(entry);
+            return vulkan_status(result, "compile a kernel", error);
+        }
+        self->pipelines = entry;
+    }
+    *found = entry->handle;
+    return PM_OK;
+}
+
+/* ---- The device ---- */
 
 static PFN_vkVoidFunction look_up(const gpu *self, const char *name) {
     return ((PFN_vkGetInstanceProcAddr)self->handles.get_instance_proc_addr)(self->handles.instance,
@@ -41,8 +156,8 @@ static bool has_extension(const gpu *self, const char *name) {
 
 static bool is_8_or_16(uint32_t side) { return side == 8 || side == 16; }
 
-/* The largest that attention_matrix.comp can use, whose lanes take at least 8 scores each. */
-static void find_fragment_shape(gpu *self) {
+/* The largest that attention_coopmat.comp can use, whose lanes take at least 8 scores each. */
+static void find_mma_shape(gpu *self) {
     PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR list_shapes =
         (PFN_vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR)look_up(
             self, "vkGetPhysicalDeviceCooperativeMatrixPropertiesKHR");
@@ -52,41 +167,41 @@ static void find_fragment_shape(gpu *self) {
         shapes[i] = (VkCooperativeMatrixPropertiesKHR){
             .sType = VK_STRUCTURE_TYPE_COOPERATIVE_MATRIX_PROPERTIES_KHR};
     if (!list_shapes || list_shapes(self->handles.physical_device, &count, shapes) < 0) return;
-    capabilities *can = &self->can;
+    capabilities *caps = &self->caps;
     for (const VkCooperativeMatrixPropertiesKHR *s = shapes; s < shapes + count; s++) {
         bool usable = s->scope == VK_SCOPE_SUBGROUP_KHR && !s->saturatingAccumulation &&
                       s->AType == VK_COMPONENT_TYPE_FLOAT16_KHR && s->BType == s->AType &&
                       s->CType == VK_COMPONENT_TYPE_FLOAT32_KHR && s->ResultType == s->CType &&
                       is_8_or_16(s->MSize) && is_8_or_16(s->NSize) && is_8_or_16(s->KSize) &&
-                      can->lanes >= s->MSize && can->lanes / s->MSize <= TILE / 8;
-        if (!usable || s->MSize * s->NSize * s->KSize <=
-                           can->fragment_rows * can->fragment_columns * can->fragment_depth)
+                      caps->subgroup_size >= s->MSize &&
+                      caps->subgroup_size / s->MSize <= KV_TILE / 8;
+        if (!usable || s->MSize * s->NSize * s->KSize <= caps->mma_m * caps->mma_n * caps->mma_k)
             continue;
-        can->fragment_rows = s->MSize;
-        can->fragment_columns = s->NSize;
-        can->fragment_depth = s->KSize;
+        caps->mma_m = s->MSize;
+        caps->mma_n = s->NSize;
+        caps->mma_k = s->KSize;
     }
 }
 
-pm_status vulkan_examine(device *own, pm_error *error) {
+pm_status vulkan_open(device *own, pm_error *error) {
     gpu *self = own->gpu;
     pm_device_info info = PM_INIT(pm_device_info);
     self->handles = (pm_vulkan_device)PM_INIT(pm_vulkan_device);
     TRY(pm_context_device(own->context, &info, error));
     TRY(pm_vulkan_get_device(own->context, &self->handles, error));
     TRY(load_functions(self, error));
-    self->can = (capabilities){.lanes = info.subgroup_size,
-                               .most_threads = (uint32_t)own->limits.threads,
-                               .shared_bytes = (uint32_t)own->limits.shared};
-    if (strstr(info.features, "matrix")) find_fragment_shape(self);
+    self->caps = (capabilities){.subgroup_size = info.subgroup_size,
+                                .max_threads = (uint32_t)own->limits.threads,
+                                .shared_bytes = (uint32_t)own->limits.shared};
+    if (strstr(info.features, "matrix")) find_mma_shape(self);
     self->reports_budget = has_extension(self, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
-    return PM_OK;
+    return create_layout(self, error);
 }
 
 uint64_t vulkan_free_bytes(device *own) {
     const gpu *self = own->gpu;
     if (!self->reports_budget)
-        return own->total_bytes - smaller(own->total_bytes, own->allocated_bytes);
+        return own->total_bytes - min_u64(own->total_bytes, own->allocated_bytes);
     VkPhysicalDeviceMemoryBudgetPropertiesEXT budget = {
         .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_BUDGET_PROPERTIES_EXT};
     VkPhysicalDeviceMemoryProperties2 memory = {
@@ -94,9 +209,9 @@ uint64_t vulkan_free_bytes(device *own) {
     self->vk.GetPhysicalDeviceMemoryProperties2(self->handles.physical_device, &memory);
     uint64_t most = 0;
     for (uint32_t i = 0; i < memory.memoryProperties.memoryHeapCount; i++) {
-        uint64_t left = budget.heapBudget[i] - smaller(budget.heapBudget[i], budget.heapUsage[i]);
+        uint64_t left = budget.heapBudget[i] - min_u64(budget.heapBudget[i], budget.heapUsage[i]);
         if (memory.memoryProperties.memoryHeaps[i].flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
-            most = larger(most, left);
+            most = max_u64(most, left);
     }
-    return smaller(most, own->total_bytes);
+    return min_u64(most, own->total_bytes);
 }

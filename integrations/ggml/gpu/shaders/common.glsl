@@ -1,4 +1,4 @@
-// The constants of every kernel, and floats in memory.
+// What every kernel includes first: its constants, and the loads and stores of float tensors.
 #extension GL_EXT_buffer_reference : require
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_16bit_storage : require
@@ -24,13 +24,14 @@ layout(buffer_reference, buffer_reference_align = 4) buffer Words { uint at[]; }
 layout(buffer_reference, buffer_reference_align = 2) buffer Shorts { uint16_t at[]; };
 
 const float LOG2_E = 1.44269504;
-// Attention's finite stand-ins for minus infinity, so far apart that a masked score has no weight.
-const float NO_PEAK = -1e20, MASKED = -1e30;
+// Attention uses these in place of minus infinity. They are so far apart that a masked score has no
+// weight.
+const float EMPTY_MAX = -1e20, MASKED = -1e30;
 
 #define VECTOR_OF(array) uvec4(array[0], array[1], array[2], array[3])
 
 // A grid is folded into two axes, since one may be as short as 65535.
-uint workgroup_number() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
+uint workgroup_index() { return gl_WorkGroupID.y * gl_NumWorkGroups.x + gl_WorkGroupID.x; }
 
 uvec3 row_coordinates(uint row, uvec4 shape) {
     return uvec3(row % shape.y, row / shape.y % shape.z, row / shape.y / shape.z);
@@ -40,24 +41,24 @@ uvec4 coordinates(uint element, uvec4 shape) {
     return uvec4(element % shape.x, row_coordinates(element / shape.x, shape));
 }
 
-Address find_row(Operand operand, uvec3 at) {
+Address row_address(Operand operand, uvec3 at) {
     return operand.address + uint64_t(at.x) * operand.stride[1] +
            uint64_t(at.y) * operand.stride[2] + uint64_t(at.z) * operand.stride[3];
 }
 
-// The largest number for an id that fits no uint, such as a negative one.
+// An id that fits no uint, such as a negative one, gives the largest uint.
 uint load_id(Address place) {
     uint low = Words(place).at[0], high = IDS_TYPE == I64 ? Words(place).at[1] : 0;
     return high != 0 ? ~0u : low;
 }
 
-float load_one(uint type, Address row, uint column) {
+float load_scalar(uint type, Address row, uint column) {
     if (type == F32) return Floats(row).at[column];
     if (type == F16) return float(Halves(row).at[column]);
     return uintBitsToFloat(uint(Shorts(row).at[column]) << 16);
 }
 
-void store_one(uint type, Address row, uint column, float value) {
+void store_scalar(uint type, Address row, uint column, float value) {
     uint bits = floatBitsToUint(value);
     if (type == F32)
         Floats(row).at[column] = value;
@@ -69,41 +70,41 @@ void store_one(uint type, Address row, uint column, float value) {
 }
 
 // The row is aligned to four elements, and so is the column.
-vec4 load_four(uint type, Address row, uint column) {
+vec4 load_vec4(uint type, Address row, uint column) {
     if (type == F32) return Floats4(row).at[column / 4];
     if (type == F16) return vec4(Halves4(row).at[column / 4]);
     vec4 values;
-    UNROLL for (uint i = 0; i < 4; i++) values[i] = load_one(type, row, column + i);
+    UNROLL for (uint i = 0; i < 4; i++) values[i] = load_scalar(type, row, column + i);
     return values;
 }
 
-void store_four(uint type, Address row, uint column, vec4 values) {
+void store_vec4(uint type, Address row, uint column, vec4 values) {
     if (type == F32)
         Floats4(row).at[column / 4] = values;
     else if (type == F16)
         Halves4(row).at[column / 4] = f16vec4(values);
     else
-        UNROLL for (uint i = 0; i < 4; i++) store_one(type, row, column + i, values[i]);
+        UNROLL for (uint i = 0; i < 4; i++) store_scalar(type, row, column + i, values[i]);
 }
 
-// WIDTH elements of a row: four, or else one in all components, which may be strided.
+// This loads four elements of a row. If VEC_SIZE is 1, it repeats one, and the row may be strided.
 vec4 load(uint type, Operand operand, Address row, uint column) {
-    if (WIDTH >= 4) return load_four(type, row, column);
-    return vec4(load_one(type, row + uint64_t(column) * operand.stride[0], 0));
+    if (VEC_SIZE >= 4) return load_vec4(type, row, column);
+    return vec4(load_scalar(type, row + uint64_t(column) * operand.stride[0], 0));
 }
 
 void store(uint type, Operand operand, Address row, uint column, vec4 values) {
-    if (WIDTH >= 4)
-        store_four(type, row, column, values);
+    if (VEC_SIZE >= 4)
+        store_vec4(type, row, column, values);
     else
-        store_one(type, row + uint64_t(column) * operand.stride[0], 0, values.x);
+        store_scalar(type, row + uint64_t(column) * operand.stride[0], 0, values.x);
 }
 
 float sum_of(vec4 values) {
-    return WIDTH == 1 ? values.x : values.x + values.y + values.z + values.w;
+    return VEC_SIZE == 1 ? values.x : values.x + values.y + values.z + values.w;
 }
 
-float largest_of(vec4 values) { return max(max(values.x, values.y), max(values.z, values.w)); }
+float max_of(vec4 values) { return max(max(values.x, values.y), max(values.z, values.w)); }
 
 // Some drivers' own tanh overflows into NaN for large values.
 vec4 safe_tanh(vec4 x) { return tanh(clamp(x, -15, 15)); }

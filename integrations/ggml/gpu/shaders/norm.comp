@@ -1,9 +1,16 @@
-// The sum of each row of a, or the row normalized and, where there is a b, multiplied by it.
+// RMS_NORM and NORM, each with the MUL that follows it, and SUM_ROWS.
+//
+// Grid:   THREADS_PER_ROW threads take each of `count` rows.
+// Reads:  a is f32. The scale b is broadcast from b_shape, unless B_TYPE is ABSENT. param0 is
+//         epsilon.
+// Writes: y as f32, which may be a itself. SUM_ROWS writes one element of each row.
+// Needs:  Rows are not empty. If VEC_SIZE is 4, they are contiguous, aligned to 4 elements and a
+//         multiple of 4 long.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 
 #include "common.glsl"
-#include "team.glsl"
+#include "row_reduce.glsl"
 
 layout(push_constant) uniform Push { Arguments arguments; };
 
@@ -16,36 +23,38 @@ vec4 scale_at(uint column) {
 }
 
 void main() {
-    if (team_number() >= arguments.count) return;
-    uvec3 at = row_coordinates(team_number(), VECTOR_OF(arguments.shape));
-    a_row = find_row(arguments.a, at);
-    b_row = find_row(arguments.b, at % VECTOR_OF(arguments.other_shape).yzw);
-    Address y_row = find_row(arguments.y, at);
-    uint length = arguments.shape[0], first = team_member() * WIDTH, step = TEAM * WIDTH;
+    if (row_index() >= arguments.count) return;
+    uvec3 at = row_coordinates(row_index(), VECTOR_OF(arguments.shape));
+    a_row = row_address(arguments.a, at);
+    b_row = row_address(arguments.b, at % VECTOR_OF(arguments.b_shape).yzw);
+    Address y_row = row_address(arguments.y, at);
+    uint length = arguments.shape[0], first = thread_in_row() * VEC_SIZE,
+         stride = THREADS_PER_ROW * VEC_SIZE;
     // For one token these are all of a thread's loads, and both wait for memory together.
-    uint inside = min(first, length - WIDTH);
-    vec4 own = value_at(inside), own_scale = scale_at(inside);
+    uint column0 = min(first, length - VEC_SIZE);
+    vec4 value0 = value_at(column0), scale0 = scale_at(column0);
 
     float mean = 0;
-    if (VARIANT != ROOT_MEAN_SQUARE) {
-        float sum = first < length ? sum_of(own) : 0;
-        for (uint column = first + step; column < length; column += step)
+    if (VARIANT != RMS_NORM) {
+        float sum = first < length ? sum_of(value0) : 0;
+        for (uint column = first + stride; column < length; column += stride)
             sum += sum_of(value_at(column));
-        sum = team_sum(sum);
-        if (VARIANT == SUM) {
+        sum = row_sum(sum);
+        if (VARIANT == SUM_ROWS) {
             if (first == 0) Floats(y_row).at[0] = sum;
             return;
         }
         mean = sum / length;
     }
-    own -= mean;
-    float squares = first < length ? sum_of(own * own) : 0;
-    for (uint column = first + step; column < length; column += step) {
+    value0 -= mean;
+    float squares = first < length ? sum_of(value0 * value0) : 0;
+    for (uint column = first + stride; column < length; column += stride) {
         vec4 value = value_at(column) - mean;
         squares += sum_of(value * value);
     }
-    float gain = inversesqrt(team_sum(squares) / length + arguments.first);
-    if (first < length) store(F32, arguments.y, y_row, first, own * gain * own_scale);
-    for (uint column = first + step; column < length; column += step)
-        store(F32, arguments.y, y_row, column, (value_at(column) - mean) * gain * scale_at(column));
+    float inverse_norm = inversesqrt(row_sum(squares) / length + arguments.param0);
+    if (first < length) store(F32, arguments.y, y_row, first, value0 * inverse_norm * scale0);
+    for (uint column = first + stride; column < length; column += stride)
+        store(F32, arguments.y, y_row, column,
+              (value_at(column) - mean) * inverse_norm * scale_at(column));
 }

@@ -1,9 +1,14 @@
-// The softmax of each row of a, scaled, plus the mask in b.
+// SOFT_MAX: y = softmax(a * param0 + b) along each row, with a running maximum.
+//
+// Grid:   THREADS_PER_ROW threads take each of `count` rows.
+// Reads:  a is f32. The mask b is broadcast from b_shape, unless B_TYPE is ABSENT.
+// Writes: y as f32, which may be a itself.
+// Needs:  If VEC_SIZE is 4, rows are contiguous, aligned to 4 elements and a multiple of 4 long.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 
 #include "common.glsl"
-#include "team.glsl"
+#include "row_reduce.glsl"
 
 layout(push_constant) uniform Push { Arguments arguments; };
 
@@ -13,26 +18,28 @@ const float LOWEST = -3e38;
 Address a_row, mask_row;
 
 vec4 score_at(uint column) {
-    vec4 score = load(F32, arguments.a, a_row, column) * arguments.first;
+    vec4 score = load(F32, arguments.a, a_row, column) * arguments.param0;
     return B_TYPE == ABSENT ? score : score + load(B_TYPE, arguments.b, mask_row, column);
 }
 
 void main() {
-    if (team_number() >= arguments.count) return;
-    uvec3 at = row_coordinates(team_number(), VECTOR_OF(arguments.shape));
-    a_row = find_row(arguments.a, at);
-    mask_row = find_row(arguments.b, at % VECTOR_OF(arguments.other_shape).yzw);
-    uint length = arguments.shape[0], first = team_member() * WIDTH, step = TEAM * WIDTH;
+    if (row_index() >= arguments.count) return;
+    uvec3 at = row_coordinates(row_index(), VECTOR_OF(arguments.shape));
+    a_row = row_address(arguments.a, at);
+    mask_row = row_address(arguments.b, at % VECTOR_OF(arguments.b_shape).yzw);
+    uint length = arguments.shape[0], first = thread_in_row() * VEC_SIZE,
+         stride = THREADS_PER_ROW * VEC_SIZE;
 
-    float peak = LOWEST, total = 0;
-    for (uint column = first; column < length; column += step) {
+    float thread_max = LOWEST, thread_sum = 0;
+    for (uint column = first; column < length; column += stride) {
         vec4 score = score_at(column);
-        float raised = max(peak, largest_of(score));
-        total = total * exp(peak - raised) + sum_of(exp(score - raised));
-        peak = raised;
+        float new_max = max(thread_max, max_of(score));
+        thread_sum = thread_sum * exp(thread_max - new_max) + sum_of(exp(score - new_max));
+        thread_max = new_max;
     }
-    float row_peak = team_max(peak), gain = 1 / team_sum(total * exp(peak - row_peak));
-    Address y_row = find_row(arguments.y, at);
-    for (uint column = first; column < length; column += step)
-        store(F32, arguments.y, y_row, column, exp(score_at(column) - row_peak) * gain);
+    float max_score = row_max(thread_max),
+          inverse_sum = 1 / row_sum(thread_sum * exp(thread_max - max_score));
+    Address y_row = row_address(arguments.y, at);
+    for (uint column = first; column < length; column += stride)
+        store(F32, arguments.y, y_row, column, exp(score_at(column) - max_score) * inverse_sum);
 }

@@ -1,14 +1,14 @@
 #include "storage.h"
 
 struct packed_tensor {
-    range room; /* which the plain bytes start at, too */
+    range allocation; /* which the plain bytes start at, too */
     size_t row_bytes;
     int type;
     pm_weight_desc desc;
     packed_parts packed;
 };
 
-storage *storage_of(device *own, const gg_tensor *tensor) {
+storage *storage_of(device *own, const ggml_tensor *tensor) {
     return is_on(own, tensor) ? fields_of(owner_of(tensor)->buffer)->context : NULL;
 }
 
@@ -25,8 +25,8 @@ static pm_status finish_writes(const storage *self, pm_error *error) {
     return kind->finish_writes ? kind->finish_writes(self->device, error) : PM_OK;
 }
 
-static void forget_work(const storage *self) {
-    if (self->device->kind->forget) self->device->kind->forget(self->device);
+static void drop_recordings(const storage *self) {
+    if (self->device->kind->drop_recordings) self->device->kind->drop_recordings(self->device);
 }
 
 pm_status storage_create(device *own, uint64_t size, storage **created, pm_error *error) {
@@ -48,7 +48,7 @@ static void release_parts(const packed_parts *packed) {
 void storage_destroy(storage *self) {
     pm_error error;
     device_note(self->device, finish_writes(self, &error), &error);
-    forget_work(self);
+    drop_recordings(self);
     for (size_t i = 0; i < self->packed_count; i++) release_parts(&self->packed[i].packed);
     self->device->packed_count -= self->packed_count;
     self->device->allocated_bytes -= pm_buffer_size(self->buffer);
@@ -59,7 +59,7 @@ void storage_destroy(storage *self) {
 
 /* ---- Sizes ---- */
 
-static pm_weight_desc describe(const gg_tensor *tensor) {
+static pm_weight_desc describe(const ggml_tensor *tensor) {
     return (pm_weight_desc){.struct_size = sizeof(pm_weight_desc),
                             .format = ggml.formats[tensor->type],
                             .k = (uint64_t)tensor->ne[0],
@@ -67,15 +67,15 @@ static pm_weight_desc describe(const gg_tensor *tensor) {
                             .count = (uint64_t)(tensor->ne[2] * tensor->ne[3])};
 }
 
-bool is_whole_weight(const gg_tensor *tensor) {
-    const gg_tensor *owner = owner_of(tensor);
-    return tensor->type < MOST_GGML_TYPES && ggml.formats[tensor->type] &&
-           op_of(owner) == OP_NONE && is_passive(tensor) && element_count(tensor) > 0 &&
-           have_same_shape(tensor, owner) && is_contiguous(tensor) && is_contiguous(owner);
+bool is_whole_weight(const ggml_tensor *tensor) {
+    const ggml_tensor *owner = owner_of(tensor);
+    return tensor->type < MAX_GGML_TYPES && ggml.formats[tensor->type] && op_of(owner) == OP_NONE &&
+           is_empty_op(tensor) && nelements(tensor) > 0 && same_shape(tensor, owner) &&
+           is_contiguous(tensor) && is_contiguous(owner);
 }
 
 /* 0 for a shape that the library refuses. */
-static uint64_t packed_bytes(const device *own, const gg_tensor *tensor, int64_t rows) {
+static uint64_t packed_bytes(const device *own, const ggml_tensor *tensor, int64_t rows) {
     pm_weight_desc desc = describe(tensor);
     desc.m = (uint64_t)rows;
     uint64_t bytes;
@@ -83,31 +83,32 @@ static uint64_t packed_bytes(const device *own, const gg_tensor *tensor, int64_t
 }
 
 /* Matrix units take f32 and bf16 only once they are packed. But most float tensors are no weights,
- * so they get only a little extra room, and none where they have few or short rows. */
-bool can_pack_in_place(device *own, const gg_tensor *tensor) {
+ * so they get only a few extra bytes, and none where they have few or short rows. */
+bool can_pack_in_place(device *own, const ggml_tensor *tensor) {
     uint64_t bytes = packed_bytes(own, tensor, tensor->ne[1]), plain = ggml.nbytes(tensor);
     return bytes > 0 && (is_quantized(tensor) || bytes <= plain + plain / 64);
 }
 
-uint64_t storage_alloc_size(device *own, const gg_tensor *tensor) {
+uint64_t storage_alloc_size(device *own, const ggml_tensor *tensor) {
     bool may_grow = is_whole_weight(tensor) && can_pack_in_place(own, tensor);
-    return larger(ggml.nbytes(tensor), may_grow ? packed_bytes(own, tensor, tensor->ne[1]) : 0);
+    return max_u64(ggml.nbytes(tensor), may_grow ? packed_bytes(own, tensor, tensor->ne[1]) : 0);
 }
 
 /* Whoever marks a buffer as one of weights has laid it out by our sizes. In any other, the next
  * tensor may follow the plain bytes at once: the client of ggml-rpc-server asks for few sizes, and
  * the server marks no buffer. */
-static uint64_t room_of(device *own, const gg_tensor *tensor) {
-    bool was_asked = fields_of(owner_of(tensor)->buffer)->usage == GG_USAGE_WEIGHTS;
+static uint64_t allocation_size(device *own, const ggml_tensor *tensor) {
+    bool was_asked =
+        fields_of(owner_of(tensor)->buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
     return was_asked ? storage_alloc_size(own, tensor) : ggml.nbytes(tensor);
 }
 
 /* How many rows of each matrix fit there once packed. Unless all do, it is a round number, so that
  * the results of the others stay aligned. */
-static uint64_t rows_that_fit(const device *own, const gg_tensor *tensor, uint64_t room) {
+static uint64_t rows_that_fit(const device *own, const ggml_tensor *tensor, uint64_t allocation) {
     enum { ROUND_ROWS = 64 };
     int64_t rows = tensor->ne[1];
-    while (rows > 0 && packed_bytes(own, tensor, rows) > room)
+    while (rows > 0 && packed_bytes(own, tensor, rows) > allocation)
         rows = (rows - 1) / ROUND_ROWS * ROUND_ROWS;
     return (uint64_t)rows;
 }
@@ -121,7 +122,7 @@ static uint64_t offset_of(const storage *self, const char *address) {
 static size_t length_of(range place) { return (size_t)(place.end - place.first); }
 
 static range plain_range(const packed_tensor *entry) {
-    const char *first = entry->room.first;
+    const char *first = entry->allocation.first;
     return (range){first, first + entry->desc.count * entry->desc.m * entry->row_bytes};
 }
 
@@ -130,7 +131,7 @@ static size_t search(const storage *self, const char *address) {
     size_t low = 0, high = self->packed_count;
     while (low < high) {
         size_t middle = (low + high) / 2;
-        if (self->packed[middle].room.end > address)
+        if (self->packed[middle].allocation.end > address)
             high = middle;
         else
             low = middle + 1;
@@ -140,21 +141,23 @@ static size_t search(const storage *self, const char *address) {
 
 static packed_tensor *first_overlapping(const storage *self, range place) {
     size_t index = search(self, place.first);
-    bool found = index < self->packed_count && ranges_overlap(self->packed[index].room, place);
+    bool found =
+        index < self->packed_count && ranges_overlap(self->packed[index].allocation, place);
     return found ? &self->packed[index] : NULL;
 }
 
 static void drop(storage *self, packed_tensor *entry) {
-    forget_work(self);
+    drop_recordings(self);
     release_parts(&entry->packed);
     self->device->packed_count--;
     memmove(entry, entry + 1,
             (size_t)(self->packed + --self->packed_count - entry) * sizeof *entry);
 }
 
-const packed_parts *storage_find(const storage *self, const gg_tensor *tensor) {
+const packed_parts *storage_find(const storage *self, const ggml_tensor *tensor) {
     const packed_tensor *entry = first_overlapping(self, range_of(tensor));
-    if (!entry || entry->room.first != tensor->data || entry->type != tensor->type) return NULL;
+    if (!entry || entry->allocation.first != tensor->data || entry->type != tensor->type)
+        return NULL;
     pm_weight_desc desc = describe(tensor);
     bool same =
         desc.m == entry->desc.m && desc.k == entry->desc.k && desc.count == entry->desc.count;
@@ -171,7 +174,7 @@ static pm_status move_rows(const packed_tensor *entry, uint64_t first, uint64_t 
         uint64_t matrix = (first + done) / entry->desc.m, row = (first + done) % entry->desc.m;
         const packed_part *part = &packed->parts[row >= packed->parts->rows];
         row -= part->first_row;
-        rows = packed->count == 1 ? count : smaller(count - done, part->rows - row);
+        rows = packed->count == 1 ? count : min_u64(count - done, part->rows - row);
         uint64_t at = done * entry->row_bytes, size = rows * entry->row_bytes;
         row += matrix * part->rows;
         if (target) {
@@ -190,7 +193,7 @@ static pm_status move_rows(const packed_tensor *entry, uint64_t first, uint64_t 
 /* `place` lies within the entry's plain bytes. */
 static pm_status export_bytes(const packed_tensor *entry, range place, void *data,
                               pm_error *error) {
-    size_t from = (size_t)(place.first - entry->room.first), size = length_of(place);
+    size_t from = (size_t)(place.first - entry->allocation.first), size = length_of(place);
     uint64_t first_row = from / entry->row_bytes;
     uint64_t rows = divide_up(from + size, entry->row_bytes) - first_row;
     char *whole_rows = rows * entry->row_bytes == size ? data : malloc(rows * entry->row_bytes);
@@ -215,7 +218,7 @@ pm_status storage_read(storage *self, range place, void *data, pm_error *error) 
             is_packed = part.first >= plain.first && part.first < plain.end;
             border = is_packed                  ? plain.end
                      : part.first < plain.first ? plain.first
-                                                : entry->room.end;
+                                                : entry->allocation.end;
         }
         if (border < part.end) part.end = border;
         TRY(is_packed ? export_bytes(entry, part, target, error)
@@ -228,12 +231,12 @@ pm_status storage_read(storage *self, range place, void *data, pm_error *error) 
 static pm_status fill(storage *self, uint64_t offset, uint8_t value, uint64_t size,
                       pm_error *error) {
     enum { PIECE_BYTES = 1 << 20 };
-    void *piece = malloc(smaller(size, PIECE_BYTES));
+    void *piece = malloc(min_u64(size, PIECE_BYTES));
     if (!piece) return NO_MEMORY(error, "filling a buffer");
-    memset(piece, value, smaller(size, PIECE_BYTES));
+    memset(piece, value, min_u64(size, PIECE_BYTES));
     pm_status status = PM_OK;
     for (uint64_t at = 0; at < size && status == PM_OK; at += PIECE_BYTES)
-        status = pm_buffer_write(self->buffer, offset + at, piece, smaller(size - at, PIECE_BYTES),
+        status = pm_buffer_write(self->buffer, offset + at, piece, min_u64(size - at, PIECE_BYTES),
                                  error);
     free(piece);
     return status;
@@ -267,7 +270,7 @@ static pm_status unpack_one(storage *self, packed_tensor *entry, pm_error *error
 }
 
 /* With `overwritten`, those that lie wholly in `place` are not worth turning back. */
-static pm_status vacate(storage *self, range place, bool overwritten, pm_error *error) {
+static pm_status unpack_or_drop(storage *self, range place, bool overwritten, pm_error *error) {
     for (packed_tensor *entry; (entry = first_overlapping(self, place));) {
         range plain = plain_range(entry);
         if (overwritten && plain.first >= place.first && plain.end <= place.end)
@@ -279,7 +282,7 @@ static pm_status vacate(storage *self, range place, bool overwritten, pm_error *
 }
 
 pm_status storage_unpack(storage *self, range place, pm_error *error) {
-    return vacate(self, place, false, error);
+    return unpack_or_drop(self, place, false, error);
 }
 
 static bool is_some_rows_of(const packed_tensor *entry, range place) {
@@ -295,15 +298,15 @@ pm_status storage_write(storage *self, range place, const void *data, uint8_t va
                         pm_error *error) {
     const packed_tensor *entry = first_overlapping(self, place);
     if (entry && data && is_some_rows_of(entry, place))
-        return move_rows(entry, (size_t)(place.first - entry->room.first) / entry->row_bytes,
+        return move_rows(entry, (size_t)(place.first - entry->allocation.first) / entry->row_bytes,
                          length_of(place) / entry->row_bytes, NULL, data, error);
-    TRY(vacate(self, place, true, error));
+    TRY(unpack_or_drop(self, place, true, error));
     return write_plain(self, place, data, value, error);
 }
 
 /* ---- Packing ---- */
 
-static pm_status create_weight(device *own, const gg_tensor *tensor, const void *data,
+static pm_status create_weight(device *own, const ggml_tensor *tensor, const void *data,
                                const pm_weight_options *options, pm_weight **weight,
                                pm_error *error) {
     pm_weight_desc desc = describe(tensor);
@@ -323,13 +326,14 @@ static pm_status add_part(device *own, packed_tensor *entry, uint64_t first_row,
     return PM_OK;
 }
 
-static pm_status create_parts(storage *self, const gg_tensor *tensor, const void *data,
+static pm_status create_parts(storage *self, const ggml_tensor *tensor, const void *data,
                               packed_tensor *entry, pm_error *error) {
     device *own = self->device;
     pm_weight_options in_place = {.struct_size = sizeof in_place,
                                   .storage = self->buffer,
                                   .storage_offset = offset_of(self, tensor->data)};
-    uint64_t rows = entry->desc.m, fitting = rows_that_fit(own, tensor, length_of(entry->room));
+    uint64_t rows = entry->desc.m,
+             fitting = rows_that_fit(own, tensor, length_of(entry->allocation));
     if (fitting == 0 || fitting == rows) {
         entry->packed = (packed_parts){{{.rows = rows}}, 1};
         return create_weight(own, tensor, data, fitting ? &in_place : NULL,
@@ -340,18 +344,19 @@ static pm_status create_parts(storage *self, const gg_tensor *tensor, const void
     return move_rows(entry, 0, entry->desc.count * rows, NULL, data, error);
 }
 
-pm_status storage_write_packed(storage *self, const gg_tensor *tensor, const void *data,
+pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const void *data,
                                pm_error *error) {
-    packed_tensor entry = {.room = {tensor->data, tensor->data + room_of(self->device, tensor)},
-                           .row_bytes = row_bytes(tensor),
-                           .type = tensor->type,
-                           .desc = describe(tensor)};
-    TRY(vacate(self, entry.room, true, error));
+    packed_tensor entry = {
+        .allocation = {tensor->data, tensor->data + allocation_size(self->device, tensor)},
+        .row_bytes = row_bytes(tensor),
+        .type = tensor->type,
+        .desc = describe(tensor)};
+    TRY(unpack_or_drop(self, entry.allocation, true, error));
     TRY(finish_writes(self, error));
     packed_tensor *list = realloc(self->packed, (self->packed_count + 1) * sizeof *list);
     if (!list) return NO_MEMORY(error, "a list of weights");
     self->packed = list;
-    forget_work(self);
+    drop_recordings(self);
     pm_status status = create_parts(self, tensor, data, &entry, error);
     if (status != PM_OK) {
         release_parts(&entry.packed);
@@ -364,7 +369,7 @@ pm_status storage_write_packed(storage *self, const gg_tensor *tensor, const voi
     return PM_OK;
 }
 
-pm_status storage_pack(storage *self, const gg_tensor *tensor, pm_error *error) {
+pm_status storage_pack(storage *self, const ggml_tensor *tensor, pm_error *error) {
     void *bytes;
     pm_status status = read_new(self, range_of(tensor), &bytes, error);
     if (status == PM_OK) {
@@ -376,7 +381,7 @@ pm_status storage_pack(storage *self, const gg_tensor *tensor, pm_error *error) 
     return status;
 }
 
-pm_status storage_pack_copy(device *own, const gg_tensor *tensor, pm_weight **copy,
+pm_status storage_pack_copy(device *own, const ggml_tensor *tensor, pm_weight **copy,
                             pm_error *error) {
     storage *self = storage_of(own, tensor);
     if (!self) return create_weight(own, tensor, tensor->data, NULL, copy, error);

@@ -23,12 +23,12 @@
      (code))
 #define NO_MEMORY(error, what) FAIL(error, PM_ERROR_HOST_MEMORY, "no memory for %s", what)
 
-static inline uint64_t smaller(uint64_t a, uint64_t b) { return a < b ? a : b; }
-static inline uint64_t larger(uint64_t a, uint64_t b) { return a > b ? a : b; }
+static inline uint64_t min_u64(uint64_t a, uint64_t b) { return a < b ? a : b; }
+static inline uint64_t max_u64(uint64_t a, uint64_t b) { return a > b ? a : b; }
 static inline uint64_t divide_up(uint64_t a, uint64_t b) { return (a + b - 1) / b; }
 
 /* Whether the variable is set to something other than "" or "0". */
-static inline bool switch_is_on(const char *variable) {
+static inline bool env_is_set(const char *variable) {
     const char *value = getenv(variable);
     return value && *value && strcmp(value, "0") != 0;
 }

@@ -41,16 +41,17 @@ static pm_status check_version(void *library, pm_error *error) {
         return FAIL(error, PM_ERROR_UNSUPPORTED,
                     "this program has ggml %.40s, and the plug-in supports " SUPPORTED_VERSIONS,
                     version());
-    if (tensor_overhead() != GG_TENSOR_OVERHEAD)
+    if (tensor_overhead() != TENSOR_OVERHEAD)
         return FAIL(error, PM_ERROR_UNSUPPORTED,
                     "this ggml was built with other limits: a tensor takes %zu bytes, not %d",
-                    tensor_overhead(), GG_TENSOR_OVERHEAD);
+                    tensor_overhead(), TENSOR_OVERHEAD);
     ggml.has_mmap_support = major > 0 || minor >= 20;
     return PM_OK;
 }
 
 static size_t buffer_table_bytes(void) {
-    return ggml.has_set_tensor_n ? sizeof(gg_buffer_i_3) : sizeof(gg_buffer_i_2);
+    return ggml.has_set_tensor_n ? sizeof(ggml_backend_buffer_i_v3)
+                                 : sizeof(ggml_backend_buffer_i_v2);
 }
 
 /* llama.cpp changes its ggml between releases, so the version does not settle the tables. Two new
@@ -58,19 +59,19 @@ static size_t buffer_table_bytes(void) {
  * table, in a mock object whose every word holds its own offset, and the answer must be our offset.
  */
 static pm_status check_tables(void *library, pm_error *error) {
-    gg_unused found;
+    any_function found;
     ggml.has_alloc_buffer_n = host_look_up(library, "ggml_backend_buft_alloc_buffer_n", &found);
     ggml.has_set_tensor_n = host_look_up(library, "ggml_backend_tensor_set_n", &found);
     const struct {
         const char *table, *getter;
         size_t offset;
-    } checks[] = {
-        {"ggml_backend_buffer_type_i", "ggml_backend_buft_get_device",
-         ggml.has_alloc_buffer_n ? offsetof(gg_buffer_type_3, device)
-                                 : offsetof(gg_buffer_type_2, device)},
-        {"ggml_backend_buffer_i", "ggml_backend_buffer_get_type", buffer_table_bytes()},
-        {"ggml_backend_i", "ggml_backend_get_device", offsetof(gg_backend, device)},
-        {"ggml_backend_device_i", "ggml_backend_dev_backend_reg", offsetof(gg_device, reg)}};
+    } checks[] = {{"ggml_backend_buffer_type_i", "ggml_backend_buft_get_device",
+                   ggml.has_alloc_buffer_n ? offsetof(ggml_backend_buffer_type_v3, device)
+                                           : offsetof(ggml_backend_buffer_type_v2, device)},
+                  {"ggml_backend_buffer_i", "ggml_backend_buffer_get_type", buffer_table_bytes()},
+                  {"ggml_backend_i", "ggml_backend_get_device", offsetof(ggml_backend, device)},
+                  {"ggml_backend_device_i", "ggml_backend_dev_backend_reg",
+                   offsetof(ggml_backend_device, reg)}};
     uintptr_t mock[128];
     for (size_t i = 0; i < COUNT(mock); i++) mock[i] = i * sizeof *mock;
     for (size_t i = 0; i < COUNT(checks); i++) {
@@ -91,7 +92,7 @@ static pm_status learn_ops(void *library, pm_error *error) {
     static const char *const names[OP_COUNT] = {"", KNOWN_OPS(AS_NAME)};
     const char *(*op_name)(int);
     TRY(require(library, "ggml_op_name", (void *)&op_name, error));
-    for (int number = 0; number < MOST_GGML_OPS; number++) {
+    for (int number = 0; number < MAX_GGML_OPS; number++) {
         for (op known = OP_NONE; known < OP_COUNT; known++) {
             if (strcmp(op_name(number), names[known]) == 0) ggml.ops[number] = known;
         }
@@ -104,14 +105,14 @@ static void learn_formats(void) {
     for (size_t i = 0; pm_format_name(i); i++) {
         pm_format_info format = PM_INIT(pm_format_info);
         if (pm_format_describe(pm_format_name(i), &format, NULL) == PM_OK &&
-            format.ggml_type >= 0 && format.ggml_type < MOST_GGML_TYPES)
+            format.ggml_type >= 0 && format.ggml_type < MAX_GGML_TYPES)
             ggml.formats[format.ggml_type] = pm_format_name(i);
     }
 }
 
 static pm_status attach(void *library, pm_error *error) {
-    static gg_unused attached; /* a function that tells one ggml from another */
-    gg_unused own;
+    static any_function attached; /* a function that tells one ggml from another */
+    any_function own;
     host_look_up(library, "ggml_version", (void *)&own);
     if (attached)
         return attached == own ? PM_OK
@@ -152,20 +153,20 @@ pm_status host_attach(const void *caller, pm_error *error) {
 }
 
 void host_log(void *unused, pm_log_level level, const char *message) {
-    static const int levels[] = {[PM_LOG_ERROR] = GG_LOG_ERROR,
-                                 [PM_LOG_WARNING] = GG_LOG_WARNING,
-                                 [PM_LOG_INFO] = GG_LOG_DEBUG};
+    static const int levels[] = {[PM_LOG_ERROR] = GGML_LOG_LEVEL_ERROR,
+                                 [PM_LOG_WARNING] = GGML_LOG_LEVEL_WARN,
+                                 [PM_LOG_INFO] = GGML_LOG_LEVEL_DEBUG};
     (void)unused;
     /* Our notes are for those who ask llama.cpp for all of its log. The debugging lines, one for
      * each product, would drown even that. */
     if (level != PM_LOG_DEBUG) ggml.log(levels[level], "packmul: %s\n", message);
 }
 
-void *host_proc_address(gg_device *theirs, const char *name) {
-    gg_reg *reg = theirs->reg;
+void *host_proc_address(ggml_backend_device *dev, const char *name) {
+    ggml_backend_reg *reg = dev->reg;
     return reg && reg->get_proc_address ? reg->get_proc_address(reg, name) : NULL;
 }
 
-gg_buffer_fields *fields_of(const gg_buffer *buffer) {
-    return (gg_buffer_fields *)((const char *)buffer + buffer_table_bytes());
+buffer_fields *fields_of(const ggml_backend_buffer *buffer) {
+    return (buffer_fields *)((const char *)buffer + buffer_table_bytes());
 }

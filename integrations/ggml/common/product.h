@@ -6,14 +6,14 @@
 
 /* A product, with what has been fused into it. All but `node` and `result` may be NULL. */
 typedef struct product {
-    const gg_tensor *node;
-    const gg_tensor *bias, *residual;
-    const gg_tensor *gate;   /* a product of the same x, which passes through SiLU */
-    const gg_tensor *result; /* of its shape, or a CONT of all of its elements in their order */
+    const ggml_tensor *node;
+    const ggml_tensor *bias, *residual;
+    const ggml_tensor *gate;   /* a product of the same x, which passes through SiLU */
+    const ggml_tensor *result; /* of its shape, or a CONT of all of its elements in their order */
 } product;
 
 /* Enough for Q, K and V, twice over. */
-enum { MOST_SIDE_BY_SIDE = 6 };
+enum { MAX_CONCURRENT = 6 };
 
 /* Where products are recorded. The device's lock must be held. */
 typedef struct recorder {
@@ -24,20 +24,20 @@ typedef struct recorder {
 } recorder;
 
 /* Whether the library can address the tensor's rows. */
-bool fits_a_view(const gg_tensor *tensor);
-bool product_is_supported(device *own, const gg_tensor *node);
-bool gather_is_supported(const gg_tensor *node);
+bool fits_a_view(const ggml_tensor *tensor);
+bool product_is_supported(device *own, const ggml_tensor *node);
+bool gather_is_supported(const ggml_tensor *node);
 /* Whether the node's first source is read in packed form. */
-bool reads_packed(device *own, const gg_tensor *node);
+bool reads_packed(device *own, const ggml_tensor *node);
 /* The row at which the second part of a product's weight starts, or 0 if it has none. */
-uint64_t second_part_row(device *own, const gg_tensor *node);
+uint64_t second_part_row(device *own, const ggml_tensor *node);
 
 /* Puts each tensor of the graph in the form that it is read in. It comes before any recording,
  * because a change of form makes the device forget its recorded work. */
-pm_status prepare_tensors(device *own, const gg_graph *graph, pm_error *error);
+pm_status prepare_tensors(device *own, const ggml_cgraph *graph, pm_error *error);
 
 /* None of them may write what another reads or writes. */
 pm_status record_products(recorder *self, const product *products, size_t count, pm_error *error);
-pm_status record_gather(recorder *self, const gg_tensor *node, pm_error *error);
+pm_status record_gather(recorder *self, const ggml_tensor *node, pm_error *error);
 
 #endif

@@ -16,11 +16,11 @@ typedef struct packed_part {
     uint64_t first_row, rows;
 } packed_part;
 
-/* A packed tensor is larger than a plain one. If it was given no room for that, its last rows are a
- * second part, in memory of their own. */
-enum { MOST_PARTS = 2 };
+/* A packed tensor is larger than a plain one. If ggml has not allocated for that, its last rows are
+ * a second part, in memory of their own. */
+enum { MAX_PARTS = 2 };
 typedef struct packed_parts {
-    packed_part parts[MOST_PARTS];
+    packed_part parts[MAX_PARTS];
     size_t count;
 } packed_parts;
 
@@ -33,34 +33,34 @@ struct storage {
 };
 
 /* NULL if the tensor is not in a buffer of this device. */
-storage *storage_of(device *own, const gg_tensor *tensor);
+storage *storage_of(device *own, const ggml_tensor *tensor);
 
 pm_status storage_create(device *own, uint64_t size, storage **created, pm_error *error);
 void storage_destroy(storage *self);
 
 /* Whether the library has a format for the tensor, and it is all of a leaf of the graph. */
-bool is_whole_weight(const gg_tensor *tensor);
+bool is_whole_weight(const ggml_tensor *tensor);
 /* For a whole weight: whether we pack it where it lies, rather than into a copy. */
-bool can_pack_in_place(device *own, const gg_tensor *tensor);
-/* The room that we ask for a tensor in a buffer. */
-uint64_t storage_alloc_size(device *own, const gg_tensor *tensor);
+bool can_pack_in_place(device *own, const ggml_tensor *tensor);
+/* The answer to ggml's get_alloc_size. */
+uint64_t storage_alloc_size(device *own, const ggml_tensor *tensor);
 
 /* NULL `data` writes `value` to every byte. */
 pm_status storage_write(storage *self, range place, const void *data, uint8_t value,
                         pm_error *error);
 pm_status storage_read(storage *self, range place, void *data, pm_error *error);
 /* Writes all of a tensor that can be packed in place, straight in that form. */
-pm_status storage_write_packed(storage *self, const gg_tensor *tensor, const void *data,
+pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const void *data,
                                pm_error *error);
 
 /* Turns whatever is packed there back to ggml's layout. */
 pm_status storage_unpack(storage *self, range place, pm_error *error);
 /* The tensor's parts if it is packed now, or else NULL. They last until the storage changes. */
-const packed_parts *storage_find(const storage *self, const gg_tensor *tensor);
+const packed_parts *storage_find(const storage *self, const ggml_tensor *tensor);
 /* Packs, in place, a tensor that can be. */
-pm_status storage_pack(storage *self, const gg_tensor *tensor, pm_error *error);
+pm_status storage_pack(storage *self, const ggml_tensor *tensor, pm_error *error);
 /* Packs a whole weight into memory of its own. It may also be in host memory. */
-pm_status storage_pack_copy(device *own, const gg_tensor *tensor, pm_weight **copy,
+pm_status storage_pack_copy(device *own, const ggml_tensor *tensor, pm_weight **copy,
                             pm_error *error);
 
 #endif

@@ -1,75 +1,75 @@
 #include "product.h"
 
-bool fits_a_view(const gg_tensor *tensor) {
+bool fits_a_view(const ggml_tensor *tensor) {
     size_t element = ggml.type_size(tensor->type);
-    for (int axis = 1; axis < GG_AXES; axis++) {
+    for (int axis = 1; axis < GGML_MAX_DIMS; axis++) {
         if (tensor->ne[axis] == 1) continue;
         size_t stride = tensor->nb[axis];
         if (stride % element != 0 || stride / element > UINT32_MAX || stride == 0) return false;
     }
-    return has_dense_rows(tensor) && tensor->ne[0] <= INT32_MAX && row_count(tensor) <= INT32_MAX;
+    return has_contiguous_rows(tensor) && tensor->ne[0] <= INT32_MAX && nrows(tensor) <= INT32_MAX;
 }
 
 /* A GPU would be sent a weight from elsewhere, and would pack it, for every graph. */
-static bool can_be_packed(device *own, const gg_tensor *weight) {
+static bool can_be_packed(device *own, const ggml_tensor *weight) {
     bool is_elsewhere = owner_of(weight)->buffer && !is_on(own, weight);
     return is_whole_weight(weight) && (!is_elsewhere || own->kind->reads_host_memory);
 }
 
-bool product_is_supported(device *own, const gg_tensor *node) {
-    const gg_tensor *weight = node->src[0], *x = node->src[1], *ids = node->src[2];
-    if (node->type != GG_F32 || !is_float(x) || weight->ne[0] == 0) return false;
-    if (element_count(node) > 0 && !(fits_a_view(node) && fits_a_view(x))) return false;
+bool product_is_supported(device *own, const ggml_tensor *node) {
+    const ggml_tensor *weight = node->src[0], *x = node->src[1], *ids = node->src[2];
+    if (node->type != GGML_TYPE_F32 || !is_float(x) || weight->ne[0] == 0) return false;
+    if (nelements(node) > 0 && !(fits_a_view(node) && fits_a_view(x))) return false;
     if (op_of(node) == OP_MUL_MAT)
         return has_at_most(node, 2, 4) &&
                (can_be_packed(own, weight) || (is_float(weight) && fits_a_view(weight)));
-    return has_at_most(node, 3, 4) && can_be_packed(own, weight) && has_dense_rows(ids) &&
+    return has_at_most(node, 3, 4) && can_be_packed(own, weight) && has_contiguous_rows(ids) &&
            (x->ne[1] == 1 || x->ne[1] == ids->ne[0]);
 }
 
-bool gather_is_supported(const gg_tensor *node) {
-    const gg_tensor *weight = node->src[0], *ids = node->src[1];
+bool gather_is_supported(const ggml_tensor *node) {
+    const ggml_tensor *weight = node->src[0], *ids = node->src[1];
     return is_whole_weight(weight) && weight->ne[2] * weight->ne[3] == 1 && is_float(node) &&
-           is_contiguous(node) && ids->type == GG_I32 && has_dense_rows(ids) &&
+           is_contiguous(node) && ids->type == GGML_TYPE_I32 && has_contiguous_rows(ids) &&
            has_at_most(node, 2, 0);
 }
 
 /* ---- The form of each tensor ---- */
 
-static bool must_be_packed(const gg_tensor *node) {
+static bool must_be_packed(const ggml_tensor *node) {
     if (op_of(node) == OP_GET_ROWS) return is_quantized(node->src[0]) && gather_is_supported(node);
     return op_of(node) == OP_MUL_MAT_ID ||
            (op_of(node) == OP_MUL_MAT && is_quantized(node->src[0]));
 }
 
-static bool may_be_packed(const gg_tensor *node) {
+static bool may_be_packed(const ggml_tensor *node) {
     return is_product(node) || (op_of(node) == OP_GET_ROWS && gather_is_supported(node));
 }
 
-static const packed_parts *parts_of(device *own, const gg_tensor *tensor) {
+static const packed_parts *parts_of(device *own, const ggml_tensor *tensor) {
     const storage *home = storage_of(own, tensor);
     return home && is_contiguous(tensor) ? storage_find(home, tensor) : NULL;
 }
 
-bool reads_packed(device *own, const gg_tensor *node) {
+bool reads_packed(device *own, const ggml_tensor *node) {
     return may_be_packed(node) && (must_be_packed(node) || parts_of(own, node->src[0]));
 }
 
-uint64_t second_part_row(device *own, const gg_tensor *node) {
+uint64_t second_part_row(device *own, const ggml_tensor *node) {
     const packed_parts *packed = parts_of(own, node->src[0]);
     return packed && packed->count > 1 ? packed->parts[1].first_row : 0;
 }
 
 /* The i-th tensor that a node uses as ggml lays it out, or NULL. It is the node itself at -1. */
-static const gg_tensor *plain_operand(device *own, const gg_tensor *node, int i) {
+static const ggml_tensor *plain_operand(device *own, const ggml_tensor *node, int i) {
     if (i < 0) return node;
     return i == 0 && reads_packed(own, node) ? NULL : node->src[i];
 }
 
-static bool is_used_plain(device *own, const gg_graph *graph, const gg_tensor *weight) {
+static bool is_used_plain(device *own, const ggml_cgraph *graph, const ggml_tensor *weight) {
     for (int n = 0; n < graph->n_nodes; n++) {
-        for (int i = -1; i < FIRST_PIN && has_work(graph->nodes[n]); i++) {
-            const gg_tensor *tensor = plain_operand(own, graph->nodes[n], i);
+        for (int i = -1; i < MAX_OP_SRC && has_work(graph->nodes[n]); i++) {
+            const ggml_tensor *tensor = plain_operand(own, graph->nodes[n], i);
             if (tensor && owner_of(tensor)->buffer == owner_of(weight)->buffer &&
                 ranges_overlap(range_of(tensor), range_of(weight)))
                 return true;
@@ -78,9 +78,9 @@ static bool is_used_plain(device *own, const gg_graph *graph, const gg_tensor *w
     return false;
 }
 
-static pm_status unpack_operands(device *own, const gg_tensor *node, pm_error *error) {
-    for (int i = -1; i < FIRST_PIN; i++) {
-        const gg_tensor *tensor = plain_operand(own, node, i);
+static pm_status unpack_operands(device *own, const ggml_tensor *node, pm_error *error) {
+    for (int i = -1; i < MAX_OP_SRC; i++) {
+        const ggml_tensor *tensor = plain_operand(own, node, i);
         storage *home = tensor ? storage_of(own, tensor) : NULL;
         if (home && home->packed_count) TRY(storage_unpack(home, range_of(tensor), error));
     }
@@ -88,22 +88,22 @@ static pm_status unpack_operands(device *own, const gg_tensor *node, pm_error *e
 }
 
 /* In a buffer for results, a graph's later nodes may take over the weight's memory. */
-static pm_status pack_weight(device *own, const gg_graph *graph, const gg_tensor *weight,
+static pm_status pack_weight(device *own, const ggml_cgraph *graph, const ggml_tensor *weight,
                              pm_error *error) {
     storage *home = storage_of(own, weight);
     if (!home || storage_find(home, weight) || !can_pack_in_place(own, weight) ||
-        fields_of(owner_of(weight)->buffer)->usage == GG_USAGE_COMPUTE ||
+        fields_of(owner_of(weight)->buffer)->usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE ||
         is_used_plain(own, graph, weight))
         return PM_OK;
     return storage_pack(home, weight, error);
 }
 
-pm_status prepare_tensors(device *own, const gg_graph *graph, pm_error *error) {
+pm_status prepare_tensors(device *own, const ggml_cgraph *graph, pm_error *error) {
     for (int n = 0; n < graph->n_nodes; n++) {
         if (has_work(graph->nodes[n])) TRY(unpack_operands(own, graph->nodes[n], error));
     }
     for (int n = 0; n < graph->n_nodes; n++) {
-        const gg_tensor *node = graph->nodes[n];
+        const ggml_tensor *node = graph->nodes[n];
         if (has_work(node) && must_be_packed(node))
             TRY(pack_weight(own, graph, node->src[0], error));
     }
@@ -115,8 +115,8 @@ pm_status prepare_tensors(device *own, const gg_graph *graph, pm_error *error) {
 /* The handles that one call makes, and releases once the recording holds them. */
 typedef struct operands {
     recorder *recorder;
-    pm_buffer *wrapped[MOST_SIDE_BY_SIDE * 6];
-    pm_weight *copies[MOST_SIDE_BY_SIDE * 2];
+    pm_buffer *wrapped[MAX_CONCURRENT * 6];
+    pm_weight *copies[MAX_CONCURRENT * 2];
     size_t wrapped_count, copy_count;
 } operands;
 
@@ -126,8 +126,8 @@ static void release_operands(operands *self) {
 }
 
 /* All of the tensor's rows as one weight, which is a copy unless it is packed in one part. */
-static pm_status whole_weight_of(operands *self, const gg_tensor *tensor, const pm_weight **weight,
-                                 pm_error *error) {
+static pm_status whole_weight_of(operands *self, const ggml_tensor *tensor,
+                                 const pm_weight **weight, pm_error *error) {
     device *own = self->recorder->device;
     const packed_parts *packed = parts_of(own, tensor);
     if (packed && packed->count == 1) {
@@ -140,7 +140,7 @@ static pm_status whole_weight_of(operands *self, const gg_tensor *tensor, const 
     return PM_OK;
 }
 
-static pm_status weight_of(operands *self, const gg_tensor *tensor, size_t part,
+static pm_status weight_of(operands *self, const ggml_tensor *tensor, size_t part,
                            const pm_weight **weight, pm_error *error) {
     const packed_parts *packed = parts_of(self->recorder->device, tensor);
     if (!packed) return whole_weight_of(self, tensor, weight, error);
@@ -149,16 +149,17 @@ static pm_status weight_of(operands *self, const gg_tensor *tensor, size_t part,
 }
 
 /* An absent tensor gives an absent view. */
-static pm_status view_of(operands *self, const gg_tensor *tensor, pm_view *view, pm_error *error) {
+static pm_status view_of(operands *self, const ggml_tensor *tensor, pm_view *view,
+                         pm_error *error) {
     if (!tensor) return PM_OK;
-    size_t element = ggml.type_size(tensor->type), strides[GG_AXES];
-    for (int axis = 1; axis < GG_AXES; axis++)
+    size_t element = ggml.type_size(tensor->type), strides[GGML_MAX_DIMS];
+    for (int axis = 1; axis < GGML_MAX_DIMS; axis++)
         strides[axis] = tensor->ne[axis] > 1 ? tensor->nb[axis] / element : 0;
     *view = (pm_view){.row_stride = strides[1],
                       .batch_stride = {strides[2], strides[3]},
-                      .type = tensor->type == GG_F16    ? PM_F16
-                              : tensor->type == GG_BF16 ? PM_BF16
-                                                        : PM_F32};
+                      .type = tensor->type == GGML_TYPE_F16    ? PM_F16
+                              : tensor->type == GGML_TYPE_BF16 ? PM_BF16
+                                                               : PM_F32};
     device *own = self->recorder->device;
     const storage *home = storage_of(own, tensor);
     if (home) {
@@ -171,7 +172,8 @@ static pm_status view_of(operands *self, const gg_tensor *tensor, pm_view *view,
     return PM_OK;
 }
 
-static pm_status ids_of(operands *self, const gg_tensor *tensor, pm_indices *ids, pm_error *error) {
+static pm_status ids_of(operands *self, const ggml_tensor *tensor, pm_indices *ids,
+                        pm_error *error) {
     pm_view view;
     TRY(view_of(self, tensor, &view, error));
     *ids = (pm_indices){view.buffer, view.offset, view.row_stride};
@@ -179,16 +181,16 @@ static pm_status ids_of(operands *self, const gg_tensor *tensor, pm_indices *ids
 }
 
 /* Since ggml 1.0 a node may say how far x can be rounded. Sums are f32 whatever it says. */
-static pm_precision precision_of(const gg_tensor *node) {
-    enum { ROUNDING_OF_X = 3, TO_F32 = 10, TO_F16 = 20 };
+static pm_precision precision_of(const ggml_tensor *node) {
+    enum { ROUNDING_OF_X = 3, GGML_PREC_F32 = 10, GGML_PREC_F16 = 20 };
     int32_t least = node->op_params[ROUNDING_OF_X];
-    if (least == 0 || least > TO_F16) return PM_PRECISION_DEFAULT;
-    return least == TO_F32 ? PM_PRECISION_F32 : PM_PRECISION_F16;
+    if (least == 0 || least > GGML_PREC_F16) return PM_PRECISION_DEFAULT;
+    return least == GGML_PREC_F32 ? PM_PRECISION_F32 : PM_PRECISION_F16;
 }
 
-/* A result that is only relabelled has other axes than the product's node. */
-static gg_tensor result_of(const product *from) {
-    gg_tensor y = *from->result;
+/* A result that is only reshaped has other axes than the product's node. */
+static ggml_tensor result_of(const product *from) {
+    ggml_tensor y = *from->result;
     if (op_of(&y) != OP_CONT) return y;
     memcpy(y.ne, from->node->ne, sizeof y.ne);
     memcpy(y.nb, from->node->nb, sizeof y.nb);
@@ -207,7 +209,7 @@ static void skip_columns(pm_view *view, uint64_t columns) {
 
 static pm_status describe_product(operands *self, const product *from, size_t part, pm_product *to,
                                   pm_error *error) {
-    const gg_tensor *node = from->node, *weight = node->src[0];
+    const ggml_tensor *node = from->node, *weight = node->src[0];
     *to = (pm_product){.struct_size = sizeof *to, .precision = precision_of(node)};
     if (reads_packed(self->recorder->device, node)) {
         TRY(weight_of(self, weight, part, &to->weight, error));
@@ -217,7 +219,7 @@ static pm_status describe_product(operands *self, const product *from, size_t pa
         to->unpacked_m = (uint64_t)weight->ne[1];
     }
     if (from->gate) TRY(weight_of(self, from->gate->src[0], part, &to->gate, error));
-    gg_tensor y = result_of(from);
+    ggml_tensor y = result_of(from);
     TRY(view_of(self, node->src[1], &to->x, error));
     TRY(view_of(self, &y, &to->y, error));
     TRY(view_of(self, from->bias, &to->bias, error));
@@ -244,9 +246,9 @@ static pm_status describe_product(operands *self, const product *from, size_t pa
 static pm_status record_part(recorder *self, const product *products, size_t count, size_t part,
                              pm_error *error) {
     operands made = {.recorder = self};
-    pm_product described[MOST_SIDE_BY_SIDE];
-    const pm_product *list[MOST_SIDE_BY_SIDE];
-    const gg_tensor *last_x = NULL;
+    pm_product described[MAX_CONCURRENT];
+    const pm_product *list[MAX_CONCURRENT];
+    const ggml_tensor *last_x = NULL;
     size_t listed = 0;
     pm_status status = PM_OK;
     for (const product *each = products; each < products + count && status == PM_OK; each++) {
@@ -265,12 +267,12 @@ static pm_status record_part(recorder *self, const product *products, size_t cou
 }
 
 pm_status record_products(recorder *self, const product *products, size_t count, pm_error *error) {
-    for (size_t part = 0; part < MOST_PARTS; part++)
+    for (size_t part = 0; part < MAX_PARTS; part++)
         TRY(record_part(self, products, count, part, error));
     return PM_OK;
 }
 
-pm_status record_gather(recorder *self, const gg_tensor *node, pm_error *error) {
+pm_status record_gather(recorder *self, const ggml_tensor *node, pm_error *error) {
     operands made = {.recorder = self};
     pm_gather gather = {.struct_size = sizeof gather, .n = (uint64_t)node->ne[1]};
     pm_status status = whole_weight_of(&made, node->src[0], &gather.weight, error);

@@ -1,15 +1,12 @@
-/* Nodes that reach us although we have no kernel for them. ggml's CPU back end computes each one on
- * copies of its tensors.
- *
- * Declining an op does not always keep it away. The client of ggml-rpc-server never asks, the meta
- * device adds nodes of its own, and the scheduler cannot move a node that works in place. */
+#include "fallback.h"
+
 #include "storage.h"
 
-enum { OPERANDS = 1 + GG_SOURCES, HOST_ALIGNMENT = 64 };
+enum { OPERANDS = 1 + GGML_MAX_SRC, HOST_ALIGNMENT = 64 };
 
 /* A node or one of its sources, as the CPU back end gets it. */
 typedef struct operand {
-    gg_tensor tensor;
+    ggml_tensor tensor;
     storage *home; /* NULL if there is nothing to copy */
     range own;     /* its bytes in `home` */
     /* Those and the bytes of all operands that overlap them. Such operands share one copy, since an
@@ -18,46 +15,46 @@ typedef struct operand {
     char *allocation; /* the first of them owns the copy */
 } operand;
 
-static bool is_in_host_memory(const gg_tensor *tensor) {
-    const gg_buffer *buffer = owner_of(tensor)->buffer;
+static bool is_in_host_memory(const ggml_tensor *tensor) {
+    const ggml_backend_buffer *buffer = owner_of(tensor)->buffer;
     return buffer && ggml.buft_is_host(fields_of(buffer)->buft);
 }
 
-static bool can_reach(device *own, const gg_tensor *tensor) {
-    return !tensor || element_count(tensor) == 0 || storage_of(own, tensor) ||
+static bool can_reach(device *own, const ggml_tensor *tensor) {
+    return !tensor || nelements(tensor) == 0 || storage_of(own, tensor) ||
            (own->kind->reads_host_memory && is_in_host_memory(tensor));
 }
 
 /* A node that works in place is not given a copy of a tensor in host memory. */
-static bool can_reach_all(device *own, const gg_tensor *node) {
-    for (int i = 0; i < FIRST_PIN; i++) {
+static bool can_reach_all(device *own, const ggml_tensor *node) {
+    for (int i = 0; i < MAX_OP_SRC; i++) {
         if (!can_reach(own, node->src[i])) return false;
     }
     return can_reach(own, node);
 }
 
-gg_graph nodes_with_kernels(device *own, bool (*has_kernel)(device *, const gg_tensor *node),
-                            const gg_graph *graph, int first) {
-    gg_graph part = *graph;
+ggml_cgraph nodes_with_kernels(device *own, bool (*has_kernel)(device *, const ggml_tensor *node),
+                               const ggml_cgraph *graph, int first) {
+    ggml_cgraph part = *graph;
     part.nodes += first;
     for (part.n_nodes = 0; first + part.n_nodes < graph->n_nodes; part.n_nodes++) {
-        const gg_tensor *node = part.nodes[part.n_nodes];
+        const ggml_tensor *node = part.nodes[part.n_nodes];
         if (has_work(node) && !(can_reach_all(own, node) && has_kernel(own, node))) break;
     }
     return part;
 }
 
-bool fallback_supports(const gg_tensor *node) {
-    gg_device *cpu = ggml.dev_by_type(GG_DEVICE_CPU);
+bool fallback_supports(const ggml_tensor *node) {
+    ggml_backend_device *cpu = ggml.dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     return cpu && cpu->supports_op(cpu, node);
 }
 
 /* ---- Copies ---- */
 
-static pm_status find_operand(device *own, const gg_tensor *tensor, operand *found,
+static pm_status find_operand(device *own, const ggml_tensor *tensor, operand *found,
                               pm_error *error) {
     found->tensor = *tensor;
-    if (element_count(tensor) == 0 || is_in_host_memory(tensor)) return PM_OK;
+    if (nelements(tensor) == 0 || is_in_host_memory(tensor)) return PM_OK;
     found->home = storage_of(own, tensor);
     if (!found->home)
         return FAIL(error, PM_ERROR_ARGUMENT, "the tensor \"%s\" is not in a buffer of this device",
@@ -99,10 +96,10 @@ static pm_status give_host_memory(operand *all, operand *self, pm_error *error) 
     return PM_OK;
 }
 
-static pm_status copy_in(device *own, const gg_tensor *node, operand *all, pm_error *error) {
+static pm_status copy_in(device *own, const ggml_tensor *node, operand *all, pm_error *error) {
     TRY(device_check(own, error));
     TRY(find_operand(own, node, all, error));
-    for (int i = 0; i < GG_SOURCES; i++) {
+    for (int i = 0; i < GGML_MAX_SRC; i++) {
         if (!node->src[i]) continue;
         TRY(find_operand(own, node->src[i], &all[1 + i], error));
         all->tensor.src[i] = &all[1 + i].tensor;
@@ -118,7 +115,7 @@ static pm_status copy_in(device *own, const gg_tensor *node, operand *all, pm_er
     return PM_OK;
 }
 
-static pm_status copy_out(const gg_tensor *node, const operand *all, pm_error *error) {
+static pm_status copy_out(const ggml_tensor *node, const operand *all, pm_error *error) {
     /* No other op writes to its sources: this one keeps its moments there. */
     int written = op_of(node) == OP_OPT_STEP_ADAMW ? OPERANDS : 1;
     for (const operand *each = all; each < all + written; each++) {
@@ -129,23 +126,24 @@ static pm_status copy_out(const gg_tensor *node, const operand *all, pm_error *e
 
 /* ---- Computing ---- */
 
-static pm_status compute_on_cpu(stream *self, gg_tensor *node, pm_error *error) {
+static pm_status compute_on_cpu(stream *self, ggml_tensor *node, pm_error *error) {
     if (!fallback_supports(node))
         return FAIL(error, PM_ERROR_UNSUPPORTED, "the node \"%s\", a %s, is not supported",
                     node->name, ggml.op_desc(node));
-    gg_device *cpu = ggml.dev_by_type(GG_DEVICE_CPU);
+    ggml_backend_device *cpu = ggml.dev_by_type(GGML_BACKEND_DEVICE_TYPE_CPU);
     if (!self->fallback) self->fallback = cpu->init_backend(cpu, NULL);
     if (!self->fallback) return NO_MEMORY(error, "ggml's CPU back end");
-    gg_set_n_threads *set_threads = (gg_set_n_threads *)host_proc_address(cpu, GG_SET_N_THREADS);
+    ggml_backend_set_n_threads_t *set_threads =
+        (ggml_backend_set_n_threads_t *)host_proc_address(cpu, SET_N_THREADS);
     if (set_threads && self->threads > 0) set_threads(self->fallback, self->threads);
-    gg_graph graph = {.size = 1, .n_nodes = 1, .nodes = &node};
+    ggml_cgraph graph = {.size = 1, .n_nodes = 1, .nodes = &node};
     int status = self->fallback->graph_compute(self->fallback, &graph);
-    if (status == GG_SUCCESS) return PM_OK;
-    return FAIL(error, status == GG_ALLOCATION_FAILED ? PM_ERROR_HOST_MEMORY : PM_ERROR_DRIVER,
+    if (status == GGML_STATUS_SUCCESS) return PM_OK;
+    return FAIL(error, status == GGML_STATUS_ALLOC_FAILED ? PM_ERROR_HOST_MEMORY : PM_ERROR_DRIVER,
                 "ggml's CPU back end failed on the node \"%s\"", node->name);
 }
 
-pm_status fallback_compute(stream *self, const gg_tensor *node, pm_error *error) {
+pm_status fallback_compute(stream *self, const ggml_tensor *node, pm_error *error) {
     device *own = self->device;
     if (!device_enter(own)) return FAIL(error, PM_ERROR_NO_DEVICE, "it is not open");
     operand all[OPERANDS] = {0};

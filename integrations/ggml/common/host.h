@@ -16,31 +16,31 @@
 typedef enum op { OP_UNKNOWN, KNOWN_OPS(AS_ENUMERATOR) OP_COUNT } op;
 /* clang-format on */
 
-enum { MOST_GGML_OPS = 256, MOST_GGML_TYPES = 64 };
+enum { MAX_GGML_OPS = 256, MAX_GGML_TYPES = 64 };
 
 typedef struct host {
     /* Whether buffer types, and buffers, have the longer tables of version 3 of the interface. */
     bool has_alloc_buffer_n, has_set_tensor_n;
-    bool has_mmap_support; /* in gg_device_props */
-    op ops[MOST_GGML_OPS];
+    bool has_mmap_support; /* in ggml_backend_dev_props */
+    op ops[MAX_GGML_OPS];
     /* The library's names for ggml's types; NULL where it has none. */
-    const char *formats[MOST_GGML_TYPES];
+    const char *formats[MAX_GGML_TYPES];
 
     /* ggml's functions, without the prefix ggml_ or ggml_backend_. */
     void (*log)(int level, const char *format, ...);
-    const char *(*op_desc)(const gg_tensor *); /* for UNARY and GLU, the function's name */
-    size_t (*nbytes)(const gg_tensor *);
+    const char *(*op_desc)(const ggml_tensor *); /* for UNARY and GLU, the function's name */
+    size_t (*nbytes)(const ggml_tensor *);
     size_t (*type_size)(int type); /* of a block */
     int64_t (*blck_size)(int type);
-    gg_unused buffer_init; /* its type depends on has_set_tensor_n */
-    gg_buffer_type *(*cpu_buffer_type)(void);
-    bool (*buft_is_host)(gg_buffer_type *);
-    bool (*buft_is_meta)(gg_buffer_type *);
+    any_function buffer_init; /* its type depends on has_set_tensor_n */
+    ggml_backend_buffer_type *(*cpu_buffer_type)(void);
+    bool (*buft_is_host)(ggml_backend_buffer_type *);
+    bool (*buft_is_meta)(ggml_backend_buffer_type *);
     size_t (*dev_count)(void);
-    gg_device *(*dev_get)(size_t index);
-    gg_device *(*dev_by_type)(int type);
-    void (*device_register)(gg_device *);
-    void (*unload)(gg_reg *);
+    ggml_backend_device *(*dev_get)(size_t index);
+    ggml_backend_device *(*dev_by_type)(int type);
+    void (*device_register)(ggml_backend_device *);
+    void (*unload)(ggml_backend_reg *);
 } host;
 
 /* Constant once host_attach() has succeeded. */
@@ -57,8 +57,8 @@ bool host_look_up(void *library, const char *name, void *function);
 void host_log(void *unused, pm_log_level level, const char *message);
 
 /* One of the optional functions of a device's registry, or NULL. */
-void *host_proc_address(gg_device *theirs, const char *name);
+void *host_proc_address(ggml_backend_device *dev, const char *name);
 
-gg_buffer_fields *fields_of(const gg_buffer *buffer);
+buffer_fields *fields_of(const ggml_backend_buffer *buffer);
 
 #endif

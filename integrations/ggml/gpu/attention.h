@@ -1,0 +1,17 @@
+/* FLASH_ATTN_EXT: the choice of kernel, of its tile of queries, and of the splits of the KV
+ * cache. */
+#ifndef PLUGIN_ATTENTION_H
+#define PLUGIN_ATTENTION_H
+
+#include "dispatch.h"
+
+/* With splits, the first dispatch writes to `partials` and a second one combines them. */
+enum { PARTIALS_BYTES = 10 << 20 };
+bool attention_supports(const capabilities *caps, const ggml_tensor *node);
+bool attention_is_split(const capabilities *caps, const ggml_tensor *node);
+dispatch attention_dispatch(const capabilities *caps, const ggml_tensor *node,
+                            const char *partials);
+dispatch attention_reduce_dispatch(const capabilities *caps, const ggml_tensor *node,
+                                   const char *partials);
+
+#endif

@@ -1,0 +1,98 @@
+/* The plug-in's side of the library's Vulkan device: its functions, its capabilities, and the
+ * pipelines of our shaders. */
+#ifndef PLUGIN_VULKAN_H
+#define PLUGIN_VULKAN_H
+
+#include "common/storage.h"
+#include "shaders/interface.h"
+
+#define VK_NO_PROTOTYPES
+#include <vulkan/vulkan_core.h>
+
+/* clang-format off */
+#define VULKAN_FUNCTIONS(X) \
+    X(EnumerateDeviceExtensionProperties) X(GetPhysicalDeviceProperties2) \
+    X(GetPhysicalDeviceMemoryProperties2) X(QueueSubmit) \
+    X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
+    X(CreateComputePipelines) X(DestroyPipeline) \
+    X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) \
+    X(BeginCommandBuffer) X(EndCommandBuffer) \
+    X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences) \
+    X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier) \
+    X(CmdUpdateBuffer) X(CmdFillBuffer)
+#define DECLARE_FUNCTION(name) PFN_vk##name name;
+typedef struct vulkan_functions { VULKAN_FUNCTIONS(DECLARE_FUNCTION) } vulkan_functions;
+
+#define DECLARE_INDEX(id, name) name = (id),
+enum { CONSTANTS(DECLARE_INDEX) };
+/* clang-format on */
+
+typedef enum shader {
+    SHADER_ELEMENTWISE,
+    SHADER_COPY,
+    SHADER_NORM,
+    SHADER_SOFTMAX,
+    SHADER_ROPE,
+    SHADER_ARGSORT,
+    SHADER_EXPERT_SUM,
+    SHADER_ATTENTION_SCALAR,
+    SHADER_ATTENTION_COOPMAT,
+    SHADER_ATTENTION_REDUCE,
+    SHADER_COUNT
+} shader;
+
+typedef union any_arguments {
+    Arguments common;
+    ExpertSumArguments expert_sum;
+    RopeArguments rope;
+    AttentionArguments attention;
+} any_arguments;
+
+_Static_assert(sizeof(any_arguments) <= 128, "Vulkan promises no more push constants");
+
+typedef struct kernel {
+    shader shader;
+    uint32_t constants[CONSTANT_COUNT];
+} kernel;
+
+/* The device's properties that decide the shapes of kernels. */
+typedef struct capabilities {
+    uint32_t subgroup_size, max_threads, shared_bytes;
+    uint32_t mma_m, mma_n, mma_k; /* 0 without matrix units */
+} capabilities;
+
+/* Small writes, gathered in one command buffer. */
+typedef struct uploads {
+    VkCommandPool pool;
+    VkCommandBuffer commands;
+    VkFence fence;
+    bool is_open, is_running;
+    uint64_t bytes;
+} uploads;
+
+typedef struct pipeline pipeline;
+typedef struct program program;
+
+typedef struct gpu {
+    pm_vulkan_device handles;
+    vulkan_functions vk;
+    capabilities caps;
+    bool reports_budget, fuses;
+    VkPipelineLayout layout;
+    pipeline *pipelines;
+    uploads uploads;
+    program *programs; /* the last used first */
+    storage *partials; /* for attention's splits; NULL until it is needed */
+} gpu;
+
+pm_status vulkan_status(VkResult result, const char *action, pm_error *error);
+#define VULKAN_TRY(call, action) TRY(vulkan_status(call, action, error))
+
+/* Fills in the device's `gpu`, which starts as zeros. Close it even after a failure. */
+pm_status vulkan_open(device *own, pm_error *error);
+void vulkan_close(gpu *self);
+uint64_t vulkan_free_bytes(device *own);
+/* A pipeline is compiled on first use, and kept until the device closes. */
+pm_status pipeline_for(gpu *self, const kernel *wanted, VkPipeline *found, pm_error *error);
+
+#endif
