@@ -92,8 +92,9 @@ static void make_strip(trial *t, pm_strip *strip) {
     }
 }
 
-/* In steps. Each strand starts with its largest code, and every other chunk has half the scale. */
-static float next_in_strand(trial *t, size_t column) {
+/* In steps. Each subblock starts with its largest code, and every other chunk has half the scale.
+ */
+static float next_in_subblock(trial *t, size_t column) {
     size_t run = t->form.segment < PM_CHUNK_COLUMNS ? 8 : 12,
            place = column % PM_CHUNK_COLUMNS % run;
     float code = place == 0 || place == 2 ? 126
@@ -102,14 +103,14 @@ static float next_in_strand(trial *t, size_t column) {
     return column / PM_CHUNK_COLUMNS % 2 ? code / 2 : code;
 }
 
-/* Unless it is to be unrounded, x survives rounding to 8 bits in blocks of any size, or in runs. */
+/* Unless it is to be unrounded, x survives rounding to 8 bits in any blocks or subblocks. */
 static float next_x(trial *t, size_t token, size_t column) {
     float step = ldexpf(token % 2 ? 1 : -1, (int)token - 9), stored;
     if (t->data == OUTLIERS && column == LARGE_WEIGHT_COLUMN) return 0;
     /* The other elements keep their scale, which those in even columns set. */
     if (t->data == OUTLIERS && column % 2 && next(t, 32) == 0)
         return step * (next(t, 2) ? 127 * 64 : -127 * 32);
-    if (t->data <= OUTLIERS && t->form.in_runs) return step * next_in_strand(t, column);
+    if (t->data <= OUTLIERS && t->form.in_subblocks) return step * next_in_subblock(t, column);
     if (t->data <= OUTLIERS && column % PM_SMALLEST_GROUP)
         return step * ((float)next(t, 255) - 127);
     if (t->data < UNROUNDED) return step * 127;
@@ -189,7 +190,7 @@ static pm_x_tile x_tile_of(const trial *t, const pm_tile_product *product, size_
 static void run_kernel(trial *t, pm_kernel kernel, pm_tile_product product, pm_band_sums *sums) {
     bool rounds = kernel <= PM_KERNEL_INTEGER_PANEL;
     pm_cpu_form form = rounds ? t->form : pm_cpu_form_of(&t->scheme, PM_DOT_SIGNED);
-    size_t size = pm_rounded_size(form.in_runs);
+    size_t size = pm_rounded_size(form.in_subblocks);
     uint8_t *rounded = allocate(t->tokens * size);
     pm_outliers *outliers = allocate(t->tokens * PM_OUTLIER_BYTES);
     for (size_t i = 0; i < t->tokens && rounds; i++)
@@ -320,13 +321,14 @@ static void check_scheme(trial *t, pm_scheme scheme) {
     t->scheme = scheme;
     t->scheme.factor = 1;
     t->form = pm_cpu_form_of(&t->scheme, t->kernels->dot);
-    data_kind last = t->form.in_runs || pm_scheme_is_dense(&scheme) ? HOSTILE : UNROUNDED;
+    data_kind last = t->form.in_subblocks || pm_scheme_is_dense(&scheme) ? HOSTILE : UNROUNDED;
     for (t->data = RANDOM; t->data <= last; t->data++) {
         size_t columns = next(t, 2) ? PM_TILE_COLUMNS : 1 + next(t, PM_TILE_COLUMNS);
         /* Among too few columns, large elements are no outliers. */
         if (t->data == OUTLIERS) columns = pm_max(columns, 4 * PM_CHUNK_COLUMNS + 5);
-        /* Five equal elements in a strand would not survive rounding. */
-        if (t->form.in_runs && t->data > OUTLIERS && t->data < UNROUNDED) columns += columns % 2;
+        /* Five equal elements in a subblock would not survive rounding. */
+        if (t->form.in_subblocks && t->data > OUTLIERS && t->data < UNROUNDED)
+            columns += columns % 2;
         t->plan = pm_plan_tile(&scheme, columns);
         t->tokens = 2 + next(t, TOKENS - 1);
         t->x_type = types[next(t, PM_COUNT(types))];

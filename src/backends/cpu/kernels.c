@@ -58,8 +58,8 @@ pm_cpu_form pm_cpu_form_of(const pm_scheme *scheme, pm_dot_kind dot) {
          * fit, as the bias wraps around and back. */
         uint32_t longest = 2 * (INT16_MAX / (INT8_MAX * (uint32_t)pm_max(magnitude(scheme), 1)));
         form.paired = longest >= PM_SMALLEST_GROUP;
-        form.in_runs = !form.paired;
-        if (form.in_runs) form.two_levels = false;
+        form.in_subblocks = !form.paired;
+        if (form.in_subblocks) form.two_levels = false;
         if (scheme->bits == 8) form.excess = 0x80 - form.bias;
         if (form.paired && longest < form.segment) form.segment = PM_SMALLEST_GROUP;
     }

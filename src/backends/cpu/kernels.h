@@ -19,20 +19,20 @@ typedef struct pm_cpu_form {
     uint8_t operands[16]; /* of a table's codes */
     uint8_t flip;         /* turns an 8-bit code into its operand */
     int32_t bias;
-    int32_t excess; /* in runs: what is added to the bias to centre the 16-bit sums */
+    int32_t excess; /* with subblocks: what is added to the bias to centre the 16-bit sums */
     uint32_t segment;
     uint32_t group_shift; /* from a segment's index to its group's */
     bool two_levels;      /* if cleared, the scheme's two levels are multiplied out */
     bool paired;          /* a segment's sums fit in 16 bits, two for each row */
-    bool in_runs;         /* they do not, though the dot kind has no better: see kernels/runs.h */
+    bool in_subblocks; /* they do not, though the dot kind has no better: see kernels/subblocks.h */
 } pm_cpu_form;
 
 pm_cpu_form pm_cpu_form_of(const pm_scheme *scheme, pm_dot_kind dot);
 
-/* One strand may be rounded three times as coarsely as a block. It takes a chunk's worth of them in
- * a tile to be as precise. */
+/* One subblock may be rounded three times as coarsely as a block. It takes a chunk's worth of them
+ * in a tile to be as precise. */
 static inline bool pm_cpu_can_round(const pm_cpu_form *form, uint64_t k) {
-    return !form->in_runs || (k - 1) % PM_TILE_COLUMNS + 1 >= PM_CHUNK_COLUMNS;
+    return !form->in_subblocks || (k - 1) % PM_TILE_COLUMNS + 1 >= PM_CHUNK_COLUMNS;
 }
 
 /* One token's 256 columns, rounded to 8 bits: with one scale for weights of two levels, so that
@@ -44,17 +44,17 @@ typedef struct pm_rounded {
     int8_t codes[PM_TILE_COLUMNS];
 } pm_rounded;
 
-enum { PM_TILE_CHUNKS = PM_TILE_COLUMNS / PM_CHUNK_COLUMNS, PM_MOST_RUNS = 4 };
+enum { PM_TILE_CHUNKS = PM_TILE_COLUMNS / PM_CHUNK_COLUMNS, PM_MOST_INTERVALS = 4 };
 
-/* The same for a form in runs. Its head has one scale, starts that cancel the excess, and codes as
- * [step][chunk][4]. */
-typedef struct pm_rounded_runs {
+/* The same for a form with subblocks. Its head has one scale, starts that cancel the excess, and
+ * codes as [step][chunk][4]. */
+typedef struct pm_rounded_subblocks {
     pm_rounded head;
-    uint32_t starts[PM_MOST_RUNS][PM_TILE_CHUNKS], factors[PM_MOST_RUNS][PM_TILE_CHUNKS];
-} pm_rounded_runs;
+    uint32_t starts[PM_MOST_INTERVALS][PM_TILE_CHUNKS], factors[PM_MOST_INTERVALS][PM_TILE_CHUNKS];
+} pm_rounded_subblocks;
 
-static inline size_t pm_rounded_size(bool in_runs) {
-    return in_runs ? sizeof(pm_rounded_runs) : sizeof(pm_rounded);
+static inline size_t pm_rounded_size(bool in_subblocks) {
+    return in_subblocks ? sizeof(pm_rounded_subblocks) : sizeof(pm_rounded);
 }
 
 /* One token's 256 columns, rounded to 16 bits. */

@@ -40,7 +40,7 @@ pm_cpu_method pm_cpu_fit_method(const pm_device *device, const pm_route *route, 
 
 static size_t rounded_size(const pm_cpu_method *method, const pm_cpu_form *form) {
     if (method->kernel == PM_KERNEL_SHORT_PANEL) return sizeof(pm_shorts);
-    return pm_method_rounds(method) ? pm_rounded_size(form->in_runs) : 0;
+    return pm_method_rounds(method) ? pm_rounded_size(form->in_subblocks) : 0;
 }
 
 /* Where the parts of the scratch memory start. Sizes below 2^31 keep these far from overflowing. */

@@ -26,7 +26,7 @@ typedef struct price {
 static price price_of(const pm_cpu_kernels *kernels, pm_kernel kernel, const pm_cpu_form *form,
                       const pm_job *job) {
     const pm_scheme *scheme = &form->scheme;
-    double integer = (form->in_runs ? 1.35 : 1) / kernels->integer_macs;
+    double integer = (form->in_subblocks ? 1.35 : 1) / kernels->integer_macs;
     double decoding = 1.5 / kernels->integer_macs, real = 1 / kernels->float_macs;
     double expanding =
         !job->w.packed ? kernels->transposing_ops : (pm_scheme_is_dense(scheme) ? 2 : 5) * real;
@@ -61,7 +61,8 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
                               : (double)job->m * k * job->w.scheme.bits / 8;
     bool rounds = pm_method_rounds(method);
     pm_cpu_form form = pm_cpu_product_form(device, method, job);
-    if (!pm_cpu_can_round(&form, job->k)) return "k ends in too few columns to round x in strands";
+    if (!pm_cpu_can_round(&form, job->k))
+        return "k ends in too few columns to round x in subblocks";
     price each = price_of(pm_kernels_of(device), method->kernel, &form, job);
     const pm_wide_kernel *wide = &pm_kernels_of(device)->wide[method->kernel];
     if (wide->bands && fmin(bands, method->pass_bands) >= (double)wide->bands)

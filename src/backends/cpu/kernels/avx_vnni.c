@@ -5,10 +5,10 @@
 #define DOT_KIND PM_DOT_UNSIGNED
 
 #include "backends/cpu/kernels/avx.h"
-#include "backends/cpu/kernels/integers.h"
+#include "backends/cpu/kernels/int8.h"
 
-INLINE words dot(words sum, words w, words x) {
-    return (words)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
+INLINE v_u32 dot_i8(v_u32 sum, v_u32 w, v_u32 x) {
+    return (v_u32)_mm256_dpbusd_avx_epi32((__m256i)sum, (__m256i)w, (__m256i)x);
 }
 
 bool pm_install_avx_vnni(pm_cpu_kernels *kernels) {

@@ -5,7 +5,7 @@
 #include "backends/cpu/kernels/neon.h"
 
 #include "backends/cpu/kernels/floats.h"
-#include "backends/cpu/kernels/integers.h"
+#include "backends/cpu/kernels/int8.h"
 
 bool pm_install_dotprod(pm_cpu_kernels *kernels) {
     install_integers(kernels, 12);

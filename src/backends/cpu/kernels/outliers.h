@@ -16,8 +16,8 @@ typedef struct magnitudes {
     float largest, sum;
 } magnitudes;
 
-INLINE float sum_lanes(floats values) {
-    four_floats parts[LANES / 4];
+INLINE float reduce_add(v_f32 values) {
+    f32x4 parts[LANES / 4];
     memcpy(parts, &values, sizeof parts);
     for (size_t i = 1; i < PM_COUNT(parts); i++) parts[0] += parts[i];
     return (parts[0][0] + parts[0][2]) + (parts[0][1] + parts[0][3]);
@@ -25,18 +25,18 @@ INLINE float sum_lanes(floats values) {
 
 /* Magnitudes are compared as integers, so that a NaN wins. */
 INLINE magnitudes measure_tile(const char *x) {
-    enum { CHAINS = 4 };
-    ints most = {0};
-    floats sums[CHAINS] = {0};
-    for (size_t first = 0; first < PM_TILE_COLUMNS; first += CHAINS * LANES) {
-        EACH (i, CHAINS) {
-            ints size = size_of(load_typed(PM_F32, x, first + i * LANES));
-            most = larger(most, size);
-            sums[i] += (floats)size;
+    enum { ACCUMULATORS = 4 };
+    v_i32 amax = {0};
+    v_f32 sums[ACCUMULATORS] = {0};
+    for (size_t first = 0; first < PM_TILE_COLUMNS; first += ACCUMULATORS * LANES) {
+        EACH (i, ACCUMULATORS) {
+            v_i32 size = abs_bits(load_as_f32(PM_F32, x, first + i * LANES));
+            amax = max_i32(amax, size);
+            sums[i] += (v_f32)size;
         }
     }
-    return (magnitudes){pm_f32_from_bits((uint32_t)largest_lane(most)),
-                        sum_lanes((sums[0] + sums[1]) + (sums[2] + sums[3]))};
+    return (magnitudes){pm_f32_from_bits((uint32_t)reduce_max(amax)),
+                        reduce_add((sums[0] + sums[1]) + (sums[2] + sums[3]))};
 }
 
 /* The mean leaves the largest element out, which could otherwise hide itself among few others. The
@@ -48,30 +48,30 @@ INLINE float outlier_threshold(magnitudes tile, float limit, size_t count) {
 
 /* Zeros round without loss, so they do not count towards the mean. */
 INLINE size_t count_nonzero(const char *x) {
-    floats counts = {0};
+    v_f32 counts = {0};
     for (size_t i = 0; i < PM_TILE_COLUMNS; i += LANES)
-        counts += (floats)((size_of(load_typed(PM_F32, x, i)) > 0) & (ints)repeat_float(1));
-    return (size_t)sum_lanes(counts);
+        counts += (v_f32)((abs_bits(load_as_f32(PM_F32, x, i)) > 0) & (v_i32)splat_f32(1));
+    return (size_t)reduce_add(counts);
 }
 
 /* Copies the tile to `rest`, with zeros in place of the elements above the threshold, and lists
  * those. It takes no more than `room`, and returns their number. */
 INLINE size_t move_to_list(const char *x, float threshold, size_t room, float *rest,
                            pm_outliers *list) {
-    enum { MARKS = 64 };
-    uint64_t marks[PM_TILE_COLUMNS / MARKS] = {0};
-    EACH (word, PM_COUNT(marks)) {
-        EACH (i, MARKS / LANES) {
-            floats value = load_typed(PM_F32, x, word * MARKS + i * LANES);
-            store_floats(rest + word * MARKS + i * LANES, value);
-            marks[word] |= (uint64_t)lanes_above(size_of(value), (int32_t)pm_f32_bits(threshold))
+    enum { MASK_BITS = 64 };
+    uint64_t masks[PM_TILE_COLUMNS / MASK_BITS] = {0};
+    EACH (word, PM_COUNT(masks)) {
+        EACH (i, MASK_BITS / LANES) {
+            v_f32 value = load_as_f32(PM_F32, x, word * MASK_BITS + i * LANES);
+            store_f32(rest + word * MASK_BITS + i * LANES, value);
+            masks[word] |= (uint64_t)mask_above(abs_bits(value), (int32_t)pm_f32_bits(threshold))
                            << i * LANES;
         }
     }
     pm_outlier *first = list->entries + list->count, *next = first;
-    EACH (word, PM_COUNT(marks)) {
-        for (uint64_t left = marks[word]; left && next < first + room; left &= left - 1) {
-            size_t column = word * MARKS + (size_t)__builtin_ctzll(left);
+    EACH (word, PM_COUNT(masks)) {
+        for (uint64_t left = masks[word]; left && next < first + room; left &= left - 1) {
+            size_t column = word * MASK_BITS + (size_t)__builtin_ctzll(left);
             *next++ = (pm_outlier){rest[column], (uint16_t)list->tokens, (uint16_t)column};
             rest[column] = 0;
         }
@@ -81,8 +81,8 @@ INLINE size_t move_to_list(const char *x, float threshold, size_t room, float *r
 }
 
 /* Large outliers raise the mean and hide smaller ones, so it searches again without them. */
-APART const char *take_outliers(const char *x, float limit, magnitudes *tile, float *rest,
-                                pm_outliers *list) {
+NOINLINE const char *take_outliers(const char *x, float limit, magnitudes *tile, float *rest,
+                                   pm_outliers *list) {
     size_t count = count_nonzero(x), room = PM_MOST_OUTLIERS;
     while (count > 1 && room) {
         float threshold = outlier_threshold(*tile, limit, count);
@@ -96,16 +96,16 @@ APART const char *take_outliers(const char *x, float limit, magnitudes *tile, fl
 }
 
 /* A token's tile as 256 values of f32, with zeros for its outliers and after its last column. */
-typedef struct plain_tile {
+typedef struct inlier_tile {
     const char *x; /* the caller's own, or `copy` */
     float largest;
     _Alignas(VECTOR_BYTES) float copy[PM_TILE_COLUMNS];
-} plain_tile;
+} inlier_tile;
 
-INLINE void set_outliers_aside(pm_x_tile from, float limit, plain_tile *out, pm_outliers *list) {
+INLINE void extract_outliers(pm_x_tile from, float limit, inlier_tile *out, pm_outliers *list) {
     out->x = from.x;
     if (from.type != PM_F32 || from.columns < PM_TILE_COLUMNS) {
-        widen_row(from.type, from.x, from.columns, out->copy);
+        row_to_f32(from.type, from.x, from.columns, out->copy);
         memset(out->copy + from.columns, 0, (PM_TILE_COLUMNS - from.columns) * sizeof(float));
         out->x = (const char *)out->copy;
     }
@@ -118,48 +118,47 @@ INLINE void set_outliers_aside(pm_x_tile from, float limit, plain_tile *out, pm_
 }
 
 /* One column's T(code), from packed codes. */
-INLINE words load_column(const pm_cpu_form *form, uint32_t bits, bool table, const uint8_t *codes,
+INLINE v_u32 load_column(const pm_cpu_form *form, uint32_t bits, bool table, const uint8_t *codes,
                          size_t column, size_t vector) {
     const uint8_t *plane =
         codes + column / PM_CHUNK_COLUMNS * bits * PM_LINE_BYTES + vector * VECTOR_BYTES;
     uint32_t step = column % PM_CHUNK_COLUMNS / PM_STEP_COLUMNS;
     uint32_t byte = 8 * (column % PM_STEP_COLUMNS), shift = 0;
-    words code = {0};
+    v_u32 code = {0};
     EACH (i, 4) {
         uint32_t width = 8u >> i;
         if (!(bits & width)) continue;
-        words line = load_words(plane + (shift + step * width / 8) * PM_LINE_BYTES);
+        v_u32 line = load_u32(plane + (shift + step * width / 8) * PM_LINE_BYTES);
         code |= (line >> (byte + step * width % 8) & ((1u << width) - 1)) << shift;
         shift += width;
     }
     if (!table) return code - form->scheme.zero;
-    words operand = look_up(form->operands, code);
-    return SIGNED_OPERANDS ? (words)((ints)(operand << 24) >> 24)
+    v_u32 operand = shuffle_table(form->operands, code);
+    return SIGNED_OPERANDS ? (v_u32)((v_i32)(operand << 24) >> 24)
                            : (operand & 0xff) - (uint32_t)form->bias;
 }
 
 /* The same from a panel, where a product with a single 1 picks the column. */
-INLINE words pick_column(words minus_bias, const uint8_t *panel, size_t column, size_t vector) {
+INLINE v_u32 pick_column(v_u32 minus_bias, const uint8_t *panel, size_t column, size_t vector) {
     static const uint8_t ones[][PM_STEP_COLUMNS] = {{1}, {0, 1}, {0, 0, 1}, {0, 0, 0, 1}};
-    words step =
-        load_words(panel + column / PM_STEP_COLUMNS * PM_LINE_BYTES + vector * VECTOR_BYTES);
-    words one = repeat_from(ones[column % PM_STEP_COLUMNS]);
-#ifdef MULTIPLY_HALVES
-    return MULTIPLY_HALVES(dot((words){0}, step, one), repeat(0x00010001)) + minus_bias;
+    v_u32 step = load_u32(panel + column / PM_STEP_COLUMNS * PM_LINE_BYTES + vector * VECTOR_BYTES);
+    v_u32 one = load_splat(ones[column % PM_STEP_COLUMNS]);
+#ifdef MADD_I16
+    return MADD_I16(dot_i8((v_u32){0}, step, one), splat(0x00010001)) + minus_bias;
 #else
-    return dot(minus_bias, step, one);
+    return dot_i8(minus_bias, step, one);
 #endif
 }
 
 /* A paired form holds a small scale in both halves. */
-INLINE floats multiply_levels(words level, floats outer) {
-    return to_floats(IN_PAIRS ? (words)((ints)level >> 16) : level) * outer;
+INLINE v_f32 flatten_scale(v_u32 level, v_f32 outer) {
+    return to_f32(HAS_I16_SUMS ? (v_u32)((v_i32)level >> 16) : level) * outer;
 }
 
-INLINE void add_outlier(const pm_outlier *outlier, words code, floats scale, const floats *offset,
+INLINE void add_outlier(const pm_outlier *outlier, v_u32 code, v_f32 scale, const v_f32 *offset,
                         float *sums) {
-    floats w = offset ? multiply_add(to_floats(code), scale, *offset) : to_floats(code) * scale;
-    store_floats(sums, multiply_add(w, (floats)repeat_from(&outlier->value), load_floats(sums)));
+    v_f32 w = offset ? fmadd(to_f32(code), scale, *offset) : to_f32(code) * scale;
+    store_f32(sums, fmadd(w, (v_f32)load_splat(&outlier->value), load_f32(sums)));
 }
 
 INLINE size_t group_shift_of(const pm_cpu_form *form) {
@@ -167,19 +166,19 @@ INLINE size_t group_shift_of(const pm_cpu_form *form) {
 }
 
 /* One group's scale and offset, as decode_scales() gives them with two levels multiplied out. */
-INLINE floats load_group(const pm_scheme *scheme, const pm_tile_plan *plan, const uint8_t *tile,
-                         size_t group, size_t vector, floats *offset) {
+INLINE v_f32 load_group(const pm_scheme *scheme, const pm_tile_plan *plan, const uint8_t *tile,
+                        size_t group, size_t vector, v_f32 *offset) {
     size_t index = group * BAND_VECTORS + vector;
-    words scale = load_scales(scheme->scale, tile + plan->scales, index), small = scale >> 4;
+    v_u32 scale = load_scales(scheme->scale, tile + plan->scales, index), small = scale >> 4;
     if (scheme->scale == PM_SCALE_UINT4)
         scale &= 0xf;
     else if (scheme->has_offset)
         small = load_scales(scheme->scale, tile + plan->offsets, index);
-    *offset = (floats)small;
-    if (!pm_scheme_has_two_levels(scheme)) return (floats)scale;
+    *offset = (v_f32)small;
+    if (!pm_scheme_has_two_levels(scheme)) return (v_f32)scale;
     if (scheme->has_offset)
-        *offset = to_floats(small) * -load_typed(PM_F16, tile + PM_OUTER_BYTES, vector * LANES);
-    return to_floats(scale) * load_typed(PM_F16, tile, vector * LANES);
+        *offset = to_f32(small) * -load_as_f32(PM_F16, tile + PM_OUTER_BYTES, vector * LANES);
+    return to_f32(scale) * load_as_f32(PM_F16, tile, vector * LANES);
 }
 
 INLINE void add_from_codes(uint32_t bits, bool table, const pm_tile_product *product) {
@@ -195,8 +194,8 @@ INLINE void add_from_codes(uint32_t bits, bool table, const pm_tile_product *pro
         pm_band_sums *sums = own.sums + outlier.token;
         ROLLED for (size_t row = 0; row < own.rows; row += PM_TILE_ROWS) {
             EACH (v, BAND_VECTORS) {
-                floats offset, scale = load_group(&form.scheme, &plan, tile, group, v, &offset);
-                words code = load_column(&form, bits, table, tile + plan.codes, outlier.column, v);
+                v_f32 offset, scale = load_group(&form.scheme, &plan, tile, group, v, &offset);
+                v_u32 code = load_column(&form, bits, table, tile + plan.codes, outlier.column, v);
                 add_outlier(&outlier, code, scale, form.scheme.has_offset ? &offset : NULL,
                             *sums + v * LANES);
             }
@@ -206,17 +205,17 @@ INLINE void add_from_codes(uint32_t bits, bool table, const pm_tile_product *pro
 }
 
 /* Adds a tile's outliers times their columns of weights, which it reads where they are packed. */
-APART void add_packed_outliers(const pm_tile_product *product) {
+NOINLINE void add_packed_outliers(const pm_tile_product *product) {
 #define ADD(bits, table) add_from_codes(bits, table, product)
     FOR_CODES(product->form, ADD);
 #undef ADD
 }
 
 INLINE void add_from_panel(bool wide, bool has_offset, const pm_tile_product *product,
-                           const tile_scales *levels, const uint8_t *panel) {
+                           const tile_scales *scales, const uint8_t *panel) {
     const pm_tile_product own = *product; /* which the stores to the sums cannot change */
     size_t shift = group_shift_of(own.form);
-    words minus_bias = repeat((uint32_t)-own.form->bias);
+    v_u32 minus_bias = splat((uint32_t)-own.form->bias);
     const pm_outlier *next = own.outliers->entries, *end = next + own.outliers->count;
     for (; next < end; next++) {
         const pm_outlier outlier = *next;
@@ -226,8 +225,8 @@ INLINE void add_from_panel(bool wide, bool has_offset, const pm_tile_product *pr
             add_outlier(&outlier,
                         pick_column(minus_bias, panel + band * PANEL_VECTORS * VECTOR_BYTES,
                                     outlier.column, vector),
-                        (floats)scale_at(levels, group, v),
-                        has_offset ? &levels[band].offsets[group * BAND_VECTORS + vector] : NULL,
+                        (v_f32)scale_at(scales, group, v),
+                        has_offset ? &scales[band].offsets[group * BAND_VECTORS + vector] : NULL,
                         sums_at(&own, own.sums + outlier.token, v));
         }
     }
@@ -235,19 +234,19 @@ INLINE void add_from_panel(bool wide, bool has_offset, const pm_tile_product *pr
 
 /* It adds the same floats as add_packed_outliers(), and leaves two levels of scales multiplied out.
  */
-INLINE void add_panel_outliers(bool wide, const pm_tile_product *product, tile_scales *levels,
+INLINE void add_panel_outliers(bool wide, const pm_tile_product *product, tile_scales *scales,
                                const void *panel) {
     if (!product->outliers->count) return;
     size_t count = product->form->two_levels ? product->plan->groups * BAND_VECTORS : 0;
     EACH (band, bands_of(wide)) {
-        words *scales = levels[band].scales;
+        v_u32 *inner = scales[band].scales;
         for (size_t i = 0; i < count; i++)
-            scales[i] = (words)multiply_levels(scales[i], levels[band].outer[i % BAND_VECTORS]);
+            inner[i] = (v_u32)flatten_scale(inner[i], scales[band].outer[i % BAND_VECTORS]);
     }
     if (product->form->scheme.has_offset)
-        add_from_panel(wide, true, product, levels, panel);
+        add_from_panel(wide, true, product, scales, panel);
     else
-        add_from_panel(wide, false, product, levels, panel);
+        add_from_panel(wide, false, product, scales, panel);
 }
 
 #endif
