@@ -2,7 +2,8 @@
  *
  *     y[n][m] = x[n][k] * W[m][k]^T        m output features, n tokens, k input features
  *
- * Open a context, pack each weight once, put x and y in buffers, record products, submit, wait.
+ * Open a context, pack each weight once, put x and y in buffers, record products, submit, wait. An
+ * engine with its own memory and queue prepares its products instead, and enqueues them.
  *
  * Errors    A function that can fail returns a pm_status and, if `error` is not NULL, writes a
  *           message that names the cause. A failed call changes nothing, unless it says otherwise,
@@ -13,12 +14,12 @@
  *           other structs never change.
  * Lifetime  Handles may be released in any order: each keeps alive what it needs. Releasing NULL
  *           does nothing. The library keeps no pointer that it was given, unless it says so.
- * Threads   There is no global state, so separate contexts never meet. A context, a file, a weight
- *           and a buffer may be used by many threads at once, a recording by one at a time. Do not
- *           write to a buffer or a weight while another thread or a submitted recording uses the
- *           same bytes or matrix, nor read bytes that one writes. Any thread may release a handle,
- *           once no call that was given it still runs. A weight or a buffer serves only its own
- *           context.
+ * Threads   There is no global state, so separate contexts never meet. A context, a file, a weight,
+ *           a buffer and a prepared product may be used by many threads at once, a recording by one
+ *           at a time. Do not write to a buffer or a weight while another thread or submitted work
+ *           uses the same bytes or matrix, nor read bytes that one writes. Any thread may release a
+ *           handle, once no call that was given it still runs. A weight or a buffer serves only its
+ *           own context.
  */
 #ifndef PACKMUL_H
 #define PACKMUL_H
@@ -485,12 +486,70 @@ PM_API pm_status pm_recording_prepare(pm_recording *recording, pm_error *error);
 PM_API pm_status pm_recording_submit(pm_recording *recording, pm_error *error);
 /* `seconds`, unless NULL, receives how long the last submission took on the device. */
 PM_API pm_status pm_recording_wait(pm_recording *recording, double *seconds, pm_error *error);
+/* The bytes of device memory that it holds for temporaries and scratch, once it is prepared. */
+PM_API uint64_t pm_recording_workspace(const pm_recording *recording);
 /* Empties the recording, and lets go of its weights and buffers. */
 PM_API pm_status pm_recording_reset(pm_recording *recording, pm_error *error);
 PM_API void pm_recording_release(pm_recording *recording);
 
 /* Records, submits and waits for one product. */
 PM_API pm_status pm_multiply(pm_context *context, const pm_product *product, pm_error *error);
+
+/* ---- Prepared products ---------------------------------------------------------------------- */
+
+/* Products that are planned and compiled once, and then run on any memory and on an engine's own
+ * queue. A prepared product never changes, so any number of its runs may be in flight. */
+typedef struct pm_prepared pm_prepared;
+
+#define PM_MAX_PLACEHOLDERS 64
+#define PM_SPAN_ALIGNMENT 16
+#define PM_WORKSPACE_ALIGNMENT 64
+
+/* A buffer with no memory and a size of 0. In the views of a prepared product it stands for
+ * spans[index] of pm_prepared_enqueue(). The functions on routes accept it too, and no others. */
+PM_API pm_status pm_buffer_placeholder(pm_context *context, size_t index, pm_buffer **buffer,
+                                       pm_error *error);
+
+/* Takes products as pm_record_products() does, with views in placeholders, in real buffers or in
+ * both. Products share the work on x if they have it at the same offset of the same placeholder. */
+PM_API pm_status pm_prepared_create(pm_context *context, const pm_product *const *products,
+                                    size_t count, pm_prepared **prepared, pm_error *error);
+PM_API pm_status pm_prepared_create_gather(pm_context *context, const pm_gather *gather,
+                                           pm_prepared **prepared, pm_error *error);
+/* The bytes of device memory that a run needs to itself until it ends. It may be 0. */
+PM_API uint64_t pm_prepared_workspace(const pm_prepared *prepared);
+/* About how long a run takes, so that an engine can keep its submissions short for a watchdog. */
+PM_API double pm_prepared_seconds(const pm_prepared *prepared);
+
+/* Bytes on the device, within one allocation. */
+typedef struct pm_span {
+    pm_buffer *buffer;
+    /* Bytes from the buffer's start. With no buffer it is the address itself: a CUdeviceptr, a
+     * VkDeviceAddress, or a pointer on the CPU. Metal needs a buffer. */
+    uint64_t offset;
+    uint64_t size; /* with a buffer, 0 means up to its end */
+} pm_span;
+
+/* Appends one run to `queue`. It never allocates, compiles, writes a file or waits for a GPU.
+ *
+ * Each span that is used starts at a multiple of PM_SPAN_ALIGNMENT. For a tensor that does not,
+ * round its address down, and prepare the product with the remainder as the view's offset. The rule
+ * on overlaps holds for the spans' bytes, so y and residual may get the same span. `workspace`
+ * starts at a multiple of PM_WORKSPACE_ALIGNMENT, needs no contents, and may be NULL if 0 bytes are
+ * needed. The prepared product and all of this memory must stay alive until the run has ended.
+ *
+ *     CPU     `queue` is NULL, and the run has ended when the call returns.
+ *     CUDA    `queue` is a CUstream, which may be NULL or be capturing a graph.
+ *     Vulkan  `queue` is a VkCommandBuffer that is being recorded. The run acts as one dispatch
+ *             that also writes the workspace: it has no barrier before or after it, and changes the
+ *             bound compute pipeline and the push constants.
+ *     Metal   `queue` is an id<MTLCommandBuffer> with no open encoder. The run adds one encoder.
+ *
+ * If the driver fails, a part of the run may have been appended. */
+PM_API pm_status pm_prepared_enqueue(const pm_prepared *prepared, const pm_span *spans,
+                                     size_t count, const pm_span *workspace, void *queue,
+                                     pm_error *error);
+PM_API void pm_prepared_release(pm_prepared *prepared);
 
 /* ---- Routes --------------------------------------------------------------------------------- */
 

@@ -1,6 +1,13 @@
 /* What the runtime asks of a back end. It checks every argument and cuts each product into jobs
- * that lie in single allocations, so a back end sees only valid, simple work. All functions may be
- * called from many threads, each program by one at a time. */
+ * that lie in single allocations, so a back end sees only valid, simple work.
+ *
+ * Jobs are compiled into a program, which never changes and owns no device memory. A job's operand
+ * may lie in a stand-in, and each run of the program brings bindings that say where the stand-ins
+ * and the scratch memory are. A replay is a program with fixed bindings, which the back end submits
+ * to its own queue and times.
+ *
+ * All functions may be called from many threads at once, also on the same program. A replay is used
+ * by one thread at a time. */
 #ifndef PM_BACKENDS_BACKEND_H
 #define PM_BACKENDS_BACKEND_H
 
@@ -11,7 +18,7 @@
 #include <string.h>
 
 typedef struct pm_backend pm_backend;
-typedef struct pm_program pm_program; /* jobs, made ready to run */
+typedef struct pm_replay pm_replay; /* the back end's own */
 
 typedef struct pm_description {
     char id[32], name[256], driver[256], features[256], note[512], bus_id[16];
@@ -35,11 +42,39 @@ struct pm_device {
     size_t route_count;
 };
 
-/* The head of a back end's own struct for one allocation. */
+/* The head of a back end's own struct for one allocation; or else a stand-in, which has nothing
+ * behind this head and of which only `binding` may be read. */
 typedef struct pm_memory {
     uint64_t size;
-    void *host; /* where the host may read and write it directly, or NULL */
+    void *host;       /* where the host may read and write it directly, or NULL */
+    uint64_t address; /* as kernels see it; 0 in a back end that lacks addresses */
+    uint32_t binding; /* a stand-in's index among the bindings; 0 for an allocation */
 } pm_memory;
+
+/* A place in real memory. For an engine's bare address, `memory` is a head of zeros and `offset` is
+ * the address. */
+typedef struct pm_location {
+    pm_memory *memory;
+    uint64_t offset;
+} pm_location;
+
+/* Bindings are an array of locations. That of the scratch memory is aligned to
+ * PM_WORKSPACE_ALIGNMENT, and the others to PM_SPAN_ALIGNMENT. Those that a program does not use
+ * are undefined. */
+enum { PM_BINDING_SCRATCH = 1 };
+
+/* Where a job's memory, which may be NULL, is in this run. */
+static inline pm_location pm_locate(const pm_location *bindings, pm_memory *memory,
+                                    uint64_t offset) {
+    if (!memory || !memory->binding) return (pm_location){memory, offset};
+    return (pm_location){bindings[memory->binding].memory,
+                         bindings[memory->binding].offset + offset};
+}
+
+/* It is 0 for no memory. */
+static inline uint64_t pm_address_of(pm_location place) {
+    return place.memory ? place.memory->address + place.offset : 0;
+}
 
 /* A place in device memory, in the terms of the back end's own interface. */
 typedef struct pm_native_memory {
@@ -76,7 +111,8 @@ typedef enum pm_job_kind {
     /* For each batch b and token t, with the matrix e = ids ? ids[t][b] : b / repeat:
      *     v = x[b][t] * W[e]^T + bias[e]        or 0 if e names no matrix
      *     y[b][t] = v, v + extra[b][t] or v * silu(extra[b][t])
-     * ids[t][b] lies at t * ids.row_stride + b, and bias[e] at e * bias.row_stride. */
+     * ids[t][b] lies at t * ids.row_stride + b, and bias[e] at e * bias.row_stride. `extra` may
+     * be the very same bytes as y, also if their stand-ins differ. */
     PM_JOB_PRODUCT,
     /* For each t < n, with id = ids[t], e = id / gather.rows and r = id % gather.rows:
      *     y[t] = row r - gather.first_row of W[e]      if the job's m rows hold it
@@ -116,8 +152,9 @@ struct pm_job {
     uint64_t call;
     const pm_route *route;
     double estimated_seconds;
-    /* Unless it is NULL, `wait` leaves the job's time on the device here. Jobs that ran side by
-     * side share theirs. All jobs of a program have one, or none has. */
+    /* Unless it is NULL, a run leaves the job's time on the device here: `wait` does, or else the
+     * `enqueue` of a back end without replays. Jobs that ran side by side share their time. All
+     * jobs of a program have one, or none has. */
     double *measured_seconds;
     pm_profile_entry profile; /* the runtime's own */
     struct {
@@ -135,6 +172,26 @@ struct pm_job {
         void *user;
     } engine;
 };
+
+/* A copy of the job with real memory in the place of its stand-ins. */
+static inline pm_job pm_job_bind(const pm_job *job, const pm_location *bindings) {
+    pm_job bound = *job;
+    pm_location w = pm_locate(bindings, job->w.memory, job->w.offset);
+    bound.w.memory = w.memory;
+    bound.w.offset = w.offset;
+    pm_operand *operands[] = {&bound.x, &bound.y, &bound.bias, &bound.extra, &bound.ids};
+    for (size_t i = 0; i < PM_COUNT(operands); i++) {
+        pm_location place = pm_locate(bindings, operands[i]->memory, operands[i]->offset);
+        operands[i]->memory = place.memory;
+        operands[i]->offset = place.offset;
+    }
+    return bound;
+}
+
+/* The head of a back end's own struct for compiled jobs. */
+typedef struct pm_program {
+    uint64_t scratch_bytes; /* that a run needs at PM_BINDING_SCRATCH, with any contents */
+} pm_program;
 
 /* A band is PM_TILE_ROWS rows by all k columns. Zero bytes are a valid band of zero strips. */
 typedef struct pm_layout {
@@ -155,6 +212,8 @@ struct pm_backend {
     bool is_numbered; /* it may have several devices, whose ids are name:0, name:1 and so on */
     bool is_foreign;  /* this kind of system never has it, so its absence is not logged */
     bool is_unproven; /* it has never run on its hardware, so every route is tried before use */
+    bool
+        lacks_addresses; /* its kernels reach memory only through allocations that they are given */
 
     /* Returns a malloc'd array. With no driver or no device it fails, saying what to install. */
     pm_status (*list)(const pm_settings *settings, pm_description **devices, size_t *count,
@@ -176,13 +235,24 @@ struct pm_backend {
     pm_status (*read)(pm_device *device, const pm_memory *memory, uint64_t offset, void *data,
                       uint64_t size, pm_error *error);
 
-    /* The jobs, at least one, and their memory stay unchanged and alive as long as the program. */
+    /* The jobs, at least one, and their memory stay unchanged and alive while the program is used.
+     */
     pm_status (*compile)(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
                          pm_error *error);
-    /* Each submit is followed by one wait before the next submit or the discard. */
-    pm_status (*submit)(pm_device *device, pm_program *program, pm_error *error);
-    pm_status (*wait)(pm_device *device, pm_program *program, double *seconds, pm_error *error);
+    /* Appends one run to an engine's queue, as pm_prepared_enqueue() describes it, and refuses a
+     * queue that cannot be one. It neither allocates, compiles, nor waits for a GPU. */
+    pm_status (*enqueue)(pm_device *device, const pm_program *program, const pm_location *bindings,
+                         void *queue, pm_error *error);
     void (*discard)(pm_device *device, pm_program *program);
+
+    /* These four are NULL in a back end whose `enqueue` computes before it returns. The program and
+     * the bindings outlive the replay. Replays run in the order of their submission, and each
+     * submit that succeeds is followed by one wait before the next submit or the discard. */
+    pm_status (*capture)(pm_device *device, const pm_program *program, const pm_location *bindings,
+                         pm_replay **replay, pm_error *error);
+    pm_status (*submit)(pm_device *device, pm_replay *replay, pm_error *error);
+    pm_status (*wait)(pm_device *device, pm_replay *replay, double *seconds, pm_error *error);
+    void (*discard_replay)(pm_device *device, pm_replay *replay);
 
     /* The rest is for sharing a device with an engine, and is NULL in a back end that cannot. */
 
@@ -195,9 +265,9 @@ struct pm_backend {
     pm_status (*import_memory)(pm_device *device, pm_native_memory native, uint64_t size,
                                pm_memory **memory, pm_error *error);
     pm_native_memory (*export_memory)(const pm_memory *memory);
-    /* Appends the program to an engine's queue, such as a command buffer or a stream. A back end
-     * that has this also runs PM_JOB_ENGINE. */
-    void (*enqueue)(pm_device *device, const pm_program *program, void *queue);
+    /* Orders what follows in an engine's queue after all that is in it, where the queue does not do
+     * so itself. A back end that has this also runs PM_JOB_ENGINE. */
+    void (*barrier)(pm_device *device, void *queue);
 };
 
 #endif

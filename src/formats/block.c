@@ -154,4 +154,5 @@ static void write_blocks(const pm_shape *shape, const pm_strip *strip, pm_place 
     }
 }
 
-const pm_layout pm_block_layout = {.measure = measure, .read = read_blocks, .write = write_blocks};
+const pm_source_layout pm_block_layout = {
+    .measure = measure, .read = read_blocks, .write = write_blocks};

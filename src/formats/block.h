@@ -27,7 +27,7 @@ struct pm_block {
     void (*write)(const pm_strip *strip, size_t index, uint8_t *block);
 };
 
-extern const pm_layout pm_block_layout;
+extern const pm_source_layout pm_block_layout;
 
 /* An importer for a table's row, from the fields of its pm_block. */
 #define PM_BLOCKS(...)                                                                             \

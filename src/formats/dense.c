@@ -23,7 +23,8 @@ static void write_floats(const pm_shape *shape, const pm_strip *strip, pm_place 
            pm_strip_columns(shape, place) * element_size(shape));
 }
 
-static const pm_layout layout = {.measure = measure, .read = read_floats, .write = write_floats};
+static const pm_source_layout layout = {
+    .measure = measure, .read = read_floats, .write = write_floats};
 static const pm_importer importer = {.layout = &layout};
 
 const pm_format pm_dense_formats[] = {

@@ -118,7 +118,7 @@ static void write_strip(const pm_shape *shape, const pm_strip *strip, pm_place p
     write_scales(shape, strip, place, target);
 }
 
-static const pm_layout layout = {measure, measure_padded, read_strip, write_strip};
+static const pm_source_layout layout = {measure, measure_padded, read_strip, write_strip};
 static const pm_importer importer = {.layout = &layout, .rounder = &pm_torch_symmetric_rounder};
 
 static bool parse(const char *rest, pm_format *format) {

@@ -13,7 +13,7 @@ typedef struct pm_sizes {
 } pm_sizes;
 
 /* How a family of formats lays out its arrays. */
-typedef struct pm_layout {
+typedef struct pm_source_layout {
     pm_sizes (*measure)(const pm_shape *shape, uint64_t rows);
     /* The sizes with the padding that the format's serializer may add. NULL if there is none. */
     pm_sizes (*measure_padded)(const pm_shape *shape, uint64_t rows);
@@ -21,10 +21,10 @@ typedef struct pm_layout {
     void (*read)(const pm_shape *shape, const pm_source *source, pm_place place, pm_strip *strip);
     void (*write)(const pm_shape *shape, const pm_strip *strip, pm_place place,
                   const pm_target *target);
-} pm_layout;
+} pm_source_layout;
 
 struct pm_importer {
-    const pm_layout *layout;
+    const pm_source_layout *layout;
     const pm_block *block;     /* for pm_block_layout */
     const pm_rounder *rounder; /* NULL if pm_quantize() cannot make the format */
     float global_scale_unit;   /* the global scale that changes nothing; 0 if there is none */

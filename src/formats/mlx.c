@@ -55,7 +55,8 @@ static void write_strip(const pm_shape *shape, const pm_strip *strip, pm_place p
     if (scheme->has_offset) write_scales(part, strip->offsets, target->offsets);
 }
 
-static const pm_layout layout = {.measure = measure, .read = read_strip, .write = write_strip};
+static const pm_source_layout layout = {
+    .measure = measure, .read = read_strip, .write = write_strip};
 static const pm_importer affine = {.layout = &layout, .rounder = &pm_mlx_affine_rounder};
 static const pm_importer microscaled = {.layout = &layout};
 /* MLX's global scale is the tensor's largest magnitude: the largest scale times the largest code.

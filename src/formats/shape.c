@@ -115,7 +115,7 @@ static pm_status check_array(const pm_shape *shape, uint64_t rows, const char *t
 
 static pm_status check_arrays(const pm_shape *shape, uint64_t rows, const char *type,
                               const pm_source *arrays, pm_error *error) {
-    const pm_layout *layout = shape->format.importer->layout;
+    const pm_source_layout *layout = shape->format.importer->layout;
     pm_sizes tight = layout->measure(shape, rows);
     pm_sizes padded = layout->measure_padded ? layout->measure_padded(shape, rows) : tight;
     const array_check checks[] = {

@@ -45,6 +45,7 @@ pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buffer, uin
                                uint64_t *address, pm_error *error) {
     PM_REQUIRE(buffer, error);
     PM_TRY(check_vulkan(buffer->context, error));
+    PM_TRY(pm_buffer_check_real(buffer, "buffer", error));
     if (buffer->piece_count != 1)
         return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
                        "the buffer's %" PRIu64 " bytes lie in %zu allocations; only a buffer of 1 "
@@ -60,18 +61,22 @@ pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buffer, uin
 
 pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_error *error) {
     PM_REQUIRE(recording, error);
-    PM_TRY(check_vulkan(recording->context, error));
+    PM_TRY(check_vulkan(recording->operations.context, error));
     PM_REQUIRE(command_buffer, error);
     PM_TRY(pm_recording_prepare(recording, error));
-    if (recording->program)
-        pm_vulkan_backend.enqueue(recording->context->device, recording->program, command_buffer);
+    if (!recording->prepared) return PM_OK;
+    pm_device *device = recording->operations.context->device;
+    pm_vulkan_backend.barrier(device, command_buffer);
+    PM_TRY(
+        pm_operations_enqueue(&recording->operations, recording->bindings, command_buffer, error));
+    pm_vulkan_backend.barrier(device, command_buffer);
     return PM_OK;
 }
 
 pm_status pm_vulkan_record_dispatches(pm_recording *recording,
                                       const pm_vulkan_dispatches *dispatches, pm_error *error) {
     PM_REQUIRE(recording, error);
-    PM_TRY(check_vulkan(recording->context, error));
+    PM_TRY(check_vulkan(recording->operations.context, error));
     pm_vulkan_dispatches ours;
     PM_TRY(PM_READ_STRUCT(pm_vulkan_dispatches, &ours, dispatches, error));
     if (!ours.write) return PM_FAIL(error, PM_ERROR_ARGUMENT, "dispatches->write is NULL");

@@ -59,15 +59,15 @@ pm_status pm_buffer_create(pm_context *context, uint64_t size, pm_buffer **buffe
 }
 
 /* Takes `memory` over, also if it fails. */
-static pm_status adopt(pm_context *context, pm_memory *memory, uint64_t size, uint64_t address,
-                       pm_buffer **buffer, pm_error *error) {
+static pm_status adopt(pm_context *context, pm_memory *memory, uint64_t size, pm_buffer **buffer,
+                       pm_error *error) {
     *buffer = new_buffer(context, size, UINT64_MAX);
     if (!*buffer) {
         pm_memory_free(context, memory);
         return PM_NO_MEMORY(error, "a buffer");
     }
     (*buffer)->pieces[0] = memory;
-    (*buffer)->address = address;
+    (*buffer)->address = memory->address;
     return PM_OK;
 }
 
@@ -77,7 +77,7 @@ pm_status pm_buffer_import(pm_context *context, pm_native_memory native, uint64_
     const pm_backend *backend = context->device->backend;
     pm_memory *memory;
     PM_TRY(backend->import_memory(context->device, native, size, &memory, error));
-    return adopt(context, memory, size, backend->export_memory(memory).address, buffer, error);
+    return adopt(context, memory, size, buffer, error);
 }
 
 pm_status pm_buffer_wrap(pm_context *context, void *memory, uint64_t size, pm_buffer **buffer,
@@ -97,7 +97,30 @@ pm_status pm_buffer_wrap(pm_context *context, void *memory, uint64_t size, pm_bu
                        size);
     pm_memory *wrapped;
     PM_TRY(device->backend->wrap(device, memory, size, &wrapped, error));
-    return adopt(context, wrapped, size, (uintptr_t)memory, buffer, error);
+    return adopt(context, wrapped, size, buffer, error);
+}
+
+pm_status pm_buffer_placeholder(pm_context *context, size_t index, pm_buffer **buffer,
+                                pm_error *error) {
+    PM_REQUIRE(buffer, error);
+    *buffer = NULL;
+    PM_REQUIRE(context, error);
+    if (index >= PM_MAX_PLACEHOLDERS)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "index is %zu; it must be below %d", index,
+                       PM_MAX_PLACEHOLDERS);
+    *buffer = new_buffer(context, 0, UINT64_MAX);
+    if (!*buffer) return PM_NO_MEMORY(error, "a placeholder");
+    (*buffer)->pieces[0] = &context->placeholders[index];
+    (*buffer)->is_placeholder = true;
+    return PM_OK;
+}
+
+pm_status pm_buffer_check_real(const pm_buffer *buffer, const char *name, pm_error *error) {
+    if (!buffer->is_placeholder) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                   "%s is a placeholder, which has no memory and serves only in the views of a "
+                   "prepared product",
+                   name);
 }
 
 uint64_t pm_buffer_size(const pm_buffer *buffer) { return buffer ? buffer->size : 0; }
@@ -105,6 +128,7 @@ uint64_t pm_buffer_size(const pm_buffer *buffer) { return buffer ? buffer->size 
 static pm_status check_transfer(const pm_buffer *buffer, uint64_t offset, const void *data,
                                 size_t size, pm_error *error) {
     PM_REQUIRE(buffer, error);
+    PM_TRY(pm_buffer_check_real(buffer, "buffer", error));
     if (offset > buffer->size || size > buffer->size - offset)
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "%zu bytes from offset %" PRIu64 " do not fit in a buffer of %" PRIu64

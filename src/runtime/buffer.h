@@ -14,11 +14,15 @@ struct pm_buffer {
     uint64_t piece_bytes;
     size_t piece_count;
     pm_memory **pieces;
+    bool is_placeholder; /* it counts no pieces, but the first is its stand-in */
 };
 
 /* A buffer over an engine's memory, for a back end that can import it. */
 pm_status pm_buffer_import(pm_context *context, pm_native_memory native, uint64_t size,
                            pm_buffer **buffer, pm_error *error);
+
+/* Refuses a placeholder, which the message calls `name`. */
+pm_status pm_buffer_check_real(const pm_buffer *buffer, const char *name, pm_error *error);
 
 /* The bytes from `offset` to where a full piece would end. */
 static inline uint64_t pm_buffer_room(const pm_buffer *buffer, uint64_t offset) {

@@ -6,6 +6,15 @@
 #include "plan/planner.h"
 #include "plan/profile.h"
 
+/* The bindings of the workspace, which are the scratch memory and then lowering's temporaries, come
+ * before those of the placeholders. */
+enum {
+    PM_TEMPORARIES = 9,
+    PM_BINDING_TEMPORARIES = PM_BINDING_SCRATCH + 1,
+    PM_BINDING_PLACEHOLDERS = PM_BINDING_TEMPORARIES + PM_TEMPORARIES,
+    PM_BINDINGS = PM_BINDING_PLACEHOLDERS + PM_MAX_PLACEHOLDERS
+};
+
 struct pm_context {
     pm_handle handle;
     pm_settings settings;
@@ -13,6 +22,8 @@ struct pm_context {
     pm_planner planner;
     pm_profile *profile; /* NULL unless $PACKMUL_PROFILE asks for one */
     atomic_bool lost;
+    pm_memory placeholders[PM_MAX_PLACEHOLDERS]; /* their stand-ins */
+    _Atomic(pm_memory *) spare_scratch;          /* of a released recording, or NULL */
 };
 
 /* Fails once the device is lost, so that no further work reaches its driver. */

@@ -225,6 +225,7 @@ static void destroy_context(void *object) {
     pm_context *context = object;
     pm_profile_close(context->profile, context->device->description.name);
     pm_planner_close(&context->planner);
+    pm_memory_free(context, context->spare_scratch);
     context->device->backend->close(context->device);
     free(context);
 }
@@ -270,6 +271,8 @@ pm_status pm_context_open(const pm_context_options *options, pm_context **contex
         return status;
     }
     pm_handle_init(&opened->handle, destroy_context);
+    for (uint32_t i = 0; i < PM_MAX_PLACEHOLDERS; i++)
+        opened->placeholders[i].binding = PM_BINDING_PLACEHOLDERS + i;
     start_planner(opened, &ours);
     status = vet_device(opened, &ours, error);
     if (status != PM_OK) {

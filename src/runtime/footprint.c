@@ -51,9 +51,13 @@ static uint64_t span(const pm_footprint *footprint) {
     return bytes;
 }
 
+uint64_t pm_footprint_bytes(const pm_footprint *footprint) {
+    return span(footprint) + footprint->run;
+}
+
 bool pm_footprints_overlap(const pm_footprint *a, const pm_footprint *b) {
     if (!a->name || !b->name || a->space != b->space) return false;
-    uint64_t a_end = a->start + span(a) + a->run, b_end = b->start + span(b) + b->run;
+    uint64_t a_end = a->start + pm_footprint_bytes(a), b_end = b->start + pm_footprint_bytes(b);
     if (a_end <= b->start || b_end <= a->start) return false;
     /* With a's runs counted up from its first and b's down from its last, two of them meet if the
      * steps of both together cover the distance between those, give or take the runs' lengths. */

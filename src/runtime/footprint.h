@@ -12,7 +12,11 @@ typedef struct pm_footprint {
     const void *space; /* footprints in different spaces never meet */
     uint64_t start, run;
     uint64_t counts[PM_FOOTPRINT_AXES], strides[PM_FOOTPRINT_AXES];
+    uint32_t binding; /* of the placeholder that it lies in, or 0 */
 } pm_footprint;
+
+/* From the first byte to the last. */
+uint64_t pm_footprint_bytes(const pm_footprint *footprint);
 
 /* Both are exact, except that a search through very many interleaved runs gives up and says yes. */
 bool pm_footprints_overlap(const pm_footprint *a, const pm_footprint *b);

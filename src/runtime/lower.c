@@ -22,6 +22,7 @@ void pm_job_list_init(pm_job_list *list) {
     *list = (pm_job_list){0};
     for (size_t i = 0; i < PM_TEMPORARIES; i++) {
         pm_temporary *temporary = &list->temporaries[i];
+        temporary->stand_in.binding = (uint32_t)(PM_BINDING_TEMPORARIES + i);
         temporary->piece = &temporary->stand_in;
         temporary->buffer.piece_bytes = UINT64_MAX;
         temporary->buffer.pieces = &temporary->piece;
@@ -33,7 +34,7 @@ pm_status pm_job_list_append(pm_job_list *list, const pm_job *job, pm_error *err
         size_t capacity = pm_max(2 * list->capacity, 4);
         pm_job *jobs =
             capacity <= SIZE_MAX / sizeof *job ? realloc(list->jobs, capacity * sizeof *job) : NULL;
-        if (!jobs) return PM_NO_MEMORY(error, "a recording's jobs");
+        if (!jobs) return PM_NO_MEMORY(error, "the list of jobs");
         list->jobs = jobs;
         list->capacity = capacity;
     }

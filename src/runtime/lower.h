@@ -5,10 +5,11 @@
 #include "runtime/block.h"
 
 /* Those below PM_ROLES hold an operand of that role that straddles two allocations. */
-enum { PM_TEMPORARY_ROUNDED = PM_ROLES, PM_TEMPORARY_GATE, PM_TEMPORARIES };
+enum { PM_TEMPORARY_ROUNDED = PM_ROLES, PM_TEMPORARY_GATE };
+_Static_assert(PM_TEMPORARY_GATE + 1 == PM_TEMPORARIES, "each has a binding");
 
 /* Memory that the jobs of all calls share. Jobs point at the stand-in, whose size is the largest
- * need so far, until the recording is prepared. */
+ * need so far. */
 typedef struct pm_temporary {
     pm_memory stand_in;
     pm_memory *piece;

@@ -6,7 +6,7 @@
 #include <math.h>
 
 static pm_footprint *next_input(pm_checked *checked) {
-    return &checked->inputs[checked->input_count++];
+    return &checked->accesses.inputs[checked->accesses.input_count++];
 }
 
 static pm_status check_combination(const pm_product *product, pm_error *error) {
@@ -158,11 +158,14 @@ static pm_status check_token_views(const pm_context *context, pm_checked *checke
     pm_extent extent = {checked->k, product->n, {product->batch[0], product->batch[1]}};
     PM_TRY(pm_view_check(context, "x", &product->x, extent, next_input(checked), error));
     extent.length = checked->m;
-    PM_TRY(pm_view_check(context, "y", &product->y, extent, &checked->output, error));
+    PM_TRY(pm_view_check(context, "y", &product->y, extent, &checked->accesses.output, error));
     PM_TRY(check_optional(context, "residual", &product->residual, extent, checked, error));
-    if (product->residual.buffer && product->residual.type == product->y.type &&
-        pm_footprints_equal(&checked->inputs[checked->input_count - 1], &checked->output))
-        checked->input_count--;
+    if (!product->residual.buffer || product->residual.type != product->y.type) return PM_OK;
+    pm_accesses *accesses = &checked->accesses;
+    if (pm_footprints_equal(&accesses->inputs[accesses->input_count - 1], &accesses->output))
+        accesses->input_count--;
+    else
+        accesses->in_place_input = accesses->input_count - 1;
     return PM_OK;
 }
 
@@ -171,7 +174,8 @@ pm_status pm_product_check(const pm_context *context, const pm_product *theirs, 
     pm_product *product = &checked->product;
     PM_TRY(PM_READ_STRUCT(pm_product, product, theirs, error));
     checked->route = NULL;
-    checked->input_count = 0;
+    checked->accesses.input_count = 0;
+    checked->accesses.in_place_input = PM_MOST_INPUTS;
     PM_TRY(pm_flags_check(product->flags, PM_PRODUCT_BATCH_INVARIANT | PM_PRODUCT_UNTUNED,
                           "pm_product_flag", error));
     PM_TRY(check_combination(product, error));
@@ -180,37 +184,59 @@ pm_status pm_product_check(const pm_context *context, const pm_product *theirs, 
     PM_TRY(check_arithmetic(product, error));
     PM_TRY(check_token_views(context, checked, error));
     PM_TRY(check_weight_views(context, checked, error));
-    return pm_output_check(&checked->output, checked->inputs, checked->input_count, error);
+    pm_accesses *accesses = &checked->accesses;
+    if (product->n == 0) accesses->input_count = 0;
+    return pm_output_check(&accesses->output, accesses->inputs, accesses->input_count, error);
 }
 
-/* The name of the product's view that `bytes` overlaps, or NULL. */
-static const char *find_overlap(const pm_footprint *bytes, const pm_checked *product) {
-    if (pm_footprints_overlap(bytes, &product->output)) return product->output.name;
-    for (size_t i = 0; i < product->input_count && product->product.n > 0; i++) {
-        if (pm_footprints_overlap(bytes, &product->inputs[i])) return product->inputs[i].name;
+/* The name of the view that `bytes` overlaps, or NULL. */
+static const char *find_overlap(const pm_footprint *bytes, const pm_accesses *accesses) {
+    if (pm_footprints_overlap(bytes, &accesses->output)) return accesses->output.name;
+    for (size_t i = 0; i < accesses->input_count; i++) {
+        if (pm_footprints_overlap(bytes, &accesses->inputs[i])) return accesses->inputs[i].name;
     }
     return NULL;
 }
 
-pm_status pm_products_check_independent(const pm_checked *products, size_t count, pm_error *error) {
+static pm_status check_independent(const pm_checked *products, size_t count, pm_error *error) {
     for (size_t writer = 0; writer < count; writer++) {
         for (size_t other = 0; other < count; other++) {
-            const char *name =
-                other == writer ? NULL : find_overlap(&products[writer].output, &products[other]);
+            const char *name = other == writer ? NULL
+                                               : find_overlap(&products[writer].accesses.output,
+                                                              &products[other].accesses);
             if (name)
                 return PM_FAIL(error, PM_ERROR_ARGUMENT,
-                               "y of products[%zu] overlaps %s of products[%zu]; record products "
-                               "that depend on each other in separate calls",
+                               "y of products[%zu] overlaps %s of products[%zu]; products "
+                               "that depend on each other need separate calls",
                                writer, name, other);
         }
     }
     return PM_OK;
 }
 
+pm_status pm_blame_product(size_t index, size_t count, pm_status status, pm_error *error) {
+    if (status != PM_OK && error && count > 1)
+        pm_set_error(error, status, "products[%zu]: %s", index, error->message);
+    return status;
+}
+
+pm_status pm_products_check(const pm_context *context, const pm_product *const *products,
+                            size_t count, pm_checked *checked, pm_error *error) {
+    for (size_t i = 0; i < count; i++) {
+        pm_status status = pm_product_check(context, products[i], &checked[i], error);
+        if (status == PM_OK && checked[i].product.route)
+            status =
+                pm_find_route(context->device, checked[i].product.route, &checked[i].route, error);
+        PM_TRY(pm_blame_product(i, count, status, error));
+    }
+    return check_independent(checked, count, error);
+}
+
 pm_status pm_gather_check(const pm_context *context, const pm_gather *theirs, pm_gather *gather,
-                          pm_error *error) {
+                          pm_accesses *accesses, pm_error *error) {
     PM_TRY(PM_READ_STRUCT(pm_gather, gather, theirs, error));
-    pm_footprint inputs[2], output;
+    *accesses = (pm_accesses){.input_count = gather->n ? 2 : 0, .in_place_input = PM_MOST_INPUTS};
+    pm_footprint *inputs = accesses->inputs;
     PM_TRY(pm_weight_check(context, "weight", gather->weight, &inputs[0], error));
     PM_TRY(pm_size_check("n", gather->n, 0, error));
     if (gather->ids.row_stride > 1 && gather->ids.row_stride != gather->n)
@@ -224,6 +250,6 @@ pm_status pm_gather_check(const pm_context *context, const pm_gather *theirs, pm
         pm_view_check(context, "ids", &ids, (pm_extent){1, gather->n, {1, 1}}, &inputs[1], error));
     default_to(&gather->y.row_stride, gather->weight->shape.k);
     pm_extent rows = {gather->weight->shape.k, gather->n, {1, 1}};
-    PM_TRY(pm_view_check(context, "y", &gather->y, rows, &output, error));
-    return pm_output_check(&output, inputs, PM_COUNT(inputs), error);
+    PM_TRY(pm_view_check(context, "y", &gather->y, rows, &accesses->output, error));
+    return pm_output_check(&accesses->output, inputs, accesses->input_count, error);
 }

@@ -6,25 +6,34 @@
 
 enum { PM_MOST_INPUTS = 7 };
 
+/* The bytes that a product or a gather writes and reads. If it does nothing, all are absent. */
+typedef struct pm_accesses {
+    pm_footprint output;
+    pm_footprint inputs[PM_MOST_INPUTS];
+    size_t input_count;
+    size_t in_place_input; /* a residual that may turn out to be y; or PM_MOST_INPUTS */
+} pm_accesses;
+
 /* A valid product with its defaults filled in: row strides are literal, no batch count is 0, and
  * the precision is explicit. */
 typedef struct pm_checked {
     pm_product product;
     uint64_t m, k;
     const pm_route *route; /* the forced one, or NULL */
-    pm_footprint output;
-    pm_footprint inputs[PM_MOST_INPUTS];
-    size_t input_count;
+    pm_accesses accesses;
 } pm_checked;
 
 /* It leaves the route's name alone, and `route` NULL. */
 pm_status pm_product_check(const pm_context *context, const pm_product *theirs, pm_checked *checked,
                            pm_error *error);
-/* That none of the products writes what another reads or writes. */
-pm_status pm_products_check_independent(const pm_checked *products, size_t count, pm_error *error);
+/* Checks each product and finds its route, and that none writes what another reads or writes. */
+pm_status pm_products_check(const pm_context *context, const pm_product *const *products,
+                            size_t count, pm_checked *checked, pm_error *error);
+/* Makes a failure's message say which of several products failed. */
+pm_status pm_blame_product(size_t index, size_t count, pm_status status, pm_error *error);
 
 /* Row strides are literal in `gather` afterwards. */
 pm_status pm_gather_check(const pm_context *context, const pm_gather *theirs, pm_gather *gather,
-                          pm_error *error);
+                          pm_accesses *accesses, pm_error *error);
 
 #endif

@@ -1,8 +1,7 @@
 #include "runtime/recording.h"
 
-#include "core/numbers.h"
+#include "core/clock.h"
 
-#include <inttypes.h>
 #include <stdio.h>
 #include <stdlib.h>
 
@@ -15,9 +14,8 @@ pm_status pm_recording_create(pm_context *context, pm_recording **recording, pm_
     PM_TRY(pm_context_check(context, error));
     pm_recording *made = calloc(1, sizeof *made);
     if (!made) return PM_NO_MEMORY(error, "a recording");
-    made->context = pm_retain(context);
-    pm_job_list_init(&made->list);
-    made->list.profile = context->profile;
+    pm_operations_init(&made->operations, context);
+    made->operations.list.profile = context->profile;
     *recording = made;
     return PM_OK;
 }
@@ -26,71 +24,75 @@ pm_status pm_recording_create(pm_context *context, pm_recording **recording, pm_
 static pm_status settle(pm_recording *recording, pm_error *error) {
     if (!recording->running) return PM_OK;
     recording->running = false;
-    pm_device *device = recording->context->device;
-    PM_TRY(pm_context_note(recording->context, device->backend->wait(device, recording->program,
-                                                                     &recording->seconds, error)));
-    if (recording->list.profile)
-        pm_profile_add(recording->list.profile, recording->placed, recording->list.count);
+    pm_context *context = recording->operations.context;
+    pm_device *device = context->device;
+    if (recording->replay)
+        PM_TRY(pm_context_note(
+            context, device->backend->wait(device, recording->replay, &recording->seconds, error)));
+    const pm_job_list *list = &recording->operations.list;
+    if (list->profile) pm_profile_add(list->profile, recording->operations.compiled, list->count);
     return PM_OK;
 }
 
-/* For a recording that is not running. */
-static void discard_program(pm_recording *recording) {
-    pm_device *device = recording->context->device;
-    if (recording->program) device->backend->discard(device, recording->program);
-    recording->program = NULL;
-    free(recording->placed);
-    recording->placed = NULL;
+/* For a recording that is not running. Its workspace stays, for what is prepared next. */
+static void unprepare(pm_recording *recording) {
+    pm_device *device = recording->operations.context->device;
+    if (recording->replay) device->backend->discard_replay(device, recording->replay);
+    recording->replay = NULL;
+    recording->prepared = false;
+    pm_operations_discard_program(&recording->operations);
 }
 
-static pm_status allocate_temporaries(pm_recording *recording, pm_error *error) {
-    for (size_t i = 0; i < PM_TEMPORARIES; i++) {
-        uint64_t need = recording->list.temporaries[i].stand_in.size;
-        if (need <= recording->temporary_bytes[i]) continue;
-        pm_memory_free(recording->context, recording->temporaries[i]);
-        recording->temporaries[i] = NULL;
-        recording->temporary_bytes[i] = 0;
-        PM_TRY(pm_memory_allocate(recording->context, need, &recording->temporaries[i], error));
-        recording->temporary_bytes[i] = need;
-    }
-    return PM_OK;
+static pm_status provide(pm_recording *recording, size_t binding, pm_error *error) {
+    pm_context *context = recording->operations.context;
+    uint64_t need = pm_operations_need(&recording->operations, binding);
+    pm_memory **memory = &recording->bindings[binding].memory;
+    if (need == 0) return PM_OK;
+    if (!*memory && binding == PM_BINDING_SCRATCH)
+        *memory = atomic_exchange(&context->spare_scratch, NULL);
+    if (*memory && (*memory)->size >= need) return PM_OK;
+    pm_memory_free(context, *memory);
+    *memory = NULL;
+    return pm_memory_allocate(context, need, memory, error);
 }
 
-static pm_job place_job(const pm_recording *recording, pm_job job) {
-    pm_memory **operands[] = {&job.w.memory,    &job.x.memory,     &job.y.memory,
-                              &job.bias.memory, &job.extra.memory, &job.ids.memory};
-    for (size_t i = 0; i < PM_TEMPORARIES; i++) {
-        for (size_t j = 0; j < PM_COUNT(operands) && recording->temporaries[i]; j++) {
-            if (*operands[j] == &recording->list.temporaries[i].stand_in)
-                *operands[j] = recording->temporaries[i];
-        }
-    }
-    return job;
+/* On the CPU, faulting in new pages can take as long as a product, so the next recording gets the
+ * scratch memory. */
+static void release_workspace(pm_recording *recording) {
+    enum { LARGEST_KEPT = 64 << 20 };
+    pm_context *context = recording->operations.context;
+    pm_memory **scratch = &recording->bindings[PM_BINDING_SCRATCH].memory;
+    if (*scratch && (*scratch)->size <= LARGEST_KEPT &&
+        context->device->description.kind == PM_DEVICE_CPU)
+        *scratch = atomic_exchange(&context->spare_scratch, *scratch);
+    for (size_t i = PM_BINDING_SCRATCH; i < PM_BINDING_PLACEHOLDERS; i++)
+        pm_memory_free(context, recording->bindings[i].memory);
 }
 
 pm_status pm_recording_prepare(pm_recording *recording, pm_error *error) {
     PM_REQUIRE(recording, error);
-    PM_TRY(pm_context_check(recording->context, error));
-    const pm_job_list *list = &recording->list;
-    if (recording->program || list->count == 0) return PM_OK;
-    PM_TRY(allocate_temporaries(recording, error));
-    pm_job *placed = malloc(list->count * sizeof *placed);
-    if (!placed) return PM_NO_MEMORY(error, "a recording's jobs");
-    for (size_t i = 0; i < list->count; i++) {
-        placed[i] = place_job(recording, list->jobs[i]);
-        if (list->profile) placed[i].measured_seconds = &placed[i].profile.seconds;
-    }
-
-    pm_device *device = recording->context->device;
-    pm_program *program;
-    pm_status status = device->backend->compile(device, placed, list->count, &program, error);
-    if (status != PM_OK) {
-        free(placed);
-        return pm_context_note(recording->context, status);
-    }
-    recording->placed = placed;
-    recording->program = program;
+    pm_operations *operations = &recording->operations;
+    PM_TRY(pm_context_check(operations->context, error));
+    if (recording->prepared || operations->list.count == 0) return PM_OK;
+    PM_TRY(pm_operations_compile(operations, error));
+    for (size_t i = PM_BINDING_SCRATCH; i < PM_BINDING_PLACEHOLDERS; i++)
+        PM_TRY(provide(recording, i, error));
+    pm_device *device = operations->context->device;
+    pm_replay *replay = NULL;
+    if (device->backend->capture)
+        PM_TRY(pm_context_note(operations->context,
+                               device->backend->capture(device, operations->program,
+                                                        recording->bindings, &replay, error)));
+    recording->replay = replay;
+    recording->prepared = true;
     return PM_OK;
+}
+
+uint64_t pm_recording_workspace(const pm_recording *recording) {
+    uint64_t bytes = 0;
+    for (size_t i = PM_BINDING_SCRATCH; i < PM_BINDING_PLACEHOLDERS && recording; i++)
+        bytes += recording->bindings[i].memory ? recording->bindings[i].memory->size : 0;
+    return bytes;
 }
 
 pm_status pm_recording_submit(pm_recording *recording, pm_error *error) {
@@ -98,10 +100,16 @@ pm_status pm_recording_submit(pm_recording *recording, pm_error *error) {
     PM_TRY(settle(recording, error));
     PM_TRY(pm_recording_prepare(recording, error));
     recording->seconds = 0;
-    if (!recording->program) return PM_OK;
-    pm_device *device = recording->context->device;
-    PM_TRY(pm_context_note(recording->context,
-                           device->backend->submit(device, recording->program, error)));
+    if (!recording->prepared) return PM_OK;
+    pm_context *context = recording->operations.context;
+    pm_device *device = context->device;
+    if (recording->replay) {
+        PM_TRY(pm_context_note(context, device->backend->submit(device, recording->replay, error)));
+    } else {
+        double start = pm_now();
+        PM_TRY(pm_operations_enqueue(&recording->operations, recording->bindings, NULL, error));
+        recording->seconds = pm_now() - start;
+    }
     recording->running = true;
     return PM_OK;
 }
@@ -109,24 +117,17 @@ pm_status pm_recording_submit(pm_recording *recording, pm_error *error) {
 pm_status pm_recording_wait(pm_recording *recording, double *seconds, pm_error *error) {
     PM_REQUIRE(recording, error);
     PM_TRY(settle(recording, error));
-    PM_TRY(pm_context_check(recording->context, error));
+    PM_TRY(pm_context_check(recording->operations.context, error));
     if (seconds) *seconds = recording->seconds;
     return PM_OK;
-}
-
-/* Its arrays and temporaries stay, for what is recorded next. */
-static void empty(pm_recording *recording) {
-    discard_program(recording);
-    while (recording->held_count > 0) pm_release(recording->held[--recording->held_count]);
-    recording->list.count = 0;
-    for (size_t i = 0; i < PM_TEMPORARIES; i++) recording->list.temporaries[i].stand_in.size = 0;
-    recording->seconds = 0;
 }
 
 pm_status pm_recording_reset(pm_recording *recording, pm_error *error) {
     PM_REQUIRE(recording, error);
     PM_TRY(settle(recording, error));
-    empty(recording);
+    unprepare(recording);
+    pm_operations_clear(&recording->operations);
+    recording->seconds = 0;
     return PM_OK;
 }
 
@@ -134,14 +135,11 @@ void pm_recording_release(pm_recording *recording) {
     if (!recording) return;
     pm_error error;
     if (settle(recording, &error) != PM_OK)
-        pm_log(&recording->context->settings.log, PM_LOG_WARNING,
+        pm_log(&recording->operations.context->settings.log, PM_LOG_WARNING,
                "a recording failed before it was released: %s", error.message);
-    empty(recording);
-    for (size_t i = 0; i < PM_TEMPORARIES; i++)
-        pm_memory_free(recording->context, recording->temporaries[i]);
-    pm_release(recording->context);
-    free(recording->list.jobs);
-    free((void *)recording->held);
+    unprepare(recording);
+    release_workspace(recording);
+    pm_operations_destroy(&recording->operations);
     free(recording);
 }
 
@@ -155,107 +153,27 @@ pm_status pm_multiply(pm_context *context, const pm_product *product, pm_error *
     return status;
 }
 
-/* ---- Adding to a recording: all of a call, or nothing ---- */
+/* ---- Adding to a recording ---- */
 
-enum { HANDLES_OF_A_PRODUCT = 9 };
-
-/* What a failed call must put back. */
-typedef struct mark {
-    size_t job_count;
-    uint64_t needs[PM_TEMPORARIES];
-} mark;
-
-static pm_status reserve_handles(pm_recording *recording, size_t more, pm_error *error) {
-    if (recording->held_capacity - recording->held_count >= more) return PM_OK;
-    size_t capacity = 2 * recording->held_capacity + more;
-    void **held = (void **)realloc((void *)recording->held, capacity * sizeof *held);
-    if (!held) return PM_NO_MEMORY(error, "a recording");
-    recording->held = held;
-    recording->held_capacity = capacity;
-    return PM_OK;
-}
-
-static pm_status begin(pm_recording *recording, size_t operations, mark *before, pm_error *error) {
-    PM_TRY(settle(recording, error));
-    PM_TRY(pm_context_check(recording->context, error));
-    before->job_count = recording->list.count;
-    for (size_t i = 0; i < PM_TEMPORARIES; i++)
-        before->needs[i] = recording->list.temporaries[i].stand_in.size;
-    return reserve_handles(recording, operations * HANDLES_OF_A_PRODUCT, error);
-}
-
-static pm_status end(pm_recording *recording, const mark *before, pm_status status) {
-    if (status == PM_OK) {
-        if (recording->list.count > before->job_count) discard_program(recording);
-        return PM_OK;
-    }
-    recording->list.count = before->job_count;
-    for (size_t i = 0; i < PM_TEMPORARIES; i++)
-        recording->list.temporaries[i].stand_in.size = before->needs[i];
-    return status;
-}
-
-static void hold(pm_recording *recording, const void *const handles[HANDLES_OF_A_PRODUCT]) {
-    for (size_t i = 0; i < HANDLES_OF_A_PRODUCT; i++) {
-        if (handles[i]) recording->held[recording->held_count++] = pm_retain(handles[i]);
-    }
-}
-
-static void hold_product(pm_recording *recording, const pm_product *product) {
-    const void *handles[HANDLES_OF_A_PRODUCT] = {
-        product->weight,          product->gate,           product->x.buffer,
-        product->y.buffer,        product->bias.buffer,    product->gate_bias.buffer,
-        product->residual.buffer, product->experts.buffer, product->unpacked.buffer};
-    hold(recording, handles);
-}
-
-static void log_route(const pm_context *context, const pm_checked *checked,
-                      const pm_summary *summary) {
-    const pm_product *product = &checked->product;
-    if (!summary->costliest.route) return;
-    pm_log(&context->settings.log, PM_LOG_DEBUG,
-           "%s m=%" PRIu64 " n=%" PRIu64 " k=%" PRIu64 " batch=%" PRIu64 "x%" PRIu64
-           ": route %s, %zu job%s, estimated %.1f us",
-           product->weight ? product->weight->shape.format.name : "unpacked", checked->m,
-           product->n, checked->k, product->batch[0], product->batch[1],
-           summary->costliest.route->name, summary->job_count, summary->job_count == 1 ? "" : "s",
-           summary->seconds * 1e6);
-}
-
-/* Says which of several products failed. */
-static pm_status blame(size_t index, size_t count, pm_status status, pm_error *error) {
-    if (status != PM_OK && error && count > 1)
-        pm_set_error(error, status, "products[%zu]: %s", index, error->message);
-    return status;
-}
-
-static pm_status check_one(const pm_context *context, const pm_product *product,
-                           pm_checked *checked, pm_error *error) {
-    PM_TRY(pm_product_check(context, product, checked, error));
-    const char *name = checked->product.route;
-    return name ? pm_find_route(context->device, name, &checked->route, error) : PM_OK;
-}
-
-static pm_status lower_all(pm_recording *recording, const pm_checked *checked, size_t count,
-                           pm_error *error) {
-    pm_lowering lowering = pm_lowering_start(recording->context, &recording->list, false);
-    for (size_t i = 0; i < count; i++) {
-        PM_TRY(blame(i, count, pm_lower_product(&lowering, &checked[i], error), error));
-        if (!recording->quiet) log_route(recording->context, &checked[i], &lowering.summary);
-    }
-    return PM_OK;
+static pm_status refuse_placeholders(const pm_accesses *accesses, pm_error *error) {
+    const pm_footprint *view = &accesses->output;
+    for (size_t i = 0; i < accesses->input_count && !view->binding; i++)
+        view = &accesses->inputs[i];
+    if (!view->binding) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                   "%s.buffer is a placeholder, which only a prepared product can use", view->name);
 }
 
 static pm_status record_all(pm_recording *recording, const pm_product *const *products,
                             pm_checked *checked, size_t count, pm_error *error) {
+    pm_operations *operations = &recording->operations;
+    PM_TRY(pm_products_check(operations->context, products, count, checked, error));
     for (size_t i = 0; i < count; i++)
-        PM_TRY(
-            blame(i, count, check_one(recording->context, products[i], &checked[i], error), error));
-    PM_TRY(pm_products_check_independent(checked, count, error));
-    mark before;
-    PM_TRY(begin(recording, count, &before, error));
-    PM_TRY(end(recording, &before, lower_all(recording, checked, count, error)));
-    for (size_t i = 0; i < count; i++) hold_product(recording, &checked[i].product);
+        PM_TRY(pm_blame_product(i, count, refuse_placeholders(&checked[i].accesses, error), error));
+    PM_TRY(settle(recording, error));
+    size_t before = operations->list.count;
+    PM_TRY(pm_operations_add_products(operations, checked, count, error));
+    if (operations->list.count > before) unprepare(recording);
     return PM_OK;
 }
 
@@ -280,14 +198,14 @@ pm_status pm_record_products(pm_recording *recording, const pm_product *const *p
 
 pm_status pm_record_gather(pm_recording *recording, const pm_gather *gather, pm_error *error) {
     PM_REQUIRE(recording, error);
-    pm_gather ours;
-    PM_TRY(pm_gather_check(recording->context, gather, &ours, error));
-    mark before;
-    PM_TRY(begin(recording, 1, &before, error));
-    pm_lowering lowering = pm_lowering_start(recording->context, &recording->list, false);
-    PM_TRY(end(recording, &before, pm_lower_gather(&lowering, &ours, error)));
-    const void *handles[HANDLES_OF_A_PRODUCT] = {ours.weight, ours.ids.buffer, ours.y.buffer};
-    hold(recording, handles);
+    pm_operations *operations = &recording->operations;
+    pm_gather checked;
+    pm_accesses accesses;
+    PM_TRY(pm_gather_check(operations->context, gather, &checked, &accesses, error));
+    PM_TRY(refuse_placeholders(&accesses, error));
+    PM_TRY(settle(recording, error));
+    PM_TRY(pm_operations_add_gather(operations, &checked, error));
+    if (checked.n > 0) unprepare(recording);
     return PM_OK;
 }
 
@@ -302,14 +220,15 @@ static pm_profile_entry profile_entry(pm_profile *profile, const char *name) {
 pm_status pm_record_engine_work(pm_recording *recording, void (*enqueue)(void *user, void *queue),
                                 void *user, const char *name, double seconds, pm_error *error) {
     PM_TRY(settle(recording, error));
-    pm_job_list *list = &recording->list;
+    pm_job_list *list = &recording->operations.list;
     pm_job job = {.kind = PM_JOB_ENGINE,
                   .waits = true,
                   .call = ++list->call,
-                  .estimated_seconds = seconds + recording->context->device->rates.pass_seconds,
+                  .estimated_seconds =
+                      seconds + recording->operations.context->device->rates.pass_seconds,
                   .profile = profile_entry(list->profile, name),
                   .engine = {enqueue, user}};
     PM_TRY(pm_job_list_append(list, &job, error));
-    discard_program(recording);
+    unprepare(recording);
     return PM_OK;
 }

@@ -1,24 +1,19 @@
-/* A recording: jobs, the handles that they need, and the program made from them. */
+/* A recording: operations with a workspace of their own, which the back end replays. */
 #ifndef PM_RUNTIME_RECORDING_H
 #define PM_RUNTIME_RECORDING_H
 
-#include "runtime/lower.h"
+#include "runtime/operations.h"
 
 struct pm_recording {
-    pm_context *context;
-    pm_job_list list;
-    void **held; /* weights and buffers */
-    size_t held_count, held_capacity;
-    pm_memory *temporaries[PM_TEMPORARIES];
-    uint64_t temporary_bytes[PM_TEMPORARIES];
-    pm_job *placed;      /* the program's copy of the jobs, with real temporaries */
-    pm_program *program; /* NULL until it is prepared, and if there are no jobs */
-    bool running;
-    bool quiet; /* its routes are not logged */
+    pm_operations operations;
+    pm_location
+        bindings[PM_BINDING_PLACEHOLDERS]; /* each is a whole allocation, or has no memory */
+    pm_replay *replay;                     /* in a back end that has them */
+    bool prepared, running;
     double seconds;
 };
 
-/* Appends an engine's own work, which takes about `seconds`, for a back end that can enqueue. The
+/* Appends an engine's own work, which takes about `seconds`, for a back end that runs it. The
  * profile shows it under `name`, unless that is NULL. */
 pm_status pm_record_engine_work(pm_recording *recording, void (*enqueue)(void *user, void *queue),
                                 void *user, const char *name, double seconds, pm_error *error);

@@ -64,9 +64,7 @@ pm_status pm_route_explain(const pm_context *context, const pm_product *product,
     PM_REQUIRE(context, error);
     const pm_device *device = context->device;
     pm_checked checked;
-    PM_TRY(pm_product_check(context, product, &checked, error));
-    if (checked.product.route)
-        PM_TRY(pm_find_route(device, checked.product.route, &checked.route, error));
+    PM_TRY(pm_products_check(context, &product, 1, &checked, error));
     pm_summary summary;
     PM_TRY(rehearse(context, &checked, &summary, error));
     const pm_route *route = checked.route ? checked.route : summary.costliest.route;

@@ -286,8 +286,8 @@ pm_product pm_trial_product(const pm_trial *trial, uint64_t n, size_t turn) {
 pm_status pm_trial_record(const pm_trial *trial, uint64_t n, const pm_route *route, size_t products,
                           pm_recording **recording, pm_error *error) {
     PM_TRY(pm_recording_create(trial->context, recording, error));
-    (*recording)->list.profile = NULL;
-    (*recording)->quiet = true;
+    (*recording)->operations.list.profile = NULL;
+    (*recording)->operations.quiet = true;
     /* Turn 0 comes last, and so leaves its output. */
     for (size_t turn = products; turn-- > 0;) {
         pm_product product = pm_trial_product(trial, n, turn);

@@ -12,13 +12,17 @@ pm_status pm_size_check(const char *name, uint64_t value, uint64_t least, pm_err
                    PM_SIZE_LIMIT - 1);
 }
 
-static pm_footprint place(const char *name, const pm_buffer *buffer, uint64_t offset,
-                          uint64_t run) {
-    return (pm_footprint){.name = name,
-                          .space = buffer->address ? NULL : buffer,
-                          .start = buffer->address + offset,
-                          .run = run,
-                          .counts = {1, 1, 1}};
+pm_footprint pm_footprint_at(const char *name, const pm_buffer *buffer, uint64_t offset,
+                             uint64_t run) {
+    pm_footprint footprint = {.name = name, .start = offset, .run = run, .counts = {1, 1, 1}};
+    if (buffer && buffer->is_placeholder) {
+        footprint.space = buffer->pieces[0];
+        footprint.binding = buffer->pieces[0]->binding;
+    } else if (buffer) {
+        footprint.space = buffer->address ? NULL : buffer;
+        footprint.start += buffer->address;
+    }
+    return footprint;
 }
 
 static pm_status check_fields(const pm_context *context, const char *name, const pm_view *view,
@@ -58,7 +62,7 @@ pm_status pm_view_check(const pm_context *context, const char *name, const pm_vi
     *footprint = (pm_footprint){0};
     if (extent.rows == 0) return PM_OK;
     uint64_t element = pm_dtype_size(view->type);
-    *footprint = place(name, view->buffer, view->offset, extent.length * element);
+    *footprint = pm_footprint_at(name, view->buffer, view->offset, extent.length * element);
     footprint->counts[0] = extent.rows;
     footprint->strides[0] = view->row_stride * element;
     for (size_t i = 0; i < 2; i++) {
@@ -67,6 +71,10 @@ pm_status pm_view_check(const pm_context *context, const char *name, const pm_vi
     }
     uint64_t end = end_of(footprint, view->offset);
     if (end <= view->buffer->size) return PM_OK;
+    if (view->buffer->is_placeholder)
+        return end <= INT64_MAX
+                   ? PM_OK
+                   : PM_FAIL(error, PM_ERROR_ARGUMENT, "%s ends beyond 2^63 bytes", name);
     return PM_FAIL(error, PM_ERROR_ARGUMENT,
                    "%s needs a buffer of at least %" PRIu64 " bytes, but its buffer has %" PRIu64
                    " (offset %" PRIu64 ", rows %" PRIu64 ", length %" PRIu64 ", row_stride %" PRIu64
@@ -81,7 +89,7 @@ pm_status pm_weight_check(const pm_context *context, const char *name, const pm_
     if (weight->context != context)
         return PM_FAIL(error, PM_ERROR_ARGUMENT, "%s belongs to another context", name);
     *footprint = weight->storage
-                     ? place(name, weight->storage, weight->storage_offset, weight->bytes)
+                     ? pm_footprint_at(name, weight->storage, weight->storage_offset, weight->bytes)
                      : (pm_footprint){0};
     return PM_OK;
 }

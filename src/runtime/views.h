@@ -15,6 +15,10 @@ typedef struct pm_extent {
 
 pm_status pm_size_check(const char *name, uint64_t value, uint64_t least, pm_error *error);
 
+/* One run of bytes. With no buffer, `offset` is an address. */
+pm_footprint pm_footprint_at(const char *name, const pm_buffer *buffer, uint64_t offset,
+                             uint64_t run);
+
 /* The view must be there, and its row stride is taken literally. With no rows it is never out of
  * bounds, and its footprint is absent. */
 pm_status pm_view_check(const pm_context *context, const char *name, const pm_view *view,

@@ -46,6 +46,7 @@ static pm_status check_storage(const pm_context *context, const pm_weight_option
     uint64_t offset = options->storage_offset;
     if (storage->context != context)
         return PM_FAIL(error, PM_ERROR_ARGUMENT, "storage belongs to another context");
+    PM_TRY(pm_buffer_check_real(storage, "storage", error));
     if (offset % PM_WEIGHT_ALIGNMENT != 0)
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "storage_offset is %" PRIu64 "; it must be a multiple of %d", offset,

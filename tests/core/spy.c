@@ -14,13 +14,19 @@ typedef struct hidden_memory {
 } hidden_memory;
 
 typedef struct spy_program {
+    pm_program head;
+    const pm_job *jobs;
+    size_t count;
+} spy_program;
+
+struct pm_replay {
     size_t count;
     bool running;
     struct step {
         pm_job job;
         uint64_t x_start;
     } steps[];
-} spy_program;
+};
 
 static pm_status maybe_fail(pm_error *error) {
     spy.calls++;
@@ -116,42 +122,57 @@ static pm_status compile(pm_device *device, const pm_job *jobs, size_t count, pm
                          pm_error *error) {
     (void)device;
     assert_true(count > 0 && jobs[0].waits);
-    for (size_t i = 0; i < count; i++) check_job(&jobs[i]);
     PM_TRY(maybe_fail(error));
-    spy_program *made = calloc(1, sizeof *made + count * sizeof made->steps[0]);
+    spy_program *made = malloc(sizeof *made);
     if (!made) abort();
-    for (; made->count < count; made->count++) {
+    *made = (spy_program){.jobs = jobs, .count = count};
+    spy.jobs = jobs;
+    spy.job_count = count;
+    spy.compiles++;
+    *program = &made->head;
+    return PM_OK;
+}
+
+static void discard(pm_device *device, pm_program *program) {
+    (void)device;
+    free(program);
+}
+
+static pm_status capture(pm_device *device, const pm_program *program, const pm_location *bindings,
+                         pm_replay **replay, pm_error *error) {
+    (void)device, (void)error;
+    const spy_program *own = (const spy_program *)program;
+    pm_replay *made = calloc(1, sizeof *made + own->count * sizeof made->steps[0]);
+    if (!made) abort();
+    for (; made->count < own->count; made->count++) {
         pm_job *job = &made->steps[made->count].job;
-        *job = jobs[made->count];
+        *job = pm_job_bind(&own->jobs[made->count], bindings);
+        check_job(job);
         pm_operand *operands[] = {&job->x, &job->y, &job->bias, &job->extra, &job->ids};
         for (size_t i = 0; i < PM_COUNT(operands); i++)
             operands[i]->memory = inner(operands[i]->memory);
         job->w.memory = inner(job->w.memory);
         job->w.factors.memory = inner(job->w.factors.memory);
     }
-    spy.jobs = jobs;
-    spy.job_count = count;
-    spy.compiles++;
-    *program = (pm_program *)made;
+    *replay = made;
     return PM_OK;
 }
 
 /* A back end may prepare x once for all products of a call, so its first bytes must not change. */
-static void check_shared_input(spy_program *program, struct step *step) {
+static void check_shared_input(pm_replay *replay, struct step *step) {
     const pm_job *job = &step->job;
     if (job->kind != PM_JOB_PRODUCT) return;
     memcpy(&step->x_start, (char *)job->x.memory->host + job->x.offset,
            pm_min(sizeof step->x_start, job->k * pm_dtype_size(job->x.type)));
     for (const struct step *other = step;
-         other-- > program->steps && other->job.call == job->call;) {
+         other-- > replay->steps && other->job.call == job->call;) {
         if (other->x_start && other->job.x.memory == job->x.memory &&
             other->job.x.offset == job->x.offset && other->job.k == job->k)
             assert_int_equal(other->x_start, step->x_start);
     }
 }
 
-static pm_status submit(pm_device *device, pm_program *program, pm_error *error) {
-    spy_program *work = (spy_program *)program;
+static pm_status submit(pm_device *device, pm_replay *work, pm_error *error) {
     assert_false(work->running);
     PM_TRY(maybe_fail(error));
     work->running = true;
@@ -168,32 +189,47 @@ static pm_status submit(pm_device *device, pm_program *program, pm_error *error)
     return PM_OK;
 }
 
-static pm_status wait_for(pm_device *device, pm_program *program, double *seconds,
-                          pm_error *error) {
+static pm_status wait_for(pm_device *device, pm_replay *replay, double *seconds, pm_error *error) {
     (void)device;
-    assert_true(((spy_program *)program)->running);
-    ((spy_program *)program)->running = false;
+    assert_true(replay->running);
+    replay->running = false;
     spy.waits++;
     *seconds = 1;
     return maybe_fail(error);
 }
 
-static void discard(pm_device *device, pm_program *program) {
+static void discard_replay(pm_device *device, pm_replay *replay) {
     (void)device;
-    assert_false(((spy_program *)program)->running);
-    free(program);
+    assert_false(replay->running);
+    free(replay);
+}
+
+/* Its queue is done at once. */
+static pm_status enqueue(pm_device *device, const pm_program *program, const pm_location *bindings,
+                         void *queue, pm_error *error) {
+    (void)queue;
+    pm_replay *replay;
+    PM_TRY(capture(device, program, bindings, &replay, error));
+    pm_status status = submit(device, replay, error);
+    free(replay);
+    return status;
 }
 
 static void attach(pm_context *context) {
     static pm_backend backend = {.name = "mock",
+                                 .title = "the mock",
+                                 .lacks_addresses = true,
                                  .allocate = allocate,
                                  .free = free_memory,
                                  .write = write_memory,
                                  .read = read_memory,
                                  .compile = compile,
+                                 .enqueue = enqueue,
+                                 .discard = discard,
+                                 .capture = capture,
                                  .submit = submit,
                                  .wait = wait_for,
-                                 .discard = discard};
+                                 .discard_replay = discard_replay};
     backend.layout = pm_cpu_backend.layout;
     backend.close = pm_cpu_backend.close;
     context->device->backend = &backend;

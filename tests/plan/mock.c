@@ -14,11 +14,17 @@ static const pm_route *reference;
 static uint64_t noise_seed;
 
 typedef struct mock_program {
+    pm_program head;
     pm_program *inner;
     const pm_job *jobs;
     size_t count;
     pm_job plain[];
 } mock_program;
+
+struct pm_replay {
+    const mock_program *program;
+    const pm_location *bindings;
+};
 
 static double seconds_of(mock_cost cost, const pm_job *job) {
     return (cost.fixed + cost.each * (double)job->n) * 1e-6;
@@ -61,15 +67,28 @@ static pm_status compile(pm_device *device, const pm_job *jobs, size_t count, pm
     return pm_cpu_backend.compile(device, made->plain, count, &made->inner, error);
 }
 
-static pm_status submit(pm_device *device, pm_program *program, pm_error *error) {
-    return pm_cpu_backend.submit(device, ((mock_program *)program)->inner, error);
+static pm_status capture(pm_device *device, const pm_program *program, const pm_location *bindings,
+                         pm_replay **replay, pm_error *error) {
+    (void)device, (void)error;
+    *replay = malloc(sizeof **replay);
+    if (!*replay) abort();
+    **replay = (pm_replay){(const mock_program *)program, bindings};
+    return PM_OK;
+}
+
+static pm_status submit(pm_device *device, pm_replay *replay, pm_error *error) {
+    return pm_cpu_backend.enqueue(device, replay->program->inner, replay->bindings, NULL, error);
+}
+
+static void discard_replay(pm_device *device, pm_replay *replay) {
+    (void)device;
+    free(replay);
 }
 
 /* A wrong route spoils just the last element of y. */
-static pm_status wait_for(pm_device *device, pm_program *program, double *seconds,
-                          pm_error *error) {
-    const mock_program *own = (mock_program *)program;
-    PM_TRY(pm_cpu_backend.wait(device, own->inner, seconds, error));
+static pm_status wait_for(pm_device *device, pm_replay *replay, double *seconds, pm_error *error) {
+    (void)device, (void)error;
+    const mock_program *own = replay->program;
     *seconds = 0;
     for (const pm_job *job = own->jobs; job < own->jobs + own->count; job++) {
         mock_route *route = &mock.routes[job->route - routes];
@@ -98,6 +117,9 @@ static void disguise(pm_device *device) {
     static pm_backend backend;
     backend = pm_cpu_backend;
     backend.compile = compile;
+    backend.enqueue = NULL;
+    backend.capture = capture;
+    backend.discard_replay = discard_replay;
     backend.submit = submit;
     backend.wait = wait_for;
     backend.discard = discard;

@@ -94,23 +94,20 @@ static pm_status open_device(const pm_settings *settings, size_t index, pm_devic
     return PM_OK;
 }
 
-static void close_device(pm_device *device) {
-    free(((pm_cpu_device *)device)->spare_scratch);
-    free(device);
-}
+static void close_device(pm_device *device) { free(device); }
 
 static pm_status wrap(pm_device *device, void *host, uint64_t size, pm_memory **memory,
                       pm_error *error) {
     (void)device;
     host_memory *made = malloc(sizeof *made);
     if (!made) return PM_NO_MEMORY(error, "a buffer");
-    *made = (host_memory){.head = {.size = size, .host = host}};
+    *made = (host_memory){.head = {.size = size, .host = host, .address = (uintptr_t)host}};
     *memory = &made->head;
     return PM_OK;
 }
 
 /* Huge pages spare the streaming kernels a page walk for every 4 KiB. */
-void *pm_cpu_allocate(uint64_t size) {
+static void *allocate_pages(uint64_t size) {
     enum { HUGE_PAGE = 2 << 20 };
     void *host;
     if (posix_memalign(&host, size >= HUGE_PAGE ? HUGE_PAGE : PM_WEIGHT_ALIGNMENT, size) != 0)
@@ -122,7 +119,7 @@ void *pm_cpu_allocate(uint64_t size) {
 }
 
 static pm_status allocate(pm_device *device, uint64_t size, pm_memory **memory, pm_error *error) {
-    void *host = pm_cpu_allocate(size);
+    void *host = allocate_pages(size);
     if (!host)
         return PM_FAIL(error, PM_ERROR_DEVICE_MEMORY,
                        "cannot allocate %" PRIu64 " bytes on the CPU", size);
@@ -153,7 +150,6 @@ const pm_backend pm_cpu_backend = {
     .write = pm_host_memory_write,
     .read = pm_host_memory_read,
     .compile = pm_cpu_compile,
-    .submit = pm_cpu_submit,
-    .wait = pm_cpu_wait,
+    .enqueue = pm_cpu_enqueue,
     .discard = pm_cpu_discard,
 };

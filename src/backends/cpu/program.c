@@ -1,28 +1,38 @@
 /* A program is its jobs' stages in order, all run by one team of threads. */
 #include "backends/cpu/product.h"
+#include "backends/reference/access.h"
 #include "backends/reference/reference.h"
 #include "core/clock.h"
 #include "core/handle.h"
 
-#include <inttypes.h>
 #include <math.h>
 #include <stdatomic.h>
 #include <stdlib.h>
 
-typedef enum stage { BETWEEN_JOBS, ROUNDING, MULTIPLYING, REFERENCE } stage;
+_Static_assert(PM_WORKSPACE_ALIGNMENT % PM_LINE_BYTES == 0, "kernels expect whole cache lines");
 
+/* Jobs run one after another, so they share the scratch memory. */
 typedef struct host_program {
-    const pm_device *device;
+    pm_program head;
     const pm_job *jobs;
     size_t count;
-    pm_cpu_scratch *scratch; /* jobs run one after another, so they share it */
-    double estimated_seconds, seconds;
-    /* Where a submission stands. */
+    double estimated_seconds;
+} host_program;
+
+typedef enum stage { BETWEEN_JOBS, ROUNDING, MULTIPLYING, REFERENCE } stage;
+
+/* Where one run of a program stands. */
+typedef struct host_run {
+    const pm_device *device;
+    const host_program *program;
+    const pm_location *bindings;
     size_t started;
+    bool notes_end;
     double job_start, end;
     stage stage;
+    pm_job job; /* the last that was started, with real memory */
     pm_cpu_product product;
-} host_program;
+} host_run;
 
 static bool uses_kernels(const pm_job *job) {
     return job->kind == PM_JOB_PRODUCT && job->route->parameters;
@@ -35,86 +45,68 @@ static uint64_t scratch_of(const pm_device *device, const pm_job *job) {
     return pm_cpu_product_scratch(&method, &form, job);
 }
 
-static pm_cpu_scratch *take_scratch(pm_cpu_device *cpu, uint64_t size) {
-    pm_cpu_scratch *scratch = atomic_exchange(&cpu->spare_scratch, NULL);
-    if (scratch && scratch->size >= size) return scratch;
-    free(scratch);
-    scratch = pm_cpu_allocate(sizeof *scratch + size);
-    if (scratch) scratch->size = size;
-    return scratch;
-}
-
-static void leave_scratch(pm_cpu_device *cpu, pm_cpu_scratch *scratch) {
-    enum { LARGEST_KEPT = 64 << 20 };
-    if (scratch && scratch->size <= LARGEST_KEPT)
-        scratch = atomic_exchange(&cpu->spare_scratch, scratch);
-    free(scratch);
-}
-
 pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
                          pm_error *error) {
     host_program *made = malloc(sizeof *made);
-    if (!made) return PM_NO_MEMORY(error, "a recording");
-    *made = (host_program){.device = device, .jobs = jobs, .count = count};
-    uint64_t scratch = 0;
+    if (!made) return PM_NO_MEMORY(error, "a program");
+    *made = (host_program){.jobs = jobs, .count = count};
     for (const pm_job *job = jobs; job < jobs + count; job++) {
         made->estimated_seconds += job->estimated_seconds;
-        uint64_t bytes = scratch_of(device, job);
-        if (bytes > scratch) scratch = bytes;
+        made->head.scratch_bytes = pm_max(made->head.scratch_bytes, scratch_of(device, job));
     }
-    made->scratch = scratch ? take_scratch((pm_cpu_device *)device, scratch) : NULL;
-    if (scratch && !made->scratch) {
-        free(made);
-        return PM_FAIL(error, PM_ERROR_DEVICE_MEMORY,
-                       "cannot allocate %" PRIu64 " bytes of scratch memory on the CPU", scratch);
-    }
-    *program = (pm_program *)made;
+    *program = &made->head;
     return PM_OK;
 }
 
-static void time_last_job(host_program *work) {
+static void time_last_job(host_run *run) {
     double time = pm_now();
-    if (work->started) *work->jobs[work->started - 1].measured_seconds = time - work->job_start;
-    work->job_start = time;
+    if (run->started) *run->job.measured_seconds = time - run->job_start;
+    run->job_start = time;
+}
+
+static void *scratch_in(const host_run *run) {
+    if (!run->program->head.scratch_bytes) return NULL;
+    const pm_location *scratch = &run->bindings[PM_BINDING_SCRATCH];
+    return pm_bytes_at(scratch->memory, scratch->offset);
 }
 
 static size_t next_stage(void *argument) {
-    host_program *work = argument;
-    if (work->stage != ROUNDING) {
-        if (work->jobs->measured_seconds) time_last_job(work);
-        if (work->started == work->count) {
-            work->end = pm_now();
+    host_run *run = argument;
+    const host_program *program = run->program;
+    if (run->stage != ROUNDING) {
+        if (program->jobs->measured_seconds) time_last_job(run);
+        if (run->started == program->count) {
+            if (run->notes_end) run->end = pm_now();
             return 0;
         }
-        const pm_job *job = &work->jobs[work->started++];
-        work->stage = uses_kernels(job) ? ROUNDING : REFERENCE;
-        if (work->stage == REFERENCE) return pm_reference_tasks(job);
-        pm_cpu_product_start(&work->product, work->device, job,
-                             work->scratch ? work->scratch->bytes : NULL);
-        size_t tasks = pm_cpu_rounding_tasks(&work->product);
+        run->job = pm_job_bind(&program->jobs[run->started++], run->bindings);
+        run->stage = uses_kernels(&run->job) ? ROUNDING : REFERENCE;
+        if (run->stage == REFERENCE) return pm_reference_tasks(&run->job);
+        pm_cpu_product_start(&run->product, run->device, &run->job, scratch_in(run));
+        size_t tasks = pm_cpu_rounding_tasks(&run->product);
         if (tasks) return tasks;
     }
-    work->stage = MULTIPLYING;
-    return work->product.schedule.tasks;
+    run->stage = MULTIPLYING;
+    return run->product.schedule.tasks;
 }
 
 static void run_task(void *argument, size_t task) {
-    const host_program *work = argument;
-    if (work->stage == ROUNDING)
-        pm_cpu_round(&work->product, task);
-    else if (work->stage == MULTIPLYING)
-        pm_cpu_multiply(&work->product, task);
+    const host_run *run = argument;
+    if (run->stage == ROUNDING)
+        pm_cpu_round(&run->product, task);
+    else if (run->stage == MULTIPLYING)
+        pm_cpu_multiply(&run->product, task);
     else
-        pm_reference_run(&pm_cpu_layout, &work->jobs[work->started - 1], task);
+        pm_reference_run(&pm_cpu_layout, &run->job, task);
 }
 
 /* Waking other threads takes as long as a brief program does. And OpenMP waits for every thread,
  * so on a crowded machine a team costs a time slice: for a while after such a stall, programs that
  * are shorter than it run alone. */
-static bool is_better_alone(const pm_cpu_device *cpu, const host_program *work, double time) {
+static bool is_better_alone(const pm_cpu_device *cpu, const host_program *program) {
     const double brief_seconds = 2e-5;
-    double alone = work->estimated_seconds * (double)cpu->head.settings->threads;
-    return alone < brief_seconds || (time < cpu->stall_expiry && alone < cpu->stall_seconds);
+    double alone = program->estimated_seconds * (double)cpu->head.settings->threads;
+    return alone < brief_seconds || (alone < cpu->stall_seconds && pm_now() < cpu->stall_expiry);
 }
 
 static void note_stall(pm_cpu_device *cpu, double seconds, double time) {
@@ -124,30 +116,24 @@ static void note_stall(pm_cpu_device *cpu, double seconds, double time) {
     cpu->stall_expiry = time + patience * fmin(seconds, longest);
 }
 
-pm_status pm_cpu_submit(pm_device *device, pm_program *program, pm_error *error) {
-    (void)error;
-    const pm_settings alone = {.threads = 1};
+pm_status pm_cpu_enqueue(pm_device *device, const pm_program *program, const pm_location *bindings,
+                         void *queue, pm_error *error) {
+    if (queue) return PM_FAIL(error, PM_ERROR_ARGUMENT, "the CPU has no queue; leave it NULL");
+    static const pm_settings alone = {.threads = 1};
     pm_cpu_device *cpu = (pm_cpu_device *)device;
-    host_program *work = (host_program *)program;
-    work->started = 0;
-    work->stage = BETWEEN_JOBS;
-    double start = pm_now();
-    pm_parallel_stages(is_better_alone(cpu, work, start) ? &alone : device->settings,
-                       &(pm_stages){next_stage, run_task, work});
-    double end = pm_now();
-    if (!device->settings->parallel_for && device->settings->threads > 1)
-        note_stall(cpu, end - work->end, end);
-    work->seconds = end - start;
-    return PM_OK;
-}
-
-pm_status pm_cpu_wait(pm_device *device, pm_program *program, double *seconds, pm_error *error) {
-    (void)device, (void)error;
-    *seconds = ((host_program *)program)->seconds;
+    host_run run = {
+        .device = device, .program = (const host_program *)program, .bindings = bindings};
+    const pm_settings *team = is_better_alone(cpu, run.program) ? &alone : device->settings;
+    run.notes_end = !team->parallel_for && team->threads > 1;
+    pm_parallel_stages(team, &(pm_stages){next_stage, run_task, &run});
+    if (run.notes_end) {
+        double time = pm_now();
+        note_stall(cpu, time - run.end, time);
+    }
     return PM_OK;
 }
 
 void pm_cpu_discard(pm_device *device, pm_program *program) {
-    leave_scratch((pm_cpu_device *)device, ((host_program *)program)->scratch);
+    (void)device;
     free(program);
 }

@@ -101,7 +101,7 @@ pm_status pm_gpu_schedule_create(const pm_device *device, const pm_gpu_launcher 
                                   .step_count = count,
                                   .launches = calloc(count, launcher->launch_size)};
     if (!schedule->steps || !schedule->dispatches || !schedule->waves || !schedule->launches)
-        return PM_NO_MEMORY(error, "a recording's dispatches");
+        return PM_NO_MEMORY(error, "a program's dispatches");
     for (size_t i = 0; i < count; i++) {
         pm_gpu_step *step = &schedule->steps[i];
         step->job = &jobs[i];
@@ -122,6 +122,25 @@ void pm_gpu_schedule_free(pm_gpu_schedule *schedule) {
     free(schedule->dispatches);
     free(schedule->waves);
     free(schedule->launches);
+}
+
+static uint64_t address_in(const pm_location *bindings, const pm_operand *operand) {
+    return pm_address_of(pm_locate(bindings, operand->memory, operand->offset));
+}
+
+pm_gpu_addresses pm_gpu_step_addresses(const pm_gpu_step *step, const pm_location *bindings) {
+    const pm_job *job = step->job;
+    bool has_scratch = input_bytes(step) || step->sizes.partial_bytes;
+    uint64_t scratch = has_scratch ? pm_address_of(bindings[PM_BINDING_SCRATCH]) : 0;
+    return (pm_gpu_addresses){.w = pm_address_of(pm_locate(bindings, job->w.memory, job->w.offset)),
+                              .x = address_in(bindings, &job->x),
+                              .y = address_in(bindings, &job->y),
+                              .bias = address_in(bindings, &job->bias),
+                              .extra = address_in(bindings, &job->extra),
+                              .ids = address_in(bindings, &job->ids),
+                              .lists = scratch + step->inputs_at,
+                              .prepared = scratch + step->inputs_at + step->sizes.list_bytes,
+                              .partials = scratch + step->partials_at};
 }
 
 size_t pm_gpu_schedule_submission_end(const pm_gpu_schedule *schedule, size_t wave) {

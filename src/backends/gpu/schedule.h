@@ -76,6 +76,15 @@ pm_status pm_gpu_schedule_create(const pm_device *device, const pm_gpu_launcher 
                                  pm_error *error);
 void pm_gpu_schedule_free(pm_gpu_schedule *schedule);
 
+/* Where a step's operands and its parts of the scratch memory are in one run, as kernels see them.
+ * An absent operand is at 0. */
+typedef struct pm_gpu_addresses {
+    uint64_t w, x, y, bias, extra, ids;
+    uint64_t lists, prepared, partials;
+} pm_gpu_addresses;
+
+pm_gpu_addresses pm_gpu_step_addresses(const pm_gpu_step *step, const pm_location *bindings);
+
 /* The first wave after `wave` that starts a submission, or else the count of waves. */
 size_t pm_gpu_schedule_submission_end(const pm_gpu_schedule *schedule, size_t wave);
 

@@ -62,7 +62,7 @@ static pm_status list_devices(const pm_settings *settings, pm_description **devi
 static pm_status allocate(pm_device *base, uint64_t size, pm_memory **memory, pm_error *error) {
     pm_mtl_memory *made = malloc(sizeof *made);
     if (!made) return PM_NO_MEMORY(error, "a buffer");
-    made->head.size = size;
+    made->head = (pm_memory){.size = size};
     pm_status status = pm_mtl_new_buffer(&((pm_mtl_device *)base)->driver, size, &made->buffer,
                                          &made->head.host, error);
     if (status == PM_OK)
@@ -79,7 +79,7 @@ static void free_memory(pm_device *base, pm_memory *memory) {
 
 static void close_device(pm_device *base) {
     pm_mtl_device *device = (pm_mtl_device *)base;
-    if (device->placeholder) free_memory(base, device->placeholder);
+    if (device->unused) free_memory(base, device->unused);
     pm_mtl_pipelines_close(device);
     pm_mtl_release(&device->driver, device->queue);
     pm_mtl_driver_close(&device->driver);
@@ -107,7 +107,7 @@ static pm_status set_up(pm_mtl_device *device, pm_error *error) {
     base->rates = pm_mtl_rates(device->chip);
     PM_TRY(pm_mtl_routes_open(device, error));
     PM_TRY(pm_mtl_new_queue(&device->driver, &device->queue, error));
-    PM_TRY(allocate(base, sizeof(uint32_t), &device->placeholder, error));
+    PM_TRY(allocate(base, sizeof(uint32_t), &device->unused, error));
     return pm_mtl_pipelines_open(device, error);
 }
 
@@ -134,6 +134,7 @@ const pm_backend pm_metal_backend = {
     .is_foreign = true,
 #endif
     .is_unproven = true,
+    .lacks_addresses = true,
     .list = list_devices,
     .open = open_device,
     .close = close_device,
@@ -142,7 +143,10 @@ const pm_backend pm_metal_backend = {
     .write = pm_host_memory_write,
     .read = pm_host_memory_read,
     .compile = pm_mtl_compile,
+    .enqueue = pm_mtl_enqueue,
+    .discard = pm_mtl_discard,
+    .capture = pm_mtl_capture,
     .submit = pm_mtl_submit,
     .wait = pm_mtl_wait,
-    .discard = pm_mtl_discard,
+    .discard_replay = pm_mtl_discard_replay,
 };

@@ -58,7 +58,7 @@ typedef struct pm_mtl_device {
     pm_mtl_chip chip;
     uint64_t features; /* pm_feature bits */
     pm_mtl_object *queue, *library;
-    pm_memory *placeholder; /* bound for an absent operand, and never read */
+    pm_memory *unused; /* bound for an absent operand, and never read */
     pm_route routes[PM_MTL_MOST_ROUTES];
     pthread_mutex_t lock; /* of `pipelines` */
     struct pm_mtl_compiled *pipelines[PM_MTL_PIPELINE_LISTS];
@@ -84,8 +84,13 @@ pm_status pm_mtl_pipeline_for(pm_mtl_device *device, const pm_mtl_kernel *kernel
 /* program.c */
 pm_status pm_mtl_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **compiled,
                          pm_error *error);
-pm_status pm_mtl_submit(pm_device *base, pm_program *program, pm_error *error);
-pm_status pm_mtl_wait(pm_device *base, pm_program *program, double *seconds, pm_error *error);
-void pm_mtl_discard(pm_device *base, pm_program *program);
+pm_status pm_mtl_enqueue(pm_device *base, const pm_program *program, const pm_location *bindings,
+                         void *command_buffer, pm_error *error);
+void pm_mtl_discard(pm_device *base, pm_program *compiled);
+pm_status pm_mtl_capture(pm_device *base, const pm_program *program, const pm_location *bindings,
+                         pm_replay **captured, pm_error *error);
+pm_status pm_mtl_submit(pm_device *base, pm_replay *replay, pm_error *error);
+pm_status pm_mtl_wait(pm_device *base, pm_replay *replay, double *seconds, pm_error *error);
+void pm_mtl_discard_replay(pm_device *base, pm_replay *replay);
 
 #endif

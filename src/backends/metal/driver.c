@@ -233,23 +233,39 @@ static void encode(const pm_mtl_driver *driver, id encoder, const pm_mtl_command
          threads);
 }
 
-/* Metal orders the command buffers of a queue by the buffers that they use. */
-pm_status pm_mtl_commit(const pm_mtl_driver *driver, id queue, const pm_mtl_command *commands,
-                        size_t count, id *running, pm_error *error) {
+pm_status pm_mtl_new_command_buffer(const pm_mtl_driver *driver, id queue, id *buffer,
+                                    pm_error *error) {
     void *pool = driver->push_pool();
-    id buffer = GET(id, queue, "commandBuffer"), encoder = NULL;
-    if (buffer)
-        encoder = SEND(id, buffer, "computeCommandEncoderWithDispatchType:", (uint64_t),
-                       MTLDispatchTypeConcurrent);
+    id made = GET(id, queue, "commandBuffer");
+    *buffer = made ? GET(id, made, "retain") : NULL;
+    driver->pop_pool(pool);
+    return made ? PM_OK : fail(driver, PM_ERROR_DRIVER, "create a command buffer", NULL, error);
+}
+
+/* Metal orders the encoders of a queue by the buffers that they use. */
+pm_status pm_mtl_encode(const pm_mtl_driver *driver, id buffer, pm_mtl_commands commands,
+                        pm_error *error) {
+    void *pool = driver->push_pool();
+    id encoder = SEND(id, buffer, "computeCommandEncoderWithDispatchType:", (uint64_t),
+                      MTLDispatchTypeConcurrent);
     if (encoder) {
-        for (size_t i = 0; i < count; i++)
-            encode(driver, encoder, &commands[i], i ? &commands[i - 1] : NULL);
+        pm_mtl_command turns[2];
+        for (size_t i = commands.first; i < commands.end; i++) {
+            turns[i % 2] = commands.at(commands.user, i);
+            encode(driver, encoder, &turns[i % 2], i > commands.first ? &turns[1 - i % 2] : NULL);
+        }
         GET(void, encoder, "endEncoding");
-        GET(void, buffer, "commit");
-        *running = GET(id, buffer, "retain");
     }
     driver->pop_pool(pool);
-    return encoder ? PM_OK : fail(driver, PM_ERROR_DRIVER, "create a command buffer", NULL, error);
+    return encoder
+               ? PM_OK
+               : fail(driver, PM_ERROR_DRIVER, "create a command buffer's encoder", NULL, error);
+}
+
+void pm_mtl_commit(const pm_mtl_driver *driver, id buffer) {
+    void *pool = driver->push_pool();
+    GET(void, buffer, "commit");
+    driver->pop_pool(pool);
 }
 
 /* After a timeout or a fault, macOS may ignore the queue's later work. */

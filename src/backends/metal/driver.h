@@ -53,10 +53,19 @@ pm_status pm_mtl_new_pipeline(const pm_mtl_driver *driver, pm_mtl_object *librar
                               const uint32_t constants[CONSTANT_COUNT], pm_mtl_pipeline *pipeline,
                               pm_error *error);
 
-/* Encodes the commands into one command buffer, and starts it. */
-pm_status pm_mtl_commit(const pm_mtl_driver *driver, pm_mtl_object *queue,
-                        const pm_mtl_command *commands, size_t count, pm_mtl_object **running,
-                        pm_error *error);
+/* Commands that are made one at a time, so that they need no memory. */
+typedef struct pm_mtl_commands {
+    size_t first, end;
+    pm_mtl_command (*at)(const void *user, size_t index);
+    const void *user;
+} pm_mtl_commands;
+
+pm_status pm_mtl_new_command_buffer(const pm_mtl_driver *driver, pm_mtl_object *queue,
+                                    pm_mtl_object **buffer, pm_error *error);
+/* Adds one encoder with the commands to a command buffer. */
+pm_status pm_mtl_encode(const pm_mtl_driver *driver, pm_mtl_object *buffer,
+                        pm_mtl_commands commands, pm_error *error);
+void pm_mtl_commit(const pm_mtl_driver *driver, pm_mtl_object *buffer);
 /* Waits for a command buffer and releases it. `times` are its start and end on the GPU's clock. */
 pm_status pm_mtl_finish(const pm_mtl_driver *driver, pm_mtl_object *running, double times[2],
                         pm_error *error);

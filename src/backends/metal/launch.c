@@ -1,7 +1,6 @@
 #include "backends/metal/launch.h"
 
 #include "backends/gpu/pack.h"
-#include "backends/gpu/schedule.h"
 #include "core/numbers.h"
 
 _Static_assert(TYPE_F32 == PM_F32 && TYPE_F16 == PM_F16 && TYPE_BF16 == PM_BF16 &&
@@ -14,7 +13,7 @@ _Static_assert(TYPE_F32 == PM_F32 && TYPE_F16 == PM_F16 && TYPE_BF16 == PM_BF16 
 
 enum { HELPER_THREADS = 128, LOCAL_GRAIN = 16 };
 
-static void set_operand(pm_mtl_dispatch *dispatch, size_t index, const pm_memory *memory,
+static void set_operand(pm_mtl_dispatch *dispatch, size_t index, pm_memory *memory,
                         uint64_t offset) {
     dispatch->operands[index] = memory;
     dispatch->arguments.offsets[index] = memory ? offset : 0;
@@ -148,8 +147,8 @@ static void set_tile(pm_mtl_dispatch *dispatch, const pm_mtl_device *device,
 }
 
 static void add_listing(const pm_job *job, pm_mtl_launch *launch) {
-    pm_mtl_dispatch *main = &launch->phases[PM_MTL_MAIN],
-                    *dispatch = &launch->phases[PM_MTL_BEFORE];
+    pm_mtl_dispatch *main = &launch->phases[PM_PHASE_MAIN],
+                    *dispatch = &launch->phases[PM_PHASE_LIST];
     start(dispatch, PM_MTL_LIST_SLOTS, job);
     set_ids(dispatch, job);
     VALUE(TOKENS) = main->kernel.constants[TOKENS];
@@ -162,7 +161,8 @@ static void add_listing(const pm_job *job, pm_mtl_launch *launch) {
 }
 
 static void add_reduction(const pm_job *job, pm_mtl_launch *launch) {
-    pm_mtl_dispatch *main = &launch->phases[PM_MTL_MAIN], *dispatch = &launch->phases[PM_MTL_AFTER];
+    pm_mtl_dispatch *main = &launch->phases[PM_PHASE_MAIN],
+                    *dispatch = &launch->phases[PM_PHASE_REDUCE];
     pm_operand partials = {.row_stride = job->m, .batch_stride = job->n * job->m};
     launch->partial_bytes =
         4 * partials.batch_stride * job->batch * main->kernel.constants[SPLIT_K];
@@ -192,7 +192,7 @@ static const char *plan_product(const pm_mtl_device *device, const pm_mtl_tile *
                                 const pm_job *job, pm_mtl_launch *launch) {
     const char *declined = objection(tile, job);
     if (declined) return declined;
-    pm_mtl_dispatch *dispatch = &launch->phases[PM_MTL_MAIN];
+    pm_mtl_dispatch *dispatch = &launch->phases[PM_PHASE_MAIN];
     start(dispatch, tile->function, job);
     set_weights(dispatch, job);
     set_x(dispatch, &job->x);
@@ -233,7 +233,7 @@ static void plan_rows(const pm_job *job, pm_mtl_dispatch *dispatch) {
 }
 
 static const char *check_limits(const pm_limits *limits, const pm_mtl_launch *launch) {
-    for (pm_mtl_phase phase = 0; phase < PM_MTL_PHASES; phase++) {
+    for (pm_phase phase = 0; phase < PM_PHASES; phase++) {
         const pm_mtl_dispatch *dispatch = &launch->phases[phase];
         if (dispatch->fewest_threads > limits->threads) return "it needs too many threads";
         if (pm_mtl_local_bytes(dispatch) > limits->shared)
@@ -247,24 +247,24 @@ const char *pm_mtl_launch_plan(const pm_mtl_device *device, const pm_mtl_tile *t
     memset(launch, 0, sizeof *launch);
     const char *declined = NULL;
     if (job->kind == PM_JOB_ROUND || job->kind == PM_JOB_COPY)
-        plan_rows(job, &launch->phases[PM_MTL_MAIN]);
+        plan_rows(job, &launch->phases[PM_PHASE_MAIN]);
     else if (job->k > PM_GPU_LONGEST_K)
         declined = "k is beyond 2^25";
     else if (job->kind == PM_JOB_GATHER)
-        plan_gather(job, &launch->phases[PM_MTL_MAIN]);
+        plan_gather(job, &launch->phases[PM_PHASE_MAIN]);
     else
         declined = plan_product(device, tile, job, launch);
     return declined ? declined : check_limits(&device->base.limits, launch);
 }
 
-void pm_mtl_launch_bind_scratch(pm_mtl_launch *launch, const pm_memory *scratch, uint64_t lists_at,
-                                uint64_t partials_at) {
+void pm_mtl_launch_place_scratch(const pm_gpu_step *step, pm_memory *scratch) {
+    pm_mtl_launch *launch = step->launch;
     if (launch->list_bytes) {
-        set_operand(&launch->phases[PM_MTL_BEFORE], BIND_Y, scratch, lists_at);
-        set_operand(&launch->phases[PM_MTL_MAIN], BIND_IDS, scratch, lists_at);
+        set_operand(&launch->phases[PM_PHASE_LIST], BIND_Y, scratch, step->inputs_at);
+        set_operand(&launch->phases[PM_PHASE_MAIN], BIND_IDS, scratch, step->inputs_at);
     }
     if (launch->partial_bytes) {
-        set_operand(&launch->phases[PM_MTL_MAIN], BIND_Y, scratch, partials_at);
-        set_operand(&launch->phases[PM_MTL_AFTER], BIND_X, scratch, partials_at);
+        set_operand(&launch->phases[PM_PHASE_MAIN], BIND_Y, scratch, step->partials_at);
+        set_operand(&launch->phases[PM_PHASE_REDUCE], BIND_X, scratch, step->partials_at);
     }
 }

@@ -2,14 +2,13 @@
 #ifndef PM_METAL_LAUNCH_H
 #define PM_METAL_LAUNCH_H
 
+#include "backends/gpu/schedule.h"
 #include "backends/metal/device.h"
-
-typedef enum pm_mtl_phase { PM_MTL_BEFORE, PM_MTL_MAIN, PM_MTL_AFTER, PM_MTL_PHASES } pm_mtl_phase;
 
 typedef struct pm_mtl_dispatch {
     pm_mtl_kernel kernel;
     Arguments arguments;
-    const pm_memory *operands[OPERAND_COUNT]; /* NULL: absent */
+    pm_memory *operands[OPERAND_COUNT]; /* NULL: absent */
     uint32_t local_bytes[LOCAL_COUNT];
     uint32_t grid[3];
     uint32_t threads; /* that it would like; 0 for a phase with nothing to do */
@@ -18,7 +17,7 @@ typedef struct pm_mtl_dispatch {
 } pm_mtl_dispatch;
 
 typedef struct pm_mtl_launch {
-    pm_mtl_dispatch phases[PM_MTL_PHASES];
+    pm_mtl_dispatch phases[PM_PHASES];
     uint64_t list_bytes;    /* of scratch, from the first phase to the main one */
     uint64_t partial_bytes; /* of scratch, from the main phase to the last */
 } pm_mtl_launch;
@@ -27,8 +26,7 @@ typedef struct pm_mtl_launch {
  * `tile` is NULL for other kinds of job. */
 const char *pm_mtl_launch_plan(const pm_mtl_device *device, const pm_mtl_tile *tile,
                                const pm_job *job, pm_mtl_launch *launch);
-void pm_mtl_launch_bind_scratch(pm_mtl_launch *launch, const pm_memory *scratch, uint64_t lists_at,
-                                uint64_t partials_at);
+void pm_mtl_launch_place_scratch(const pm_gpu_step *step, pm_memory *scratch);
 
 static inline uint64_t pm_mtl_scratch_bytes(const pm_mtl_launch *launch) {
     return launch->list_bytes + launch->partial_bytes;

@@ -58,7 +58,7 @@ static double token_tiles(const pm_job *job, const pm_mtl_launch *launch, double
 
 void pm_mtl_launch_work(const pm_mtl_tile *tile, const pm_job *job, const pm_mtl_launch *launch,
                         pm_work *work) {
-    const pm_mtl_dispatch *main = &launch->phases[PM_MTL_MAIN];
+    const pm_mtl_dispatch *main = &launch->phases[PM_PHASE_MAIN];
     double tokens = main->kernel.constants[TOKENS], m = (double)job->m, k = (double)job->k;
     double slots = (double)(job->n * job->batch), x_bytes = k * (double)pm_dtype_size(job->x.type);
     double row_bytes = (double)pm_gpu_layout.band_bytes(&job->w.scheme, job->k) / BAND_ROWS;

@@ -11,19 +11,23 @@ typedef struct pm_running {
     const pm_layout *layout;
 } pm_running;
 
+static inline char *pm_bytes_at(const pm_memory *memory, uint64_t offset) {
+    return (char *)(uintptr_t)(memory->address + offset);
+}
+
 static inline void *pm_row_at(const pm_operand *operand, uint64_t batch, uint64_t row) {
     uint64_t element = batch * operand->batch_stride + row * operand->row_stride;
-    return (char *)operand->memory->host + operand->offset + element * pm_dtype_size(operand->type);
+    return pm_bytes_at(operand->memory, operand->offset) + element * pm_dtype_size(operand->type);
 }
 
 static inline int32_t pm_id_at(const pm_operand *ids, uint64_t index) {
     int32_t id;
-    memcpy(&id, (const char *)ids->memory->host + ids->offset + index * sizeof id, sizeof id);
+    memcpy(&id, pm_bytes_at(ids->memory, ids->offset) + index * sizeof id, sizeof id);
     return id;
 }
 
 static inline const char *pm_matrix_at(const pm_matrices *w, uint64_t matrix) {
-    return (const char *)w->memory->host + w->offset + matrix * w->matrix_bytes;
+    return pm_bytes_at(w->memory, w->offset) + matrix * w->matrix_bytes;
 }
 
 static inline float pm_matrix_factor(const pm_matrices *w, uint64_t matrix) {

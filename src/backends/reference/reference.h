@@ -1,5 +1,5 @@
-/* Every kind of job in plain C, for any layout whose memory the host can reach. Results do not
- * depend on the number of threads, nor a token's on the other tokens. */
+/* Every kind of job in plain C, for any layout, on memory whose addresses are the host's. Results
+ * do not depend on the number of threads, nor a token's on the other tokens. */
 #ifndef PM_BACKENDS_REFERENCE_REFERENCE_H
 #define PM_BACKENDS_REFERENCE_REFERENCE_H
 

@@ -191,6 +191,10 @@ static void export_device(pm_device *base, void *handles) {
                            .queue_user = device};
 }
 
+static void barrier(pm_device *base, void *command_buffer) {
+    pm_vk_full_barrier((pm_vk_device *)base, command_buffer);
+}
+
 const pm_backend pm_vulkan_backend = {.name = "vulkan",
                                       .title = "Vulkan",
                                       .layout = &pm_gpu_layout,
@@ -203,11 +207,14 @@ const pm_backend pm_vulkan_backend = {.name = "vulkan",
                                       .write = pm_vk_write,
                                       .read = pm_vk_read,
                                       .compile = pm_vk_compile,
-                                      .submit = pm_vk_program_submit,
-                                      .wait = pm_vk_program_wait,
-                                      .discard = pm_vk_program_discard,
+                                      .enqueue = pm_vk_enqueue,
+                                      .discard = pm_vk_discard,
+                                      .capture = pm_vk_capture,
+                                      .submit = pm_vk_replay_submit,
+                                      .wait = pm_vk_replay_wait,
+                                      .discard_replay = pm_vk_replay_discard,
                                       .import_device = import_device,
                                       .export_device = export_device,
                                       .import_memory = pm_vk_import_memory,
                                       .export_memory = pm_vk_export_memory,
-                                      .enqueue = pm_vk_enqueue};
+                                      .barrier = barrier};

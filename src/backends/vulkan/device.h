@@ -15,7 +15,6 @@ typedef struct pm_vk_memory {
     VkBuffer buffer;
     VkDeviceMemory allocation; /* none if the buffer is an engine's */
     uint64_t offset;           /* in the buffer */
-    Address address;           /* of that place */
 } pm_vk_memory;
 
 /* Host-visible memory through which transfers go. Two take turns, so that the host fills one while
@@ -122,10 +121,13 @@ pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error);
 /* program.c */
 pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **compiled,
                         pm_error *error);
-pm_status pm_vk_program_submit(pm_device *base, pm_program *program, pm_error *error);
-pm_status pm_vk_program_wait(pm_device *base, pm_program *program, double *seconds,
-                             pm_error *error);
-void pm_vk_program_discard(pm_device *base, pm_program *program);
-void pm_vk_enqueue(pm_device *base, const pm_program *program, void *command_buffer);
+pm_status pm_vk_enqueue(pm_device *base, const pm_program *program, const pm_location *bindings,
+                        void *command_buffer, pm_error *error);
+void pm_vk_discard(pm_device *base, pm_program *compiled);
+pm_status pm_vk_capture(pm_device *base, const pm_program *program, const pm_location *bindings,
+                        pm_replay **captured, pm_error *error);
+pm_status pm_vk_replay_submit(pm_device *base, pm_replay *replay, pm_error *error);
+pm_status pm_vk_replay_wait(pm_device *base, pm_replay *replay, double *seconds, pm_error *error);
+void pm_vk_replay_discard(pm_device *base, pm_replay *replay);
 
 #endif

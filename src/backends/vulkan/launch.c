@@ -152,7 +152,8 @@ static uint64_t places_offset(const pm_vk_dispatch *listing) {
 }
 
 static void add_listing(const pm_vk_device *device, const pm_job *job, pm_vk_launch *launch) {
-    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *listing = &launch->phases[PM_VK_LISTING];
+    pm_vk_dispatch *main = &launch->phases[PM_PHASE_MAIN],
+                   *listing = &launch->phases[PM_PHASE_LIST];
     pm_vk_kernel *kernel = &listing->kernel;
     kernel->shader = PM_VK_LIST;
     VALUE(THREADS) = helper_threads(device, 1024);
@@ -166,7 +167,7 @@ static void add_listing(const pm_vk_device *device, const pm_job *job, pm_vk_lau
                                            .matrices = (uint32_t)job->w.count,
                                            .ids_stride = (uint32_t)job->ids.row_stride};
     launch->list_bytes =
-        pm_round_up(places_offset(listing) + slots * sizeof(uint32_t), PM_VK_SCRATCH_ALIGNMENT);
+        pm_round_up(places_offset(listing) + slots * sizeof(uint32_t), PM_SCRATCH_ALIGNMENT);
     set_grid(listing, 1, 1, 1);
     set_grid(main, 1, pm_divide_up(job->m, main->kernel.constants[TILE_ROWS]), lists);
 }
@@ -189,7 +190,8 @@ static void set_product_grid(const pm_job *job, pm_vk_dispatch *main) {
 }
 
 static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk_launch *launch) {
-    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *before = &launch->phases[PM_VK_PREPARING];
+    pm_vk_dispatch *main = &launch->phases[PM_PHASE_MAIN],
+                   *before = &launch->phases[PM_PHASE_PREPARE];
     pm_vk_kernel *kernel = &before->kernel;
     kernel->shader = PM_VK_PREPARE;
     VALUE(TILE_TOKENS) = main->kernel.constants[TILE_TOKENS];
@@ -228,7 +230,8 @@ static void add_preparation(const pm_vk_device *device, const pm_job *job, pm_vk
 }
 
 static void add_reduction(const pm_vk_device *device, const pm_job *job, pm_vk_launch *launch) {
-    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN], *after = &launch->phases[PM_VK_FINISHING];
+    pm_vk_dispatch *main = &launch->phases[PM_PHASE_MAIN],
+                   *after = &launch->phases[PM_PHASE_REDUCE];
     pm_vk_kernel *kernel = &after->kernel;
     kernel->shader = PM_VK_FINISH;
     VALUE(THREADS) = helper_threads(device, 128);
@@ -299,7 +302,7 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
                                 const pm_job *job, pm_vk_launch *launch) {
     const char *declined = objection(tile, job);
     if (declined) return declined;
-    pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
+    pm_vk_dispatch *main = &launch->phases[PM_PHASE_MAIN];
     main->kernel = tile->kernel;
     uint32_t experts = main->kernel.constants[EXPERTS] = way_to_experts(device, tile, job);
     if (experts == EXPERTS_BY_MATRIX && tile->family->prepares)
@@ -324,7 +327,7 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
         add_preparation(device, job, launch);
     else
         set_input(job, &job->x, main);
-    launch->phases[tile->family->prepares ? PM_VK_PREPARING : PM_VK_MAIN]
+    launch->phases[tile->family->prepares ? PM_PHASE_PREPARE : PM_PHASE_MAIN]
         .kernel.constants[ROUNDING] = job->rounding.kind;
     if (main->kernel.constants[SPLIT_K] > 1)
         add_reduction(device, job, launch);
@@ -360,39 +363,43 @@ const char *pm_vk_launch_plan(const pm_vk_device *device, const pm_vk_tile *tile
     memset(launch, 0, sizeof *launch);
     if (job->kind == PM_JOB_PRODUCT) return plan_product(device, tile, job, launch);
     if (job->kind == PM_JOB_GATHER && job->k > PM_GPU_LONGEST_K) return "k is beyond 2^25";
-    plan_rows(device, job, &launch->phases[PM_VK_MAIN]);
+    plan_rows(device, job, &launch->phases[PM_PHASE_MAIN]);
     return NULL;
 }
 
-static Address address_of(const pm_memory *memory, uint64_t offset) {
-    return memory ? ((const pm_vk_memory *)memory)->address + offset : 0;
-}
-
-void pm_vk_launch_bind(const pm_job *job, Address inputs, Address partials, pm_vk_launch *launch) {
-    Address x = address_of(job->x.memory, job->x.offset);
-    pm_vk_arguments *main = &launch->phases[PM_VK_MAIN].arguments, *last = main;
-    main->w = address_of(job->w.memory, job->w.offset);
-    main->x = x;
-    main->ids = address_of(job->ids.memory, job->ids.offset);
-    pm_vk_arguments *preparing = &launch->phases[PM_VK_PREPARING].arguments;
-    if (launch->list_bytes) {
-        pm_vk_dispatch *listing = &launch->phases[PM_VK_LISTING];
-        listing->arguments.ids = main->ids;
-        listing->arguments.y = main->ids = inputs;
-        listing->arguments.extra = preparing->ids = inputs + places_offset(listing);
+pm_vk_arguments pm_vk_launch_bind(const pm_gpu_step *step, pm_phase phase,
+                                  const pm_location *bindings) {
+    const pm_vk_launch *launch = step->launch;
+    const pm_job *job = step->job;
+    pm_gpu_addresses at = pm_gpu_step_addresses(step, bindings);
+    Address places = at.lists + places_offset(&launch->phases[PM_PHASE_LIST]);
+    pm_vk_arguments bound = launch->phases[phase].arguments;
+    switch (phase) {
+    case PM_PHASE_LIST:
+        bound.ids = at.ids;
+        bound.y = at.lists;
+        bound.extra = places;
+        return bound;
+    case PM_PHASE_PREPARE:
+        bound.x = at.x;
+        bound.y = at.prepared;
+        bound.ids = launch->list_bytes ? places : 0;
+        break;
+    case PM_PHASE_MAIN:
+        bound.w = at.w;
+        bound.x = launch->prepared_bytes ? at.prepared : at.x;
+        bound.y = at.partials;
+        bound.ids = launch->list_bytes ? at.lists : at.ids;
+        break;
+    default: bound.x = at.partials;
     }
-    if (launch->prepared_bytes) {
-        preparing->x = x;
-        preparing->y = main->x = inputs + launch->list_bytes;
-    }
-    if (job->rounding.kind != PM_INPUT_AS_IS)
-        main->rounding_qparams = preparing->rounding_qparams =
+    if (job->rounding.kind != PM_INPUT_AS_IS && phase != PM_PHASE_REDUCE)
+        bound.rounding_qparams =
             pm_vk_rounding_qparams(job->rounding.scale, job->rounding.zero_point);
-    if (launch->partial_bytes) {
-        last = &launch->phases[PM_VK_FINISHING].arguments;
-        last->x = main->y = partials;
+    if (phase == (launch->partial_bytes ? PM_PHASE_REDUCE : PM_PHASE_MAIN)) {
+        bound.y = at.y;
+        bound.bias = at.bias;
+        bound.extra = at.extra;
     }
-    last->y = address_of(job->y.memory, job->y.offset);
-    last->bias = address_of(job->bias.memory, job->bias.offset);
-    last->extra = address_of(job->extra.memory, job->extra.offset);
+    return bound;
 }

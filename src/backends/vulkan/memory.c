@@ -99,7 +99,7 @@ pm_status pm_vk_memory_create(pm_vk_device *device, uint64_t size, bool for_host
         result = back_buffer(device, for_host, memory);
     }
     if (result == VK_SUCCESS) {
-        memory->address = address_of(device, buffer);
+        memory->base.address = address_of(device, buffer);
         return PM_OK;
     }
     pm_vk_memory_destroy(device, memory);
@@ -143,8 +143,8 @@ pm_status pm_vk_import_memory(pm_device *base, pm_native_memory native, uint64_t
                        "%" PRIu64 " bytes from offset %" PRIu64
                        " do not fit a VkBuffer of at most %" PRIu64,
                        size, offset, (uint64_t)needs.size);
-    wrapped.address = address_of(device, wrapped.buffer) + offset;
-    if (wrapped.address % 16)
+    wrapped.base.address = address_of(device, wrapped.buffer) + offset;
+    if (wrapped.base.address % 16)
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "the buffer's device address at offset %" PRIu64 " is not a multiple of 16",
                        offset);
@@ -157,7 +157,7 @@ pm_status pm_vk_import_memory(pm_device *base, pm_native_memory native, uint64_t
 
 pm_native_memory pm_vk_export_memory(const pm_memory *memory) {
     const pm_vk_memory *own = (const pm_vk_memory *)memory;
-    pm_native_memory native = {.offset = own->offset, .address = own->address};
+    pm_native_memory native = {.offset = own->offset, .address = memory->address};
     memcpy(&native.handle, &own->buffer, sizeof native.handle);
     return native;
 }

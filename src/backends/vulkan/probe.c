@@ -32,8 +32,8 @@ pm_status pm_vk_probe_subnormals(pm_vk_device *device, pm_error *error) {
     pm_vk_kernel kernel = {
         .shader = PM_VK_ROUND,
         .constants = {[THREADS] = 1, [X_TYPE] = TYPE_F16, [ROUNDING] = PM_INPUT_INT8_STATIC}};
-    pm_vk_arguments arguments = {.x = stage->memory.address + offsetof(struct sample, x),
-                                 .y = stage->memory.address,
+    pm_vk_arguments arguments = {.x = stage->memory.base.address + offsetof(struct sample, x),
+                                 .y = stage->memory.base.address,
                                  .k = 1,
                                  .rounding_qparams = pm_vk_rounding_qparams(step, 0)};
     PM_TRY(run_workgroup(device, stage, &kernel, &arguments, error));
@@ -52,8 +52,8 @@ static pm_status run_probe(pm_vk_device *device, pm_vk_stage *stage, pm_error *e
                                          [FRAGMENT_ROWS] = shape.rows,
                                          [FRAGMENT_TOKENS] = shape.tokens,
                                          [FRAGMENT_DEPTH] = shape.depth}};
-    return run_workgroup(device, stage, &kernel, &(pm_vk_arguments){.y = stage->memory.address},
-                         error);
+    return run_workgroup(device, stage, &kernel,
+                         &(pm_vk_arguments){.y = stage->memory.base.address}, error);
 }
 
 static void log_order(const pm_vk_device *device, const char *name,

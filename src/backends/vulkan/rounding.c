@@ -21,8 +21,8 @@ static bool reads_whole_copy(const pm_job *product, const pm_job *rounding) {
 bool pm_vk_launch_can_round(const pm_vk_device *device, const pm_vk_tile *tile,
                             const pm_vk_launch *launch) {
     if (tile->family->prepares)
-        return launch->phases[PM_VK_PREPARING].kernel.constants[WHOLE_STEPS];
-    const pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
+        return launch->phases[PM_PHASE_PREPARE].kernel.constants[WHOLE_STEPS];
+    const pm_vk_dispatch *main = &launch->phases[PM_PHASE_MAIN];
     const pm_vk_kernel *kernel = &main->kernel;
     /* Each workgroup works on all of x. That hides in the wait for its first weights, but only
      * while there are so few that they start together. */

@@ -221,7 +221,7 @@ static double expected_tiles(double mean_tokens, double tile_tokens) {
 
 const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile, const pm_job *job,
                               const pm_vk_launch *launch, pm_work *work) {
-    const pm_vk_dispatch *main = &launch->phases[PM_VK_MAIN];
+    const pm_vk_dispatch *main = &launch->phases[PM_PHASE_MAIN];
     const pm_vk_kernel *kernel = &main->kernel;
     double k = (double)job->k, m = (double)job->m, threads = VALUE(THREADS);
     effort each = tile_effort(tile->family, kernel, k / VALUE(SPLIT_K));
