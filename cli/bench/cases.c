@@ -30,8 +30,8 @@ problem case_problem(const bench_case *self) {
         task.experts = self->experts;
         task.batch[0] = self->used;
         task.id_values = IDS_CONSECUTIVE;
-        task.x.shared[0] = true;
-        task.y.order = B0_ROW_B1;
+        task.x.order = "r1";
+        task.y.order = "0r1";
     }
     return problem_completed(task);
 }

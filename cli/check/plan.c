@@ -121,7 +121,7 @@ static int append_tensor(plan *self, const plan_request *request, const pm_file 
     if (info.count > 1) {
         item.task.experts = info.count;
         item.task.batch[0] = MODEL_SLOTS;
-        item.task.x.shared[0] = true;
+        item.task.x.order = "r1";
     }
     if (is_wanted(request, &product)) TRY(append(self, request, info.format, item));
     item.origin = &gather;

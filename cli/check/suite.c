@@ -15,8 +15,8 @@ static const restriction PLAIN = {.disable = "matrix,integer_dot,subgroup"};
 /* clang-format off */
 #define SMALL .m = 45, .k = 512
 #define SKEWED(dtype) {.type = (dtype), .skew = 1, .gap = 3}
-#define SLOTS(count, used) .experts = (count), .batch = {used}, .y.order = B0_ROW_B1
-#define SHARED_SLOTS(count, used) SLOTS(count, used), .x.shared = {true}
+#define SLOTS(count, used) .experts = (count), .batch = {used}, .y.order = "0r1"
+#define SHARED_SLOTS(count, used) SLOTS(count, used), .x.order = "r1"
 #define ONES .w_values = W_CONSTANT, .w_size = 1
 #define MATCHED(pattern) .m = 45, .outliers = OUTLIERS_##pattern, .matched = true
 
@@ -137,11 +137,11 @@ const check_case SUITE[] = {
      .task = {.m = 64, .k = 128, .batch = {32}, .weight_batch = {8}}},
     {"hard/strided-x", KIND_HARD, "q4_K", "1,2,33", .task = {SMALL, .x = {.skew = 1, .gap = 65}}},
     {"hard/permuted-batches", KIND_HARD, "q4_K", "1,2,33",
-     .task = {SMALL, .batch = {3, 2}, .weight_batch = {3, 1}, .x.order = B1_B0_ROW,
-              .y.order = B0_ROW_B1}},
+     .task = {SMALL, .batch = {3, 2}, .weight_batch = {3, 1}, .x.order = "10r",
+              .y.order = "0r1"}},
     {"hard/zero-stride-weight", KIND_HARD, "f16", "1,2,33",
-     .task = {.m = 45, .k = 128, .batch = {3, 2}, .weight_batch = {1, 2}, .unpacked = true,
-              .w.shared = {true}}, .fixed_formats = true},
+     .task = {.m = 45, .k = 128, .batch = {3, 2}, .weight_batch = {3, 2}, .unpacked = true,
+              .w.order = "r1"}, .fixed_formats = true},
 
     /* Those for every route have the formats and forms of the tiles' cases, and so their pipelines. */
     {"outliers/scattered", KIND_EVERY_ROUTE, "q4_K,q6_K,f16", "1,35",
@@ -159,7 +159,7 @@ const check_case SUITE[] = {
     {"outliers/last-block", KIND_EVERY_FAMILY, "q8_0,q4_0", "1,35",
      .task = {MATCHED(LAST), .k = 608}, .odd_groups = true},
     {"outliers/experts-own-input", KIND_FORM, "q4_K", "1,35",
-     .task = {MATCHED(VARYING), .k = 768, SLOTS(7, 3), .x.order = B0_ROW_B1}},
+     .task = {MATCHED(VARYING), .k = 768, SLOTS(7, 3), .x.order = "0r1"}},
     {"outliers/x-f16", KIND_FORM, "q4_K", "1,35",
      .task = {MATCHED(VARYING), .k = 768, .x = SKEWED(PM_F16)}},
     {"outliers/gate", KIND_FORM, "q4_K", "1,35",
@@ -182,9 +182,10 @@ const check_case SUITE[] = {
 
     {"epilogue/bias", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .bias = BIAS_SHARED}},
     {"epilogue/bias-long", KIND_FORM, "q4_K", "1,19",
-     .task = {.m = 37, .k = 8448, .bias = BIAS_SHARED, .addends = SKEWED(PM_F16)}},
+     .task = {.m = 37, .k = 8448, .bias = BIAS_SHARED, .bias_layout = SKEWED(PM_F16)}},
     {"epilogue/residual", KIND_FORM, "q4_K", "1,35",
-     .task = {SMALL, .residual = RESIDUAL_APART, .bias = BIAS_SHARED, .addends = SKEWED(PM_BF16)}},
+     .task = {SMALL, .residual = RESIDUAL_APART, .bias = BIAS_SHARED, .bias_layout = SKEWED(PM_BF16),
+              .residual_layout = SKEWED(PM_BF16)}},
     {"epilogue/in-place", KIND_FORM, "q4_K", "1,35",
      .task = {.m = 37, .k = 8448, .residual = RESIDUAL_IN_PLACE, .y.gap = 3}},
     {"epilogue/in-place-f16", KIND_FORM, "q4_K", "3",
@@ -205,12 +206,12 @@ const check_case SUITE[] = {
      .task = {SMALL, .batch = {6, 4}, .weight_batch = {2, 2}, .bias = BIAS_PER_MATRIX,
               .residual = RESIDUAL_APART, .x.gap = 4, .y.gap = 1}},
     {"batch/shared-x", KIND_FORM, "q4_K", "1,19",
-     .task = {SMALL, .batch = {3, 2}, .weight_batch = {3, 2}, .x.shared = {true}}},
+     .task = {SMALL, .batch = {3, 2}, .weight_batch = {3, 2}, .x.order = "r1"}},
     {"batch/long", KIND_FORM, "q4_K", "1,19",
      .task = {.m = 21, .k = 8448, .batch = {3}, .weight_batch = {3}}},
     {"unpacked/keys", KIND_FORM, "f16", "1,35",
      .task = {.m = 147, .k = 128, .batch = {8}, .weight_batch = {2}, .unpacked = true,
-              .w.order = B0_ROW_B1, .x.order = B0_ROW_B1}, .fixed_formats = true},
+              .w.order = "0r1", .x.order = "0r1"}, .fixed_formats = true},
     {"unpacked/values", KIND_FORM, "f16", "1,35",
      .task = {.m = 64, .k = 2200, .batch = {4, 2}, .weight_batch = {2, 2}, .unpacked = true,
               .w.gap = 56}, .fixed_formats = true},
@@ -222,7 +223,7 @@ const check_case SUITE[] = {
 
     {"experts/shared-input", KIND_FORM, "q4_K", "1,5,70", .task = {SMALL, SHARED_SLOTS(7, 3)}},
     {"experts/own-input", KIND_FORM, "q4_K", "1,35",
-     .task = {SMALL, SLOTS(7, 3), .x.order = B0_ROW_B1, .ids = {.skew = 1, .gap = 2}}},
+     .task = {SMALL, SLOTS(7, 3), .x.order = "0r1", .ids = {.skew = 1, .gap = 2}}},
     {"experts/invalid", KIND_FORM, "q4_K", "1,70",
      .task = {SMALL, SHARED_SLOTS(5, 8), .id_values = IDS_SOME_INVALID, .bias = BIAS_PER_MATRIX}},
     {"experts/all-skipped", KIND_FORM, "q4_K", "1,35",

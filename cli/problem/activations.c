@@ -24,6 +24,8 @@ static void scale_blocks(const problem *task, uint64_t line, double factor, floa
 static void make_for_rounding(const problem *task, uint64_t line, uint64_t stream, float *values) {
     bool own = task->rounding == PM_INPUT_INT8_PER_TOKEN;
     double scale = own ? task->x_size / (double)(20 + line % 23) : task->input_scale;
+    /* With any other scale, a 16-bit x could carry a value across a tie. */
+    if (own && task->x.type != PM_F32) scale = exp2(round(log2(scale)));
     double zero_point = own ? (double)(line * 37 % 101) - 50 : task->input_zero_point;
     double lowest = -128 - zero_point, highest = 127 - zero_point;
     for (uint64_t i = 0; i < task->k; i++) {

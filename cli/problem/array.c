@@ -7,30 +7,29 @@
 
 /* Sets the strides, and returns the elements spanned, or 0 if they are too many. */
 static uint64_t lay_out(array *self, const layout *shape) {
-    static const int AXES[][3] = {
-        [ROW_B0_B1] = {0, 1, 2}, [B0_ROW_B1] = {1, 0, 2}, [B1_B0_ROW] = {2, 1, 0}};
     uint64_t *strides[] = {&self->view.row_stride, &self->view.batch_stride[0],
                            &self->view.batch_stride[1]};
     const uint64_t lengths[] = {self->rows, self->batch[0], self->batch[1]};
     uint64_t span = self->columns;
-    for (size_t i = 0; i < 3; i++) {
-        int axis = AXES[shape->order][i];
-        if (axis > 0 && shape->shared[axis - 1]) continue;
-        *strides[axis] = span + shape->gap;
+    const char *order = shape->order ? shape->order : "r01";
+    for (const char *name = order; *name; name++) {
+        int axis = *name == 'r' ? 0 : *name - '0' + 1;
+        *strides[axis] = span + (shape->snug && name > order ? 0 : shape->gap);
         if (*strides[axis] > (SIZE_MAX >> 4) / lengths[axis]) return 0;
-        if (lengths[axis] > 1) span = *strides[axis] * lengths[axis];
+        if (lengths[axis] > 1 || shape->snug) span = *strides[axis] * lengths[axis];
     }
     /* A stride that is never taken must still be within the library's limits. */
-    for (size_t axis = 1; axis < 3; axis++)
+    for (size_t axis = 1; axis < 3 && !shape->snug; axis++)
         if (lengths[axis] == 1) *strides[axis] = 0;
     return span;
 }
 
 pm_status array_allocate(array *self, const layout *shape, uint16_t poison, pm_error *error) {
     uint64_t span = lay_out(self, shape);
+    size_t guard = shape->snug ? 0 : GUARD_BYTES;
     self->view.type = shape->type;
-    self->view.offset = GUARD_BYTES + shape->skew * element_size(shape->type);
-    self->size = self->view.offset + span * element_size(shape->type) + GUARD_BYTES;
+    self->view.offset = guard + shape->skew * element_size(shape->type);
+    self->size = self->view.offset + span * element_size(shape->type) + guard;
     uint16_t *halves = span ? malloc(self->size) : NULL;
     if (!halves) return OUT_OF_MEMORY(error);
     for (size_t i = 0, count = self->size / 2; i < count; i++) halves[i] = poison;

@@ -8,16 +8,15 @@
  * out of bounds still shows. Repeated, each is NaN in all three types. */
 enum { POISON_INPUT = 0xffff, POISON_OUTPUT = 0xffc1, GUARD_BYTES = 4096 };
 
-/* The axes in memory, innermost first. */
-typedef enum axis_order { ROW_B0_B1, B0_ROW_B1, B1_B0_ROW } axis_order;
-
 /* Zero is plain: f32, aligned and with no gaps. */
 typedef struct layout {
     pm_dtype type;
+    /* Its axes from the inside out: 'r' for rows, '0' and '1' for the batches. One that is left out
+     * has a stride of 0. NULL is "r01". */
+    const char *order;
     uint32_t skew; /* elements by which it starts past an aligned address */
     uint32_t gap;  /* elements after each row, and again after each matrix */
-    axis_order order;
-    bool shared[2]; /* the stride along this batch axis is 0 */
+    bool snug;     /* it has no guard bands, and gaps only after rows, so that its axes can merge */
 } layout;
 
 /* Its lines are numbered (b1 * batch[0] + b0) * rows + row. It is absent if `bytes` is NULL. */

@@ -86,7 +86,7 @@ static pm_status make_ids(array *ids, const problem *task, pm_error *error) {
 static pm_status make_bias(array *bias, const problem *task, int part, pm_error *error) {
     uint64_t rows = task->bias == BIAS_PER_MATRIX ? problem_matrices(task) : 1;
     *bias = (array){.columns = task->m, .rows = rows, .batch = {1, 1}};
-    PASS_ON(array_allocate(bias, &task->addends, POISON_INPUT, error));
+    PASS_ON(array_allocate(bias, &task->bias_layout, POISON_INPUT, error));
     if (task->bias == BIAS_SHARED) bias->view.row_stride = 0;
     return fill(bias, task, part, error);
 }
@@ -108,7 +108,7 @@ pm_status inputs_make(inputs *self, const problem *task, pm_error *error) {
         PASS_ON(make_bias(&self->gate_bias, task, PART_GATE_BIAS, error));
     if (task->residual == RESIDUAL_IN_PLACE) return fill(&self->y, task, PART_RESIDUAL, error);
     if (task->residual == RESIDUAL_NONE) return PM_OK;
-    PASS_ON(array_allocate(&self->residual, &task->addends, POISON_INPUT, error));
+    PASS_ON(array_allocate(&self->residual, &task->residual_layout, POISON_INPUT, error));
     return fill(&self->residual, task, PART_RESIDUAL, error);
 }
 
@@ -157,16 +157,14 @@ pm_product inputs_product(const inputs *self, const resident *weight, const resi
     product.y = self->y.view;
     product.y.buffer = y;
     product.n = task->n;
+    product.precision = task->precision;
     product.bias = self->bias.view;
     product.residual = task->residual == RESIDUAL_IN_PLACE ? product.y : self->residual.view;
     product.batch[0] = task->batch[0];
     product.experts = indices_of(&self->ids);
     if (!task->experts) {
         product.batch[1] = task->batch[1];
-        /* An unpacked operand can also be broadcast as many matrices with a stride of 0. */
-        for (size_t axis = 0; axis < 2; axis++)
-            product.weight_batch[axis] =
-                task->w.shared[axis] ? task->batch[axis] : task->weight_batch[axis];
+        memcpy(product.weight_batch, task->weight_batch, sizeof product.weight_batch);
     }
     if (task->unpacked) {
         product.unpacked = weight->unpacked;

@@ -20,7 +20,7 @@ int32_t inputs_id(const inputs *self, uint64_t line);
 /* The matrix that a line of y uses, or -1. */
 int64_t inputs_matrix(const inputs *self, uint64_t line);
 
-/* With the default precision and no route. `gate` is read only if the problem has one. */
+/* With no route. `gate` is read only if the problem has one. */
 pm_product inputs_product(const inputs *self, const resident *weight, const resident *gate,
                           pm_buffer *y);
 pm_gather inputs_gather(const inputs *self, const resident *weight, pm_buffer *y);

@@ -78,13 +78,31 @@ static void zero_stretches(void *bytes, size_t size, uint64_t rows, uint64_t str
     }
 }
 
+static pm_status make_scales(matrices *self, uint64_t stream, pm_error *error) {
+    self->desc.matrix_scales = self->scales = calloc(self->desc.count, sizeof *self->scales);
+    if (!self->scales) return OUT_OF_MEMORY(error);
+    for (uint64_t i = 0; i < self->desc.count; i++)
+        self->scales[i] =
+            (0.3f + (float)(random_next(&stream) % 1000) / 500) * (i % 3 == 1 ? -1.0f : 1.0f);
+    return PM_OK;
+}
+
+/* Along an axis with a stride of 0, all matrices are the first. */
+static void repeat_matrices(const problem *task, char *bytes, size_t size) {
+    uint64_t count = problem_matrices(task), inner = task->weight_batch[0];
+    for (uint64_t i = 0; i < count; i++) {
+        uint64_t first = (strchr(task->w.order, '0') ? i % inner : 0) +
+                         (strchr(task->w.order, '1') ? i - i % inner : 0);
+        memmove(bytes + i * (size / count), bytes + first * (size / count), size / count);
+    }
+}
+
 pm_status matrices_make(matrices *self, const problem *task, pm_error *error) {
     *self = (matrices){.desc = PM_INIT(pm_weight_desc), .source = PM_INIT(pm_source)};
     self->desc.format = task->format;
     self->desc.m = task->m;
     self->desc.k = task->k;
     self->desc.count = problem_matrices(task);
-    self->desc.global_scale = task->global_scale;
     pm_target target = PM_INIT(pm_target);
     PASS_ON(pm_source_sizes(&self->desc, &target, error));
     char *bytes = self->owned = malloc(target.data_size + target.scales_size + target.offsets_size);
@@ -97,8 +115,10 @@ pm_status matrices_make(matrices *self, const problem *task, pm_error *error) {
     self->source.scales_size = target.scales_size;
     self->source.offsets_size = target.offsets_size;
 
+    if (task->has_matrix_scales) PASS_ON(make_scales(self, task->seed, error));
     if (task->w_values == W_CONSTANT) return fill_constant(task, &target, error);
     PASS_ON(fill_random(task, &self->desc, &target, error));
+    if (task->unpacked && task->w.order) repeat_matrices(task, bytes, target.data_size);
     if (task->w_values != W_ZERO_BLOCKS) return PM_OK;
     uint64_t rows = task->m * self->desc.count;
     if (!target.scales_size) zero_stretches(target.data, target.data_size, rows, task->seed);
@@ -118,6 +138,7 @@ uint64_t matrices_bytes(const matrices *self) {
 
 void matrices_release(matrices *self) {
     free(self->owned);
+    free(self->scales);
     *self = (matrices){0};
 }
 

@@ -8,6 +8,7 @@ typedef struct matrices {
     pm_weight_desc desc;
     pm_source source;
     void *owned;
+    float *scales; /* of the matrices, if they are owned too */
 } matrices;
 
 /* Like the other `make` functions, it leaves something to release even when it fails. */

@@ -8,6 +8,7 @@ problem problem_completed(problem self) {
         self.batch[axis] = larger(self.batch[axis], 1);
         self.weight_batch[axis] = larger(self.weight_batch[axis], 1);
     }
+    if (self.gate_format) self.gated = true;
     if (self.x_size == 0) self.x_size = 1;
     if (self.w_size == 0) self.w_size = 0.02;
     return self;

@@ -46,6 +46,7 @@ typedef enum residual_kind { RESIDUAL_NONE, RESIDUAL_APART, RESIDUAL_IN_PLACE } 
 
 typedef struct problem {
     const char *format;
+    const char *gate_format; /* NULL: that of the weight, if `gated` is set */
     uint64_t m, n, k;
     uint64_t batch[2], weight_batch[2]; /* 0 means 1 */
     uint64_t experts;                   /* matrices that ids choose from, for batch[0] slots */
@@ -55,7 +56,9 @@ typedef struct problem {
     bool gated;                         /* its bias is of the same kind as the weight's */
     bias_kind bias;
     residual_kind residual;
-    layout x, y, w, ids, addends; /* the last for the biases and a residual that lies apart */
+    bool has_matrix_scales; /* of the weight, and of the gate too */
+    layout x, y, w, ids, bias_layout, residual_layout;
+    pm_precision precision;
 
     pm_input_rounding rounding;
     float input_scale;
@@ -69,7 +72,6 @@ typedef struct problem {
     id_pattern id_values;
     double x_size; /* 0 means 1 */
     double w_size; /* 0 means 0.02 */
-    double global_scale;
 } problem;
 
 /* The same with the defaults written out, which the other functions expect. */

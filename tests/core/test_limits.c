@@ -5,30 +5,30 @@
 
 static void weights_of_several_allocations(void **state) {
     fixture *f = fixture_open(state, "allocation=8192");
-    scenario_check(f, (scenario){"q4_0", .m = 150, .n = 3, .k = 256, .bias = ONE_BIAS,
-                                 .residual = RESIDUAL_IN_Y});
+    scenario_check(f, (scenario){"q4_0", .m = 150, .n = 3, .k = 256, .bias = BIAS_SHARED,
+                                 .residual = RESIDUAL_IN_PLACE});
     scenario_check(f, (scenario){"q4_0", "q8_0", .m = 150, .n = 3, .k = 64, .experts = 3,
                                  .batch = {2}, .bias = BIAS_PER_MATRIX});
 }
 
 static void views_across_allocations(void **state) {
-    const placement before_boundary = {.lead = 2040};
+    const layout before_boundary = {.skew = 2040};
     fixture *f = fixture_open(state, "allocation=8200");
-    scenario_check(f, (scenario){"q4_0", .m = 50, .n = 70, .k = 96, .residual = RESIDUAL_IN_Y});
+    scenario_check(f, (scenario){"q4_0", .m = 50, .n = 70, .k = 96, .residual = RESIDUAL_IN_PLACE});
     scenario_check(f, (scenario){"q4_0", .m = 50, .n = 9, .k = 96, .experts = 3, .batch = {2},
-                                 .bias = BIAS_PER_MATRIX, .bias_place = before_boundary,
-                                 .ids_place = {.lead = 2043}, .rounding = PM_INPUT_INT8_PER_TOKEN});
+                                 .bias = BIAS_PER_MATRIX, .bias_layout = before_boundary,
+                                 .ids = {.skew = 2043}, .rounding = PM_INPUT_INT8_PER_TOKEN});
     scenario_check(f, (scenario){.m = 70,
                                  .n = 2,
                                  .k = 50,
                                  .batch = {4},
                                  .weight_batch = {2},
-                                 .w = {PM_F16, "0r1", 0, 0}});
+                                 .w = {.type = PM_F16, .order = "0r1"}});
 }
 
 static void rows_of_y_longer_than_an_allocation(void **state) {
     fixture *f = fixture_open(state, "allocation=2048");
-    scenario_check(f, (scenario){"q4_0", .m = 1300, .n = 2, .k = 32, .bias = ONE_BIAS,
+    scenario_check(f, (scenario){"q4_0", .m = 1300, .n = 2, .k = 32, .bias = BIAS_SHARED,
                                  .residual = RESIDUAL_APART});
     scenario_check(f, (scenario){"q4_0", "q4_0", .m = 1300, .n = 2, .k = 32, .experts = 2,
                                  .bias = BIAS_PER_MATRIX});

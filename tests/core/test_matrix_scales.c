@@ -108,7 +108,7 @@ static void products_of_every_form(void **state) {
     const char *const limits[] = {NULL, "allocation=8192,submit=4"};
     for (size_t i = 0; i < PM_COUNT(limits); i++) {
         fixture *f = fixture_open(state, limits[i]);
-        check_product(f, (scenario){"nvfp4", .m = 150, .n = 3, .k = 64, .bias = ONE_BIAS});
+        check_product(f, (scenario){"nvfp4", .m = 150, .n = 3, .k = 64, .bias = BIAS_SHARED});
         check_product(f, (scenario){"nvfp4", "q8_0", .m = 150, .n = 5, .k = 64, .experts = 4,
                                     .batch = {2}, .bias = BIAS_PER_MATRIX});
         check_product(
@@ -150,7 +150,7 @@ static void products_on_every_family_of_routes(void **state) {
     check_families(f, (scenario){"nvfp4", .m = 40, .n = 9, .k = 256, .experts = 3, .batch = {2},
                                  .bias = BIAS_PER_MATRIX});
     check_families(f, (scenario){"f16", .m = 40, .n = 3, .k = 128, .batch = {3},
-                                 .weight_batch = {3}, .bias = ONE_BIAS});
+                                 .weight_batch = {3}, .bias = BIAS_SHARED});
 }
 
 static void wrong_scales_are_refused(void **state) {

@@ -36,15 +36,16 @@ static void every_format(void **state) {
 }
 
 static void types_strides_and_epilogues(void **state) {
-    const placement odd = {PM_F32, NULL, 1, 65}, half = {PM_F16, NULL, 3, 1},
-                    brain = {PM_BF16, NULL, 1, 2};
+    const layout odd = {.type = PM_F32, .skew = 1, .gap = 65},
+                 half = {.type = PM_F16, .skew = 3, .gap = 1},
+                 brain = {.type = PM_BF16, .skew = 1, .gap = 2};
     const scenario plans[] = {
-        {"q4_0", .m = 21, .n = 5, .k = 96, .x = odd, .y = odd, .bias = ONE_BIAS},
-        {"q4_0", .m = 21, .n = 5, .k = 96, .x = half, .y = brain, .residual = RESIDUAL_IN_Y},
-        {"q4_0", .m = 21, .n = 5, .k = 96, .x = brain, .y = half, .bias = ONE_BIAS,
-         .bias_place = half, .residual = RESIDUAL_APART, .residual_place = odd},
+        {"q4_0", .m = 21, .n = 5, .k = 96, .x = odd, .y = odd, .bias = BIAS_SHARED},
+        {"q4_0", .m = 21, .n = 5, .k = 96, .x = half, .y = brain, .residual = RESIDUAL_IN_PLACE},
+        {"q4_0", .m = 21, .n = 5, .k = 96, .x = brain, .y = half, .bias = BIAS_SHARED,
+         .bias_layout = half, .residual = RESIDUAL_APART, .residual_layout = odd},
         {"q4_0", "q8_0", .m = 21, .n = 5, .k = 96, .y = odd},
-        {"q4_0", "q4_0", .m = 21, .n = 5, .k = 96, .bias = ONE_BIAS},
+        {"q4_0", "q4_0", .m = 21, .n = 5, .k = 96, .bias = BIAS_SHARED},
     };
     check_all(state, plans, PM_COUNT(plans));
 }
@@ -62,7 +63,7 @@ static void batches(void **state) {
 }
 
 static void attention_on_an_unpacked_cache(void **state) {
-    const placement cache = {PM_F16, "0r1", 0, 0};
+    const layout cache = {.type = PM_F16, .order = "0r1"};
     const scenario plans[] = {
         {.m = 37, .n = 1, .k = 64, .batch = {8}, .weight_batch = {2}, .w = cache},
         {.m = 37, .n = 5, .k = 64, .batch = {8}, .weight_batch = {2}, .w = cache, .x.order = "0r1"},
@@ -71,8 +72,13 @@ static void attention_on_an_unpacked_cache(void **state) {
          .k = 37,
          .batch = {4, 2},
          .weight_batch = {4, 2},
-         .w = {PM_F32, NULL, 1, 3}},
-        {.m = 9, .n = 2, .k = 300, .batch = {2}, .weight_batch = {2}, .w = {PM_BF16, "r", 0, 0}},
+         .w = {.type = PM_F32, .skew = 1, .gap = 3}},
+        {.m = 9,
+         .n = 2,
+         .k = 300,
+         .batch = {2},
+         .weight_batch = {2},
+         .w = {.type = PM_BF16, .order = "r"}},
     };
     check_all(state, plans, PM_COUNT(plans));
 }
@@ -81,9 +87,9 @@ static void experts(void **state) {
     const scenario plans[] = {
         {"q4_0", .m = 20, .n = 1, .k = 64, .experts = 8, .batch = {6}, .x.order = "r"},
         {"q4_0", .m = 20, .n = 33, .k = 64, .experts = 4, .batch = {2}, .x.order = "0r",
-         .y.order = "0r1", .bias = BIAS_PER_MATRIX, .ids_place = {.lead = 1, .gap = 3}},
-        {"q4_0", "q4_0", .m = 20, .n = 9, .k = 64, .experts = 3, .batch = {2}, .bias = ONE_BIAS},
-        {"q4_0", .m = 20, .n = 9, .k = 64, .experts = 1, .residual = RESIDUAL_IN_Y},
+         .y.order = "0r1", .bias = BIAS_PER_MATRIX, .ids = {.skew = 1, .gap = 3}},
+        {"q4_0", "q4_0", .m = 20, .n = 9, .k = 64, .experts = 3, .batch = {2}, .bias = BIAS_SHARED},
+        {"q4_0", .m = 20, .n = 9, .k = 64, .experts = 1, .residual = RESIDUAL_IN_PLACE},
     };
     check_all(state, plans, PM_COUNT(plans));
 }
@@ -96,8 +102,7 @@ static void experts_with_one_x_and_other_ids(void **state) {
     plan.seed = 2;
     staged second = scenario_stage(f, plan);
     second.product.x = first.product.x;
-    second.x = first.x;
-    second.exact_x = first.exact_x;
+    second.data.x = first.data.x;
     first.product.route = second.product.route = "tiled_f32.4x4.16x16x1.w1x1";
     pm_recording *recording = fixture_recording(f);
     const pm_product *both[] = {&first.product, &second.product};
@@ -112,7 +117,7 @@ static void input_rounding(void **state) {
         {"q8_0", .m = 20, .n = 7, .k = 96, .rounding = PM_INPUT_INT8_PER_TOKEN},
         {"q8_0", .m = 20, .n = 7, .k = 96, .rounding = PM_INPUT_INT8_STATIC, .x.type = PM_F16},
         {"q8_0", "q8_0", .m = 20, .n = 7, .k = 96, .rounding = PM_INPUT_INT8_PER_TOKEN,
-         .experts = 3, .batch = {2}, .x = {PM_F32, "r", 1, 5}},
+         .experts = 3, .batch = {2}, .x = {.type = PM_F32, .order = "r", .skew = 1, .gap = 5}},
     };
     check_all(state, plans, PM_COUNT(plans));
 }

@@ -5,8 +5,8 @@
 
 static const scenario SMALL = {"q4_0", .m = 20, .n = 2, .k = 64};
 /* With a y of f16, the gate needs a temporary. */
-static const scenario GATED = {"q4_0",  "q4_0",           .m = 100,        .n = 30,
-                               .k = 64, .y.type = PM_F16, .bias = ONE_BIAS};
+static const scenario GATED = {"q4_0",  "q4_0",           .m = 100,           .n = 30,
+                               .k = 64, .y.type = PM_F16, .bias = BIAS_SHARED};
 
 static pm_weight *f32_weight(fixture *f, const float values[2][2]) {
     pm_weight_desc desc = {sizeof desc, "f32", .m = 2, .k = 2};

@@ -23,7 +23,8 @@ static uint64_t draw_size(uint64_t *stream, uint64_t largest_power) {
 }
 
 static layout draw_layout(uint64_t *stream) {
-    layout shape = {.order = (axis_order)draw(stream, 3)};
+    static const char *const orders[] = {"r01", "0r1", "10r"};
+    layout shape = {.order = orders[draw(stream, COUNT_OF(orders))]};
     if (one_in(stream, 3)) shape.type = one_in(stream, 2) ? PM_F16 : PM_BF16;
     if (one_in(stream, 3)) shape.skew = (uint32_t)draw(stream, 9);
     if (one_in(stream, 2)) shape.gap = (uint32_t)draw(stream, 17);
@@ -31,25 +32,27 @@ static layout draw_layout(uint64_t *stream) {
 }
 
 static void draw_batches(uint64_t *stream, problem *task) {
+    static const char *const without[2][2] = {{"r1", "1r"}, {"0r", "r"}}; /* each batch axis */
     if (!task->unpacked && one_in(stream, 4)) {
         /* 16 rows of every expert must fit in one allocation, also in f32 and with padding. */
         task->experts = 1 + draw(stream, smaller(9, SMALL_ALLOCATION / (64 * (task->k + 256))));
         task->batch[0] = 1 + draw(stream, 4);
         task->id_values = (id_pattern)draw(stream, IDS_ALL_SKIPPED + 1);
-        task->x.shared[0] = one_in(stream, 2);
+        if (one_in(stream, 2)) task->x.order = "r1";
         task->ids.gap = (uint32_t)draw(stream, 3);
         return;
     }
     for (size_t axis = 0; axis < 2 && one_in(stream, 2); axis++) {
         task->weight_batch[axis] = 1 + draw(stream, 2);
         task->batch[axis] = task->weight_batch[axis] * (1 + draw(stream, 2));
-        task->x.shared[axis] = one_in(stream, 5);
+        if (one_in(stream, 5)) task->x.order = without[axis][draw(stream, 2)];
     }
 }
 
 static void draw_values(uint64_t *stream, problem *task) {
     static const x_pattern patterns[] = {X_NORMAL, X_NORMAL, X_POSITIVE, X_ZERO_BLOCKS};
-    bool narrow = task->x.type == PM_F16 || task->y.type == PM_F16 || task->addends.type == PM_F16;
+    bool narrow = task->x.type == PM_F16 || task->y.type == PM_F16 ||
+                  task->bias_layout.type == PM_F16 || task->residual_layout.type == PM_F16;
     task->x_values = patterns[draw(stream, COUNT_OF(patterns))];
     /* Within what the types can hold. */
     double decades = narrow || task->gated ? 1 : 12;
@@ -78,7 +81,7 @@ static trial draw_trial(uint64_t seed, const check_case *origin, pm_context *con
     task.m = draw_size(&stream, 7);
     task.n = draw_size(&stream, 6);
     task.k = divide_up(draw_size(&stream, 10), item.format.k_multiple) * item.format.k_multiple;
-    layout *layouts[] = {&task.x, &task.y, &task.w, &task.addends};
+    layout *layouts[] = {&task.x, &task.y, &task.w, &task.bias_layout, &task.residual_layout};
     for (size_t i = 0; i < COUNT_OF(layouts); i++) *layouts[i] = draw_layout(&stream);
     draw_batches(&stream, &task);
     if (one_in(&stream, 2)) task.bias = one_in(&stream, 2) ? BIAS_SHARED : BIAS_PER_MATRIX;

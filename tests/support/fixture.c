@@ -9,6 +9,7 @@
 typedef struct fixture_possession {
     struct fixture_possession *next;
     void *memory;
+    void (*release)(void *memory);
     pm_buffer *buffer;
     pm_weight *weight;
     pm_recording *recording;
@@ -29,6 +30,7 @@ void fixture_clear(fixture *f) {
         pm_recording_release(item->recording);
         pm_weight_release(item->weight);
         pm_buffer_release(item->buffer);
+        if (item->release) item->release(item->memory);
         free(item->memory);
         free(item);
     }
@@ -110,6 +112,12 @@ void *fixture_alloc(fixture *f, size_t size) {
     void *memory = new_possession(f)->memory = calloc(size ? size : 1, 1);
     if (!memory) abort();
     return memory;
+}
+
+void *fixture_object(fixture *f, size_t size, void (*release)(void *object)) {
+    void *object = fixture_alloc(f, size);
+    f->possessions->release = release;
+    return object;
 }
 
 pm_buffer *fixture_buffer(fixture *f, const void *data, size_t size) {

@@ -54,6 +54,8 @@ void fixture_expect(fixture *f, pm_status actual, pm_status expected, const char
 
 /* Zeroed. */
 void *fixture_alloc(fixture *f, size_t size);
+/* The same, and the fixture calls `release` on it before freeing it. */
+void *fixture_object(fixture *f, size_t size, void (*release)(void *object));
 /* `data` may be NULL. */
 pm_buffer *fixture_buffer(fixture *f, const void *data, size_t size);
 /* All of a buffer's bytes. */
