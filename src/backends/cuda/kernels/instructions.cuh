@@ -93,6 +93,12 @@ DEVICE uint32_t floats_to_bfloat2(float low, float high) {
     return word;
 }
 
+// Within one last place. A subnormal counts as zero, in the argument and in the result.
+DEVICE float quick_reciprocal(float value) {
+    asm("rcp.approx.ftz.f32 %0, %0;" : "+f"(value));
+    return value;
+}
+
 // A product that is never fused with a later addition.
 DEVICE float rounded_product(float a, float b) { return __fmul_rn(a, b); }
 

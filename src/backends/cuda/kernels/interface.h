@@ -55,6 +55,10 @@ typedef struct pm_cuda_arguments {
     float rounding_zero_point;
 } pm_cuda_arguments;
 
+/* The most threads in a block of the kernels that reduce, gather and copy; and the runs of 8
+ * elements that a thread keeps in its registers while it prepares x. */
+enum { ROW_THREADS = 256, PREPARE_KEPT_RUNS = 2 };
+
 /* ---- Shared memory ---- */
 
 enum { MOST_X_STAGES = 8 };

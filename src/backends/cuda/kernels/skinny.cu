@@ -1,0 +1,117 @@
+// A product with few tokens in one launch, on mma.sync with f16 operands. x has any type and
+// strides, and W may be unpacked.
+//
+// Such a product is bound by reading W, so the warps start on that before the earlier kernel has
+// ended. The block then converts its part of x into shared memory, a panel at a time. Within a
+// panel the warps run free of each other.
+//
+//   K_X_TYPE, K_X_ALIGNED   x's type, and whether it can be read 8 elements at a time
+//   K_RESIDENT              blocks that must fit in a multiprocessor's registers
+#include "tile.cuh"
+
+constexpr uint32_t FRAGMENTS = K_TOKENS / 8;
+// An f16 needs no prescale.
+constexpr bool SCALES_X = K_X_TYPE != TYPE_F16;
+static_assert(SPAN_COLUMNS == 8 * LANES && SPAN_COLUMNS % STAGE_COLUMNS == 0);
+
+struct Panel {
+    float *unscales; // [span][K_TOKENS]
+    char *rows;
+    uint32_t pitch;
+
+    DEVICE Panel(const pm_cuda_arguments &args, char *memory) {
+        unscales = (float *)memory;
+        rows = memory + args.panel_columns / SPAN_COLUMNS * K_TOKENS * sizeof(float);
+        pitch = (args.panel_columns + PANEL_PADDING) * 2;
+    }
+
+    // A warp takes one span of one token at a time, and has the loads of several in flight.
+    DEVICE void load(const pm_cuda_arguments &args, const Tile &tile, uint32_t first, uint32_t end, uint32_t warp) const {
+        constexpr uint32_t TOGETHER = K_X_ALIGNED ? 4 : 1;
+        uint32_t spans = divide_up(end - first, SPAN_COLUMNS), own = 8 * lane_index();
+        // With fewer tokens than warps, several warps share a token.
+        uint32_t sharing = max(WARPS / tile.count, 1U);
+        for (uint32_t task = warp; task < tile.count * sharing; task += WARPS) {
+            uint32_t token = task / sharing;
+            const char *x = row_of(args.x, K_X_TYPE, split_item(args, tile.item(token)));
+            char *row = rows + token * pitch + 2 * own;
+            NO_UNROLL for (uint32_t span = task % sharing; span < spans; span += TOGETHER * sharing) {
+                Elements<K_X_TYPE, K_X_ALIGNED, 8> runs[TOGETHER];
+                UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
+                    uint32_t at = (span + i * sharing) * SPAN_COLUMNS, column = first + at + own;
+                    if (SCALES_X || !K_X_ALIGNED)
+                        runs[i].load(x, column, end);
+                    else if (at < end - first)
+                        copy_async(row + 2 * at, x + 2ULL * column, column < end);
+                }
+                UNROLL for (uint32_t i = 0; i < TOGETHER * (SCALES_X || !K_X_ALIGNED); i++) {
+                    uint32_t at = span + i * sharing;
+                    if (at >= spans) break;
+                    float prescale = SCALES_X ? prescale_for(as_float(warp_max(as_bits(runs[i].amax())))) : 1;
+                    *(uint4 *)(row + 2 * at * SPAN_COLUMNS) = runs[i].to_16_bits(TYPE_F16, prescale);
+                    if (SCALES_X && own == 0) unscales[at * K_TOKENS + token] = unscale_of(prescale);
+                }
+            }
+        }
+        if (!SCALES_X && K_X_ALIGNED) commit_copies(), wait_for_copies<0>();
+    }
+};
+
+KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
+    start_next_kernel();
+    const Tile tile(args);
+    if (tile.count == 0) return;
+    uint32_t warp = warp_index(), lane = lane_index();
+    WeightRing ring(args, tile, shared_memory() + HEADER_BYTES, warp);
+    const Panel panel(args, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
+    ring.start(args);
+    Decoder<TYPE_F16> decoders[WARP_BANDS];
+    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) decoders[band].open(args, ring.bands[band]);
+    wait_for_earlier_kernels();
+
+    // Tokens past the count repeat the last, and their sums are never used.
+    const char *x_rows[FRAGMENTS];
+    UNROLL for (uint32_t i = 0; i < FRAGMENTS; i++)
+        x_rows[i] = panel.rows + min(8 * i + lane % 8, tile.count - 1) * panel.pitch + lane / 8 * 16;
+    float totals[WARP_BANDS][4 * FRAGMENTS] = {};
+    uint32_t column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
+    for (uint32_t first = tile.first_column; first < tile.end_column; first += args.panel_columns) {
+        uint32_t end = min(first + args.panel_columns, tile.end_column);
+        if (first != tile.first_column) block_sync();
+        panel.load(args, tile, first, end, warp);
+        block_sync();
+        NO_UNROLL for (; column < end && ring.end_column; column += K_PARTITIONS * STAGE_COLUMNS) {
+            const char *stage = ring.acquire();
+            float sums[WARP_BANDS][4 * FRAGMENTS] = {};
+            UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
+                decoders[band].start_stage(stage + band * STAGE_BYTES);
+            UNROLL for (uint32_t step = 0; step < STAGE_STEPS; step++) {
+                uint32_t a[WARP_BANDS][STEP_REGISTERS];
+                UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
+                    decoders[band].decode(stage + band * STAGE_BYTES, step, a[band]);
+                UNROLL for (uint32_t half = 0; half < 2; half++) {
+                    UNROLL for (uint32_t i = 0; i < FRAGMENTS; i++) {
+                        uint32_t b[4];
+                        load_matrices(b, x_rows[i] + 2 * (column - first + step * STEP_COLUMNS + 32 * half));
+                        UNROLL for (uint32_t j = 0; j < 2 * WARP_BANDS; j++)
+                            mma<false>(sums[j / 2] + 4 * i, a[j / 2] + 8 * half + j % 2 * 4, b + j % 2 * 2);
+                    }
+                }
+            }
+            ring.release(args);
+            const float *unscales = panel.unscales + (column - first) / SPAN_COLUMNS * K_TOKENS + lane % 4 * 2;
+            UNROLL for (uint32_t i = 0; i < FRAGMENTS; i++) {
+                float2 tokens = SCALES_X ? *(const float2 *)(unscales + 8 * i) : float2{1, 1};
+                UNROLL for (uint32_t j = 0; j < 4 * WARP_BANDS; j++) {
+                    float sum = sums[j / 4][4 * i + j % 4] * decoders[j / 4].unscale(j / 2 % 2);
+                    float &total = totals[j / 4][4 * i + j % 4];
+                    total = fmaf(sum, j % 2 ? tokens.y : tokens.x, total);
+                }
+            }
+        }
+    }
+
+    float *place = claim_sums(warp);
+    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) put_sums(place, band, totals[band], 1, 1);
+    finish_tile<false>(args, tile);
+}

@@ -1,0 +1,265 @@
+// What all kernels for products share: which tile a block has, how its warps stream W, and how its
+// sums become y.
+//
+//   K_ROWS, K_TOKENS   the tile of y
+//   K_ROW_WARPS        warps among which the rows are divided, in whole bands
+//   K_PARTITIONS       warps among which k is divided, stage by stage
+//   K_W_STAGES         stages of W that each warp has in shared memory
+//   K_ITEMS            how the tile finds its items
+//   K_MULTICAST        blocks of a cluster that share their x
+//   K_CLUSTER_SPLITS   blocks of a cluster that divide k, and add their sums in shared memory
+//   K_PARTIALS         whether the blocks that divide k leave their sums to reduce.cu instead
+#pragma once
+
+#include "epilogue.cuh"
+#include "weights.cuh"
+
+constexpr uint32_t WARPS = K_ROW_WARPS * K_PARTITIONS, THREADS = WARPS * LANES;
+constexpr uint32_t WARP_BANDS = K_ROWS / BAND_ROWS / K_ROW_WARPS;
+constexpr uint32_t HEADER_BYTES = header_bytes(K_TOKENS);
+
+struct Header {
+    uint64_t full[MOST_X_STAGES], empty[MOST_X_STAGES];
+    pm_cuda_tile_entry entry;
+    uint32_t items[K_TOKENS];
+    float unscales[K_TOKENS];
+};
+static_assert(sizeof(Header) <= HEADER_BYTES);
+
+DEVICE Header &header() { return *(Header *)shared_memory(); }
+
+// ---- The block's tile ----
+
+// One warp finds the items after `own` that have the same expert. Of every K_TOKENS such items, the
+// first takes them all, and the others take none.
+DEVICE void scan_ids(const pm_cuda_arguments &args, uint32_t own) {
+    uint32_t items = args.n * args.batch, lane = lane_index(), matrix = expert_of(args, own);
+    uint32_t experts[MOST_SCANNED_ITEMS / LANES], before = 0, count = 0;
+    if (items > MOST_SCANNED_ITEMS) items = 0, count = 1, header().items[0] = own;
+    UNROLL for (uint32_t i = 0; i < MOST_SCANNED_ITEMS / LANES; i++)
+        experts[i] = i * LANES + lane < items ? expert_of(args, i * LANES + lane) : ~0U;
+    UNROLL for (uint32_t i = 0; i < MOST_SCANNED_ITEMS / LANES; i++) {
+        if (i * LANES >= items) break;
+        uint32_t item = i * LANES + lane;
+        bool joins = experts[i] == matrix && item >= own;
+        uint32_t joiners = warp_ballot(joins), at = count + count_bits(joiners & ((1U << lane) - 1));
+        if (joins && at < K_TOKENS) header().items[at] = item;
+        count += count_bits(joiners);
+        before += count_bits(warp_ballot(experts[i] == matrix && item < own));
+    }
+    if (lane == 0) header().entry = {matrix, own, before % K_TOKENS ? 0 : min(count, (uint32_t)K_TOKENS)};
+}
+
+struct Tile : pm_cuda_tile_entry {
+    uint32_t first_row, split, first_column, end_column;
+
+    // All threads of the block make it together. If its count is 0, the block has nothing to do.
+    DEVICE explicit Tile(const pm_cuda_arguments &args) {
+        uint32_t block = args.first_block + blockIdx.x, group = block / K_MULTICAST / args.splits;
+        uint32_t row_groups = args.row_tiles / K_MULTICAST, index = group / row_groups;
+        split = block / K_MULTICAST - group * args.splits;
+        first_row = ((group - index * row_groups) * K_MULTICAST + block % K_MULTICAST) * K_ROWS;
+        if constexpr (K_ITEMS == ITEMS_IN_ORDER) {
+            matrix = index / args.token_tiles;
+            uint32_t start = matrix * args.matrix_items;
+            uint32_t end = min(start + args.matrix_items, args.n * args.batch);
+            first = min(start + (index - matrix * args.token_tiles) * K_TOKENS, end);
+            count = min(end - first, (uint32_t)K_TOKENS);
+        } else {
+            wait_for_earlier_kernels();
+            if constexpr (K_ITEMS == ITEMS_LISTED) {
+                (pm_cuda_tile_entry &)*this = global<pm_cuda_tile_entry>(args.tiles)[index];
+                for (uint32_t i = threadIdx.x; i < count; i += blockDim.x)
+                    header().items[i] = global<uint32_t>(args.list)[first + i];
+            } else if (threadIdx.x < LANES) {
+                scan_ids(args, index);
+            }
+            block_sync();
+            if constexpr (K_ITEMS == ITEMS_SCANNED) (pm_cuda_tile_entry &)*this = header().entry;
+        }
+        first_column = min(split * args.split_columns, args.k);
+        end_column = matrix == args.matrices ? first_column : min(first_column + args.split_columns, args.k);
+        if (!K_PACKED) wait_for_earlier_kernels();
+    }
+
+    DEVICE uint32_t item(uint32_t token) const {
+        return K_ITEMS == ITEMS_IN_ORDER ? first + token : header().items[token];
+    }
+};
+
+// ---- Streaming W ----
+
+// A warp copies its own bands, so it needs no barrier with other warps to use them. Stages past
+// the end of the tile's columns, and a dense matrix's rows past m, become zeros.
+struct WeightRing {
+    static constexpr uint32_t SLOT_BYTES = WARP_BANDS * STAGE_BYTES;
+    static constexpr uint32_t BYTES = WARPS * K_W_STAGES * SLOT_BYTES;
+    const char *bands[WARP_BANDS];
+    char *slots;
+    uint32_t first_row, column, end_column, filled = 0, used = 0;
+
+    DEVICE WeightRing(const pm_cuda_arguments &args, const Tile &tile, char *memory, uint32_t warp) {
+        slots = memory + warp * K_W_STAGES * SLOT_BYTES;
+        first_row = tile.first_row + warp % K_ROW_WARPS * WARP_BANDS * BAND_ROWS;
+        column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
+        end_column = first_row < args.m ? tile.end_column : 0;
+        uint64_t matrix = args.w + min(tile.matrix, args.matrices - 1) * args.matrix_bytes;
+        UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
+            uint32_t band = min(first_row + i * BAND_ROWS, args.m - 1) / BAND_ROWS;
+            bands[i] = global<char>(matrix + band * args.band_bytes);
+        }
+    }
+
+    DEVICE void copy_blocks(char *stage, const char *band) const {
+        uint32_t columns = min(end_column - min(column, end_column), STAGE_COLUMNS);
+        uint32_t bytes = divide_up(columns, BLOCK_COLUMNS) * BLOCK_BYTES, own = 16 * lane_index();
+        const char *source = band + (uint64_t)(column / STAGE_COLUMNS) * STAGE_BYTES + own;
+        UNROLL for (uint32_t at = 0; at < STAGE_BYTES; at += 16 * LANES) {
+            if (at + 16 * LANES <= STAGE_BYTES || at + own < STAGE_BYTES)
+                copy_async(stage + own + at, source + at,
+                           BLOCK_BYTES == STAGE_BYTES ? bytes != 0 : at + own < bytes);
+        }
+    }
+
+    DEVICE void copy_rows(const pm_cuda_arguments &args, char *stage, const char *band, uint32_t row) const {
+        constexpr uint32_t SIZE = size_of(DENSE_TYPE), PITCH = dense_pitch(FORMAT);
+        constexpr uint32_t WIDTH = K_W_ALIGNED ? 16 / SIZE : 1, ACROSS = STEP_COLUMNS / WIDTH;
+        _Pragma("unroll 8") for (uint32_t at = 0; at < BAND_ROWS * ACROSS; at += LANES) {
+            uint32_t own_row = at / ACROSS + lane_index() / ACROSS;
+            uint32_t own_column = (at % ACROSS + lane_index() % ACROSS) * WIDTH;
+            bool exists = row + own_row < args.m && column + own_column < end_column;
+            const char *source = band + own_row * args.row_bytes + (uint64_t)(column + own_column) * SIZE;
+            char *target = stage + own_row * PITCH + own_column * SIZE;
+            if (K_W_ALIGNED)
+                copy_async(target, source, exists);
+            else if (SIZE == 4)
+                *(uint32_t *)target = exists ? *(const uint32_t *)source : 0;
+            else
+                *(uint16_t *)target = exists ? *(const uint16_t *)source : 0;
+        }
+    }
+
+    // Starts to copy the warp's next stage, over the oldest. The caller commits the copies.
+    DEVICE void fill(const pm_cuda_arguments &args) {
+        UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
+            char *stage = slots + filled + i * STAGE_BYTES;
+            if constexpr (DENSE)
+                copy_rows(args, stage, bands[i], first_row + i * BAND_ROWS);
+            else
+                copy_blocks(stage, bands[i]);
+        }
+        column += K_PARTITIONS * STAGE_COLUMNS;
+        filled = after(filled);
+    }
+
+    // The next stage of the first band. Those of the others follow it.
+    DEVICE const char *take() {
+        const char *stage = slots + used;
+        used = after(used);
+        return stage;
+    }
+
+    // These three are for a kernel whose only groups of copies are the ring's.
+    DEVICE void start(const pm_cuda_arguments &args) {
+        NO_UNROLL for (uint32_t i = 0; i < K_W_STAGES; i++) fill(args), commit_copies();
+    }
+
+    DEVICE const char *acquire() {
+        wait_for_copies<K_W_STAGES - 1>();
+        warp_sync();
+        return take();
+    }
+
+    DEVICE void release(const pm_cuda_arguments &args) {
+        warp_sync();
+        fill(args);
+        commit_copies();
+    }
+
+    static DEVICE uint32_t after(uint32_t slot) {
+        return slot == (K_W_STAGES - 1) * SLOT_BYTES ? 0 : slot + SLOT_BYTES;
+    }
+};
+
+// ---- From sums to y ----
+
+// The sums go through shared memory, over the pipeline's stages, as [partition][token][row]. That
+// adds up the partitions, and turns the fragments into whole rows of y.
+constexpr uint32_t SUMS_PITCH = K_ROWS + SUMS_PADDING;
+
+// All THREADS call this once they have finished with the stages. It returns the place of the lane's
+// first sum: for its pair's first row, and the token 2 * (lane % 4).
+DEVICE float *claim_sums(uint32_t warp) {
+    wait_for_copies<0>();
+    threads_sync<THREADS>();
+    uint32_t token = warp / K_ROW_WARPS * K_TOKENS + lane_index() % 4 * 2;
+    uint32_t row = warp % K_ROW_WARPS * WARP_BANDS * BAND_ROWS + lane_index() / 4;
+    return (float *)(shared_memory() + HEADER_BYTES) + token * SUMS_PITCH + row;
+}
+
+// Writes a band's sums, which are in the registers of mma(), times its rows' unscales.
+DEVICE void put_sums(float *place, uint32_t band, const float *sums, float top, float bottom) {
+    UNROLL for (uint32_t i = 0; i < K_TOKENS / 2; i++)
+        place[(i / 4 * 8 + i % 2) * SUMS_PITCH + band * BAND_ROWS + i / 2 % 2 * BAND_PAIRS] =
+            sums[i] * (i / 2 % 2 ? bottom : top);
+}
+
+DEVICE float4 add_up_sums(uint32_t token, uint32_t row) {
+    const float *first = (const float *)(shared_memory() + HEADER_BYTES) + token * SUMS_PITCH + row;
+    float4 total = {};
+    UNROLL for (uint32_t i = 0; i < K_CLUSTER_SPLITS * K_PARTITIONS; i++) {
+        const float4 *place = (const float4 *)(first + i % K_PARTITIONS * K_TOKENS * SUMS_PITCH);
+        float4 part;
+        if constexpr (K_CLUSTER_SPLITS > 1)
+            part = cluster_load(place, i / K_PARTITIONS * K_MULTICAST + blockIdx.x % K_MULTICAST);
+        else
+            part = *place;
+        total = i ? total + part : part;
+    }
+    return total;
+}
+
+// All THREADS call this after writing their sums. With UNSCALES, the header has the tokens'.
+template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args, const Tile &tile) {
+    // A thread keeps its four rows, and the cluster's threads take turns at the tokens. Several
+    // tokens at a time keep several loads in flight.
+    constexpr uint32_t ACROSS = K_ROWS / 4, STRIDE = K_CLUSTER_SPLITS * THREADS / ACROSS;
+    constexpr uint32_t TOGETHER = K_TOKENS >= 4 * STRIDE ? 4 : 1;
+    static_assert(THREADS % ACROSS == 0);
+    uint32_t own_row = threadIdx.x % ACROSS * 4, row = tile.first_row + own_row;
+    uint32_t token = (threadIdx.x + (K_CLUSTER_SPLITS > 1 ? tile.split * THREADS : 0)) / ACROSS;
+    uint32_t count = row < args.m ? tile.count : 0;
+    Epilogue epilogue(args, K_PARTIALS || token >= count ? args.matrices : tile.matrix, row);
+    if constexpr (K_CLUSTER_SPLITS > 1)
+        cluster_sync();
+    else
+        threads_sync<THREADS>();
+    NO_UNROLL for (; token < count; token += TOGETHER * STRIDE) {
+        Item items[TOGETHER];
+        Epilogue::Extra extras[TOGETHER];
+        float4 sums[TOGETHER];
+        UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
+            uint32_t own = min(token + i * STRIDE, count - 1);
+            items[i] = split_item(args, tile.item(own));
+            if (!K_PARTIALS && token + i * STRIDE < count) extras[i] = epilogue.load_extra(args, items[i]);
+            float4 sum = add_up_sums(own, own_row);
+            float unscale = UNSCALES ? header().unscales[own] : 1;
+            sums[i] = {sum.x * unscale, sum.y * unscale, sum.z * unscale, sum.w * unscale};
+        }
+        UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
+            if (token + i * STRIDE >= count) break;
+            if (K_PARTIALS)
+                *partials_of(args, tile.split, tile.item(token + i * STRIDE), row) = sums[i];
+            else
+                epilogue.store(args, items[i], sums[i], extras[i]);
+        }
+    }
+    // A block's shared memory must stay while the others of its cluster may still address it.
+    if constexpr (K_CLUSTER_SPLITS * K_MULTICAST > 1) cluster_sync();
+}
+
+// For a prepared x, all THREADS call this before claim_sums().
+DEVICE void load_token_unscales(const pm_cuda_arguments &args, const Tile &tile) {
+    for (uint32_t i = threadIdx.x; i < tile.count; i += THREADS)
+        header().unscales[i] = global<float>(args.token_unscales)[tile.first + i];
+}

@@ -1,0 +1,293 @@
+// Decodes the layout of layout.h, for the scheme in K_CODE, K_BITS, K_SCALE, K_GROUP, K_HAS_OFFSET,
+// K_ZERO and K_TABLE. Each function gives one lane its share of an operand A.
+#pragma once
+
+#include "elements.cuh"
+
+#define FORMAT (pm_cuda_format{K_CODE, K_BITS, K_SCALE, K_GROUP, K_HAS_OFFSET})
+
+constexpr bool DENSE = is_dense(FORMAT);
+constexpr uint32_t DENSE_TYPE = K_CODE == CODE_F32 ? TYPE_F32 : K_CODE == CODE_F16 ? TYPE_F16 : TYPE_BF16;
+constexpr uint32_t STAGE_COLUMNS = stage_columns(FORMAT), STAGE_BYTES = stage_bytes(FORMAT);
+constexpr uint32_t STAGE_STEPS = STAGE_COLUMNS / STEP_COLUMNS;
+constexpr uint32_t BLOCK_COLUMNS = block_columns(FORMAT), BLOCK_BYTES = block_bytes(FORMAT);
+constexpr uint32_t BLOCK_STEPS = BLOCK_COLUMNS / STEP_COLUMNS;
+constexpr uint32_t UNIT_STEPS = unit_columns(FORMAT) / STEP_COLUMNS;
+constexpr uint32_t UNIT_GROUPS = K_GROUP ? divide_up(STEP_COLUMNS, K_GROUP) : 1;
+constexpr uint32_t RECORD_BYTES = record_bytes(FORMAT);
+
+// ---- Codes ----
+
+constexpr uint32_t LOW_BITS = low_field_bits(K_BITS), HIGH_BITS = DENSE ? 0 : K_BITS - LOW_BITS;
+
+DEVICE constexpr uint32_t twice(uint32_t half) { return half * 0x00010001; }
+
+// The last place of the f16 2^(10 - bit) is worth 2^-bit. So a code that is put at this bit of its
+// mantissa is added to it, and needs no conversion.
+DEVICE constexpr uint32_t magic(uint32_t bit) { return (25 - bit) << 10; }
+DEVICE constexpr uint32_t bit_of(uint32_t index) { return index * LOW_BITS % 8; }
+
+// The bytes `first` and `first + 2` of a word as two f16s, each 1024 more than its byte.
+DEVICE uint32_t spread_bytes(uint32_t word, uint32_t first) {
+    return permute(word, magic(0) >> 8, 0x4240 + 0x0101 * first);
+}
+
+struct Codes {
+    uint32_t words[K_BITS];
+
+    // `blocks` is where the band or a stage starts, and `step` counts from there.
+    DEVICE Codes(const char *blocks, uint32_t step, uint32_t lane) {
+        constexpr uint32_t FIRST = first_plane_words(K_BITS), REST = K_BITS - FIRST;
+        const char *planes = blocks + (uint64_t)(step / BLOCK_STEPS) * BLOCK_BYTES +
+                             step % BLOCK_STEPS * step_bytes(FORMAT);
+        load_words<4 * FIRST>(words, planes + lane * 4 * FIRST);
+        load_words<4 * REST>(words + FIRST, planes + 4 * (LANES * FIRST + lane * REST));
+    }
+
+    // The high fields that go with the low ones at `from` in word `low_word`, moved to `to`.
+    DEVICE uint32_t high_fields(uint32_t low_word, uint32_t from, uint32_t to) const {
+        uint32_t word = words[high_field_word(K_BITS, low_word)];
+        from += high_field_shift(K_BITS, low_word);
+        return from >= to ? word >> (from - to) : word << (to - from);
+    }
+
+    // The integers of register `index`, each plus 2^(10 - bit_of(index)).
+    DEVICE uint32_t biased(uint32_t index) const {
+        uint32_t word = index * LOW_BITS / 16, byte = index * LOW_BITS / 8 % 2, bit = bit_of(index);
+        if (K_BITS == 8) return spread_bytes(words[word], byte);
+        uint32_t low =
+            and_or(words[word] >> 8 * byte, twice(((1 << LOW_BITS) - 1) << bit), twice(magic(bit)));
+        if (HIGH_BITS == 0) return low;
+        return and_or(high_fields(word, 8 * byte, LOW_BITS),
+                      twice(((1 << HIGH_BITS) - 1) << (bit + LOW_BITS)), low);
+    }
+
+    // The table's entries for the four nibbles in the low half of `codes`, each plus 128. A byte
+    // permutation reads eight entries, so a table of 16 takes two, and a third to choose.
+    static DEVICE uint32_t look_up(uint32_t codes, uint32_t choices) {
+        constexpr uint32_t TABLE[] = {K_TABLE};
+        uint32_t low = permute(TABLE[0], TABLE[1], codes);
+        return K_BITS < 4 ? low : permute(low, permute(TABLE[2], TABLE[3], codes), choices);
+    }
+
+    DEVICE void table_values(uint32_t *values) const {
+        constexpr uint32_t PER_NIBBLE = LOW_BITS <= 4 ? 4 / LOW_BITS : 1;
+        UNROLL for (uint32_t quarter = 0; quarter < 4; quarter++) {
+            uint32_t word = quarter / PER_NIBBLE, field = quarter % PER_NIBBLE;
+            uint32_t codes = words[word] >> field * LOW_BITS & ((1 << LOW_BITS) - 1 & 7) * 0x11111111;
+            if (HIGH_BITS) codes = and_or(high_fields(word, field * LOW_BITS, 2), 0x44444444, codes);
+            uint32_t choices = and_or(words[word] >> 1, 0x44444444, 0x32103210);
+            uint32_t firsts = look_up(codes, choices), seconds = look_up(codes >> 16, choices >> 16);
+            UNROLL for (uint32_t nibble = 0; nibble < 4; nibble++) {
+                uint32_t both = permute(firsts, seconds, nibble < 2 ? 0x5410 : 0x7632);
+                values[(4 * word + nibble) * PER_NIBBLE + field] =
+                    half2_sub(spread_bytes(both, nibble % 2), twice(magic(0) + 128));
+            }
+        }
+    }
+
+    // An E4M3's bits are those of an f16 that is 256 times smaller.
+    DEVICE uint32_t e4m3_values(uint32_t index) const {
+        uint32_t bytes = words[index / 2] << (index % 2 ? 0 : 8);
+        return half2_mul(and_or(bytes >> 1, twice(0x3f80), bytes & twice(0x8000)), twice(0x5c00));
+    }
+
+    // T(code) of all 16 registers, which is exact in f16.
+    DEVICE void values(uint32_t *values) const {
+        if constexpr (K_CODE == CODE_TABLE) return table_values(values);
+        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
+            values[i] = K_CODE == CODE_E4M3
+                            ? e4m3_values(i)
+                            : half2_sub(biased(i), twice(magic(bit_of(i)) + (K_ZERO << bit_of(i))));
+    }
+};
+
+// ---- Scales ----
+
+// S and O of the pair's two rows.
+struct Scales {
+    float scale[2], offset[2];
+};
+
+// The group of its unit that a register belongs to.
+DEVICE constexpr uint32_t group_of(uint32_t index) { return index * UNIT_GROUPS / STEP_REGISTERS; }
+
+// A pair's records for one unit.
+struct Records {
+    static constexpr uint32_t BYTES = UNIT_GROUPS * RECORD_BYTES, OUTER = outer_record_bytes(FORMAT);
+    uint32_t words[divide_up(BYTES, 4)], outer[2];
+
+    // For scales of whole rows, `blocks` is where the band's blocks end, and `step` is 0.
+    DEVICE Records(const char *blocks, uint32_t step, uint32_t pair) {
+        const char *block = blocks + (uint64_t)(step / BLOCK_STEPS) * BLOCK_BYTES;
+        uint32_t unit = step % BLOCK_STEPS / UNIT_STEPS, first = K_GROUP ? records_at(FORMAT) : 0;
+        load_words<BYTES>(words, block + first + (unit * BAND_PAIRS + pair) * BYTES);
+        load_words<OUTER>(outer, block + outer_at(FORMAT) + pair * OUTER);
+    }
+
+    DEVICE float number(uint32_t group, uint32_t row, bool is_offset, float multiplier) const {
+        bool has_own_bytes = is_offset && K_SCALE != SCALE_UINT4;
+        uint32_t at = group * RECORD_BYTES + (2 * has_own_bytes + row) * scale_bytes(FORMAT);
+        uint32_t word = words[at / 4], byte = word >> 8 * (at % 4) & 0xff;
+        if (K_SCALE == SCALE_F32) return as_float(word) * multiplier;
+        if (K_SCALE == SCALE_E8M0)
+            return as_float(byte < 2 ? 0x00200000 << byte : (byte - 1) << 23) * multiplier;
+        if (K_SCALE == SCALE_E4M3)
+            return half2_to_floats((byte & 0x80) << 8 | (byte & 0x7f) << 7).x * 256 * multiplier;
+        float2 both = has_outer(FORMAT) ? half2_to_floats(outer[is_offset])
+                                        : to_floats(K_SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, word);
+        float value = (row ? both.y : both.x) * multiplier;
+        if (!has_outer(FORMAT)) return value;
+        if (K_SCALE == SCALE_UINT4) byte = is_offset ? byte >> 4 : byte & 15;
+        float inner = K_SCALE == SCALE_INT8 ? (float)(signed char)byte : (float)byte;
+        return (is_offset ? -value : value) * inner;
+    }
+
+    // They are exact, if the rows' multipliers are powers of two.
+    DEVICE Scales scales(uint32_t group, const float *multipliers) const {
+        Scales scales = {};
+        UNROLL for (uint32_t row = 0; row < 2; row++) {
+            scales.scale[row] = number(group, row, false, multipliers[row]);
+            if (K_HAS_OFFSET) scales.offset[row] = number(group, row, true, multipliers[row]);
+        }
+        return scales;
+    }
+};
+
+// ---- Weights in f32 ----
+
+// A step's codes with their scales, to be taken four at a time.
+struct FloatStep {
+    uint32_t values[STEP_REGISTERS];
+    Records records;
+
+    // `row_scales` is where the band's blocks end.
+    DEVICE FloatStep(const char *blocks, uint32_t step, const char *row_scales, uint32_t lane)
+        : records(K_GROUP ? blocks : row_scales, K_GROUP ? step : 0, lane / 4) {
+        Codes(blocks, step, lane).values(values);
+    }
+
+    DEVICE Scales scales(uint32_t index) const {
+        const float ones[] = {1, 1};
+        return records.scales(group_of(index), ones);
+    }
+};
+
+// ---- Weights in 16 bits ----
+
+// A group's decoding is (T - zero) * scale + offset. Each is a half2 with the pair's two rows.
+struct HalfScales {
+    uint32_t zero, scale, offset;
+};
+
+// A small weight is the difference of S * T and O, and would inherit the errors of rounding both
+// to f16. So the code that is nearest to a weight of zero is subtracted first, which is exact, and
+// then each weight's error is in proportion to that weight.
+constexpr bool CENTERS = K_CODE == CODE_INTEGER && K_HAS_OFFSET;
+
+DEVICE HalfScales to_half_scales(Scales scales) {
+    constexpr float ROUNDER = 0x1.8p23f, LOWEST = -K_ZERO, HIGHEST = (1 << K_BITS % 16) - 1 - K_ZERO;
+    float zeros[2] = {};
+    UNROLL for (uint32_t row = 0; row < 2 * CENTERS; row++) {
+        float root = -scales.offset[row] * quick_reciprocal(scales.scale[row]);
+        float nearest = fminf(fmaxf(root, LOWEST), HIGHEST) + ROUNDER - ROUNDER;
+        scales.offset[row] = fmaf(nearest, scales.scale[row], scales.offset[row]);
+        zeros[row] = nearest + (K_ZERO + (1024 >> bit_of(row)));
+    }
+    return {floats_to_half2(zeros[0], zeros[1]), floats_to_half2(scales.scale[0], scales.scale[1]),
+            floats_to_half2(scales.offset[0], scales.offset[1])};
+}
+
+// Turns a band's stages in shared memory into operands of TYPE, times each row's prescale.
+template <uint32_t TYPE> struct Decoder {
+    // Weights that may change have no stored prescales, so each stage finds its own.
+    static constexpr bool FINDS_PRESCALES = !K_PACKED && DENSE_TYPE != TYPE;
+    static constexpr bool HAS_PRESCALES = !DENSE || DENSE_TYPE != TYPE;
+    float prescales[2] = {1, 1};
+    // The four lanes of a pair need the same scales, so each works out those of one step.
+    HalfScales own[UNIT_GROUPS];
+
+    DEVICE void open(const pm_cuda_arguments &args, const char *band) {
+        uint32_t pair = lane_index() / 4;
+        if constexpr (HAS_PRESCALES && K_PACKED) {
+            const float *stored = (const float *)(band + args.band_bytes - PRESCALE_BYTES);
+            prescales[0] = stored[pair], prescales[1] = stored[pair + BAND_PAIRS];
+        }
+        if constexpr (!DENSE && K_GROUP == 0) {
+            Records records(band + blocks_bytes(FORMAT, args.k), 0, pair);
+            own[0] = to_half_scales(records.scales(0, prescales));
+        }
+    }
+
+    DEVICE float unscale(uint32_t row) const { return HAS_PRESCALES ? unscale_of(prescales[row]) : 1; }
+
+    DEVICE void start_stage(const char *stage) {
+        if constexpr (!DENSE && K_GROUP != 0) {
+            Records records(stage, lane_index() % STAGE_STEPS, lane_index() / 4);
+            UNROLL for (uint32_t group = 0; group < UNIT_GROUPS; group++)
+                own[group] = to_half_scales(records.scales(group, prescales));
+        }
+    }
+
+    DEVICE HalfScales scales_of(uint32_t step, uint32_t group) const {
+        if (K_GROUP == 0 || UNIT_STEPS == STAGE_STEPS) return own[group];
+        uint32_t lane = lane_index() / 4 * 4 + step;
+        return {CENTERS ? warp_read(own[group].zero, lane) : 0, warp_read(own[group].scale, lane),
+                K_HAS_OFFSET ? warp_read(own[group].offset, lane) : 0};
+    }
+
+    DEVICE void decode_quantized(const char *stage, uint32_t step, uint32_t *a) {
+        Codes codes(stage, step, lane_index());
+        HalfScales groups[UNIT_GROUPS];
+        UNROLL for (uint32_t i = 0; i < UNIT_GROUPS; i++) groups[i] = scales_of(step, i);
+        if (!CENTERS) codes.values(a);
+        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++) {
+            const HalfScales &group = groups[group_of(i)];
+            if (CENTERS) {
+                uint32_t even = i - i % 2, zero = group.zero;
+                if (bit_of(even) != 0)
+                    zero = half2_sub(zero, floats_to_half2(1024 - (1024 >> bit_of(even)),
+                                                           (1024 >> bit_of(1)) -
+                                                               (1024 >> bit_of(even + 1))));
+                a[i] = half2_sub(codes.biased(i), half2_broadcast(zero, i % 2));
+            }
+            uint32_t scale = half2_broadcast(group.scale, i % 2);
+            a[i] = K_HAS_OFFSET ? half2_fma(a[i], scale, half2_broadcast(group.offset, i % 2))
+                                : half2_mul(a[i], scale);
+            if (TYPE == TYPE_BF16) {
+                float2 two = half2_to_floats(a[i]);
+                a[i] = floats_to_bfloat2(two.x, two.y);
+            }
+        }
+    }
+
+    DEVICE void decode_dense(const char *stage, uint32_t *a) {
+        constexpr uint32_t PITCH = dense_pitch(FORMAT);
+        uint32_t lane = lane_index();
+        UNROLL for (uint32_t chunk = 0; chunk < 4 * (K_BITS == 16); chunk++)
+            load_matrices(a + 4 * chunk, stage + lane % 16 * PITCH + lane / 16 * 16 + chunk * 32);
+        if (DENSE_TYPE == TYPE) return;
+        float2 values[STEP_REGISTERS];
+        const char *first = stage + lane / 4 * PITCH + lane % 4 * 8;
+        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
+            values[i] = K_BITS == 16 ? to_floats(DENSE_TYPE, a[i])
+                                     : *(const float2 *)(first + i % 2 * 8 * PITCH + i / 2 * 32);
+        UNROLL for (uint32_t row = 0; row < 2 * FINDS_PRESCALES; row++) {
+            float amax = 0;
+            UNROLL for (uint32_t i = row; i < STEP_REGISTERS; i += 2)
+                amax = fmaxf(amax, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
+            amax = fmaxf(amax, warp_xor(amax, 1));
+            prescales[row] = prescale_for(fmaxf(amax, warp_xor(amax, 2)));
+        }
+        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
+            a[i] = to_word(TYPE, values[i].x * prescales[i % 2], values[i].y * prescales[i % 2]);
+    }
+
+    // Fills 16 registers, four for each chunk.
+    DEVICE void decode(const char *stage, uint32_t step, uint32_t *a) {
+        if constexpr (DENSE)
+            decode_dense(stage, a);
+        else
+            decode_quantized(stage, step, a);
+    }
+};

@@ -1,0 +1,119 @@
+// A product with many tokens on Hopper. x is in 16 bits with one row for each item.
+//
+// W is wgmma's operand in registers, so decoded weights never pass through shared memory, and a
+// warp decodes one step while the tensor cores multiply the step before. One more thread, the
+// producer, fetches x with bulk copies. The macros are those of mma.cu, and:
+//
+//   K_PRODUCER_THREADS   a warp, or a warpgroup whose registers the others need
+#include "tile.cuh"
+
+constexpr uint32_t X_STAGE_BYTES = K_TOKENS * STEP_COLUMNS * 2;
+// The registers of two steps take turns, so the main loop is unrolled over an even number.
+constexpr uint32_t LOOP_STEPS = STAGE_STEPS > 2 ? STAGE_STEPS : 2;
+static_assert(K_PARTITIONS == 1 && K_ROW_WARPS % 4 == 0 && K_X_STAGES <= MOST_X_STAGES);
+
+// A place in the ring of x, with the parity of its barriers' phase.
+struct Slot {
+    uint32_t index = 0, parity = 0;
+
+    DEVICE char *tile() const { return shared_memory() + HEADER_BYTES + index * X_STAGE_BYTES; }
+
+    DEVICE void advance() {
+        if (++index == K_X_STAGES) index = 0, parity ^= 1;
+    }
+};
+
+// With multicast, each block fetches its share of the tokens for all that use them.
+DEVICE void produce(const Tile &tile, const TensorMap *map, uint32_t steps, uint32_t first_rank) {
+    uint32_t token = blockIdx.x % K_MULTICAST * (K_TOKENS / K_MULTICAST);
+    Slot slot;
+    NO_UNROLL for (uint32_t step = 0; step < steps; step++, slot.advance()) {
+        uint64_t *full = &header().full[slot.index];
+        uint32_t column = tile.first_column + step * STEP_COLUMNS;
+        barrier_wait(&header().empty[slot.index], slot.parity ^ 1);
+        barrier_expect(full, X_STAGE_BYTES);
+        if constexpr (K_MULTICAST > 1)
+            copy_box(slot.tile() + token * 128, map, column, tile.first + token, full,
+                     ((1 << K_MULTICAST) - 1) << first_rank);
+        else
+            copy_box(slot.tile(), map, column, tile.first, full);
+    }
+}
+
+DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t steps, uint32_t first_rank, uint32_t warp) {
+    WeightRing ring(args, tile, shared_memory() + HEADER_BYTES + K_X_STAGES * X_STAGE_BYTES, warp);
+    ring.start(args);
+    Decoder<K_OPERAND_TYPE> decoders[WARP_BANDS];
+    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) decoders[band].open(args, ring.bands[band]);
+    wait_for_earlier_kernels();
+    if (K_UNSCALES) load_token_unscales(args, tile);
+
+    float sums[WARP_BANDS][K_TOKENS / 2] = {};
+    uint32_t a[2][WARP_BANDS][STEP_REGISTERS], last_index = 0, lane = lane_index();
+    Slot slot;
+    NO_UNROLL for (uint32_t done = 0; done < steps; done += LOOP_STEPS) {
+        const char *stage;
+        UNROLL for (uint32_t i = 0; i < LOOP_STEPS; i++) {
+            uint32_t step = i % STAGE_STEPS;
+            if (step == 0) stage = ring.acquire();
+            UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) {
+                if (step == 0) decoders[band].start_stage(stage + band * STAGE_BYTES);
+                decoders[band].decode(stage + band * STAGE_BYTES, step, a[i % 2][band]);
+                UNROLL for (uint32_t &word : a[i % 2][band]) pin(word);
+            }
+            barrier_wait(&header().full[slot.index], slot.parity);
+            wgmma_begin();
+            UNROLL for (uint32_t j = 0; j < 4 * WARP_BANDS; j++) {
+                uint32_t chunk = j / WARP_BANDS, band = j % WARP_BANDS;
+                wgmma<K_TOKENS, K_OPERAND_TYPE == TYPE_BF16>(sums[band], a[i % 2][band] + 4 * chunk, slot.tile(), chunk);
+            }
+            wgmma_commit();
+            if (step == STAGE_STEPS - 1) ring.release(args);
+            wgmma_wait<1>();
+            if (lane < K_MULTICAST && done + i > 0) {
+                if constexpr (K_MULTICAST > 1)
+                    barrier_arrive(&header().empty[last_index], first_rank + lane);
+                else
+                    barrier_arrive(&header().empty[last_index]);
+            }
+            last_index = slot.index;
+            slot.advance();
+        }
+    }
+    wgmma_wait<0>();
+    UNROLL for (auto &band : sums) {
+        UNROLL for (float &sum : band) pin(sum);
+    }
+
+    float *place = claim_sums(warp);
+    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
+        put_sums(place, band, sums[band], decoders[band].unscale(0), decoders[band].unscale(1));
+    finish_tile<K_UNSCALES>(args, tile);
+}
+
+KERNEL(THREADS + K_PRODUCER_THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args, CONSTANT_ARGUMENT TensorMap map) {
+    start_next_kernel();
+    const Tile tile(args);
+    if (tile.count == 0) return;
+    if (threadIdx.x < K_X_STAGES) {
+        barrier_init(&header().full[threadIdx.x], 1);
+        barrier_init(&header().empty[threadIdx.x], WARPS * K_MULTICAST);
+        publish_barriers();
+    }
+    if constexpr (K_MULTICAST > 1)
+        cluster_sync();
+    else
+        block_sync();
+    uint32_t steps = divide_up(tile.end_column - tile.first_column, LOOP_STEPS * STEP_COLUMNS) * LOOP_STEPS;
+    uint32_t first_rank = K_CLUSTER_SPLITS > 1 ? tile.split * K_MULTICAST : 0, warp = warp_index();
+    // Three warpgroups start with 168 registers each, which leaves 232 for two if one keeps 40.
+    constexpr bool MOVES_REGISTERS = K_PRODUCER_THREADS > LANES;
+    if (warp >= WARPS) {
+        if constexpr (MOVES_REGISTERS) give_up_registers<40>();
+        wait_for_earlier_kernels();
+        if (threadIdx.x == THREADS) produce(tile, &map, steps, first_rank);
+    } else {
+        if constexpr (MOVES_REGISTERS) take_registers<232>();
+        consume(args, tile, steps, first_rank, warp);
+    }
+}
