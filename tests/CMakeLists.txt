@@ -125,9 +125,3 @@ foreach(script IN LISTS scripts)
   pm_add_test(${script} ${python} -m pytest -rs --color=no -p no:cacheprovider
               ${CMAKE_CURRENT_SOURCE_DIR}/${script})
 endforeach()
-
-if(PACKMUL_VULKAN)
-  add_executable(vulkan_estimates ${PROJECT_SOURCE_DIR}/benchmarks/vulkan_estimates.c)
-  set_target_properties(vulkan_estimates PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
-  target_link_libraries(vulkan_estimates PRIVATE test_base)
-endif()

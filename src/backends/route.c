@@ -23,6 +23,5 @@ double pm_estimate_seconds(const pm_rates *rates, const pm_work *work) {
         if (rates->overlap > 0) sum += pow(limits[i], rates->overlap);
     }
     double busy = rates->overlap > 0 ? pow(sum, 1 / rates->overlap) : greatest;
-    return work->passes * rates->pass_seconds + work->side_bytes / rates->memory_bytes +
-           busy * (work->slowdown > 0 ? work->slowdown : 1);
+    return work->passes * rates->pass_seconds + work->side_bytes / rates->memory_bytes + busy;
 }

@@ -19,7 +19,6 @@ typedef struct pm_work {
     double resident;     /* workgroups that one core holds at a time */
     double round_trips;  /* loads that one workgroup waits for, one after another */
     double serial_ops;   /* instructions that one thread of it runs, one after another */
-    double slowdown;     /* a measured factor on all of the above; 0 means 1 */
     double passes;       /* dispatches, each with its barrier */
     double side_bytes;   /* moved by the passes that prepare x and reduce partial sums */
     uint64_t scratch_bytes;

@@ -10,7 +10,7 @@
 /* ---- The route with the least estimated time ---- */
 
 static pm_choice try_route(const pm_device *device, const pm_route *route, const pm_job *job,
-                           pm_request request) {
+                           pm_request request, const pm_neighbors *neighbors) {
     pm_choice choice = {.route = route};
     pm_work work = {0};
     if (route->precision > request.precision)
@@ -24,16 +24,19 @@ static pm_choice try_route(const pm_device *device, const pm_route *route, const
     if (!choice.declined && work.scratch_bytes > request.scratch_bytes)
         choice.declined = "its scratch memory would not fit in one allocation";
     if (choice.declined) return choice;
-    choice.seconds = choice.modelled_seconds = pm_estimate_seconds(&device->rates, &work);
+    choice.modelled_seconds = pm_estimate_seconds(&device->rates, &work);
+    choice.seconds =
+        choice.modelled_seconds * pm_correction(neighbors, (size_t)(route - device->routes));
     choice.scratch_bytes = work.scratch_bytes;
     return choice;
 }
 
 pm_choice pm_choose_route(const pm_device *device, const pm_job *job, pm_request request) {
-    if (request.forced) return try_route(device, request.forced, job, request);
+    pm_neighbors neighbors = pm_neighbors_of(request.corrections, job);
+    if (request.forced) return try_route(device, request.forced, job, request, &neighbors);
     pm_choice best = {.declined = "no route applies"};
     for (size_t i = 0; i < device->route_count; i++) {
-        pm_choice choice = try_route(device, &device->routes[i], job, request);
+        pm_choice choice = try_route(device, &device->routes[i], job, request, &neighbors);
         if (!choice.declined && (best.declined || choice.seconds < best.seconds)) best = choice;
     }
     return best;
@@ -259,7 +262,9 @@ static pm_status check_families(pm_planner *planner, const pm_plan_key *key, con
 static pm_status pick(pm_planner *planner, const pm_plan_key *key, const pm_scheme *scheme,
                       uint64_t *summation, pm_error *error) {
     pm_memory stand_in = {0};
-    ladder rungs = {.request = {.precision = key->precision, .scratch_bytes = UINT64_MAX}};
+    ladder rungs = {.request = {.precision = key->precision,
+                                .scratch_bytes = UINT64_MAX,
+                                .corrections = &planner->corrections}};
     for (size_t i = 0; i < RUNGS; i++) {
         rungs.jobs[i] = plain_job(planner->device, key, scheme, &stand_in, LADDER[i]);
         rungs.fastest[i] = pm_choose_route(planner->device, &rungs.jobs[i], rungs.request).seconds;
@@ -316,6 +321,12 @@ void pm_planner_open(pm_planner *planner, const pm_device *device, const char *c
     planner->lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     planner->check_lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
     planner->memo.lock = (pthread_mutex_t)PTHREAD_MUTEX_INITIALIZER;
+    const char *architecture = device->description.architecture;
+    const pm_table *table = pm_table_for(pm_tables, device->backend->name, architecture);
+    if (table)
+        pm_log(&device->settings->log, PM_LOG_INFO, "estimates on %s follow the table of %s",
+               architecture, table->architecture);
+    pm_corrections_open(&planner->corrections, device, table);
     pm_cache_open(&planner->cache, device, cache);
     pm_cache_load(&planner->cache, load_plans ? &planner->tuned : NULL, &planner->trust);
     for (size_t i = 0; i < atomic_load(&planner->trust.count); i++)
@@ -373,6 +384,7 @@ static pm_choice choose(pm_planner *planner, const pm_plan_query *query, const p
 
 pm_status pm_plan_job(pm_planner *planner, const pm_plan_query *query, const pm_job *job,
                       pm_request request, pm_choice *choice, pm_error *error) {
+    request.corrections = &planner->corrections;
     if (query->flags & PM_PRODUCT_BATCH_INVARIANT) {
         PM_TRY(invariant_summation(planner, &query->key, job, &request.summation, error));
         *choice = (pm_choice){.route = request.forced,

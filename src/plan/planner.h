@@ -4,6 +4,7 @@
 #define PM_PLAN_PLANNER_H
 
 #include "plan/cache.h"
+#include "plan/corrections.h"
 
 #include <pthread.h>
 
@@ -21,9 +22,10 @@ typedef struct pm_choice {
 typedef struct pm_request {
     pm_precision precision;
     uint64_t scratch_bytes;
-    const pm_route *forced; /* or NULL */
-    uint64_t summation;     /* 0: any */
-    const pm_trust *trust;  /* NULL: also families that miscompute */
+    const pm_route *forced;            /* or NULL */
+    uint64_t summation;                /* 0: any */
+    const pm_trust *trust;             /* NULL: also families that miscompute */
+    const pm_corrections *corrections; /* NULL: the cost model alone */
 } pm_request;
 
 /* The forced route, or else the one with the least estimated time among those that apply. */
@@ -69,6 +71,7 @@ typedef struct pm_planner {
     pm_self_check_fn self_check;
     void *self_check_user;
     pm_trust trust;
+    pm_corrections corrections;
     pm_memo memo;
     pm_cache cache;
 } pm_planner;

@@ -32,8 +32,8 @@ static uint64_t summation_of(const pm_vk_tile *tile, size_t index) {
 }
 
 /* If the device cannot run the route, this logs the reason at `level` and leaves the route out. */
-static pm_status add_route(pm_vk_device *device, const char *name, double slowdown,
-                           pm_log_level level, pm_error *error) {
+static pm_status add_route(pm_vk_device *device, const char *name, pm_log_level level,
+                           pm_error *error) {
     if (is_listed(device, name)) return PM_OK;
     size_t index = device->base.route_count;
     pm_vk_tile *tile = &device->tiles[index];
@@ -43,7 +43,6 @@ static pm_status add_route(pm_vk_device *device, const char *name, double slowdo
         pm_log(&device->base.settings->log, level, "no route %s: %s", name, obstacle);
         return PM_OK;
     }
-    tile->slowdown = slowdown;
     pm_route *route = &device->routes[device->base.route_count++];
     *route = (pm_route){.family = tile->family->name,
                         .precision = tile->family->precision,
@@ -54,11 +53,8 @@ static pm_status add_route(pm_vk_device *device, const char *name, double slowdo
     return PM_OK;
 }
 
-static pm_status add_listed(pm_vk_device *device, const pm_vk_listed_route *list,
-                            bool has_slowdowns, pm_error *error) {
-    for (; list->name; list++)
-        PM_TRY(
-            add_route(device, list->name, has_slowdowns ? list->slowdown : 1, PM_LOG_DEBUG, error));
+static pm_status add_listed(pm_vk_device *device, const char *const *names, pm_error *error) {
+    for (; *names; names++) PM_TRY(add_route(device, *names, PM_LOG_DEBUG, error));
     return PM_OK;
 }
 
@@ -67,21 +63,21 @@ static pm_status add_named(pm_vk_device *device, const char *names, pm_error *er
         length = strcspn(names, ",");
         char name[sizeof device->routes->name];
         snprintf(name, sizeof name, "%.*s", (int)length, names);
-        if (length) PM_TRY(add_route(device, name, 1, PM_LOG_WARNING, error));
+        if (length) PM_TRY(add_route(device, name, PM_LOG_WARNING, error));
     }
     return PM_OK;
 }
 
-static size_t count_listed(const pm_vk_listed_route *list) {
+static size_t count_listed(const char *const *names) {
     size_t count = 0;
-    while (list[count].name) count++;
+    while (names[count]) count++;
     return count;
 }
 
 pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error) {
     const char *extra = getenv("PACKMUL_VULKAN_ROUTES");
     if (!extra) extra = "";
-    const pm_vk_listed_route *matrix =
+    const char *const *matrix =
         device->order.columns == 1 ? pm_vk_smallest_matrix_routes : pm_vk_matrix_routes;
     size_t most = count_listed(pm_vk_scalar_routes) + count_listed(matrix) + 1;
     for (const char *at = extra; *at; at++) most += *at == ',';
@@ -90,15 +86,13 @@ pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error) {
     if (!device->routes || !device->tiles)
         return pm_vk_status(VK_ERROR_OUT_OF_HOST_MEMORY, "list the routes", error);
 
-    pm_vk_defaults defaults = pm_vk_defaults_for(&device->physical);
-    device->base.rates = defaults.rates;
-    PM_TRY(add_listed(device, pm_vk_scalar_routes, defaults.has_slowdowns, error));
-    if (!is_listed(device, pm_vk_scalar_routes[0].name))
+    device->base.rates = pm_vk_rates(&device->physical);
+    PM_TRY(add_listed(device, pm_vk_scalar_routes, error));
+    if (!is_listed(device, pm_vk_scalar_routes[0]))
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "the limits leave no kernel: the plain one needs %u threads and 2 KiB of "
                        "shared memory",
                        WARP_THREADS);
-    if (pm_vk_has(device, PM_FEATURE_MATRIX))
-        PM_TRY(add_listed(device, matrix, defaults.has_slowdowns, error));
+    if (pm_vk_has(device, PM_FEATURE_MATRIX)) PM_TRY(add_listed(device, matrix, error));
     return add_named(device, extra, error);
 }

@@ -206,7 +206,7 @@ static const char *shape_tile(const pm_vk_device *device, pm_vk_tile *tile) {
 pm_status pm_vk_tile_read(const pm_vk_device *device, const char *name, pm_vk_tile *tile,
                           const char **obstacle, pm_error *error) {
     size_t length = strcspn(name, ".");
-    *tile = (pm_vk_tile){.slowdown = 1, .kernel.constants[TABLE_COPIES] = 1};
+    *tile = (pm_vk_tile){.kernel.constants[TABLE_COPIES] = 1};
     for (size_t i = 0; i < PM_COUNT(families); i++) {
         if (strlen(families[i].name) == length && strncmp(families[i].name, name, length) == 0)
             tile->family = &families[i];

@@ -44,7 +44,6 @@ static inline bool pm_vk_uses_integer_dot(const pm_vk_family *family) {
 
 struct pm_vk_tile {
     const pm_vk_family *family;
-    double slowdown;     /* see pm_work */
     pm_vk_kernel kernel; /* the constants that do not depend on the product */
 };
 

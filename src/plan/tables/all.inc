@@ -1,0 +1,1 @@
+#include "plan/tables/vulkan-nvidia-23xx.inc"
