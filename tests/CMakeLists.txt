@@ -114,6 +114,7 @@ if(PACKMUL_VULKAN_INCLUDE AND EXISTS ${PACKMUL_TOOLS}/llama.cpp/include/llama.h)
                              ${PACKMUL_TOOLS}/llama.cpp/include)
 endif()
 
+include(cuda/emulator.cmake)
 include(metal/emulator.cmake)
 
 pm_find_tests(py scripts)
