@@ -92,7 +92,7 @@ endif()
 file(GLOB_RECURSE command_sources CONFIGURE_DEPENDS cli/*.c)
 # All but main() is a library, so that tests can call the command's verifier.
 list(FILTER command_sources EXCLUDE REGEX "/cli/main\\.c$")
-add_library(command_parts STATIC ${command_sources})
+add_library(command_parts STATIC ${command_sources} src/tune/timer.c)
 target_include_directories(command_parts PUBLIC cli)
 target_include_directories(command_parts SYSTEM PRIVATE ${JSONC_INCLUDE_DIR})
 target_link_libraries(command_parts PUBLIC packmul_static)
@@ -133,7 +133,7 @@ foreach(source IN LISTS example_sources)
 endforeach()
 
 include(Install)
-include(cli/plugin_path.cmake)
+include(cli/plugin.cmake)
 include(integrations/python/python.cmake)
 
 if(PACKMUL_TESTS)

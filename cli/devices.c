@@ -1,7 +1,7 @@
+#include "base/report.h"
+#include "base/shared.h"
+#include "base/text.h"
 #include "commands.h"
-#include "report.h"
-#include "shared.h"
-#include "text.h"
 
 enum { ID_WIDTH = 10 };
 

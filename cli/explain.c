@@ -1,8 +1,7 @@
+#include "base/report.h"
+#include "bench/cases.h"
 #include "bench/contest.h"
-#include "bench/request.h"
 #include "commands.h"
-#include "problem/basics.h"
-#include "progress.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -32,8 +31,7 @@ typedef struct explain_options {
 typedef struct candidate {
     pm_route_info route;
     size_t index;
-    double seconds;  /* measured, or NaN */
-    verdict outcome; /* of its run, if it had one */
+    const entrant *measured; /* or NULL */
 } candidate;
 
 typedef struct explanation {
@@ -41,38 +39,33 @@ typedef struct explanation {
     const char *chosen;
     candidate *candidates;
     size_t count;
+    standings timed;
 } explanation;
 
 static pm_status ask_planner(const explain_options *options, const arena *field, explanation *self,
                              pm_error *error) {
-    const pm_context *context = field->settings->context;
-    pm_product product = arena_product(field, 0);
-    product.route = options->route;
+    const pm_context *context = field->context;
+    way how = entrant_make(field->on).how;
+    how.route = options->route;
+    pm_product product = arena_product(field, &how, 0);
     PASS_ON(pm_route_explain(context, &product, &self->choice, error));
     self->candidates = calloc(pm_route_count(context), sizeof *self->candidates);
     if (!self->candidates) return OUT_OF_MEMORY(error);
     for (; self->count < pm_route_count(context); self->count++) {
         candidate *each = &self->candidates[self->count];
-        *each = (candidate){.route = PM_INIT(pm_route_info), .index = self->count, .seconds = NAN};
+        *each = (candidate){.route = PM_INIT(pm_route_info), .index = self->count};
         PASS_ON(pm_route_describe(context, self->count, &product, &each->route, error));
     }
     self->chosen = self->candidates[self->choice.index].route.name;
     return PM_OK;
 }
 
-static pm_status measure(const bench_settings *settings, const bench_case *item, stock *weights,
-                         explanation *self, pm_error *error) {
-    standings result;
-    pm_status status = contest_run(settings, item, weights, &result, error);
-    for (size_t i = 0; status == PM_OK && i < result.routes; i++) {
-        for (candidate *each = self->candidates; each < self->candidates + self->count; each++) {
-            if (each->route.name != result.entrants[i].route.name) continue;
-            each->seconds = entrant_seconds(&result.entrants[i]);
-            each->outcome = result.entrants[i].outcome;
-        }
-    }
-    free(result.entrants);
-    return status;
+static double seconds_of(const candidate *self) {
+    return self->measured ? entrant_times(self->measured).median : NAN;
+}
+
+static const char *fault_of(const candidate *self) {
+    return self->measured ? entrant_fault(self->measured) : NULL;
 }
 
 static double estimate_of(const candidate *self) {
@@ -85,15 +78,18 @@ static int least_estimate_first(const void *a, const void *b) {
     return x != y ? (x > y) - (x < y) : (left->index > right->index) - (left->index < right->index);
 }
 
-static pm_status explain_case(const explain_options *options, const bench_settings *settings,
-                              const bench_case *item, stock *weights, explanation *self,
+static pm_status explain_case(const explain_options *options, session *on, explanation *self,
                               pm_error *error) {
     arena field;
-    pm_status status = arena_open(&field, settings, item, weights, error);
+    pm_status status = arena_open(&field, on, on->context, on->item, error);
     if (status == PM_OK) status = ask_planner(options, &field, self, error);
     arena_close(&field);
     PASS_ON(status);
-    if (!options->estimates_only) PASS_ON(measure(settings, item, weights, self, error));
+    if (!options->estimates_only) PASS_ON(contest_run(on, on->item, &self->timed, error));
+    for (candidate *each = self->candidates; each < self->candidates + self->count; each++)
+        for (size_t i = 0; i < self->timed.routes; i++)
+            if (each->route.name == self->timed.entrants[i].route.name)
+                each->measured = &self->timed.entrants[i];
     qsort(self->candidates, self->count, sizeof *self->candidates, least_estimate_first);
     return PM_OK;
 }
@@ -113,8 +109,8 @@ static void put_explanation(json_writer *json, const bench_case *item, const exp
         json_put_text(json, "declined", each->route.declined);
         json_put_bool(json, "miscomputes", each->route.miscomputes);
         json_put_number(json, "estimated_microseconds", estimate_of(each) * 1e6);
-        json_put_number(json, "microseconds", each->seconds * 1e6);
-        json_put_text(json, "failure", verdict_passed(&each->outcome) ? NULL : each->outcome.fault);
+        json_put_number(json, "microseconds", seconds_of(each) * 1e6);
+        json_put_text(json, "failure", fault_of(each));
         json_put_count(json, "scratch_bytes", each->route.scratch_bytes);
         json_end_object(json);
     }
@@ -126,11 +122,11 @@ static void print_candidate(const candidate *each, bool chosen, int width) {
     printf("%c %-*s %-9s", chosen ? '*' : ' ', width, each->route.name,
            precision_name(each->route.precision));
     print_number(11, estimate_of(each) * 1e6);
-    print_number(11, each->seconds * 1e6);
+    print_number(11, seconds_of(each) * 1e6);
     printf(" %10s", each->route.scratch_bytes ? format_bytes(each->route.scratch_bytes).text : "-");
     if (each->route.declined) printf("  declines: %s", each->route.declined);
     if (each->route.miscomputes) printf("  (its family failed the self-check)");
-    if (!verdict_passed(&each->outcome)) printf("  FAILED: %s", each->outcome.fault);
+    if (fault_of(each)) printf("  FAILED: %s", fault_of(each));
     putchar('\n');
 }
 
@@ -151,61 +147,36 @@ static void print_explanation(const bench_case *item, const explanation *self) {
         print_candidate(&self->candidates[i], self->candidates[i].index == choice->index, width);
 }
 
-static void begin_report(const bench_settings *settings, json_writer *json) {
-    if (json) {
-        json_begin_object(json, NULL);
-        json_put_text(json, "version", pm_version());
-        json_put_device(json, "device", &settings->device);
-        json_put_text(json, "precision", precision_name(settings->precision));
+static int explain_cases(const explain_options *options, session *on) {
+    json_writer *json = on->json;
+    if (!case_options_given(&options->cases))
+        return FAIL_USAGE("explain", "name a product: MODEL, --cases, or --type, -m and -k");
+    TRY(case_options_list(&options->cases, false, &on->list));
+    on->routes = "*";
+    session_set_times(on, options->seconds, 0, 0);
+    print_heading(json, &on->device, precision_name(on->precision));
+    if (json)
         json_begin_array(json, "products");
-        return;
-    }
-    printf("%s: ", settings->device.id);
-    print_escaped(stdout, settings->device.name);
-    printf(", precision %s\n", precision_name(settings->precision));
-}
-
-static int explain_cases(const explain_options *options, const bench_settings *settings,
-                         const case_list *list, json_writer *json) {
-    stock weights = {0};
-    int status = STATUS_OK;
-    begin_report(settings, json);
-    for (const bench_case *item = list->cases, *end = item + list->count; item < end; item++) {
-        pm_error error;
+    else
+        putchar('\n');
+    while (session_next(on)) {
         explanation found = {.choice = PM_INIT(pm_route_choice)};
-        progress_show(item->format.name, (uint64_t)(item - list->cases), list->count);
-        bool explained = explain_case(options, settings, item, &weights, &found, &error) == PM_OK;
-        progress_clear();
-        if (explained && json) put_explanation(json, item, &found);
-        if (explained && !json) print_explanation(item, &found);
-        fflush(stdout);
-        if (!explained) case_report(PM_LOG_ERROR, item, NULL, error.message);
-        if (!explained) status = STATUS_FAILED;
+        bool explained = session_passed(on, explain_case(options, on, &found, &on->error));
+        if (explained && json) put_explanation(json, on->item, &found);
+        if (explained && !json) print_explanation(on->item, &found);
         free(found.candidates);
-        if (item + 1 == end || !cases_share_weights(item, item + 1))
-            stock_release(&weights, settings);
+        free(found.timed.entrants);
     }
     if (json) json_end_array(json);
     if (json) json_end_object(json);
-    return status;
+    return on->failures ? STATUS_FAILED : STATUS_OK;
 }
 
 static int run(explain_options *options) {
-    TRY(case_options_open(&options->cases, "explain"));
-    if (!case_options_given(&options->cases))
-        return FAIL_USAGE("explain", "name a product: MODEL, --cases, or --type, -m and -k");
-    bench_settings settings;
-    case_list list = {0};
-    json_writer json = {.stream = stdout};
-    int status = settings_open(&settings, &options->shared, options->cases.file);
-    settings.routes = "*";
-    settings_set_times(&settings, options->seconds, 0);
-    if (status == STATUS_OK) status = case_options_list(&options->cases, false, &list);
-    if (status == STATUS_OK)
-        status = explain_cases(options, &settings, &list, options->shared.json ? &json : NULL);
-    free(list.cases);
-    pm_context_release(settings.context);
-    pm_file_release(options->cases.file);
+    session on;
+    int status = session_open(&on, "explain", &options->shared, &options->cases);
+    if (status == STATUS_OK) status = explain_cases(options, &on);
+    session_close(&on);
     return status;
 }
 

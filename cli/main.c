@@ -1,7 +1,7 @@
-#include "affinity.h"
+#include "base/report.h"
+#include "base/text.h"
+#include "base/workers.h"
 #include "commands.h"
-#include "report.h"
-#include "text.h"
 
 #include <string.h>
 

@@ -1,20 +1,10 @@
-/* One case's operands on one device, and what y should be. */
+/* One case's operands on one device, what y should be, and the ways to compute it. */
 #ifndef CLI_BENCH_ARENA_H
 #define CLI_BENCH_ARENA_H
 
-#include "cases.h"
-#include "peer.h"
-#include "settings.h"
+#include "session.h"
 
-/* A weight and its copies, kept from one n to the next. Start it as {0}. */
-typedef struct stock {
-    matrices host;
-    resident copies[METHOD_PRODUCTS];
-    size_t count;
-    peer_weights peer;
-} stock;
-
-void stock_release(stock *self, const bench_settings *settings);
+enum { METHOD_SAMPLES = 7 };
 
 typedef struct weight_usage {
     uint64_t copies, wanted_copies;
@@ -22,12 +12,14 @@ typedef struct weight_usage {
 } weight_usage;
 
 typedef struct arena {
-    const bench_settings *settings;
+    const session *on;
+    pm_context *context;
     stock *weights;
     weight_usage usage;
     double packing_seconds; /* of the last copy that was made */
     inputs data;
     reference expected;
+    bool has_expected;
     pm_buffer *y;
     /* A token's experts move on each time the copies come round again, or the cache would hold the
      * few that it uses. Both are [turns][n][slots]. */
@@ -35,20 +27,50 @@ typedef struct arena {
     pm_buffer *id_buffer;
 } arena;
 
-/* With one copy of the weight in use. Close it even after a failure. */
-pm_status arena_open(arena *self, const bench_settings *settings, const bench_case *item,
-                     stock *weights, pm_error *error);
-void arena_close(arena *self);
-/* Sets how many copies the products rotate over. */
-pm_status arena_grow(arena *self, size_t count, pm_error *error);
-/* The product at this place in a sample. */
-pm_product arena_product(const arena *self, size_t index);
+/* How the library is asked to compute a case. */
+typedef struct way {
+    pm_precision precision;
+    uint64_t flags;
+    const char *route; /* NULL: the planner's choice */
+    uint64_t chunk;    /* tokens in one call; 0: all */
+    uint64_t tokens;   /* that the calls cover; 0: all */
+} way;
 
-/* An entrant's `run`, whose state is a recording. */
-pm_status arena_submit(entrant *self, double *device_seconds, pm_error *error);
-/* Computes the reference, which the next function needs. */
-pm_status arena_expect(arena *self, pm_error *error);
-/* Gives an entrant of one product its first run, and its outcome. */
-void arena_verify(arena *self, entrant *ours);
+/* One of our ways, or the peer. A wrong output counts as a failure of its timer. */
+typedef struct entrant {
+    pm_timer timer;
+    way how;
+    pm_route_info route;
+    double error; /* of its output, or NaN */
+    bool is_peer;
+    bool chosen, chosen_untuned; /* by the planner, and by its estimates alone */
+    double rough;                /* seconds for one product, from a run or two */
+    bool hopeless;               /* so far behind the best that one sample will do */
+    size_t wanted_samples;
+} entrant;
+
+/* With one copy of the weight in use. Close it even after a failure. */
+pm_status arena_open(arena *self, session *on, pm_context *context, const bench_case *item,
+                     pm_error *error);
+void arena_close(arena *self);
+/* Makes samples of this many products rotate over enough copies of the weight. */
+pm_status arena_grow(arena *self, uint64_t products, pm_error *error);
+/* The product at this place in a sample. */
+pm_product arena_product(const arena *self, const way *how, size_t index);
+
+/* Of one product, in the session's usual way. */
+entrant entrant_make(const session *on);
+/* Makes the entrant's recording anew, and finds its route if it has none. Threads may record
+ * different entrants at once. */
+void arena_record(const arena *self, entrant *ours);
+/* Gives an entrant of one product its first run, and judges its output. */
+void arena_verify(arena *self, entrant *each);
+/* Takes a sample in place of all earlier ones, and returns its seconds for one product, by the
+ * device's clock if there is one. They are NaN after a failure. */
+double entrant_pace(entrant *self);
+/* NULL if it has not failed. */
+const char *entrant_fault(const entrant *self);
+/* By the wall clock, for one product. They are NaN after a failure. */
+pm_quartiles entrant_times(const entrant *self);
 
 #endif

@@ -1,6 +1,7 @@
-#include "baseline.h"
-
-#include "report.h"
+/* Sets a run against an earlier one. */
+#include "base/report.h"
+#include "ratio.h"
+#include "results.h"
 
 #include <math.h>
 #include <string.h>
@@ -42,14 +43,14 @@ static void put_change(json_writer *json, const result_row *before, const result
 }
 
 static void print_change(const result_row *before, const result_row *row, change kind) {
-    double ratio = row->time / before->time;
+    double slowdown = row->time / before->time;
     case_print_shape(&row->item);
     print_number(10, before->time);
     print_number(10, row->time);
     if (kind == SAME)
         printf("  no difference\n");
     else
-        printf("  %.2f× %s\n", fmax(ratio, 1 / ratio),
+        printf("  %.2f× %s\n", fmax(slowdown, 1 / slowdown),
                kind == FASTER ? "faster" : "slower: a regression");
 }
 
@@ -69,8 +70,8 @@ static void begin(const results *old, const results *run, double tolerance, json
 }
 
 int baseline_report(const results *old, const results *run, double tolerance, json_writer *json) {
-    size_t matched = 0, unmatched = 0, regressions = 0;
-    double logarithms = 0;
+    ratio_summary speedups = NO_RATIOS;
+    size_t unmatched = 0, regressions = 0;
     begin(old, run, tolerance, json);
     for (const result_row *row = run->rows; row < run->rows + run->count; row++) {
         const result_row *before = row->time > 0 ? counterpart(old, run, row) : NULL;
@@ -79,24 +80,23 @@ int baseline_report(const results *old, const results *run, double tolerance, js
         change kind = is_slower(row, before, tolerance)   ? SLOWER
                       : is_slower(before, row, tolerance) ? FASTER
                                                           : SAME;
-        matched++;
         regressions += kind == SLOWER;
-        logarithms += log(before->time / row->time);
+        ratio_summary_add(&speedups, before->time / row->time);
         if (json)
             put_change(json, before, row, kind);
         else
             print_change(before, row, kind);
     }
-    double mean = matched ? exp(logarithms / (double)matched) : NAN;
+    size_t matched = speedups.count;
     if (json) {
         json_end_array(json);
-        json_put_number(json, "mean_speedup", mean);
+        json_put_number(json, "mean_speedup", speedups.mean);
         json_put_count(json, "regressions", regressions);
         json_put_count(json, "unmatched", unmatched);
         json_end_object(json);
     } else if (matched) {
-        printf("\nGeometric mean of the old time over the new: %.2f× in %zu of %zu rows.\n", mean,
-               matched, matched + unmatched);
+        printf("\nGeometric mean of the old time over the new: %.2f× in %zu of %zu rows.\n",
+               speedups.mean, matched, matched + unmatched);
     }
     fflush(stdout);
     if (!matched) return FAIL("the baseline has a time for none of these cases");

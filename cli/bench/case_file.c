@@ -1,15 +1,122 @@
 /* Reads a table of cases. docs/bench.md describes it. */
+#include "base/report.h"
+#include "base/text.h"
+#include "base/text_file.h"
 #include "cases.h"
-
-#include "problem/basics.h"
-#include "sheet.h"
-#include "text.h"
-#include "text_file.h"
+#include "packmul.h"
 
 #include <math.h>
 #include <stdlib.h>
 #include <string.h>
 #include <strings.h>
+
+/* ---- Records and cells, as people type them and as spreadsheets save them ---- */
+
+enum { SHEET_MOST_CELLS = 256, SHEET_LONGEST_RECORD = 8192 };
+
+/* As a separator, it stands for any run of spaces with at most one tab. */
+#define SHEET_BLANKS ' '
+
+/* Cells lose their quotes and the spaces around them. Empty ones at the end are dropped. */
+typedef struct sheet_row {
+    char *cells[SHEET_MOST_CELLS];
+    size_t count;
+    bool has_wide_gap; /* several spaces between two cells, where an empty one could hide */
+    char storage[2 * SHEET_LONGEST_RECORD];
+} sheet_row;
+
+static const char NO_BREAK_SPACE[] = "\xc2\xa0";
+
+/* From an opening quote to just past the closing one, or NULL. Two quotes stand for one. */
+static const char *skip_quoted(const char *text) {
+    while (text && *text == '"') {
+        text = strchr(text + 1, '"');
+        if (text) text++;
+    }
+    return text;
+}
+
+static pm_status sheet_measure(const char *text, size_t *length, pm_error *error) {
+    const char *at = text;
+    /* The quotes in a comment need not pair up. */
+    if (text[strspn(text, " \t")] == '#') at += strcspn(at, "\n");
+    while (*at && *at != '\n') {
+        bool opens = *at == '"' && (at == text || strchr(" \t,;", at[-1]));
+        at = opens ? skip_quoted(at) : at + 1;
+        if (!at) return REFUSE(error, PM_ERROR_BAD_FILE, "a quote is never closed");
+    }
+    *length = (size_t)(at - text);
+    if (*length < SHEET_LONGEST_RECORD) return PM_OK;
+    return REFUSE(error, PM_ERROR_BAD_FILE, "the line is too long");
+}
+
+static char *trim(char *cell) {
+    size_t width = strlen(NO_BREAK_SPACE);
+    while (*cell == ' ' || strncmp(cell, NO_BREAK_SPACE, width) == 0)
+        cell += *cell == ' ' ? 1 : width;
+    for (size_t length = strlen(cell); length; cell[length] = '\0') {
+        if (strchr(" \t", cell[length - 1]))
+            length--;
+        else if (length >= width && strcmp(cell + length - width, NO_BREAK_SPACE) == 0)
+            length -= width;
+        else
+            break;
+    }
+    return cell;
+}
+
+static bool separates(char character, char separator) {
+    return character == separator || (separator == SHEET_BLANKS && character == '\t');
+}
+
+/* Copies a cell without its quotes, and returns where it ends. */
+static const char *copy_cell(const char *at, const char *end, char separator, char *cell) {
+    while (at < end && *at == ' ') at++;
+    bool has_quotes = at < end && *at == '"', is_inside = false;
+    for (; at < end && (is_inside || !separates(*at, separator)); at++) {
+        if (has_quotes && *at == '"')
+            is_inside = !is_inside;
+        else
+            *cell++ = *at;
+    }
+    *cell = '\0';
+    return at;
+}
+
+static const char *skip_blanks(const char *at, const char *end, sheet_row *row) {
+    const char *start = at;
+    while (at < end && *at == ' ') at++;
+    if (at < end && *at == '\t') return at + 1;
+    row->has_wide_gap = row->has_wide_gap || (at < end && at - start > 1);
+    return at;
+}
+
+/* False if the record has too many cells. */
+static bool sheet_split(const char *record, size_t length, char separator, sheet_row *row) {
+    const char *at = record, *end = record + length;
+    char *room = row->storage;
+    row->count = 0;
+    row->has_wide_gap = false;
+    while (separator == SHEET_BLANKS && at < end && separates(*at, separator)) at++;
+    for (size_t index = 0; at < end; index++) {
+        at = copy_cell(at, end, separator, room);
+        at = separator == SHEET_BLANKS ? skip_blanks(at, end, row) : at + (at < end);
+        char *cell = trim(room);
+        room = cell + strlen(cell) + 1;
+        if (index < SHEET_MOST_CELLS) row->cells[index] = cell;
+        if (*cell && index >= SHEET_MOST_CELLS) return false;
+        if (*cell) row->count = index + 1;
+    }
+    return true;
+}
+
+/* ---- Columns and cases ---- */
+
+static size_t count_of(const char *record, size_t length, char character) {
+    size_t count = 0;
+    for (size_t i = 0; i < length; i++) count += record[i] == character;
+    return count;
+}
 
 /* Up to USED, these are the columns of a table without a header. */
 typedef enum column {
@@ -202,12 +309,6 @@ static pm_status read_case(reader *self, bench_case *item, pm_error *error) {
                          sizeof item->class_name - 1);
     snprintf(item->class_name, sizeof item->class_name, "%s", name ? name : "");
     return case_complete(item, cell_of(self, TYPE), error);
-}
-
-static size_t count_of(const char *record, size_t length, char character) {
-    size_t count = 0;
-    for (size_t i = 0; i < length; i++) count += record[i] == character;
-    return count;
 }
 
 /* A row may have blanks between its cells whatever the header has. */

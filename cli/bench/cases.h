@@ -2,10 +2,11 @@
 #ifndef CLI_BENCH_CASES_H
 #define CLI_BENCH_CASES_H
 
-#include "json.h"
-#include "problem/lists.h"
+#include "base/json.h"
+#include "base/lists.h"
+#include "base/options.h"
+#include "base/text.h"
 #include "problem/problem.h"
-#include "text.h"
 
 typedef enum activations { ACTIVATIONS_GAUSSIAN, ACTIVATIONS_OUTLIERS } activations;
 extern const char *const ACTIVATIONS_NAMES[]; /* it ends with NULL */
@@ -39,9 +40,7 @@ typedef struct case_request {
 /* Each appends the cases that the request's filters leave, and returns an exit status. */
 int cases_append(case_list *list, const case_request *request, const bench_case *item);
 int cases_from_shape(case_list *list, const case_request *request);
-int cases_from_model(case_list *list, const case_request *request, const pm_file *file);
 int cases_from_file(case_list *list, const case_request *request, const char *path);
-int cases_built_in(case_list *list, const case_request *request, bool large);
 
 /* Fills in the format, and the class if there is none, and checks that the case can be run. */
 pm_status case_complete(bench_case *self, const char *format, pm_error *error);
@@ -62,5 +61,28 @@ enum { CASE_FORMAT_WIDTH = 16 };
 void case_print_shape(const bench_case *self);
 /* A message that names the case, and `who` unless that is NULL. */
 void case_report(pm_log_level level, const bench_case *item, const char *who, const char *what);
+
+/* The options that name products, which bench, tune and explain share. */
+enum { CASE_OPTION_COUNT = 11 };
+
+#define BENCH_TOKENS_HELP                                                                          \
+    "Tokens, as in 1,8..12,512 (default: 1,16,512, or 1,512 for MODEL). With --cases, a filter."
+
+/* Start it as {0}. */
+typedef struct case_options {
+    case_request request;
+    const char *model, *cases, *tokens;
+    pm_file *file; /* the model, once it is open; the session releases it */
+} case_options;
+
+/* Fills the first CASE_OPTION_COUNT entries. */
+void case_option_specs(case_options *self, const char *tokens_help, option_spec *specs);
+/* Whether they name anything, and do not just filter. */
+bool case_options_given(const case_options *self);
+
+/* Both return an exit status. The first checks the options and opens the model. The second takes
+ * the built-in cases, `large` or small, if none are given. */
+int case_options_open(case_options *self, const char *command);
+int case_options_list(const case_options *self, bool large, case_list *list);
 
 #endif

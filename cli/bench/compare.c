@@ -1,12 +1,125 @@
-#include "compare.h"
+/* --compare: times two ways to compute each case in pairs, beside a control. */
+#include "base/report.h"
+#include "modes.h"
+#include "ratio.h"
 
-#include "pairing.h"
-#include "progress.h"
-#include "report.h"
+#include <string.h>
 
-#include <math.h>
+/* The control is a second recording of A. */
+enum { A, B, CONTROL, RUNNERS };
 
 static const char *const SIDE_KEYS[] = {"a", "b"};
+
+/* It must not move once it is open, as a context of its own logs through `shared`. */
+typedef struct side {
+    const char *spelling;
+    list_item device_name, route; /* empty if not given */
+    way how;
+    shared_options shared;
+    pm_context *context;
+    pm_device_info device;
+} side;
+
+typedef struct pairing {
+    session *on;
+    side sides[2];
+    arena fields[2]; /* with one device, the second stays unused */
+    size_t field_count;
+    entrant runners[RUNNERS];
+} pairing;
+
+static int read_item(side *self, const list_item *item) {
+    const char *text = item->text, *chunk = strncmp(text, "chunk=", 6) ? NULL : text + 6;
+    for (pm_precision each = PM_PRECISION_F32; each <= PM_PRECISION_INT8; each++) {
+        if (strcmp(text, precision_name(each)) != 0) continue;
+        self->how.precision = each;
+        return STATUS_OK;
+    }
+    if (!strcmp(text, "untuned"))
+        self->how.flags |= PM_PRODUCT_UNTUNED;
+    else if (!strcmp(text, "batch-invariant"))
+        self->how.flags |= PM_PRODUCT_BATCH_INVARIANT;
+    else if (list_matches("auto,cpu,metal,vulkan,vulkan:*,cuda,cuda:*", text))
+        self->device_name = *item;
+    else if (chunk && (!parse_size(chunk, &self->how.chunk) || !self->how.chunk))
+        return FAIL_USAGE("bench", "chunk= takes a whole number above 0, not '%s'", chunk);
+    else if (!chunk && strcmp(text, "default") != 0)
+        self->route = *item;
+    return STATUS_OK;
+}
+
+/* What its spelling does not say is as in the session. */
+static int open_side(side *self, const char *spelling, const shared_options *shared,
+                     const session *on) {
+    *self = (side){.spelling = spelling,
+                   .how = entrant_make(on).how,
+                   .shared = *shared,
+                   .context = on->context,
+                   .device = on->device};
+    for (list_item item; list_next(&spelling, &item);) TRY(read_item(self, &item));
+    self->shared.device = self->device_name.text;
+    if (*self->shared.device && strcmp(self->shared.device, on->device.id) != 0)
+        TRY(shared_open_context(&self->shared, &self->context, &self->device));
+    if (!*self->route.text) return STATUS_OK;
+    self->how.route = self->route.text;
+    for (size_t i = 0; i < pm_route_count(self->context); i++)
+        if (!strcmp(route_at(self->context, i).name, self->route.text)) return STATUS_OK;
+    return FAIL_USAGE(
+        "bench",
+        "'%s' is neither a route of %s ('packmul explain' lists them), a precision, a "
+        "device, default, untuned, batch-invariant nor chunk=N",
+        self->route.text, self->device.id);
+}
+
+static arena *field_of(pairing *self, size_t runner) {
+    return &self->fields[runner == B ? self->field_count - 1 : 0];
+}
+
+static pm_status require_passed(const pairing *self, pm_error *error) {
+    for (size_t i = 0; i < RUNNERS; i++) {
+        const char *fault = entrant_fault(&self->runners[i]);
+        if (fault)
+            return REFUSE(error, PM_ERROR_DRIVER, "%s: %s", self->sides[i == B].spelling, fault);
+    }
+    return PM_OK;
+}
+
+static pm_status measure(pairing *self, pm_error *error) {
+    double round = 0, seconds = session_row_seconds(self->on, 1);
+    pm_timer *timers[RUNNERS];
+    for (size_t i = 0; i < RUNNERS; i++) {
+        timers[i] = &self->runners[i].timer;
+        self->runners[i].how = self->sides[i == B].how;
+        arena_record(field_of(self, i), &self->runners[i]);
+        arena_verify(field_of(self, i), &self->runners[i]);
+        round += entrant_pace(&self->runners[i]);
+    }
+    PASS_ON(require_passed(self, error));
+    /* All get the same number of products, so that a submission's own cost weighs alike on each. */
+    uint64_t products = pairs_products(seconds, round);
+    for (size_t i = 0; i < RUNNERS; i++) {
+        PASS_ON(arena_grow(field_of(self, i), products, error));
+        timers[i]->products = products;
+        timers[i]->leads_in = self->field_count > 1;
+        arena_record(field_of(self, i), &self->runners[i]);
+    }
+    pm_timer_warm_up(timers, RUNNERS, session_warmup(self->on));
+    pairs_measure(timers, RUNNERS, seconds, round);
+    return require_passed(self, error);
+}
+
+static pm_status run_case(pairing *self, pm_error *error) {
+    size_t opened = 0;
+    pm_status status = PM_OK;
+    for (size_t i = 0; i < RUNNERS; i++) self->runners[i] = entrant_make(self->on);
+    for (; opened < self->field_count && status == PM_OK; opened++)
+        status = arena_open(&self->fields[opened], self->on, self->sides[opened].context,
+                            self->on->item, error);
+    if (status == PM_OK) status = measure(self, error);
+    for (size_t i = 0; i < RUNNERS; i++) pm_recording_release(self->runners[i].timer.recording);
+    while (opened > 0) arena_close(&self->fields[--opened]);
+    return status;
+}
 
 static void begin(const side sides[2], json_writer *json) {
     if (json) {
@@ -14,20 +127,19 @@ static void begin(const side sides[2], json_writer *json) {
         json_put_text(json, "version", pm_version());
     }
     for (size_t i = 0; i < 2; i++) {
-        const bench_settings *settings = &sides[i].settings;
         if (json) {
             json_begin_object(json, SIDE_KEYS[i]);
             json_put_text(json, "name", sides[i].spelling);
-            json_put_device(json, "device", &settings->device);
-            json_put_text(json, "precision", precision_name(settings->precision));
+            json_put_device(json, "device", &sides[i].device);
+            json_put_text(json, "precision", precision_name(sides[i].how.precision));
             json_end_object(json);
             continue;
         }
         printf("%c: ", (int)('A' + i));
         print_escaped(stdout, sides[i].spelling);
-        printf(", on %s (", settings->device.id);
-        print_escaped(stdout, settings->device.name);
-        printf("), precision %s\n", precision_name(settings->precision));
+        printf(", on %s (", sides[i].device.id);
+        print_escaped(stdout, sides[i].device.name);
+        printf("), precision %s\n", precision_name(sides[i].how.precision));
     }
     if (json)
         json_begin_array(json, "comparisons");
@@ -36,93 +148,69 @@ static void begin(const side sides[2], json_writer *json) {
                "A/B (95% interval)", "A/A control");
 }
 
-static void put_result(json_writer *json, const bench_case *item, const pairing_result *result) {
+/* Returns A's time over B's. */
+static double report_case(const entrant runners[RUNNERS], const bench_case *item,
+                          json_writer *json) {
     static const char *const verdicts[] = {"same", "faster", "slower"};
-    json_begin_object(json, NULL);
-    case_put_shape(json, item, item->n);
-    for (size_t i = 0; i < 2; i++) {
-        json_begin_object(json, SIDE_KEYS[i]);
-        json_put_text(json, "route", result->routes[i]);
-        json_put_number(json, "microseconds", result->seconds[i] * 1e6);
+    ratio speedup = ratio_between(&runners[A].timer, &runners[B].timer);
+    ratio control = ratio_between(&runners[A].timer, &runners[CONTROL].timer);
+    ratio_verdict outcome = ratio_judge(speedup, control);
+    if (json) {
+        json_begin_object(json, NULL);
+        case_put_shape(json, item, item->n);
+        for (size_t i = A; i <= B; i++) {
+            json_begin_object(json, SIDE_KEYS[i]);
+            json_put_text(json, "route", runners[i].route.name);
+            json_put_number(json, "microseconds", entrant_times(&runners[i]).median * 1e6);
+            json_end_object(json);
+        }
+        json_put_count(json, "pairs", runners[A].timer.samples);
+        ratio_put(json, "speedup", speedup);
+        ratio_put(json, "control", control);
+        json_put_text(json, "verdict", verdicts[outcome]);
         json_end_object(json);
+        return speedup.median;
     }
-    json_put_count(json, "pairs", result->pairs);
-    ratio_put(json, "speedup", result->speedup);
-    ratio_put(json, "control", result->control);
-    json_put_text(json, "verdict", verdicts[ratio_judge(result->speedup, result->control)]);
-    json_end_object(json);
-}
-
-static void print_result(const bench_case *item, const pairing_result *result) {
-    ratio_verdict outcome = ratio_judge(result->speedup, result->control);
-    double median = result->speedup.median;
     case_print_shape(item);
-    for (size_t i = 0; i < 2; i++) print_number(10, result->seconds[i] * 1e6);
-    printf(" %5zu ", result->pairs);
-    ratio_print(result->speedup);
-    ratio_print(result->control);
+    for (size_t i = A; i <= B; i++) print_number(10, entrant_times(&runners[i]).median * 1e6);
+    printf(" %5zu ", runners[A].timer.samples);
+    ratio_print(speedup);
+    ratio_print(control);
     if (outcome == RATIO_SAME)
         puts(" no difference");
     else
         printf(" %c is %.2f× faster\n", outcome == RATIO_ABOVE ? 'B' : 'A',
-               fmax(median, 1 / median));
+               fmax(speedup.median, 1 / speedup.median));
+    return speedup.median;
 }
 
-static void conclude(const ratio_summary *speedups, size_t failures, size_t skipped,
-                     json_writer *json) {
-    if (json) {
-        json_end_array(json);
-        json_put_number(json, "mean_speedup", ratio_summary_mean(speedups));
-        json_put_number(json, "least_speedup", ratio_summary_least(speedups));
-        json_put_number(json, "greatest_speedup", ratio_summary_greatest(speedups));
-        json_put_count(json, "failures", failures);
-        json_put_count(json, "skipped_cases", skipped);
-        json_end_object(json);
-    } else if (speedups->count > 1) {
+static int compare_cases(pairing *self) {
+    session *on = self->on;
+    ratio_summary speedups = NO_RATIOS;
+    self->field_count = self->sides[A].context == self->sides[B].context ? 1 : 2;
+    begin(self->sides, on->json);
+    while (session_next(on))
+        if (session_passed(on, run_case(self, &on->error)))
+            ratio_summary_add(&speedups, report_case(self->runners, on->item, on->json));
+    if (on->json) {
+        json_end_array(on->json);
+        json_put_number(on->json, "mean_speedup", speedups.mean);
+        json_put_number(on->json, "least_speedup", speedups.least);
+        json_put_number(on->json, "greatest_speedup", speedups.greatest);
+    } else if (speedups.count > 1) {
         printf("\nB takes %.2f× A's time in the geometric mean of %zu cases, and from %.2f× to "
                "%.2f×.\n",
-               1 / ratio_summary_mean(speedups), speedups->count, 1 / speedups->greatest,
-               1 / speedups->least);
+               1 / speedups.mean, speedups.count, 1 / speedups.greatest, 1 / speedups.least);
     }
+    return session_end_report(on);
 }
 
-static int compare_cases(side sides[2], const case_list *list, json_writer *json) {
-    stock stocks[2] = {{.count = 0}, {.count = 0}};
-    size_t failures = 0;
-    ratio_summary speedups = {0};
-    const bench_case *item = list->cases, *end = item + list->count;
-    begin(sides, json);
-    for (; item < end && settings_share_time(&sides->settings, 1, (size_t)(end - item)); item++) {
-        pm_error error;
-        pairing_result result;
-        progress_show(item->format.name, (uint64_t)(item - list->cases), list->count);
-        pm_status status = pairing_run(sides, item, stocks, &result, &error);
-        progress_clear();
-        failures += status != PM_OK;
-        if (status == PM_OK) ratio_summary_add(&speedups, result.speedup.median);
-        if (status != PM_OK)
-            case_report(PM_LOG_ERROR, item, NULL, error.message);
-        else if (json)
-            put_result(json, item, &result);
-        else
-            print_result(item, &result);
-        fflush(stdout);
-        for (size_t i = 0; i < 2 && item + 1 < end && !cases_share_weights(item, item + 1); i++)
-            stock_release(&stocks[i], &sides[i].settings);
-    }
-    for (size_t i = 0; i < 2; i++) stock_release(&stocks[i], &sides[i].settings);
-    conclude(&speedups, failures, (size_t)(end - item), json);
-    return failures ? STATUS_FAILED : STATUS_OK;
-}
-
-int compare_run(const shared_options *shared, const bench_settings *usual,
-                const char *const spellings[2], const case_list *list) {
-    side sides[2] = {{.chunk = 0}, {.chunk = 0}};
-    json_writer json = {.stream = stdout};
-    int status = side_open(&sides[0], spellings[0], shared, usual);
-    if (status == STATUS_OK) status = side_open(&sides[1], spellings[1], shared, usual);
-    if (status == STATUS_OK) status = compare_cases(sides, list, shared->json ? &json : NULL);
-    side_close(&sides[0]);
-    side_close(&sides[1]);
+int compare_run(session *on, const shared_options *shared, const char *const spellings[2]) {
+    pairing self = {.on = on};
+    int status = open_side(&self.sides[A], spellings[A], shared, on);
+    if (status == STATUS_OK) status = open_side(&self.sides[B], spellings[B], shared, on);
+    if (status == STATUS_OK) status = compare_cases(&self);
+    for (size_t i = A; i <= B; i++)
+        if (self.sides[i].context != on->context) pm_context_release(self.sides[i].context);
     return status;
 }

@@ -1,8 +1,10 @@
-/* Verifies and times one case: our routes and the peer, side by side. */
+/* Verifies and times one case by bench's method: our routes and the peer, side by side. */
 #ifndef CLI_BENCH_CONTEST_H
 #define CLI_BENCH_CONTEST_H
 
 #include "arena.h"
+
+enum { HOPELESS_RATIO = 3 };
 
 typedef struct standings {
     entrant *entrants;             /* malloc'd: our routes from the fastest, then any peer */
@@ -12,7 +14,11 @@ typedef struct standings {
 } standings;
 
 /* It fails only if the case cannot be set up. Each entrant has an outcome of its own. */
-pm_status contest_run(const bench_settings *settings, const bench_case *item, stock *weights,
-                      standings *result, pm_error *error);
+pm_status contest_run(session *on, const bench_case *item, standings *result, pm_error *error);
+
+/* Sets each entrant's products and samples to fit `seconds`. */
+void contest_plan(entrant *all, size_t count, double seconds);
+/* Warms up, and takes the samples in turns. */
+void contest_measure(entrant *all, size_t count, double warmup);
 
 #endif

@@ -1,7 +1,8 @@
 #include "ggml.h"
 
-#include "problem/lists.h"
-#include "report.h"
+#include "base/lists.h"
+#include "base/report.h"
+#include "base/text.h"
 
 #include <dlfcn.h>
 #include <stdio.h>
@@ -125,11 +126,6 @@ static int check_version(ggml_library *self) {
     return STATUS_OK;
 }
 
-static void append_item(char *list, size_t size, const char *item) {
-    size_t used = strlen(list);
-    snprintf(list + used, size - used, "%s%s", used ? "," : "", item);
-}
-
 /* The Vulkan back end tells what it was built with only in a line of its log for each device. */
 static void note_vulkan_features(ggml_library *self, const char *line) {
     static const char label[] = "| matrix cores: ";
@@ -222,8 +218,8 @@ static void ask_features(ggml_library *self) {
     memcpy(&get_features, &address, sizeof address);
     if (!get_features) return;
     for (const ggml_backend_feature *each = get_features(registry); each->name; each++)
-        append_item(self->features, sizeof self->features, each->name);
-    if (!*self->features) append_item(self->features, sizeof self->features, "none");
+        append_item(self->features, sizeof self->features, ",", each->name);
+    if (!*self->features) append_item(self->features, sizeof self->features, ",", "none");
 }
 
 static bool has_any(const char *list, const char *patterns) {
@@ -236,7 +232,7 @@ static void find_lacks(ggml_library *self, const pm_device_info *ours) {
     for (size_t i = 0; *self->features && i < COUNT_OF(COUNTERPARTS); i++)
         if (has_any(ours->features, COUNTERPARTS[i].ours) &&
             !has_any(self->features, COUNTERPARTS[i].theirs))
-            append_item(self->lacks, sizeof self->lacks, COUNTERPARTS[i].ours);
+            append_item(self->lacks, sizeof self->lacks, ",", COUNTERPARTS[i].ours);
     if (*self->lacks)
         report(PM_LOG_WARNING,
                "this ggml does without %s, which packmul uses here, so the ratios may flatter "

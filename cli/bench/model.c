@@ -1,6 +1,6 @@
-#include "model.h"
-
-#include "report.h"
+/* The time of a pass through a model. */
+#include "base/report.h"
+#include "results.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

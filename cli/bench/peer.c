@@ -1,6 +1,6 @@
 #include "peer.h"
 
-#include "problem/basics.h"
+#include "base/report.h"
 
 #include <math.h>
 #include <stdlib.h>
@@ -145,8 +145,8 @@ pm_status peer_build(peer_run *self, const peer_weights *weights, size_t copies,
     return PM_OK;
 }
 
-pm_status peer_compute(entrant *self, double *device_seconds, pm_error *error) {
-    const peer_run *run = self->state;
+pm_status peer_compute(const pm_timer *self, double *device_seconds, pm_error *error) {
+    const peer_run *run = self->user;
     *device_seconds = NAN;
     int status = run->library->api.backend_graph_compute(run->library->backend, run->graph);
     return status ? REFUSE(error, PM_ERROR_DRIVER, "ggml failed with status %d", status) : PM_OK;

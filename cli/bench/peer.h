@@ -2,8 +2,12 @@
 #ifndef CLI_BENCH_PEER_H
 #define CLI_BENCH_PEER_H
 
+#include "../../src/tune/timer.h"
 #include "ggml.h"
-#include "timing.h"
+#include "problem/verdict.h"
+
+/* A sample has this many products, and so needs no more copies of a weight. */
+enum { METHOD_PRODUCTS = 64 };
 
 /* Copies of one weight. Start it as {0}. */
 typedef struct peer_weights {
@@ -32,8 +36,8 @@ void peer_weights_release(peer_weights *self, const ggml_library *library);
 /* Product i uses copy i % copies and the ids of turn i / copies, from `ids` [turns][n][slots]. */
 pm_status peer_build(peer_run *self, const peer_weights *weights, size_t copies, const int32_t *ids,
                      size_t products, pm_error *error);
-/* An entrant's `run`, whose state is a peer_run. */
-pm_status peer_compute(entrant *self, double *device_seconds, pm_error *error);
+/* A timer's `run`, whose user pointer is a peer_run. */
+pm_status peer_compute(const pm_timer *self, double *device_seconds, pm_error *error);
 verdict peer_verdict(const peer_run *self, const reference *expected);
 void peer_release(peer_run *self);
 

@@ -1,6 +1,6 @@
 #include "plot.h"
 
-#include "text.h"
+#include "base/text.h"
 
 #include <math.h>
 

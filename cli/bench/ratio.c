@@ -1,14 +1,30 @@
-#include "ratio.h"
 
-#include "timing.h"
+#include "ratio.h"
 
 #include <math.h>
 
 /* Under half of the last digit that is printed. */
 static const double NEGLIGIBLE = 1.005;
 
+uint64_t pairs_products(double seconds, double round) {
+    return (uint64_t)fmax(1, fmin(seconds / MOST_PAIRS / round, METHOD_PRODUCTS));
+}
+
+void pairs_measure(pm_timer *const *timers, size_t count, double seconds, double round) {
+    size_t rounds =
+        (size_t)fmax(LEAST_PAIRS, fmin(seconds / round, MOST_PAIRS)) / LEAST_PAIRS * LEAST_PAIRS;
+    for (size_t i = 0; i < count; i++) timers[i]->samples = 0;
+    for (size_t i = 0; i < rounds; i++) pm_timer_round(timers, count, i);
+}
+
+ratio ratio_between(const pm_timer *above, const pm_timer *below) {
+    double values[MOST_PAIRS] = {0};
+    for (size_t i = 0; i < above->samples; i++) values[i] = above->wall[i] / below->wall[i];
+    return ratio_of(values, above->samples);
+}
+
 ratio ratio_of(double *values, size_t count) {
-    double median = sorted_median(values, count);
+    pm_sort_doubles(values, count);
     /* The number of values below the true median is binomial. Each tail may have 2.5%. */
     double chance = ldexp(1, -(int)count), tail = chance;
     size_t outside = 0;
@@ -17,7 +33,8 @@ ratio ratio_of(double *values, size_t count) {
         tail += chance;
         if (tail > 0.025) break;
     }
-    return (ratio){median, values[outside], values[count - 1 - outside]};
+    return (ratio){pm_quartiles_of(values, count).median, values[outside],
+                   values[count - 1 - outside]};
 }
 
 ratio_verdict ratio_judge(ratio measured, ratio control) {
@@ -47,17 +64,8 @@ void ratio_print(ratio value) {
 
 void ratio_summary_add(ratio_summary *self, double value) {
     if (!(value > 0)) return;
-    self->least = self->count++ ? fmin(self->least, value) : value;
+    self->least = fmin(self->least, value);
     self->greatest = fmax(self->greatest, value);
     self->logarithms += log(value);
-}
-
-double ratio_summary_mean(const ratio_summary *self) {
-    return self->count ? exp(self->logarithms / (double)self->count) : NAN;
-}
-
-double ratio_summary_least(const ratio_summary *self) { return self->count ? self->least : NAN; }
-
-double ratio_summary_greatest(const ratio_summary *self) {
-    return self->count ? self->greatest : NAN;
+    self->mean = exp(self->logarithms / (double)++self->count);
 }

@@ -1,13 +1,13 @@
-/* The statistics of paired timings, with no assumption about their distribution. */
+/* Paired timings, and their statistics with no assumption about their distribution. */
 #ifndef CLI_BENCH_RATIO_H
 #define CLI_BENCH_RATIO_H
 
-#include "json.h"
+#include "arena.h"
 
-#include <stddef.h>
+#include <math.h>
 
 /* With fewer, not even the least and the greatest enclose the median 95 times in 100. */
-enum { LEAST_PAIRS = 6, MOST_PAIRS = 42 };
+enum { LEAST_PAIRS = 6, MOST_PAIRS = PM_TIMER_MOST_SAMPLES };
 
 /* A median and its 95% confidence interval. */
 typedef struct ratio {
@@ -15,6 +15,14 @@ typedef struct ratio {
 } ratio;
 
 typedef enum ratio_verdict { RATIO_SAME, RATIO_ABOVE, RATIO_BELOW } ratio_verdict;
+
+/* For samples that fit `seconds`, if one product of each side takes `round` in all. */
+uint64_t pairs_products(double seconds, double round);
+/* Gives each timer the same number of fresh samples, in every order. `round` is for one sample of
+ * each. */
+void pairs_measure(pm_timer *const *timers, size_t count, double seconds, double round);
+/* Of one timer's samples over the other's. */
+ratio ratio_between(const pm_timer *above, const pm_timer *below);
 
 /* It sorts the values, of which there are from LEAST_PAIRS to MOST_PAIRS. */
 ratio ratio_of(double *values, size_t count);
@@ -27,17 +35,15 @@ void ratio_put(json_writer *json, const char *key, ratio value);
 /* A column of a table on stdout. */
 void ratio_print(ratio value);
 
-/* The geometric mean and the extremes of some ratios. Start it as {0}. */
+/* The geometric mean and the extremes of some ratios, which are NaN while there are none. */
 typedef struct ratio_summary {
     size_t count;
-    double logarithms, least, greatest;
+    double logarithms, mean, least, greatest;
 } ratio_summary;
+
+#define NO_RATIOS ((ratio_summary){0, 0, NAN, NAN, NAN})
 
 /* It passes over a NaN. */
 void ratio_summary_add(ratio_summary *self, double value);
-/* Each is NaN if there were none. */
-double ratio_summary_mean(const ratio_summary *self);
-double ratio_summary_least(const ratio_summary *self);
-double ratio_summary_greatest(const ratio_summary *self);
 
 #endif

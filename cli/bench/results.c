@@ -1,7 +1,7 @@
 #include "results.h"
 
-#include "report.h"
-#include "text_file.h"
+#include "base/report.h"
+#include "base/text_file.h"
 
 #include <json-c/json_object.h>
 #include <json-c/json_tokener.h>
@@ -17,14 +17,13 @@ static void name_peer(results *self, const char *name, const char *version, cons
              (int)strcspn(lacks, ","), lacks);
 }
 
-results results_begin(const bench_settings *settings) {
-    results self = {.batch_invariant = settings->flags & PM_PRODUCT_BATCH_INVARIANT};
+results results_begin(const session *on) {
+    results self = {.batch_invariant = on->flags & PM_PRODUCT_BATCH_INVARIANT};
     COPY_TEXT(self.version, pm_version());
-    COPY_TEXT(self.device, settings->device.name);
-    COPY_TEXT(self.driver, settings->device.driver);
-    COPY_TEXT(self.precision, precision_name(settings->precision));
-    if (settings->ggml)
-        name_peer(&self, "ggml", settings->ggml->api.version(), settings->ggml->lacks);
+    COPY_TEXT(self.device, on->device.name);
+    COPY_TEXT(self.driver, on->device.driver);
+    COPY_TEXT(self.precision, precision_name(on->precision));
+    if (on->ggml) name_peer(&self, "ggml", on->ggml->api.version(), on->ggml->lacks);
     return self;
 }
 

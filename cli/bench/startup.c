@@ -1,8 +1,7 @@
-#include "startup.h"
-
-#include "problem/basics.h"
-#include "progress.h"
-#include "side.h"
+/* --startup: what comes before a product's first result. */
+#include "arena.h"
+#include "base/report.h"
+#include "modes.h"
 
 #include <math.h>
 
@@ -15,17 +14,14 @@ typedef struct startup_times {
 
 /* Choosing the route, its self-check, compiling and running. */
 static pm_status time_first_product(arena *field, startup_times *times, pm_error *error) {
-    entrant runner = {.run = arena_submit, .products = 1};
-    PASS_ON(arena_expect(field, error));
+    entrant runner = entrant_make(field->on);
     double start = seconds_now();
-    pm_status status = side_record(&(side){.settings = *field->settings}, field, &runner, error);
+    arena_record(field, &runner);
     times->product = seconds_now() - start;
-    if (status == PM_OK) arena_verify(field, &runner);
-    pm_recording_release(runner.state);
-    PASS_ON(status);
-    if (!verdict_passed(&runner.outcome))
-        return REFUSE(error, PM_ERROR_DRIVER, "%s", runner.outcome.fault);
-    times->product += runner.wall[0];
+    arena_verify(field, &runner);
+    pm_recording_release(runner.timer.recording);
+    PASS_ON(pm_timer_status(&(pm_timer *){&runner.timer}, 1, error));
+    times->product += runner.timer.wall[0];
     times->route = runner.route.name;
     return PM_OK;
 }
@@ -33,7 +29,7 @@ static pm_status time_first_product(arena *field, startup_times *times, pm_error
 /* The copies are all kept, so that each gets new memory, as a model's weights do. */
 static pm_status time_packing(arena *field, startup_times *times, pm_error *error) {
     double samples[METHOD_SAMPLES] = {times->packing};
-    double end = seconds_now() + settings_row_seconds(field->settings, 1);
+    double end = seconds_now() + session_row_seconds(field->on, 1);
     size_t count = 1;
     for (; count < smaller(METHOD_SAMPLES, field->usage.wanted_copies) && seconds_now() < end;
          count++) {
@@ -41,33 +37,19 @@ static pm_status time_packing(arena *field, startup_times *times, pm_error *erro
         samples[count] = field->packing_seconds;
     }
     times->bytes_per_second =
-        (double)matrices_bytes(&field->weights->host) / sorted_median(samples, count);
+        (double)matrices_bytes(&field->weights->host) / pm_quartiles_of(samples, count).median;
     return PM_OK;
 }
 
-static pm_status time_case(const bench_settings *settings, const bench_case *item,
-                           startup_times *times, pm_error *error) {
-    stock weights = {0};
+static pm_status time_case(session *on, startup_times *times, pm_error *error) {
     arena field;
-    pm_status status = arena_open(&field, settings, item, &weights, error);
+    pm_status status = arena_open(&field, on, on->context, on->item, error);
     *times = (startup_times){.packing = field.packing_seconds, .bytes_per_second = NAN};
     if (status == PM_OK) status = time_first_product(&field, times, error);
     if (status == PM_OK && !field.data.task.unpacked) status = time_packing(&field, times, error);
     arena_close(&field);
-    stock_release(&weights, settings);
+    session_drop_stocks(on, 0);
     return status;
-}
-
-static void begin(const bench_settings *settings, json_writer *json) {
-    if (json) {
-        settings_begin_json(settings, json);
-        json_put_number(json, "opening_seconds", settings->opening_seconds);
-        json_begin_array(json, "startups");
-        return;
-    }
-    settings_print(settings);
-    printf("\nOpening the device: %.1f ms\n\n" CASE_SHAPE_HEADING " %10s %10s %10s  route\n",
-           settings->opening_seconds * 1e3, "packing ms", "MB/s", "product ms");
 }
 
 static void report_case(const bench_case *item, const startup_times *times, json_writer *json) {
@@ -86,34 +68,30 @@ static void report_case(const bench_case *item, const startup_times *times, json
     print_number(10, times->bytes_per_second / 1e6);
     print_number(10, times->product * 1e3);
     printf("  %s\n", times->route);
-    fflush(stdout);
 }
 
-int startup_run(bench_settings *settings, const case_list *list, json_writer *json) {
-    size_t done = 0, failures = 0;
+int startup_run(session *on) {
     double first_result = NAN;
-    begin(settings, json);
-    for (; done < list->count && settings_share_time(settings, 1, list->count - done); done++) {
-        pm_error error;
-        startup_times times;
-        if (time_case(settings, &list->cases[done], &times, &error) != PM_OK) {
-            failures++;
-            case_report(PM_LOG_ERROR, &list->cases[done], NULL, error.message);
-            continue;
-        }
-        report_case(&list->cases[done], &times, json);
-        if (done == 0) first_result = settings->opening_seconds + times.packing + times.product;
+    session_begin_report(on);
+    if (on->json) {
+        json_put_number(on->json, "opening_seconds", on->opening_seconds);
+        json_begin_array(on->json, "startups");
+    } else {
+        printf("\nOpening the device: %.1f ms\n\n" CASE_SHAPE_HEADING " %10s %10s %10s  route\n",
+               on->opening_seconds * 1e3, "packing ms", "MB/s", "product ms");
     }
-    if (json) {
-        json_end_array(json);
-        json_put_number(json, "first_result_seconds", first_result);
-        json_put_count(json, "failures", failures);
-        json_put_count(json, "skipped_cases", list->count - done);
-        json_end_object(json);
+    for (startup_times times; session_next(on);) {
+        if (!session_passed(on, time_case(on, &times, &on->error))) continue;
+        report_case(on->item, &times, on->json);
+        if (on->done == 0) first_result = on->opening_seconds + times.packing + times.product;
+    }
+    if (on->json) {
+        json_end_array(on->json);
+        json_put_number(on->json, "first_result_seconds", first_result);
     } else if (!isnan(first_result)) {
         printf(
             "\nThe first result took %.3f s: opening, and the first row's packing and product.\n",
             first_result);
     }
-    return failures ? STATUS_FAILED : STATUS_OK;
+    return session_end_report(on);
 }

@@ -1,8 +1,7 @@
 #include "ledger.h"
 
-#include "problem/basics.h"
-#include "progress.h"
-#include "text.h"
+#include "base/report.h"
+#include "base/text.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -55,14 +54,12 @@ static void append_option(command_line *line, const char *option, const char *va
                                 "0123456789_-+=:,./";
     if (!value) return;
     const char *quote = value[strspn(value, plain)] ? "'" : "";
-    size_t used = strlen(line->text), size = sizeof line->text;
-    snprintf(line->text + used, size - used, " %s%s%s", option, *option ? " " : "", quote);
-    for (; *value; value++) {
-        used = strlen(line->text);
-        snprintf(line->text + used, size - used, *value == '\'' ? "'\\%c'" : "%c", *value);
-    }
-    used = strlen(line->text);
-    snprintf(line->text + used, size - used, "%s", quote);
+    if (*option) append_item(line->text, sizeof line->text, " ", option);
+    append_item(line->text, sizeof line->text, " ", quote);
+    for (; *value; value++)
+        append_item(line->text, sizeof line->text, "",
+                    *value == '\'' ? "'\\''" : (char[]){*value, 0});
+    append_item(line->text, sizeof line->text, "", quote);
 }
 
 static command_line command_for(const ledger *self, const trial *item, const char *route) {
@@ -165,9 +162,7 @@ static void put_failure(const ledger *self, json_writer *json, const failure *en
 static void print_json(const ledger *self, const pm_device_info *device, depth level,
                        double seconds) {
     json_writer json = {.stream = stdout};
-    json_begin_object(&json, NULL);
-    json_put_text(&json, "version", pm_version());
-    json_put_device(&json, "device", device);
+    print_heading(&json, device, NULL);
     json_put_text(&json, "depth", DEPTH_NAMES[level]);
     json_put_bool(&json, "passed", self->checks && !self->failed && !report_had_error());
     json_put_count(&json, "checks", self->checks);
@@ -194,8 +189,7 @@ static void print_text(const ledger *self, const pm_device_info *device, double 
     int width = (int)strlen("route");
     for (size_t i = 0; i < routes->count; i++)
         width = (int)larger((uint64_t)width, strlen(routes->items[i].name));
-    printf("%s: ", device->id);
-    print_escaped(stdout, device->name);
+    print_heading(NULL, device, NULL);
     printf("\n\n%-*s  precision  checks  failed  largest error\n", width, "route");
     for (const account *entry = routes->items; entry < routes->items + routes->count; entry++) {
         printf("%-*s  %-9s %7" PRIu64 " %7" PRIu64, width, entry->name,

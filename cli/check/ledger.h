@@ -2,9 +2,9 @@
 #ifndef CLI_CHECK_LEDGER_H
 #define CLI_CHECK_LEDGER_H
 
+#include "base/shared.h"
 #include "plan.h"
 #include "problem/verdict.h"
-#include "shared.h"
 
 #include <pthread.h>
 

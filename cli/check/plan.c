@@ -1,6 +1,6 @@
 #include "plan.h"
 
-#include "problem/basics.h"
+#include "base/report.h"
 #include "problem/tensors.h"
 
 #include <stdlib.h>
@@ -113,9 +113,7 @@ static int append_tensor(plan *self, const plan_request *request, const pm_file 
     static const check_case product = {"model/product", KIND_EVERY_FAMILY, .tokens = "1,9,70"};
     static const check_case gather = {"model/gather", KIND_EVERY_FAMILY, .tokens = "70",
                                       .task.gather = true};
-    pm_error error;
-    pm_tensor_info info = PM_INIT(pm_tensor_info);
-    TRY(checked(pm_file_tensor(file, index, &info, &error), &error));
+    pm_tensor_info info = tensor_at(file, index);
     trial item = {.origin = &product, .tensor = info.name, .tensor_index = index};
     item.task = (problem){.m = info.m, .k = info.k};
     if (info.count > 1) {

@@ -2,7 +2,7 @@
 #ifndef CLI_CHECK_PLAN_H
 #define CLI_CHECK_PLAN_H
 
-#include "problem/lists.h"
+#include "base/lists.h"
 #include "suite.h"
 
 /* Of the routes that apply. */

@@ -1,8 +1,7 @@
 #include "stage.h"
 
-#include "problem/basics.h"
-#include "problem/outliers.h"
-#include "progress.h"
+#include "base/report.h"
+#include "problem/problem.h"
 
 #include <stdatomic.h>
 #include <stdio.h>
@@ -19,7 +18,6 @@ static pm_status make_weight(matrices *host, resident *weight, pm_context *conte
                              uint64_t number, pm_error *error) {
     task.seed = random_stream(task.seed, number);
     if (!host->source.data) PASS_ON(matrices_make(host, &task, error));
-    if (task.matched) PASS_ON(outliers_match_weights(&task, host, error));
     return resident_make(weight, context, &task, host, error);
 }
 

@@ -2,15 +2,17 @@
  * formats. */
 #include "suite.h"
 
-#include "report.h"
+#include "base/report.h"
 
 const char *const DEPTH_NAMES[] = {"quick", "default", "full"};
 
-static const restriction PHONE = {.limits = "allocation=134217728,workgroups=65535,shared=32768"};
-static const restriction HUGE_GRID = {.limits = "workgroups=4294967295"};
-static const restriction TINY = {.limits = "allocation=131072,workgroups=3,submit=1"};
-static const restriction NARROW = {.limits = "shared=16384,threads=128"};
-static const restriction PLAIN = {.disable = "matrix,integer_dot,subgroup"};
+const restriction RESTRICTIONS[RESTRICTION_COUNT] = {
+    [PHONE] = {.limits = "allocation=134217728,workgroups=65535,shared=32768"},
+    [HUGE_GRID] = {.limits = "workgroups=4294967295"},
+    [TINY] = {.limits = "allocation=131072,workgroups=3,submit=1"},
+    [NARROW] = {.limits = "shared=16384,threads=128"},
+    [PLAIN] = {.disable = "matrix,integer_dot,subgroup"},
+};
 
 /* clang-format off */
 #define SMALL .m = 45, .k = 512
@@ -35,37 +37,37 @@ const check_case SUITE[] = {
     {"limits/binding-4gib", KIND_HARD, "f16", "1", .task = {.m = 262400, .k = 8192},
      .least_depth = DEPTH_FULL, .fixed_formats = true, .heavy = true},
     {"limits/binding", KIND_HARD, "f16", "2", .task = {.m = 16400, .k = 4096},
-     .restricted = &PHONE, .fixed_formats = true, .heavy = true},
+     .restricted = PHONE, .fixed_formats = true, .heavy = true},
     {"limits/grid-tokens", KIND_HARD, "f32", "2703360", .task = {.m = 1, .k = 32},
-     .restricted = &PHONE, .fixed_formats = true, .heavy = true},
+     .restricted = PHONE, .fixed_formats = true, .heavy = true},
     {"limits/grid-batches", KIND_HARD, "f32", "1",
      .task = {.m = 1, .k = 32, .batch = {65536}, .weight_batch = {65536}, .unpacked = true},
-     .restricted = &PHONE, .fixed_formats = true, .heavy = true},
+     .restricted = PHONE, .fixed_formats = true, .heavy = true},
     {"limits/grid-unbounded", KIND_FORM, "f32", "1",
      .task = {.m = 1, .k = 32, .batch = {65536}, .weight_batch = {256}},
-     .restricted = &HUGE_GRID, .fixed_formats = true, .heavy = true},
-    {"limits/split", KIND_HARD, "q4_K", "1,141", .task = {.m = 531, .k = 512}, .restricted = &TINY},
+     .restricted = HUGE_GRID, .fixed_formats = true, .heavy = true},
+    {"limits/split", KIND_HARD, "q4_K", "1,141", .task = {.m = 531, .k = 512}, .restricted = TINY},
     {"limits/split-epilogue", KIND_FORM, "q4_K", "70",
      .task = {.m = 531, .k = 512, .bias = BIAS_SHARED, .residual = RESIDUAL_IN_PLACE, .y.gap = 5},
-     .restricted = &TINY},
+     .restricted = TINY},
     {"limits/split-batches", KIND_FORM, "q4_K", "3",
      .task = {.m = 230, .k = 256, .batch = {4, 2}, .weight_batch = {2, 2}, .gated = true},
-     .restricted = &TINY},
+     .restricted = TINY},
     {"limits/split-unpacked", KIND_FORM, "f16", "9",
      .task = {.m = 300, .k = 256, .batch = {4}, .weight_batch = {2}, .unpacked = true, .w.gap = 8},
-     .restricted = &TINY, .fixed_formats = true},
+     .restricted = TINY, .fixed_formats = true},
     {"limits/split-experts", KIND_FORM, "q4_K", "1,70",
      .task = {.m = 300, .k = 256, SHARED_SLOTS(7, 3), .id_values = IDS_SOME_INVALID},
-     .restricted = &TINY},
+     .restricted = TINY},
     {"limits/split-gather", KIND_FORM, "q4_K", "90",
      .task = {.m = 531, .k = 512, .gather = true, .id_values = IDS_SOME_INVALID},
-     .restricted = &TINY},
+     .restricted = TINY},
     {"limits/shared-32k", KIND_FORM, "q8_0", "256", .task = {.m = 256, .k = 256},
-     .restricted = &PHONE},
+     .restricted = PHONE},
     {"limits/shared-16k", KIND_HARD, "q8_0", "1,256", .task = {.m = 256, .k = 256},
-     .restricted = &NARROW},
+     .restricted = NARROW},
     {"limits/no-features", KIND_HARD, "q4_K", "1,45", .task = {.m = 83, .k = 768},
-     .restricted = &PLAIN},
+     .restricted = PLAIN},
 
     {"hard/repeatable", KIND_HARD, "f32,q4_K", "1500", .task = {.m = 384, .k = 384}, .heavy = true,
      .repeated = true},

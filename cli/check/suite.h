@@ -29,6 +29,9 @@ typedef struct restriction {
     const char *limits, *disable;
 } restriction;
 
+enum { UNRESTRICTED, PHONE, HUGE_GRID, TINY, NARROW, PLAIN, RESTRICTION_COUNT };
+extern const restriction RESTRICTIONS[RESTRICTION_COUNT];
+
 typedef struct check_case {
     const char *name;
     case_kind kind;
@@ -36,7 +39,7 @@ typedef struct check_case {
     const char *tokens;
     problem task; /* without format, n and seed; k is rounded up to suit the format */
     company others;
-    const restriction *restricted;
+    size_t restricted; /* an index into RESTRICTIONS */
     depth least_depth;
     bool odd_groups;    /* k becomes an odd multiple of the format's step */
     bool fixed_formats; /* it makes no sense with others */

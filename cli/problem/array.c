@@ -1,6 +1,6 @@
 #include "array.h"
 
-#include "basics.h"
+#include "base/report.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -15,6 +15,8 @@ pm_status inputs_make(inputs *self, const problem *task, pm_error *error);
 pm_status inputs_upload(inputs *self, pm_context *context, pm_error *error);
 void inputs_release(inputs *self);
 
+/* Rounds one line of x as the problem's pm_input_rounding defines. */
+void inputs_round(const problem *task, float *values);
 /* The id that a line of y has, whether or not it names anything. */
 int32_t inputs_id(const inputs *self, uint64_t line);
 /* The matrix that a line of y uses, or -1. */

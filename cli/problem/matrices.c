@@ -1,7 +1,7 @@
 #include "matrices.h"
 
-#include "basics.h"
-#include "workers.h"
+#include "base/report.h"
+#include "base/workers.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -97,6 +97,74 @@ static void repeat_matrices(const problem *task, char *bytes, size_t size) {
     }
 }
 
+enum { K_BLOCK = 256 };
+
+static void set_bits(unsigned char *byte, size_t shift, unsigned mask, unsigned value) {
+    *byte = (unsigned char)((*byte & ~(mask << shift)) | value << shift);
+}
+
+/* A weight of ggml's block_q4_K is d * scale * code - dmin * min. With dmin = 8 d and each min
+ * equal to its scale, the code 8 is zero. */
+static void zero_q4_k(unsigned char *block, size_t column) {
+    unsigned char *scales = block + 4, *codes = block + 16;
+    float d = 0;
+    pm_convert(PM_F16, block, PM_F32, &d, 1, NULL);
+    float dmin = 8 * d;
+    pm_convert(PM_F32, &dmin, PM_F16, block + 2, 1, NULL);
+    memcpy(scales + 4, scales, 4);
+    for (size_t i = 8; i < 12; i++) set_bits(&scales[i], 4, 15, scales[i] & 15);
+    set_bits(&codes[column / 64 * 32 + column % 32], column / 32 % 2 * 4, 15, 8);
+}
+
+/* In ggml's block_q6_K the code 32 is zero. Its low four bits and its high two lie apart. */
+static void zero_q6_k(unsigned char *block, size_t column) {
+    size_t half = column / 128, quarter = column % 128 / 32;
+    set_bits(&block[half * 64 + column % 64], quarter / 2 * 4, 15, 0);
+    set_bits(&block[128 + half * 32 + column % 32], quarter * 2, 3, 2);
+}
+
+static void zero_columns(const problem *task, matrices *weights,
+                         void (*zero)(unsigned char *block, size_t column)) {
+    uint64_t rows = task->m * problem_matrices(task), blocks = task->k / K_BLOCK;
+    size_t block_bytes = weights->source.data_size / rows / blocks;
+    unsigned char *data = weights->owned;
+    for (uint64_t column = 0; column < task->k; column++) {
+        if (problem_outlier_size(task, column) == 0) continue;
+        for (uint64_t row = 0; row < rows; row++)
+            zero(data + (row * blocks + column / K_BLOCK) * block_bytes, column % K_BLOCK);
+    }
+}
+
+static pm_status shrink_columns(const problem *task, matrices *weights, const pm_target *target,
+                                float *values, pm_error *error) {
+    uint64_t rows = task->m * problem_matrices(task);
+    PASS_ON(pm_dequantize(&weights->desc, &weights->source, 0, rows, values, error));
+    for (uint64_t column = 0; column < task->k; column++) {
+        double size = problem_outlier_size(task, column);
+        for (uint64_t row = 0; size != 0 && row < rows; row++)
+            values[row * task->k + column] /= (float)size;
+    }
+    pm_status status = pm_quantize(&weights->desc, values, target, error);
+    return status == PM_ERROR_UNSUPPORTED ? PM_OK : status;
+}
+
+/* Makes the weights of each outlier channel as much smaller as the channel is larger, or zero where
+ * the format's steps are too coarse for that. It can do so for q4_K, q6_K and the formats of
+ * pm_quantize(), and leaves the weights of other formats as they are. */
+static pm_status match_outliers(const problem *task, matrices *weights, const pm_target *target,
+                                pm_error *error) {
+    bool is_q4_k = strcmp(task->format, "q4_K") == 0;
+    if (is_q4_k || strcmp(task->format, "q6_K") == 0) {
+        zero_columns(task, weights, is_q4_k ? zero_q4_k : zero_q6_k);
+        return PM_OK;
+    }
+    float *values = calloc(task->m * problem_matrices(task), task->k * sizeof *values);
+    if (!values) return OUT_OF_MEMORY(error);
+    pm_status status = shrink_columns(task, weights, target, values, error);
+    free(values);
+    return status;
+}
+
 pm_status matrices_make(matrices *self, const problem *task, pm_error *error) {
     *self = (matrices){.desc = PM_INIT(pm_weight_desc), .source = PM_INIT(pm_source)};
     self->desc.format = task->format;
@@ -118,6 +186,7 @@ pm_status matrices_make(matrices *self, const problem *task, pm_error *error) {
     if (task->has_matrix_scales) PASS_ON(make_scales(self, task->seed, error));
     if (task->w_values == W_CONSTANT) return fill_constant(task, &target, error);
     PASS_ON(fill_random(task, &self->desc, &target, error));
+    if (task->matched) PASS_ON(match_outliers(task, self, &target, error));
     if (task->unpacked && task->w.order) repeat_matrices(task, bytes, target.data_size);
     if (task->w_values != W_ZERO_BLOCKS) return PM_OK;
     uint64_t rows = task->m * self->desc.count;

@@ -82,4 +82,16 @@ double precision_tolerance(pm_precision precision);
 /* The same for this problem: a gather is exact, and int8 has other promises for x with outliers. */
 double problem_tolerance(const problem *self, pm_precision precision);
 
+/* How many times the others a channel of x is, or 0 if it is no outlier. It does not depend on the
+ * seed, since x and each of the weights that it meets have seeds of their own. */
+double problem_outlier_size(const problem *task, uint64_t column);
+/* Puts the outliers into one line of k ordinary values. */
+void problem_insert_outliers(const problem *task, uint64_t line, uint64_t stream, float *values);
+
+/* A stream of its own for each `part` of the data that `seed` stands for. */
+uint64_t random_stream(uint64_t seed, uint64_t part);
+uint64_t random_next(uint64_t *stream);
+/* Bell-shaped, with mean 0 and variance 1. */
+float random_normal(uint64_t *stream);
+
 #endif

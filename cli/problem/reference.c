@@ -1,8 +1,8 @@
 #include "reference.h"
 
-#include "activations.h"
-#include "basics.h"
-#include "workers.h"
+#include "base/report.h"
+#include "base/workers.h"
+#include "inputs.h"
 
 #include <float.h>
 #include <math.h>
@@ -169,7 +169,7 @@ static void load_tokens(solver *work) {
     for (uint64_t line = 0; line < array_lines(&data->x); line++) {
         float *values = work->x + line * data->task.k;
         array_get(&data->x, data->x.bytes, line, values);
-        activations_round(&data->task, values);
+        inputs_round(&data->task, values);
         work->x_norms[line] = sqrt(dot(values, values, data->task.k));
     }
 }

@@ -1,12 +1,12 @@
 #include "tensors.h"
 
-#include "lists.h"
-#include "report.h"
+#include "base/lists.h"
+#include "base/report.h"
 
 #include <stdlib.h>
 #include <string.h>
 
-static pm_tensor_info tensor_at(const pm_file *file, size_t index) {
+pm_tensor_info tensor_at(const pm_file *file, size_t index) {
     pm_tensor_info info = PM_INIT(pm_tensor_info);
     pm_file_tensor(file, index, &info, NULL);
     return info;

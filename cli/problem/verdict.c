@@ -1,6 +1,6 @@
 #include "verdict.h"
 
-#include "basics.h"
+#include "base/report.h"
 
 #include <inttypes.h>
 #include <math.h>

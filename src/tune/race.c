@@ -131,15 +131,9 @@ void pm_race_enter(pm_race *race, const pm_route *route, double estimate) {
             (pm_runner){.route = route, .estimate = estimate, .seconds = NAN};
 }
 
-static int compare_doubles(const void *a, const void *b) {
-    double left = *(const double *)a, right = *(const double *)b;
-    return (left > right) - (left < right);
-}
-
-/* It sorts the values. Of two in the middle it takes the lower, as noise only adds time. */
-static double median(double *values, size_t count) {
-    qsort(values, count, sizeof *values, compare_doubles);
-    return values[(count - 1) / 2];
+/* By the device's clock. Of two in the middle it takes the lower, as noise only adds time. */
+static double seconds_of(const pm_timer *timer) {
+    return pm_quartiles_of(timer->device, timer->samples).low_median;
 }
 
 static pm_status before_run(pm_track *track, pm_error *error) {
@@ -149,46 +143,48 @@ static pm_status before_run(pm_track *track, pm_error *error) {
     return PM_OK;
 }
 
-static pm_status run(const heat *self, pm_recording *recording, double *seconds, pm_error *error) {
-    PM_TRY(before_run(self->track, error));
-    PM_TRY(pm_trial_run(recording, seconds, error));
-    self->track->last_run = pm_now();
-    *seconds /= (double)self->products;
+static pm_status run_on_track(const pm_timer *timer, double *seconds, pm_error *error) {
+    pm_track *track = timer->user;
+    PM_TRY(before_run(track, error));
+    PM_TRY(pm_timer_submit(timer, seconds, error));
+    track->last_run = pm_now();
     return PM_OK;
 }
 
-static pm_status warm_up(const heat *self, pm_recording *recording, pm_error *error) {
-    PM_TRY(before_run(self->track, error));
-    double end = pm_now() + self->track->warmup_seconds, seconds;
-    while (self->track->cold && pm_now() < end) PM_TRY(run(self, recording, &seconds, error));
-    self->track->cold = false;
-    return PM_OK;
+static pm_status record(const heat *self, const pm_route *route, pm_timer *timer, pm_error *error) {
+    *timer = (pm_timer){.products = self->products, .run = run_on_track, .user = self->track};
+    return pm_trial_record(self->trial, self->race->n, route, self->products, &timer->recording,
+                           error);
 }
 
 /* As many products as fill a sample, and one on each copy of the weight if there is time. */
 static pm_status size_samples(heat *self, double allowance, pm_error *error) {
-    const pm_runner *first = self->race->runners;
-    pm_recording *recording;
-    double seconds = 0, room = allowance / USUAL_RUNS;
+    pm_timer timer;
+    double room = allowance / USUAL_RUNS;
     self->products = 1;
-    pm_status status =
-        pm_trial_record(self->trial, self->race->n, first->route, 1, &recording, error);
-    if (status == PM_OK) status = run(self, recording, &seconds, error);
-    if (status == PM_OK && seconds < room) status = run(self, recording, &seconds, error);
-    pm_recording_release(recording);
+    timer.failure.status = record(self, self->race->runners->route, &timer, &timer.failure);
+    pm_timer_sample(&timer);
+    if (timer.device[0] < room) pm_timer_sample(&timer);
+    pm_recording_release(timer.recording);
+    PM_TRY(pm_timer_status(&(pm_timer *){&timer}, 1, error));
+    double seconds = timer.device[timer.samples - 1];
     double wanted = fmax(SAMPLE_SECONDS / seconds, (double)self->trial->copies);
     self->products = (size_t)fmax(1, fmin(fmin(wanted, room / seconds), PM_TRIAL_PRODUCTS));
-    return status;
+    return PM_OK;
 }
 
 static pm_status qualify(const heat *self, pm_runner *runner, pm_error *error) {
     const pm_plan_key *key = &self->trial->form.key;
     uint64_t n = self->race->n;
+    pm_timer *timer = &runner->timer;
     pm_trial_verdict verdict;
-    PM_TRY(
-        pm_trial_record(self->trial, n, runner->route, self->products, &runner->recording, error));
-    PM_TRY(warm_up(self, runner->recording, error));
-    PM_TRY(pm_trial_verify(self->trial, n, runner->route, runner->recording, &verdict, error));
+    PM_TRY(record(self, runner->route, timer, error));
+    PM_TRY(before_run(self->track, error));
+    if (self->track->cold && self->track->warmup_seconds > 0)
+        pm_timer_warm_up(&timer, 1, self->track->warmup_seconds);
+    PM_TRY(pm_timer_status(&timer, 1, error));
+    self->track->cold = false;
+    PM_TRY(pm_trial_verify(self->trial, n, runner->route, timer->recording, &verdict, error));
     self->track->last_run = pm_now();
     if (verdict.right)
         runner->seconds = verdict.seconds / (double)self->products;
@@ -231,28 +227,30 @@ static pm_status run_round(const heat *self, double cutoff, pm_error *error) {
     double slowest = cutoff * race->runners[leader(race)].seconds;
     for (pm_runner *runner = race->runners; runner < race->runners + race->count; runner++) {
         if (!(runner->seconds <= slowest)) continue;
-        PM_TRY(run(self, runner->recording, &runner->samples[runner->sample_count++], error));
-        runner->seconds = median(runner->samples, runner->sample_count);
+        pm_timer *timer = &runner->timer;
+        pm_timer_sample(timer);
+        PM_TRY(pm_timer_status(&timer, 1, error));
+        runner->seconds = seconds_of(timer);
     }
     return PM_OK;
 }
 
 /* On fresh samples, since the least of many noisy times is too low. Each goes first in turn. */
-static pm_status duel(const heat *self, pm_runner *sides[2], bool *won, pm_error *error) {
-    double times[2][PAIRS], ratios[PAIRS];
-    size_t pairs = 0, wins = 0, clear_wins = 0;
+static pm_status duel(pm_runner *sides[2], bool *won, pm_error *error) {
+    pm_timer *timers[2] = {&sides[0]->timer, &sides[1]->timer};
+    double ratios[PAIRS];
+    size_t pairs = timers[0]->samples = timers[1]->samples = 0, wins = 0, clear_wins = 0;
     while (pairs < PAIRS && clear_wins < CLEAR_PAIRS && pairs - wins <= PAIRS - LEAST_WINS) {
-        for (size_t turn = 0; turn < 2; turn++) {
-            size_t side = (turn + pairs) % 2;
-            PM_TRY(run(self, sides[side]->recording, &times[side][pairs], error));
-        }
-        ratios[pairs] = times[0][pairs] / times[1][pairs];
+        pm_timer_round(timers, 2, pairs);
+        PM_TRY(pm_timer_status(timers, 2, error));
+        ratios[pairs] = timers[0]->device[pairs] / timers[1]->device[pairs];
         wins += ratios[pairs] > 1;
         clear_wins += clear_wins == pairs && ratios[pairs] > CLEAR_GAIN;
         pairs++;
     }
-    *won = clear_wins == CLEAR_PAIRS || (wins >= LEAST_WINS && median(ratios, pairs) > LEAST_GAIN);
-    for (size_t side = 0; side < 2; side++) sides[side]->seconds = median(times[side], pairs);
+    *won = clear_wins == CLEAR_PAIRS ||
+           (wins >= LEAST_WINS && pm_quartiles_of(ratios, pairs).low_median > LEAST_GAIN);
+    for (size_t side = 0; side < 2; side++) sides[side]->seconds = seconds_of(timers[side]);
     return PM_OK;
 }
 
@@ -272,7 +270,7 @@ static pm_status hold(heat *self, double allowance, pm_error *error) {
     pm_runner *sides[2] = {&race->runners[0], &race->runners[best]};
     bool won = isnan(sides[0]->seconds);
     if (!won && sides[0]->seconds > sides[1]->seconds * sqrt(LEAST_GAIN))
-        PM_TRY(duel(self, sides, &won, error));
+        PM_TRY(duel(sides, &won, error));
     race->winner = won ? best : 0;
     return PM_OK;
 }
@@ -283,8 +281,8 @@ pm_status pm_race_run(pm_race *race, const pm_trial *trial, pm_track *track, dou
     race->winner = race->count;
     pm_status status = hold(&self, allowance, error);
     for (size_t i = 0; i < race->count; i++) {
-        pm_recording_release(race->runners[i].recording);
-        race->runners[i].recording = NULL;
+        pm_recording_release(race->runners[i].timer.recording);
+        race->runners[i].timer.recording = NULL;
     }
     return status;
 }

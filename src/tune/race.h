@@ -3,6 +3,7 @@
 #define PM_TUNE_RACE_H
 
 #include "runtime/trial.h"
+#include "tune/timer.h"
 
 enum { PM_MOST_RUNNERS = 32, PM_RACE_ROUNDS = 5 };
 
@@ -10,9 +11,7 @@ typedef struct pm_runner {
     const pm_route *route;
     double estimate;
     double seconds; /* of one product; NaN if it did not run, or was wrong */
-    pm_recording *recording;
-    double samples[PM_RACE_ROUNDS];
-    size_t sample_count;
+    pm_timer timer;
 } pm_runner;
 
 /* What races share. */

@@ -111,8 +111,7 @@ static pm_status read_task(const pm_tune_shape *theirs, tune_task *task, pm_erro
 
 /* ---- Tuning ---- */
 
-static const double USUAL_SECONDS = 30, WARMUP_SECONDS = 0.4;
-enum { COLD_BYTES = 256 << 20 };
+static const double USUAL_SECONDS = 30;
 
 typedef struct tuner {
     pm_context *context;
@@ -156,8 +155,9 @@ static void compile_route(void *user, size_t index) {
 
 static pm_status prepare(tuner *self, pm_error *error) {
     const tune_task *task = self->task;
-    pm_trial_form form = {
-        .key = task->key, .most_n = task->points[task->count - 1].n, .cold_bytes = COLD_BYTES};
+    pm_trial_form form = {.key = task->key,
+                          .most_n = task->points[task->count - 1].n,
+                          .cold_bytes = PM_TIMER_COLD_BYTES};
     PM_TRY(pm_trial_open(self->context, &form, &self->trial, error));
     self->races = calloc(task->count, sizeof *self->races);
     if (!self->races) return PM_NO_MEMORY(error, "tuning");
@@ -196,7 +196,7 @@ static pm_status level_cliff(tuner *self, pm_race *race, double allowance, pm_er
 static pm_status run_races(tuner *self, double seconds, pm_error *error) {
     size_t count = self->task->count;
     double end = pm_now() + seconds, last_took = 0;
-    self->track.warmup_seconds = fmin(WARMUP_SECONDS, seconds / 4);
+    self->track.warmup_seconds = fmin(PM_TIMER_WARMUP_SECONDS, seconds / 4);
     /* A race that overran says that the next, on more tokens, would too. */
     while (self->finished < count && (self->finished == 0 || pm_now() + last_took / 2 < end)) {
         pm_race *race = &self->races[self->finished];

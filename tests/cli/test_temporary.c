@@ -1,7 +1,7 @@
 /* The named temporary file, which is used where a file system has no nameless ones. */
 #include <fcntl.h>
 #undef O_TMPFILE
-#include "../../cli/temporary.c" /* NOLINT(bugprone-suspicious-include) */
+#include "../../cli/base/output.c" /* NOLINT(bugprone-suspicious-include) */
 
 #include <setjmp.h>
 #include <stdarg.h>

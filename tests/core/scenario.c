@@ -1,6 +1,6 @@
 #include "scenario.h"
 
-#include "problem/workers.h"
+#include "base/workers.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -20,7 +20,7 @@ from safetensors.numpy import save
 ROOT = Path(__file__).resolve().parents[2]
 COMMON_SOURCES = ["src/core/error.c", "src/core/convert.c", "src/core/version.c"]
 MODEL_SOURCES = ["src/files/*.c", "src/formats/*.c", "src/core/tile.c", "tests/fuzz/harness.c"]
-NPY_SOURCES = ["cli/npy*.c", "cli/report.c", "cli/progress.c", "cli/text.c"]
+NPY_SOURCES = ["cli/npy.c", "cli/base/report.c", "cli/base/text.c"]
 FLAGS = [
     *["-std=c11", "-D_GNU_SOURCE", "-O1", "-g", "-Iinclude", "-Isrc", "-Icli"],
     *["-fsanitize=fuzzer,address,undefined", "-fno-sanitize-recover=all"],

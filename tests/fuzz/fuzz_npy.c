@@ -1,7 +1,7 @@
 #include "harness.h"
 
+#include "base/report.h"
 #include "npy.h"
-#include "report.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Hard cases that need more than one product's inputs, and proof that a run of `check` can fail. */
+#include "base/report.h"
 #include "check/stage.h"
-#include "problem/basics.h"
 #include "support/fixture.h"
 
 #include <math.h>

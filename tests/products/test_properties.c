@@ -1,8 +1,8 @@
 /* Random shapes, strides, formats, forms and magnitudes, each on a random route, against float64.
  * $PACKMUL_TEST_SEEDS="FIRST COUNT" runs other seeds. */
+#include "base/report.h"
+#include "base/workers.h"
 #include "check/stage.h"
-#include "problem/basics.h"
-#include "problem/workers.h"
 #include "support/fixture.h"
 
 #include <inttypes.h>

@@ -1,7 +1,6 @@
 /* The checker must fail every kind of wrong output, and pass right ones. The outputs here come from
  * a plain loop, with no device. */
-#include "problem/basics.h"
-#include "problem/outliers.h"
+#include "base/report.h"
 #include "problem/verdict.h"
 
 #include <math.h>
@@ -45,7 +44,6 @@ static scene scene_make(problem task, uint64_t budget) {
     if (!task.format) task.format = "q8_0";
     task = problem_completed(task);
     assert_int_equal(matrices_make(&self.weight, &task, &error), PM_OK);
-    if (task.matched) assert_int_equal(outliers_match_weights(&task, &self.weight, &error), PM_OK);
     if (task.gated) {
         problem other = task;
         other.seed = ~task.seed;

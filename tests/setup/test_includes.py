@@ -1,19 +1,22 @@
-"""Includes go one way: between the library's folders, and between the modules in them."""
+"""Includes go one way: between folders, and between the modules in them."""
 
 import re
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
 
-SOURCE = Path(__file__).resolve().parents[2] / "src"
+import pytest
+
+ROOT = Path(__file__).resolve().parents[2]
+SOURCE = ROOT / "src"
 
 
 def includes(root):
     """Each file and a file that it includes, for those that lie in the tree."""
     for file in sorted(root.rglob("*.[ch]")):
         for name in re.findall(r'^\s*#\s*include "(.+)"', file.read_text(), re.MULTILINE):
-            places = [path for path in (file.parent / name, root / name) if path.exists()]
-            if places:
-                yield file.relative_to(root), places[0].resolve().relative_to(root)
+            places = [path.resolve() for path in (file.parent / name, root / name) if path.exists()]
+            if places and places[0].is_relative_to(root):
+                yield file.relative_to(root), places[0].relative_to(root)
 
 
 def module(path):
@@ -42,17 +45,17 @@ def cycle(root, group):
     return set()
 
 
-def test_the_library_has_no_cycle():
-    assert (Path("plan/planner.c"), Path("plan/planner.h")) in includes(SOURCE)
+@pytest.mark.parametrize("tree", ["src", "cli", "integrations/ggml", "integrations/python"])
+def test_there_is_no_cycle(tree):
+    assert any(module(file) != module(included) for file, included in includes(ROOT / tree))
     for group in (top_folder, folder, module):
-        assert cycle(SOURCE, group) == set()
+        assert cycle(ROOT / tree, group) == set()
 
 
-def test_the_plugin_has_no_cycle():
-    plugin = SOURCE.with_name("integrations") / "ggml"
-    assert (Path("gpu/ops.h"), Path("common/product.h")) in includes(plugin)
-    for group in (folder, module):
-        assert cycle(plugin, group) == set()
+def test_the_command_takes_only_the_timer_from_inside_the_library():
+    text = "".join(file.read_text() for file in (ROOT / "cli").rglob("*.[ch]"))
+    taken = set(re.findall(r'#include ".*src/(.+)"', text))
+    assert taken == {"tune/timer.h"}
 
 
 def test_only_a_back_end_includes_its_own_files():
