@@ -486,7 +486,12 @@ PM_API pm_status pm_recording_prepare(pm_recording *recording, pm_error *error);
 PM_API pm_status pm_recording_submit(pm_recording *recording, pm_error *error);
 /* `seconds`, unless NULL, receives how long the last submission took on the device. */
 PM_API pm_status pm_recording_wait(pm_recording *recording, double *seconds, pm_error *error);
-/* The bytes of device memory that it holds for temporaries and scratch, once it is prepared. */
+/* Has it keep its temporaries and scratch in `buffer` as far as they fit, so that many recordings
+ * can share that memory. The buffer lies in one allocation, and NULL takes it back. Each call that
+ * is recorded may overwrite it, and expects nothing of its contents. It must hold no operand. */
+PM_API pm_status pm_recording_lend_workspace(pm_recording *recording, pm_buffer *buffer,
+                                             pm_error *error);
+/* The bytes of its own that it holds for temporaries and scratch, once it is prepared. */
 PM_API uint64_t pm_recording_workspace(const pm_recording *recording);
 /* Empties the recording, and lets go of its weights and buffers. */
 PM_API pm_status pm_recording_reset(pm_recording *recording, pm_error *error);
@@ -698,6 +703,12 @@ PM_API pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buff
  * whole, so keeping a submission short enough for a watchdog is up to the engine. */
 PM_API pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_error *error);
 
+typedef enum pm_dispatches_flag {
+    /* If the previous call also recorded dispatches, these need no barrier after them. No call
+     * since the last barrier, this one included, may write what another reads or writes. */
+    PM_DISPATCHES_INDEPENDENT = 1 << 0
+} pm_dispatches_flag;
+
 /* The other way round: an engine's own dispatches, such as a norm, as one call of a recording. */
 typedef struct pm_vulkan_dispatches {
     size_t struct_size;
@@ -709,6 +720,7 @@ typedef struct pm_vulkan_dispatches {
     const char *name; /* their row in the profile; NULL: none */
     /* About how long they take, so that long work is cut into short submissions. */
     double estimated_seconds;
+    uint64_t flags; /* pm_dispatches_flag bits */
 } pm_vulkan_dispatches;
 
 PM_API pm_status pm_vulkan_record_dispatches(pm_recording *recording,

@@ -84,6 +84,8 @@ pm_status pm_vulkan_record_dispatches(pm_recording *recording,
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "estimated_seconds is %g; it must be finite and not negative",
                        ours.estimated_seconds);
+    PM_TRY(pm_flags_check(ours.flags, PM_DISPATCHES_INDEPENDENT, "pm_dispatches_flag", error));
     return pm_record_engine_work(recording, ours.write, ours.user, ours.name,
-                                 ours.estimated_seconds, error);
+                                 ours.estimated_seconds, ours.flags & PM_DISPATCHES_INDEPENDENT,
+                                 error);
 }

@@ -1,6 +1,7 @@
 #include "runtime/recording.h"
 
 #include "core/clock.h"
+#include "core/numbers.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -43,17 +44,27 @@ static void unprepare(pm_recording *recording) {
     pm_operations_discard_program(&recording->operations);
 }
 
-static pm_status provide(pm_recording *recording, size_t binding, pm_error *error) {
+/* `*used` counts the bytes of the lent buffer that earlier bindings have taken. */
+static pm_status provide(pm_recording *recording, size_t binding, uint64_t *used, pm_error *error) {
+    enum { ALIGNMENT = 256 }; /* a cache line of any GPU */
     pm_context *context = recording->operations.context;
     uint64_t need = pm_operations_need(&recording->operations, binding);
-    pm_memory **memory = &recording->bindings[binding].memory;
     if (need == 0) return PM_OK;
+    if (recording->lent && *used + need <= recording->lent->size) {
+        recording->bindings[binding] = (pm_location){recording->lent->pieces[0], *used};
+        *used = pm_round_up(*used + need, ALIGNMENT);
+        return PM_OK;
+    }
+    pm_memory **memory = &recording->allocations[binding];
     if (!*memory && binding == PM_BINDING_SCRATCH)
         *memory = atomic_exchange(&context->spare_scratch, NULL);
-    if (*memory && (*memory)->size >= need) return PM_OK;
-    pm_memory_free(context, *memory);
-    *memory = NULL;
-    return pm_memory_allocate(context, need, memory, error);
+    if (!*memory || (*memory)->size < need) {
+        pm_memory_free(context, *memory);
+        *memory = NULL;
+        PM_TRY(pm_memory_allocate(context, need, memory, error));
+    }
+    recording->bindings[binding] = (pm_location){*memory, 0};
+    return PM_OK;
 }
 
 /* On the CPU, faulting in new pages can take as long as a product, so the next recording gets the
@@ -61,12 +72,13 @@ static pm_status provide(pm_recording *recording, size_t binding, pm_error *erro
 static void release_workspace(pm_recording *recording) {
     enum { LARGEST_KEPT = 64 << 20 };
     pm_context *context = recording->operations.context;
-    pm_memory **scratch = &recording->bindings[PM_BINDING_SCRATCH].memory;
+    pm_memory **scratch = &recording->allocations[PM_BINDING_SCRATCH];
     if (*scratch && (*scratch)->size <= LARGEST_KEPT &&
         context->device->description.kind == PM_DEVICE_CPU)
         *scratch = atomic_exchange(&context->spare_scratch, *scratch);
     for (size_t i = PM_BINDING_SCRATCH; i < PM_BINDING_PLACEHOLDERS; i++)
-        pm_memory_free(context, recording->bindings[i].memory);
+        pm_memory_free(context, recording->allocations[i]);
+    pm_buffer_release(recording->lent);
 }
 
 pm_status pm_recording_prepare(pm_recording *recording, pm_error *error) {
@@ -75,8 +87,9 @@ pm_status pm_recording_prepare(pm_recording *recording, pm_error *error) {
     PM_TRY(pm_context_check(operations->context, error));
     if (recording->prepared || operations->list.count == 0) return PM_OK;
     PM_TRY(pm_operations_compile(operations, error));
+    uint64_t used = 0;
     for (size_t i = PM_BINDING_SCRATCH; i < PM_BINDING_PLACEHOLDERS; i++)
-        PM_TRY(provide(recording, i, error));
+        PM_TRY(provide(recording, i, &used, error));
     pm_device *device = operations->context->device;
     pm_replay *replay = NULL;
     if (device->backend->capture)
@@ -88,10 +101,30 @@ pm_status pm_recording_prepare(pm_recording *recording, pm_error *error) {
     return PM_OK;
 }
 
+pm_status pm_recording_lend_workspace(pm_recording *recording, pm_buffer *buffer, pm_error *error) {
+    PM_REQUIRE(recording, error);
+    if (buffer) {
+        PM_TRY(pm_buffer_check_real(buffer, "buffer", error));
+        if (buffer->context != recording->operations.context)
+            return PM_FAIL(error, PM_ERROR_ARGUMENT, "buffer belongs to another context");
+        if (buffer->piece_count > 1 || buffer->address % PM_WORKSPACE_ALIGNMENT != 0)
+            return PM_FAIL(
+                error, PM_ERROR_ARGUMENT,
+                "a workspace must lie in one allocation, and start at a multiple of %d bytes",
+                PM_WORKSPACE_ALIGNMENT);
+    }
+    PM_TRY(settle(recording, error));
+    unprepare(recording);
+    pm_buffer *before = recording->lent;
+    recording->lent = buffer ? pm_retain(buffer) : NULL;
+    pm_buffer_release(before);
+    return PM_OK;
+}
+
 uint64_t pm_recording_workspace(const pm_recording *recording) {
     uint64_t bytes = 0;
     for (size_t i = PM_BINDING_SCRATCH; i < PM_BINDING_PLACEHOLDERS && recording; i++)
-        bytes += recording->bindings[i].memory ? recording->bindings[i].memory->size : 0;
+        bytes += recording->allocations[i] ? recording->allocations[i]->size : 0;
     return bytes;
 }
 
@@ -218,12 +251,17 @@ static pm_profile_entry profile_entry(pm_profile *profile, const char *name) {
 }
 
 pm_status pm_record_engine_work(pm_recording *recording, void (*enqueue)(void *user, void *queue),
-                                void *user, const char *name, double seconds, pm_error *error) {
+                                void *user, const char *name, double seconds, bool is_independent,
+                                pm_error *error) {
     PM_TRY(settle(recording, error));
     pm_job_list *list = &recording->operations.list;
+    bool waits =
+        !is_independent || !list->count || list->jobs[list->count - 1].kind != PM_JOB_ENGINE;
+    /* The scheduler starts a wave with each call, so independent work counts as the same one. */
+    list->call += waits;
     pm_job job = {.kind = PM_JOB_ENGINE,
-                  .waits = true,
-                  .call = ++list->call,
+                  .waits = waits,
+                  .call = list->call,
                   .estimated_seconds =
                       seconds + recording->operations.context->device->rates.pass_seconds,
                   .profile = profile_entry(list->profile, name),

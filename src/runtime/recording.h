@@ -6,16 +6,19 @@
 
 struct pm_recording {
     pm_operations operations;
-    pm_location
-        bindings[PM_BINDING_PLACEHOLDERS]; /* each is a whole allocation, or has no memory */
-    pm_replay *replay;                     /* in a back end that has them */
+    pm_location bindings[PM_BINDING_PLACEHOLDERS];
+    pm_memory *allocations[PM_BINDING_PLACEHOLDERS]; /* for the bindings that are not in `lent` */
+    pm_buffer *lent;                                 /* or NULL */
+    pm_replay *replay;                               /* in a back end that has them */
     bool prepared, running;
     double seconds;
 };
 
 /* Appends an engine's own work, which takes about `seconds`, for a back end that runs it. The
- * profile shows it under `name`, unless that is NULL. */
+ * profile shows it under `name`, unless that is NULL. Independent work may run beside the
+ * engine's work just before it. */
 pm_status pm_record_engine_work(pm_recording *recording, void (*enqueue)(void *user, void *queue),
-                                void *user, const char *name, double seconds, pm_error *error);
+                                void *user, const char *name, double seconds, bool is_independent,
+                                pm_error *error);
 
 #endif

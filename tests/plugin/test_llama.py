@@ -8,7 +8,7 @@ from pathlib import Path
 
 import models
 import pytest
-from compiler import compile_library
+from compiler import compile_library, wrap_driver
 from ggml_api import Type, folder, plugin
 from huggingface_hub import hf_hub_download
 
@@ -113,8 +113,26 @@ def test_all_but_the_embedding_runs_on_the_gpu(compare, architecture, flash):
     output = compare(architecture, GPU, "-fa", flash)
     assert splits_of(output) == 2
     steps = profile_of(output)
-    assert {"q8_0", "attention" if flash == "on" else "SOFT_MAX", "ROPE, ROPE, SET_ROWS"} <= steps
+    assert {"q8_0", "attention" if flash == "on" else "SOFT_MAX", "ROPE", "SET_ROWS"} <= steps
     assert not {"MUL", "SWIGLU", "ARGSORT", "DIV"} & steps, "these should have been fused"
+
+
+def test_a_graph_is_written_once_with_barriers_only_where_needed(tmp_path):
+    model = tmp_path / "model.gguf"
+    models.write_random(model, "llama")
+    driver = wrap_driver(tmp_path / "driver.json", Path(__file__).with_name("counting_driver.c"))
+    environment = GPU | {"GGML_BACKEND_PATH": str(plugin()), "VK_DRIVER_FILES": str(driver)}
+
+    def count(tokens):
+        options = ["-fa", 1, "-p", 0, "-n", tokens, "-r", 1, "-t", 1]
+        output = llama("bench", "-m", model, *options, **environment)
+        return [int(n) for n in re.findall(r"(\d+) dispatches and (\d+) barriers", output)[0]]
+
+    count(1)  # The self-check runs once, and has dispatches of its own.
+    dispatches, barriers = count(2)
+    assert count(10) == [dispatches, barriers]
+    # In each of two layers, Q, K and V share a barrier, and so do their RoPEs and V's write.
+    assert 0 < barriers <= dispatches - 1 - 2 * 4
 
 
 def test_without_fusion(compare):

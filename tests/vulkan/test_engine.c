@@ -226,6 +226,86 @@ static void an_engines_dispatches_are_written_once_for_many_submissions(void **s
     assert_int_equal(calls, 3);
 }
 
+static int barriers;
+
+static void count_barrier(VkCommandBuffer commands, VkPipelineStageFlags from,
+                          VkPipelineStageFlags to, VkDependencyFlags flags, uint32_t count,
+                          const VkMemoryBarrier *memory, uint32_t buffer_count,
+                          const VkBufferMemoryBarrier *buffers, uint32_t image_count,
+                          const VkImageMemoryBarrier *images) {
+    barriers++;
+    PFN_vkCmdPipelineBarrier real = VK(CmdPipelineBarrier);
+    real(commands, from, to, flags, count, memory, buffer_count, buffers, image_count, images);
+}
+
+static PFN_vkVoidFunction with_counted_barriers(const char *name) {
+    return strcmp(name, "vkCmdPipelineBarrier") == 0 ? (PFN_vkVoidFunction)count_barrier : NULL;
+}
+
+static void note_barriers(void *seen, void *command_buffer) {
+    (void)command_buffer;
+    *(int *)seen = barriers;
+}
+
+static void independent_dispatches_share_a_barrier(void **state) {
+    engine_start(state, (engine_options){.features = "", .replace = with_counted_barriers});
+    fixture *f = fixture_open(state, NULL);
+    layer one = layer_make(f, NULL);
+    pm_recording *recording = fixture_recording(f);
+    const uint64_t flags[] = {PM_DISPATCHES_INDEPENDENT, PM_DISPATCHES_INDEPENDENT, 0,
+                              PM_DISPATCHES_INDEPENDENT, PM_DISPATCHES_INDEPENDENT};
+    int seen[5];
+    pm_vulkan_dispatches own = {sizeof own, .write = note_barriers, .flags = 2};
+    ASSERT_FAILS(f, pm_vulkan_record_dispatches(recording, &own, &f->error), PM_ERROR_ARGUMENT,
+                 "pm_dispatches_flag");
+    for (size_t i = 0; i < 5; i++) {
+        if (i == 4) ASSERT_OK(f, pm_record_product(recording, &one.product, &f->error));
+        own.user = &seen[i];
+        own.flags = flags[i];
+        ASSERT_OK(f, pm_vulkan_record_dispatches(recording, &own, &f->error));
+    }
+    fixture_run(f, recording);
+    assert_int_equal(seen[1], seen[0]);
+    assert_int_equal(seen[2], seen[1] + 1);
+    assert_int_equal(seen[3], seen[2]);
+    /* The product has a barrier on each side, whatever the flag says. */
+    assert_true(seen[4] >= seen[3] + 2);
+}
+
+/* Rounding x takes a temporary, and leaves these whole numbers as they are. */
+static void recordings_share_a_lent_workspace(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    layer one = layer_make(f, NULL);
+    for (size_t i = 0; i < X_BYTES / sizeof(float); i++) one.x[i] = (float)(i % 251) - 125;
+    ASSERT_OK(f, pm_buffer_write(one.product.x.buffer, 0, one.x, X_BYTES, &f->error));
+    one.product.input_rounding = PM_INPUT_INT8_STATIC;
+    one.product.input_scale = 1;
+    pm_buffer *large = fixture_buffer(f, NULL, ARENA_BYTES), *small = fixture_buffer(f, NULL, 64);
+    pm_buffer *lent[] = {large, large, small, NULL};
+    void *poison = memset(fixture_alloc(f, ARENA_BYTES), 0xff, ARENA_BYTES);
+    for (size_t i = 0; i < 4; i++) {
+        pm_recording *recording = fixture_recording(f);
+        ASSERT_OK(f, pm_recording_lend_workspace(recording, large, &f->error));
+        ASSERT_OK(f, pm_record_product(recording, &one.product, &f->error));
+        ASSERT_OK(f, pm_recording_prepare(recording, &f->error));
+        ASSERT_OK(f, pm_recording_lend_workspace(recording, lent[i], &f->error));
+        ASSERT_OK(f, pm_buffer_write(large, 0, poison, ARENA_BYTES, &f->error));
+        ASSERT_OK(f, pm_buffer_write(one.product.y.buffer, 0, poison, Y_BYTES, &f->error));
+        fixture_run(f, recording);
+        assert_layer_output(&one, fixture_read(f, one.product.y.buffer));
+        assert_int_equal(pm_recording_workspace(recording) == 0, lent[i] == large);
+        assert_int_equal(memcmp(fixture_read(f, large), poison, ARENA_BYTES) != 0,
+                         lent[i] == large);
+    }
+}
+
+static void a_workspace_of_several_allocations_is_refused(void **state) {
+    fixture *f = fixture_open(state, "allocation=65536");
+    pm_buffer *buffer = fixture_buffer(f, NULL, 2 * (size_t)ARENA_BYTES);
+    ASSERT_FAILS(f, pm_recording_lend_workspace(fixture_recording(f), buffer, &f->error),
+                 PM_ERROR_ARGUMENT, "one allocation");
+}
+
 /* The second context reads the first one's x, and goes before it. */
 static void two_contexts_share_the_librarys_device(void **state) {
     fixture *first = fixture_open(state, NULL);
@@ -268,6 +348,10 @@ int main(void) {
         WITH_ENGINE(a_range_past_the_engines_buffer_is_refused),
         WITH_ENGINE(the_engines_commands_replay_with_new_inputs),
         ON_VULKAN(an_engines_dispatches_are_written_once_for_many_submissions),
+        WITH_ENGINE(independent_dispatches_share_a_barrier),
+        ON_VULKAN(recordings_share_a_lent_workspace),
+        ON_CPU(recordings_share_a_lent_workspace),
+        ON_VULKAN(a_workspace_of_several_allocations_is_refused),
         ON_VULKAN(two_contexts_share_the_librarys_device),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -90,7 +90,7 @@ static plan make_plan(const capabilities *caps, const ggml_tensor *node) {
     uint64_t workgroups = max_u64((uint64_t)(self.blocks * k->ne[2] * node->ne[3]), 1);
     uint64_t split_bytes = sizeof(float) * (uint64_t)(nrows(node) * (node->ne[0] + PARTIAL_EXTRA));
     uint64_t splits =
-        max_u64(min_u64(ENOUGH_WORKGROUPS / workgroups, PARTIALS_BYTES / split_bytes), 1);
+        max_u64(min_u64(ENOUGH_WORKGROUPS / workgroups, caps->workspace_bytes / split_bytes), 1);
     self.split_length = (uint32_t)divide_up((uint64_t)k->ne[1], splits * KV_TILE) * KV_TILE;
     self.splits = (uint32_t)divide_up((uint64_t)k->ne[1], self.split_length);
     return self;

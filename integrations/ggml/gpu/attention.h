@@ -5,8 +5,8 @@
 
 #include "dispatch.h"
 
-/* With splits, the first dispatch writes to `partials` and a second one combines them. */
-enum { PARTIALS_BYTES = 10 << 20 };
+/* With splits, the first dispatch writes up to workspace_bytes to `partials`, and a second one
+ * combines them. */
 bool attention_supports(const capabilities *caps, const ggml_tensor *node);
 bool attention_is_split(const capabilities *caps, const ggml_tensor *node);
 dispatch attention_dispatch(const capabilities *caps, const ggml_tensor *node,

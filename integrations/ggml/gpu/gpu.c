@@ -15,7 +15,7 @@ static pm_status open_gpu(device *own, pm_error *error) {
 static void close_gpu(device *own) {
     if (!own->gpu) return;
     programs_clear(own);
-    if (own->gpu->partials) storage_destroy(own->gpu->partials);
+    if (own->gpu->workspace) storage_destroy(own->gpu->workspace);
     uploads_close(own->gpu);
     vulkan_close(own->gpu);
     free(own->gpu);

@@ -4,7 +4,13 @@
 #include "common/fallback.h"
 #include "fusion.h"
 
-typedef struct launch launch;
+/* A dispatch with its pipeline, which the library has us write into its command buffer. */
+typedef struct launch {
+    const gpu *gpu;
+    VkPipeline pipeline;
+    any_arguments arguments;
+    uint32_t grid[3];
+} launch;
 
 /* All of a graph that its recording depends on. */
 typedef struct cache_key {
@@ -16,213 +22,181 @@ struct program {
     program *next;
     uint64_t uid;   /* of the graph that ran it last */
     int first, end; /* its nodes in that graph */
-    cache_key cache_key;
+    cache_key key;
     pm_recording *recording;
     launch *launches;
-    uint64_t scratch_bytes; /* an estimate of what the recording holds on the device */
     bool is_single_use;
 };
 
-struct launch {
-    const gpu *gpu;
-    VkPipeline pipeline;
-    any_arguments arguments;
-    uint32_t grid[3];
-    bool ends_wave;
-};
+/* ---- Dependencies ---- */
 
-enum { MAX_RANGES = 64 };
+/* The library places the barriers, but cannot see into our dispatches. So we tell it which steps
+ * are independent. That goes by addresses, since ggml reuses memory with no edge in the graph. */
 
-typedef struct footprint {
-    range reads[MAX_RANGES], writes[MAX_RANGES];
-    size_t read_count, write_count;
-} footprint;
+enum { MAX_ACCESSES = 128 };
 
-typedef struct builder {
-    program *program;
-    recorder recorder;
-    launch *next_launch;
+typedef struct accesses {
+    struct {
+        range bytes;
+        bool writes;
+    } list[MAX_ACCESSES];
+    size_t count;
+} accesses;
 
-    /* The open wave. */
-    footprint touched;
-    product products[MAX_CONCURRENT];
-    size_t product_count;
-    launch *first_launch;
-    char name[48];
-    double seconds;
-} builder;
-
-static void write_wave(void *first, void *command_buffer) {
-    for (const launch *own = first;; own++) {
-        const vulkan_functions *vk = &own->gpu->vk;
-        vk->CmdBindPipeline(command_buffer, VK_PIPELINE_BIND_POINT_COMPUTE, own->pipeline);
-        vk->CmdPushConstants(command_buffer, own->gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                             sizeof own->arguments, &own->arguments);
-        vk->CmdDispatch(command_buffer, own->grid[0], own->grid[1], own->grid[2]);
-        if (own->ends_wave) break;
-    }
+static void add_access(accesses *self, range bytes, bool writes) {
+    self->list[self->count].bytes = bytes;
+    self->list[self->count++].writes = writes;
 }
 
-static pm_status close_wave(builder *self, pm_error *error) {
-    if (self->product_count > 0)
-        TRY(record_products(&self->recorder, self->products, self->product_count, error));
-    if (self->next_launch > self->first_launch) {
-        self->next_launch[-1].ends_wave = true;
-        pm_vulkan_dispatches wave = {sizeof wave, write_wave, self->first_launch, self->name,
-                                     self->seconds};
-        TRY(pm_vulkan_record_dispatches(self->recorder.recording, &wave, error));
-    }
-    self->touched.read_count = self->touched.write_count = self->product_count = 0;
-    self->first_launch = self->next_launch;
-    self->name[0] = '\0';
-    self->seconds = 0;
-    return PM_OK;
-}
-
-/* ---- What may share a wave ---- */
-
-/* No pattern has more than a few inputs. */
-static void find_footprint(const fusion *fused, footprint *found) {
-    found->read_count = found->write_count = 0;
+/* The result comes first. No pattern has more than a few inputs. */
+static void find_accesses(const fusion *fused, accesses *found) {
+    found->count = 0;
+    add_access(found, range_of(fused->result), true);
+    if (fused->second_result) add_access(found, range_of(fused->second_result), true);
     for (size_t m = 0; m < fused->count; m++) {
         for (int i = 0; i < MAX_OP_SRC; i++) {
             const ggml_tensor *source = fused->members[m]->src[i];
-            if (source && !is_inside(fused, source))
-                found->reads[found->read_count++] = range_of(source);
+            if (source && !is_inside(fused, source)) add_access(found, range_of(source), false);
         }
     }
-    found->writes[found->write_count++] = range_of(fused->result);
-    if (fused->second_result) found->writes[found->write_count++] = range_of(fused->second_result);
 }
 
-static bool any_overlap(const range *a, size_t a_count, const range *b, size_t b_count) {
-    for (size_t i = 0; i < a_count; i++) {
-        for (size_t j = 0; j < b_count; j++) {
-            if (ranges_overlap(a[i], b[j])) return true;
-        }
+/* Whether a step is independent of the earlier ones. It then joins them, and otherwise replaces
+ * them. */
+static bool is_independent(accesses *earlier, const accesses *step) {
+    bool joins = earlier->count > 0 && earlier->count + step->count <= MAX_ACCESSES;
+    for (size_t i = 0; i < earlier->count && joins; i++) {
+        for (size_t j = 0; j < step->count && joins; j++)
+            joins = !(earlier->list[i].writes || step->list[j].writes) ||
+                    !ranges_overlap(earlier->list[i].bytes, step->list[j].bytes);
     }
-    return false;
+    if (!joins) earlier->count = 0;
+    for (size_t j = 0; j < step->count; j++) earlier->list[earlier->count++] = step->list[j];
+    return joins;
 }
 
-static bool can_join(const footprint *wave, const footprint *step) {
-    return wave->read_count + step->read_count <= MAX_RANGES &&
-           wave->write_count + step->write_count <= MAX_RANGES &&
-           !any_overlap(wave->writes, wave->write_count, step->reads, step->read_count) &&
-           !any_overlap(wave->writes, wave->write_count, step->writes, step->write_count) &&
-           !any_overlap(wave->reads, wave->read_count, step->writes, step->write_count);
+/* ---- Recording ---- */
+
+typedef struct builder {
+    recorder recorder;
+    launch *next_launch;
+    product products[MAX_CONCURRENT]; /* independent ones, which go to the library in one call */
+    size_t product_count;
+    accesses of_products, of_dispatches; /* since the last barrier */
+} builder;
+
+static pm_status flush_products(builder *self, pm_error *error) {
+    size_t count = self->product_count;
+    self->product_count = 0;
+    return record_products(&self->recorder, self->products, count, error);
 }
 
-static pm_status join_wave(builder *self, const footprint *step, bool is_a_product,
-                           pm_error *error) {
-    footprint *wave = &self->touched;
-    bool fits = is_a_product ? self->next_launch == self->first_launch &&
-                                   self->product_count < MAX_CONCURRENT
-                             : self->product_count == 0;
-    if (!fits || !can_join(wave, step)) TRY(close_wave(self, error));
-    for (size_t i = 0; i < step->read_count; i++) wave->reads[wave->read_count++] = step->reads[i];
-    for (size_t i = 0; i < step->write_count; i++)
-        wave->writes[wave->write_count++] = step->writes[i];
+static pm_status add_product(builder *self, const product *step, const accesses *touched,
+                             pm_error *error) {
+    self->of_dispatches.count = 0;
+    if (self->product_count == MAX_CONCURRENT) TRY(flush_products(self, error));
+    if (self->product_count == 0) self->of_products.count = 0;
+    if (!is_independent(&self->of_products, touched)) TRY(flush_products(self, error));
+    self->products[self->product_count++] = *step;
     return PM_OK;
 }
 
-/* ---- Steps ---- */
+static void write_launch(void *user, void *commands) {
+    const launch *self = user;
+    const vulkan_functions *vk = &self->gpu->vk;
+    vk->CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, self->pipeline);
+    vk->CmdPushConstants(commands, self->gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                         sizeof self->arguments, &self->arguments);
+    vk->CmdDispatch(commands, self->grid[0], self->grid[1], self->grid[2]);
+}
 
-/* At the rates of a small GPU, as it only decides where submissions are cut. */
-static double estimate_seconds(const dispatch *step, const footprint *touched) {
+/* It takes the rates of a small GPU, since the library cuts submissions by it. */
+static double estimate_seconds(const dispatch *step, const accesses *touched) {
     const double bytes_a_second = 5e10, operations_a_second = 1e12;
     double bytes = 0;
-    for (size_t i = 0; i < touched->read_count; i++)
-        bytes += (double)(touched->reads[i].end - touched->reads[i].first);
-    /* A cache is hardly touched by the few rows that are written to it. */
+    for (size_t i = 0; i < touched->count; i++) {
+        range read = touched->list[i].bytes;
+        if (!touched->list[i].writes) bytes += (double)(read.end - read.first);
+    }
+    /* A KV cache is hardly touched by the few rows that are written to it. */
     double threads =
         (double)step->grid[0] * step->grid[1] * step->grid[2] * step->kernel.constants[THREADS];
     return step->operations / operations_a_second +
            (bytes < 1024 * threads ? bytes : 1024 * threads) / bytes_a_second;
 }
 
-static pm_status add_dispatch(builder *self, const dispatch *step, const footprint *touched,
+static pm_status add_dispatch(builder *self, const dispatch *step, const accesses *touched,
                               pm_error *error) {
-    TRY(join_wave(self, touched, false, error));
     gpu *own = self->recorder.device->gpu;
-    launch *added = self->next_launch;
+    launch *added = self->next_launch++;
     *added = (launch){.gpu = own, .arguments = step->arguments};
     memcpy(added->grid, step->grid, sizeof added->grid);
     TRY(pipeline_for(own, &step->kernel, &added->pipeline, error));
-    self->next_launch++;
-    self->seconds += estimate_seconds(step, touched);
-    size_t used = strlen(self->name);
-    snprintf(self->name + used, sizeof self->name - used, "%s%s", used ? ", " : "", step->name);
-    return PM_OK;
+    pm_vulkan_dispatches call = {
+        .struct_size = sizeof call,
+        .write = write_launch,
+        .user = added,
+        .name = step->name,
+        .estimated_seconds = estimate_seconds(step, touched),
+        .flags = is_independent(&self->of_dispatches, touched) ? PM_DISPATCHES_INDEPENDENT : 0};
+    return pm_vulkan_record_dispatches(self->recorder.recording, &call, error);
 }
 
-static pm_status add_attention(builder *self, const ggml_tensor *node, footprint *touched,
+static pm_status add_attention(builder *self, const ggml_tensor *node, accesses *touched,
                                pm_error *error) {
-    device *own = self->recorder.device;
-    const capabilities *caps = &own->gpu->caps;
-    bool is_split = attention_is_split(caps, node);
-    if (is_split && !own->gpu->partials)
-        TRY(storage_create(own, PARTIALS_BYTES, &own->gpu->partials, error));
-    const char *partials = is_split ? own->gpu->partials->base : NULL;
-    dispatch step = attention_dispatch(caps, node, partials);
-    if (!is_split) return add_dispatch(self, &step, touched, error);
-
-    touched->writes[0] = (range){partials, partials + PARTIALS_BYTES};
+    const gpu *own = self->recorder.device->gpu;
+    range partials = {own->workspace->base, own->workspace->base + own->caps.workspace_bytes};
+    dispatch step = attention_dispatch(&own->caps, node, partials.first);
+    if (!attention_is_split(&own->caps, node)) return add_dispatch(self, &step, touched, error);
+    touched->list->bytes = partials;
     TRY(add_dispatch(self, &step, touched, error));
-    touched->reads[0] = touched->writes[0];
-    touched->read_count = 1;
-    touched->writes[0] = range_of(node);
-    step = attention_reduce_dispatch(caps, node, partials);
+    touched->count = 0;
+    add_access(touched, range_of(node), true);
+    add_access(touched, partials, false);
+    step = attention_reduce_dispatch(&own->caps, node, partials.first);
     return add_dispatch(self, &step, touched, error);
-}
-
-static pm_status add_product(builder *self, const product *step, const footprint *touched,
-                             pm_error *error) {
-    TRY(join_wave(self, touched, true, error));
-    self->products[self->product_count++] = *step;
-    /* x as f16. Experts have it for each slot, in lists that may be half empty. */
-    const ggml_tensor *x = step->node->src[1], *ids = step->node->src[2];
-    uint64_t scratch = ids ? 4 * (uint64_t)(x->ne[0] * nelements(ids)) : ggml.nbytes(x) / 2;
-    self->program->scratch_bytes = max_u64(self->program->scratch_bytes, scratch);
-    return PM_OK;
 }
 
 static pm_status add_fusion(builder *self, const fusion *fused, pm_error *error) {
     device *own = self->recorder.device;
     const ggml_tensor *node = fused->main;
-    footprint touched;
-    find_footprint(fused, &touched);
+    accesses touched;
+    find_accesses(fused, &touched);
     if (is_product(node)) return add_product(self, &fused->product, &touched, error);
+    TRY(flush_products(self, error));
     if (op_of(node) == OP_FLASH_ATTN_EXT) return add_attention(self, node, &touched, error);
     if (reads_packed(own, node)) {
-        TRY(close_wave(self, error));
+        self->of_dispatches.count = 0;
         return record_gather(&self->recorder, node, error);
     }
     dispatch step = op_dispatch(&own->gpu->caps, fused);
     return add_dispatch(self, &step, &touched, error);
 }
 
+/* The program starts as zeros, and must be destroyed even after a failure. */
 static pm_status program_record(program *self, device *own, const ggml_cgraph *graph,
                                 pm_error *error) {
-    size_t most_launches = 1;
+    size_t max_launches = 1;
     for (int i = 0; i < graph->n_nodes; i++) {
         if (!has_work(graph->nodes[i])) continue;
-        most_launches += op_of(graph->nodes[i]) == OP_FLASH_ATTN_EXT ? 2 : 1;
+        max_launches += op_of(graph->nodes[i]) == OP_FLASH_ATTN_EXT ? 2 : 1;
     }
     TRY(prepare_tensors(own, graph, error));
-    self->launches = malloc(most_launches * sizeof *self->launches);
+    self->launches = malloc(max_launches * sizeof *self->launches);
     if (!self->launches) return NO_MEMORY(error, "a graph's dispatches");
+    if (!own->gpu->workspace)
+        TRY(storage_create(own, own->gpu->caps.workspace_bytes, &own->gpu->workspace, error));
     TRY(pm_recording_create(own->context, &self->recording, error));
-    builder build = {.program = self,
-                     .recorder = {.device = own, .recording = self->recording},
-                     .next_launch = self->launches,
-                     .first_launch = self->launches};
+    TRY(pm_recording_lend_workspace(self->recording, own->gpu->workspace->buffer, error));
+    builder build = {.recorder = {.device = own, .recording = self->recording},
+                     .next_launch = self->launches};
     for (int i = 0; i < graph->n_nodes; i++) {
         if (!has_work(graph->nodes[i])) continue;
         fusion fused = fuse(own, graph, i);
         TRY(add_fusion(&build, &fused, error));
         i = fused.end - 1;
     }
-    TRY(close_wave(&build, error));
+    TRY(flush_products(&build, error));
     self->is_single_use = build.recorder.holds_copies;
     return pm_recording_prepare(self->recording, error);
 }
@@ -230,7 +204,7 @@ static pm_status program_record(program *self, device *own, const ggml_cgraph *g
 static void program_destroy(program *self) {
     pm_recording_release(self->recording);
     free(self->launches);
-    free(self->cache_key.bytes);
+    free(self->key.bytes);
     free(self);
 }
 
@@ -238,7 +212,7 @@ static void program_destroy(program *self) {
 
 enum {
     MAX_PROGRAMS = 512, /* a model with ops that we decline comes in a few parts for each layer */
-    MAX_SCRATCH_BYTES = 48 << 20
+    MAX_SCRATCH_BYTES = 48 << 20 /* that recordings hold beside the shared workspace */
 };
 
 typedef struct tensor_key {
@@ -288,8 +262,8 @@ static pm_status make_key(const ggml_cgraph *graph, cache_key *made, pm_error *e
 static program *take(gpu *self, uint64_t uid, int first, const cache_key *wanted) {
     for (program **link = &self->programs; *link; link = &(*link)->next) {
         program *entry = *link;
-        bool is_same = wanted ? entry->cache_key.size == wanted->size &&
-                                    memcmp(entry->cache_key.bytes, wanted->bytes, wanted->size) == 0
+        bool is_same = wanted ? entry->key.size == wanted->size &&
+                                    memcmp(entry->key.bytes, wanted->bytes, wanted->size) == 0
                               : uid != 0 && entry->uid == uid && entry->first == first;
         if (!is_same || entry->is_single_use) continue;
         *link = entry->next;
@@ -303,10 +277,10 @@ static void evict(gpu *self, size_t most) {
     uint64_t kept = 0, scratch = 0;
     for (program **link = &self->programs; *link;) {
         program *entry = *link;
-        if (kept < most && scratch + entry->scratch_bytes <= MAX_SCRATCH_BYTES &&
-            !entry->is_single_use) {
+        uint64_t held = pm_recording_workspace(entry->recording);
+        if (kept < most && scratch + held <= MAX_SCRATCH_BYTES && !entry->is_single_use) {
             kept++;
-            scratch += entry->scratch_bytes;
+            scratch += held;
             link = &entry->next;
         } else {
             *link = entry->next;
@@ -327,7 +301,7 @@ static pm_status find_by_key(device *own, const ggml_cgraph *graph, program **fo
         free(wanted.bytes);
         return *found ? PM_OK : NO_MEMORY(error, "a recorded graph");
     }
-    made->cache_key = wanted;
+    made->key = wanted;
     evict(own->gpu, MAX_PROGRAMS);
     pm_status status = program_record(made, own, graph, error);
     if (status == PM_OK) *found = made;

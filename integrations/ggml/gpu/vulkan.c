@@ -184,6 +184,7 @@ static void find_mma_shape(gpu *self) {
 }
 
 pm_status vulkan_open(device *own, pm_error *error) {
+    enum { WORKSPACE_BYTES = 10 << 20 };
     gpu *self = own->gpu;
     pm_device_info info = PM_INIT(pm_device_info);
     self->handles = (pm_vulkan_device)PM_INIT(pm_vulkan_device);
@@ -192,7 +193,9 @@ pm_status vulkan_open(device *own, pm_error *error) {
     TRY(load_functions(self, error));
     self->caps = (capabilities){.subgroup_size = info.subgroup_size,
                                 .max_threads = (uint32_t)own->limits.threads,
-                                .shared_bytes = (uint32_t)own->limits.shared};
+                                .shared_bytes = (uint32_t)own->limits.shared,
+                                .workspace_bytes =
+                                    (uint32_t)min_u64(WORKSPACE_BYTES, own->limits.allocation)};
     if (strstr(info.features, "matrix")) find_mma_shape(self);
     self->reports_budget = has_extension(self, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
     return create_layout(self, error);

@@ -57,7 +57,7 @@ typedef struct kernel {
 
 /* The device's properties that decide the shapes of kernels. */
 typedef struct capabilities {
-    uint32_t subgroup_size, max_threads, shared_bytes;
+    uint32_t subgroup_size, max_threads, shared_bytes, workspace_bytes;
     uint32_t mma_m, mma_n, mma_k; /* 0 without matrix units */
 } capabilities;
 
@@ -82,7 +82,9 @@ typedef struct gpu {
     pipeline *pipelines;
     uploads uploads;
     program *programs; /* the last used first */
-    storage *partials; /* for attention's splits; NULL until it is needed */
+    /* Graphs take turns, so all recordings and attention's splits share it. It is NULL until the
+     * first graph. */
+    storage *workspace;
 } gpu;
 
 pm_status vulkan_status(VkResult result, const char *action, pm_error *error);
