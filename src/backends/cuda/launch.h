@@ -12,7 +12,8 @@ typedef struct pm_cuda_gpu {
     uint32_t architecture; /* 90 for compute capability 9.0 */
     uint32_t multiprocessors, threads_per_multiprocessor, shared_per_multiprocessor;
     double clock_hertz, memory_bytes_per_second;
-    uint64_t features; /* the pm_feature bits in use */
+    uint64_t features;          /* the pm_feature bits in use */
+    struct pm_cuda_tile *tiles; /* the routes' parameters */
 } pm_cuda_gpu;
 
 /* One compilation, whose entry point is `run`. Equal bytes mean the same kernel. */
@@ -50,7 +51,8 @@ extern const pm_gpu_launcher pm_cuda_launcher;
 /* The arguments of all the launch's phases. */
 pm_cuda_arguments pm_cuda_bind(const pm_cuda_launch *launch, const pm_cuda_addresses *addresses);
 
-/* routes.c. Sets the routes and the rates, once the rest of `gpu` is known. */
+/* routes.c. Sets the routes and the rates, once the rest of `gpu` is known. Close them even after
+ * a failure. */
 pm_status pm_cuda_routes_open(pm_cuda_gpu *gpu, pm_error *error);
 void pm_cuda_routes_close(pm_cuda_gpu *gpu);
 

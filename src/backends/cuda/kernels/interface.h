@@ -47,7 +47,8 @@ typedef struct pm_cuda_arguments {
     uint32_t row_tiles;
     uint32_t token_tiles; /* of one matrix if the items are in order, and else of all */
     uint32_t splits, split_columns;
-    uint32_t panel_columns, panel_tokens; /* the part of x that shared memory holds at a time */
+    uint32_t tile_tokens;
+    uint32_t panel_columns; /* of x, which shared memory holds at a time */
     uint32_t bias_type;
     float factor;
     uint32_t gather_first_row, gather_rows;

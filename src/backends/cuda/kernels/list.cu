@@ -1,4 +1,4 @@
-// One block sorts the items by expert, and cuts each expert's into tiles of `panel_tokens`. Entries
+// One block sorts the items by expert, and cuts each expert's into tiles of `tile_tokens`. Entries
 // that are left over get a count of 0. The order within an expert varies from run to run, which
 // changes no token's result. Shared memory has a counter for each expert, one for the ids that name
 // none, and the count of entries.
@@ -15,7 +15,7 @@ DEVICE uint32_t sum_up_to_lane(uint32_t value) {
 KERNEL(1024, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     start_next_kernel();
     uint32_t *counters = (uint32_t *)shared_memory(), bins = args.matrices + 1;
-    uint32_t items = args.n * args.batch, size = args.panel_tokens;
+    uint32_t items = args.n * args.batch, size = args.tile_tokens;
     pm_cuda_tile_entry *tiles = global<pm_cuda_tile_entry>(args.tiles);
     for (uint32_t bin = threadIdx.x; bin < bins; bin += blockDim.x) counters[bin] = 0;
     block_sync();

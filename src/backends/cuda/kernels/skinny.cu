@@ -11,7 +11,7 @@
 
 constexpr uint32_t FRAGMENTS = K_TOKENS / 8;
 // An f16 needs no prescale.
-constexpr bool SCALES_X = K_X_TYPE != TYPE_F16;
+constexpr bool SCALES_X = K_X_TYPE != TYPE_F16, COPIES_X = !SCALES_X && K_X_ALIGNED;
 static_assert(SPAN_COLUMNS == 8 * LANES && SPAN_COLUMNS % STAGE_COLUMNS == 0);
 
 struct Panel {
@@ -39,12 +39,12 @@ struct Panel {
                 Elements<K_X_TYPE, K_X_ALIGNED, 8> runs[TOGETHER];
                 UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
                     uint32_t at = (span + i * sharing) * SPAN_COLUMNS, column = first + at + own;
-                    if (SCALES_X || !K_X_ALIGNED)
+                    if (!COPIES_X)
                         runs[i].load(x, column, end);
                     else if (at < end - first)
                         copy_async(row + 2 * at, x + 2ULL * column, column < end);
                 }
-                UNROLL for (uint32_t i = 0; i < TOGETHER * (SCALES_X || !K_X_ALIGNED); i++) {
+                UNROLL for (uint32_t i = 0; !COPIES_X && i < TOGETHER; i++) {
                     uint32_t at = span + i * sharing;
                     if (at >= spans) break;
                     float prescale = SCALES_X ? prescale_for(as_float(warp_max(as_bits(runs[i].amax())))) : 1;
@@ -53,7 +53,7 @@ struct Panel {
                 }
             }
         }
-        if (!SCALES_X && K_X_ALIGNED) commit_copies(), wait_for_copies<0>();
+        if (COPIES_X) commit_copies(), wait_for_copies<0>();
     }
 };
 

@@ -260,6 +260,10 @@ template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args, 
 
 // For a prepared x, all THREADS call this before claim_sums().
 DEVICE void load_token_unscales(const pm_cuda_arguments &args, const Tile &tile) {
-    for (uint32_t i = threadIdx.x; i < tile.count; i += THREADS)
-        header().unscales[i] = global<float>(args.token_unscales)[tile.first + i];
+    // With a loop up to the count instead, NVRTC 13.0 never finishes compiling wgmma.cu.
+    UNROLL for (uint32_t first = 0; first < K_TOKENS; first += THREADS) {
+        uint32_t token = first + threadIdx.x;
+        if (token < tile.count)
+            header().unscales[token] = global<float>(args.token_unscales)[tile.first + token];
+    }
 }

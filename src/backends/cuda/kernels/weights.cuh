@@ -1,5 +1,5 @@
 // Decodes the layout of layout.h, for the scheme in K_CODE, K_BITS, K_SCALE, K_GROUP, K_HAS_OFFSET,
-// K_ZERO and K_TABLE. Each function gives one lane its share of an operand A.
+// K_ZERO and K_TABLE_0 to K_TABLE_3. Each function gives one lane its share of an operand A.
 #pragma once
 
 #include "elements.cuh"
@@ -65,7 +65,7 @@ struct Codes {
     // The table's entries for the four nibbles in the low half of `codes`, each plus 128. A byte
     // permutation reads eight entries, so a table of 16 takes two, and a third to choose.
     static DEVICE uint32_t look_up(uint32_t codes, uint32_t choices) {
-        constexpr uint32_t TABLE[] = {K_TABLE};
+        constexpr uint32_t TABLE[] = {K_TABLE_0, K_TABLE_1, K_TABLE_2, K_TABLE_3};
         uint32_t low = permute(TABLE[0], TABLE[1], codes);
         return K_BITS < 4 ? low : permute(low, permute(TABLE[2], TABLE[3], codes), choices);
     }
@@ -188,7 +188,7 @@ constexpr bool CENTERS = K_CODE == CODE_INTEGER && K_HAS_OFFSET;
 DEVICE HalfScales to_half_scales(Scales scales) {
     constexpr float ROUNDER = 0x1.8p23f, LOWEST = -K_ZERO, HIGHEST = (1 << K_BITS % 16) - 1 - K_ZERO;
     float zeros[2] = {};
-    UNROLL for (uint32_t row = 0; row < 2 * CENTERS; row++) {
+    UNROLL for (uint32_t row = 0; CENTERS && row < 2; row++) {
         float root = -scales.offset[row] * quick_reciprocal(scales.scale[row]);
         float nearest = fminf(fmaxf(root, LOWEST), HIGHEST) + ROUNDER - ROUNDER;
         scales.offset[row] = fmaf(nearest, scales.scale[row], scales.offset[row]);
@@ -264,7 +264,7 @@ template <uint32_t TYPE> struct Decoder {
     DEVICE void decode_dense(const char *stage, uint32_t *a) {
         constexpr uint32_t PITCH = dense_pitch(FORMAT);
         uint32_t lane = lane_index();
-        UNROLL for (uint32_t chunk = 0; chunk < 4 * (K_BITS == 16); chunk++)
+        UNROLL for (uint32_t chunk = 0; K_BITS == 16 && chunk < 4; chunk++)
             load_matrices(a + 4 * chunk, stage + lane % 16 * PITCH + lane / 16 * 16 + chunk * 32);
         if (DENSE_TYPE == TYPE) return;
         float2 values[STEP_REGISTERS];
@@ -272,7 +272,7 @@ template <uint32_t TYPE> struct Decoder {
         UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
             values[i] = K_BITS == 16 ? to_floats(DENSE_TYPE, a[i])
                                      : *(const float2 *)(first + i % 2 * 8 * PITCH + i / 2 * 32);
-        UNROLL for (uint32_t row = 0; row < 2 * FINDS_PRESCALES; row++) {
+        UNROLL for (uint32_t row = 0; FINDS_PRESCALES && row < 2; row++) {
             float amax = 0;
             UNROLL for (uint32_t i = row; i < STEP_REGISTERS; i += 2)
                 amax = fmaxf(amax, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));

@@ -1,0 +1,241 @@
+#include "backends/cuda/tile.h"
+
+#include "core/handle.h"
+#include "core/numbers.h"
+
+#include <stdlib.h>
+
+/* ---- Names ---- */
+
+static const struct {
+    const char *name;
+    pm_cuda_family family;
+    pm_dtype operand;
+} FAMILIES[] = {{"fma", PM_CUDA_FMA, PM_F32},     {"skinny", PM_CUDA_SKINNY, PM_F16},
+                {"mma", PM_CUDA_MMA, PM_F16},     {"mma_bf16", PM_CUDA_MMA, PM_BF16},
+                {"wgmma", PM_CUDA_WGMMA, PM_F16}, {"wgmma_bf16", PM_CUDA_WGMMA, PM_BF16}};
+
+static bool is_power_of_two(uint32_t value) { return value && !(value & (value - 1)); }
+
+static bool reads_x16(const pm_cuda_tile *tile) { return tile->family >= PM_CUDA_MMA; }
+
+static const char *check_tile(const pm_cuda_tile *tile) {
+    enum { LARGEST_CLUSTER = 8, WARPGROUP = 4 };
+    uint32_t warps = tile->row_warps * tile->partitions, bands = tile->rows / BAND_ROWS;
+    if (!is_power_of_two(tile->tokens) || bands == 0 || tile->rows % BAND_ROWS)
+        return "its rows must be whole bands, and its tokens a power of two";
+    if (bands % tile->row_warps || bands / tile->row_warps > 8 || warps > 32 ||
+        warps * LANES % (tile->rows / 4))
+        return "its warps must divide its rows evenly";
+    if (tile->family != PM_CUDA_FMA && tile->tokens < 8) return "matrix units take 8 tokens";
+    if (tile->cluster_splits > 1 && tile->partial_splits > 1) return "it splits k in two ways";
+    if (tile->cluster_splits * tile->multicast > LARGEST_CLUSTER) return "its cluster is too large";
+    if (reads_x16(tile) && tile->partitions > 1) return "this family has no partitions";
+    if (tile->family == PM_CUDA_MMA && (warps % 2 || tile->tokens % pm_max(4ULL * warps, 16)))
+        return "its threads cannot copy its tokens evenly";
+    if (tile->family == PM_CUDA_WGMMA && warps != WARPGROUP && warps != 2 * WARPGROUP)
+        return "it needs one or two warpgroups";
+    if (tile->multicast > 1 && (tile->family != PM_CUDA_WGMMA || tile->tokens % (8 * tile->multicast)))
+        return "only wgmma multicasts, and at least 8 tokens from each block";
+    return NULL;
+}
+
+const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char **family) {
+    enum { LARGEST_NUMBER = 256 };
+    size_t length = strcspn(name, "."), i = 0;
+    while (i < PM_COUNT(FAMILIES) &&
+           (strlen(FAMILIES[i].name) != length || strncmp(FAMILIES[i].name, name, length) != 0))
+        i++;
+    if (i == PM_COUNT(FAMILIES)) return "it names no family";
+    *family = FAMILIES[i].name;
+    *tile = (pm_cuda_tile){FAMILIES[i].family, FAMILIES[i].operand, 0, 0, 1, 1, 2, 1, 1, 1, 1};
+    static const char LETTERS[] = "xwpdrcsm";
+    uint32_t *fields[] = {&tile->tokens,         &tile->row_warps, &tile->partitions,
+                          &tile->w_stages,       &tile->resident,  &tile->cluster_splits,
+                          &tile->partial_splits, &tile->multicast};
+    for (const char *at = name + length; *at;) {
+        at += *at == '.';
+        const char *letter = *at ? strchr(LETTERS, *at) : NULL;
+        char *end;
+        unsigned long number = strtoul(at + (letter != NULL), &end, 10);
+        if (number == 0 || number > LARGEST_NUMBER) return "each number must be from 1 to 256";
+        *(letter ? fields[letter - LETTERS] : &tile->rows) = (uint32_t)number;
+        at = end;
+    }
+    return check_tile(tile);
+}
+
+bool pm_cuda_tile_is_supported(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile) {
+    uint64_t needs = tile->family == PM_CUDA_FMA ? 0 : PM_FEATURE_MATRIX;
+    if (tile->family == PM_CUDA_WGMMA) needs |= PM_FEATURE_WGMMA;
+    if (tile->cluster_splits * tile->multicast > 1) needs |= PM_FEATURE_CLUSTERS;
+    return (gpu->features & needs) == needs;
+}
+
+/* ---- Alignment ---- */
+
+bool pm_cuda_is_aligned(const pm_job *job, const pm_operand *operand, uint64_t length,
+                        uint64_t count) {
+    uint64_t size = pm_dtype_size(operand->type), bytes = pm_min(count * size, 16);
+    uint64_t strides =
+        (job->n > 1 ? operand->row_stride : 0) | (job->batch > 1 ? operand->batch_stride : 0);
+    return (operand->offset | strides * size) % bytes == 0 && length % count == 0;
+}
+
+bool pm_cuda_weights_are_aligned(const pm_job *job) {
+    const pm_matrices *w = &job->w;
+    uint64_t strides = (job->m > 1 ? w->row_bytes : 0) | (w->count > 1 ? w->matrix_bytes : 0);
+    return w->packed || (w->offset | strides | job->k * w->scheme.bits / 8) % 16 == 0;
+}
+
+/* ---- Items ---- */
+
+/* The listing kernel has a counter for each expert in shared memory. */
+static bool can_list(const pm_cuda_gpu *gpu, const pm_job *job) {
+    return 4 * (job->w.count + 2) <= gpu->base.limits.shared;
+}
+
+static const char *find_items(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
+                              pm_cuda_tiling *tiling) {
+    /* A tile of so few tokens gains too little from a list, and one route must need no scratch. */
+    enum { FEW_TOKENS = 4 };
+    uint64_t items = job->n * job->batch;
+    if (!job->ids.memory) {
+        tiling->items_mode = ITEMS_IN_ORDER;
+        tiling->matrix_items = pm_min(job->repeat, job->batch) * job->n;
+        tiling->token_tiles = pm_divide_up(tiling->matrix_items, tile->tokens);
+        tiling->blocks = pm_divide_up(items, tiling->matrix_items) * tiling->token_tiles;
+        return NULL;
+    }
+    bool lists = reads_x16(tile) ||
+                 (items > MOST_SCANNED_ITEMS && tile->tokens > FEW_TOKENS && can_list(gpu, job));
+    if (lists && !can_list(gpu, job)) return "it cannot list so many experts";
+    tiling->items_mode = lists ? ITEMS_LISTED : ITEMS_SCANNED;
+    tiling->token_tiles =
+        lists ? (items + pm_min(items, job->w.count + 1) * (tile->tokens - 1)) / tile->tokens : items;
+    tiling->blocks = tiling->token_tiles;
+    if (lists)
+        tiling->sizes.list_bytes = pm_round_up(
+            tiling->token_tiles * sizeof(pm_cuda_tile_entry) + 4 * items, PM_SCRATCH_ALIGNMENT);
+    return NULL;
+}
+
+/* The kernels for prompts read x in place if it is one matrix of their operands' type. */
+static const char *find_x16(const pm_cuda_tile *tile, const pm_job *job, pm_cuda_tiling *tiling) {
+    const pm_operand *x = &job->x;
+    pm_code_kind code = job->w.scheme.code, own = tile->operand == PM_F16 ? PM_CODE_F16 : PM_CODE_BF16;
+    if (!pm_cuda_weights_are_aligned(job)) return "its rows of W must be aligned to 16 bytes";
+    if (!job->w.packed && code != own) return "it takes unpacked weights only in its operands' type";
+    if (tile->operand == PM_BF16 && x->type != PM_BF16) return "it takes only a bf16 x";
+    if (tile->operand == PM_BF16 && pm_scheme_is_dense(&job->w.scheme) && code != own)
+        return "it would round plain floats to bf16";
+    uint64_t items = job->n * job->batch, padded = pm_round_up(job->k, 8);
+    uint64_t stride = job->n > 1 ? x->row_stride : job->batch > 1 ? x->batch_stride : padded;
+    tiling->prepares = job->ids.memory || x->type != tile->operand || stride < job->k ||
+                       !pm_cuda_is_aligned(job, x, job->k, 8) ||
+                       (job->batch > 1 && x->batch_stride != job->n * stride);
+    tiling->x16_stride = tiling->prepares ? padded : stride;
+    if (tiling->prepares) tiling->sizes.prepared_bytes = items * (2 * padded + sizeof(float));
+    return NULL;
+}
+
+/* ---- Shared memory ---- */
+
+/* The bytes that one more stage for each warp's bands takes. */
+static uint64_t ring_stage_bytes(const pm_cuda_tile *tile, pm_cuda_format format) {
+    return (uint64_t)tile->rows / BAND_ROWS * tile->partitions * stage_bytes(format);
+}
+
+/* Both return the bytes that they need, which are over `room` if even the least is too much. */
+static uint64_t fit_panel(const pm_cuda_tile *tile, const pm_job *job, uint64_t room,
+                          pm_cuda_tiling *tiling) {
+    pm_cuda_format format = pm_cuda_format_of(&job->w.scheme);
+    uint64_t tokens = pm_min(tile->tokens, job->ids.memory ? job->n * job->batch : tiling->matrix_items);
+    uint64_t fixed = tile->w_stages * ring_stage_bytes(tile, format);
+    uint64_t span_bytes = sizeof(float) * tile->tokens * SPAN_COLUMNS;
+    if (tile->family == PM_CUDA_SKINNY) {
+        fixed += 2 * tokens * PANEL_PADDING;
+        span_bytes = 2 * tokens * SPAN_COLUMNS + sizeof(float) * tile->tokens;
+    }
+    uint64_t spans = tiling->split_columns / SPAN_COLUMNS;
+    uint64_t most = room > fixed + span_bytes ? (room - fixed) / span_bytes : 1;
+    if (spans > most) {
+        /* Panels are of about one size, and give all partitions as many stages if they can. */
+        uint64_t round = pm_divide_up((uint64_t)tile->partitions * stage_columns(format), SPAN_COLUMNS);
+        if (round > most) round = 1;
+        spans = pm_round_up(pm_divide_up(spans, pm_divide_up(spans, most / round * round)), round);
+    }
+    tiling->w_stages = tile->w_stages;
+    tiling->panel_columns = (uint32_t)(spans * SPAN_COLUMNS);
+    return fixed + spans * span_bytes;
+}
+
+/* Each further stage goes to the operand that is fetched less far ahead. */
+static uint64_t fit_stages(const pm_cuda_tile *tile, const pm_job *job, uint64_t room,
+                           pm_cuda_tiling *tiling) {
+    pm_cuda_format format = pm_cuda_format_of(&job->w.scheme);
+    uint32_t steps = stage_columns(format) / STEP_COLUMNS;
+    /* Stages beyond what hides the latency would only take the place of another block. */
+    uint32_t most = tile->family == PM_CUDA_WGMMA ? MOST_X_STAGES : 4;
+    uint64_t w_bytes = ring_stage_bytes(tile, format), x_bytes = 2ULL * tile->tokens * STEP_COLUMNS;
+    tiling->w_stages = (uint32_t)pm_max(tile->w_stages, 2);
+    tiling->x_stages = 2;
+    uint64_t used = tiling->w_stages * w_bytes + tiling->x_stages * x_bytes;
+    while (tiling->x_stages < most) {
+        bool w_lags = (tiling->w_stages - 1) * steps < tiling->x_stages;
+        if (w_lags && used + w_bytes + x_bytes <= room)
+            tiling->w_stages++, used += w_bytes;
+        else if ((!w_lags || tile->family == PM_CUDA_WGMMA) && used + x_bytes <= room)
+            tiling->x_stages++, used += x_bytes;
+        else
+            break;
+    }
+    return used;
+}
+
+static bool fit_shared(const pm_cuda_tile *tile, const pm_job *job, uint64_t limit,
+                       pm_cuda_tiling *tiling) {
+    uint64_t header = header_bytes(tile->tokens), room = limit > header ? limit - header : 0;
+    uint64_t sums = sizeof(float) * tile->partitions * tile->tokens * (tile->rows + SUMS_PADDING);
+    uint64_t bytes = pm_max(sums, (reads_x16(tile) ? fit_stages : fit_panel)(tile, job, room, tiling));
+    tiling->shared_bytes = (uint32_t)(header + bytes);
+    return bytes <= room;
+}
+
+/* ---- The whole tiling ---- */
+
+const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
+                              pm_cuda_tiling *tiling) {
+    /* The driver keeps this much shared memory for each block. A thread with more sums than this
+     * needs the registers of the producer's warpgroup. */
+    enum { RESERVED_SHARED = 1024, MOST_PLAIN_SUMS = 64 };
+    const pm_limits *limits = &gpu->base.limits;
+    *tiling = (pm_cuda_tiling){.splits = tile->cluster_splits * tile->partial_splits};
+    uint64_t spans = pm_divide_up(job->k, SPAN_COLUMNS);
+    if (tiling->splits > spans) return "k is too short to be split so often";
+    tiling->split_columns = (uint32_t)(pm_divide_up(spans, tiling->splits) * SPAN_COLUMNS);
+
+    uint32_t sums = tile->rows / BAND_ROWS / tile->row_warps * tile->tokens / 2;
+    if (tile->family == PM_CUDA_WGMMA)
+        tiling->producer_threads = sums > MOST_PLAIN_SUMS && tile->row_warps > 4 ? 4 * LANES : LANES;
+    tiling->threads = tile->row_warps * tile->partitions * LANES + tiling->producer_threads;
+    if (tiling->threads > limits->threads) return "it needs more threads than a block may have";
+    if ((uint64_t)tile->cluster_splits * tile->multicast > limits->workgroups)
+        return "its cluster is larger than a grid may be";
+
+    const char *declined = find_items(gpu, tile, job, tiling);
+    if (!declined && reads_x16(tile)) declined = find_x16(tile, job, tiling);
+    if (declined) return declined;
+    tiling->row_tiles = pm_round_up(pm_divide_up(job->m, tile->rows), tile->multicast);
+    if (tiling->blocks > INT32_MAX / (tiling->row_tiles * tiling->splits)) return "it has too many tiles";
+    tiling->blocks *= tiling->row_tiles * tiling->splits;
+    if (tile->partial_splits > 1)
+        tiling->sizes.partial_bytes =
+            sizeof(float) * tiling->splits * job->n * job->batch * pm_round_up(job->m, 4);
+
+    uint64_t share = gpu->shared_per_multiprocessor / tile->resident - RESERVED_SHARED;
+    if (fit_shared(tile, job, pm_min(share, limits->shared), tiling) ||
+        fit_shared(tile, job, limits->shared, tiling))
+        return NULL;
+    return "it needs more shared memory than a block may have";
+}

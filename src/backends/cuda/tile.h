@@ -1,0 +1,64 @@
+/* A route's parameters, and how they apply to a product. */
+#ifndef PM_CUDA_TILE_H
+#define PM_CUDA_TILE_H
+
+#include "backends/cuda/launch.h"
+
+/* Each has its file in kernels/. */
+typedef enum pm_cuda_family {
+    PM_CUDA_FMA,
+    PM_CUDA_SKINNY,
+    PM_CUDA_MMA,
+    PM_CUDA_WGMMA
+} pm_cuda_family;
+
+/* A route's name spells this out: the family, ROWSxTOKENS, and a letter with a number for each of
+ * the other fields that is not at its default, as in wgmma.128x256.w8.c2. */
+typedef struct pm_cuda_tile {
+    pm_cuda_family family;
+    pm_dtype operand; /* The families named mma_bf16 and wgmma_bf16 multiply a bf16 x as it is. */
+    uint32_t rows, tokens;
+    uint32_t row_warps;      /* w: warps that divide the rows */
+    uint32_t partitions;     /* p: warps that divide k */
+    uint32_t w_stages;       /* d: stages of W for each warp, 2 by default; or at least so many */
+    uint32_t resident;       /* r: blocks that should fit in a multiprocessor together */
+    uint32_t cluster_splits; /* c: blocks of a cluster that divide k */
+    uint32_t partial_splits; /* s: blocks that divide k, and whose sums another kernel adds */
+    uint32_t multicast;      /* m: blocks of a cluster that share x */
+} pm_cuda_tile;
+
+/* All that follows from a tile, a product and a GPU. */
+typedef struct pm_cuda_tiling {
+    uint32_t items_mode; /* ITEMS_IN_ORDER and so on */
+    uint64_t matrix_items, row_tiles, token_tiles, blocks;
+    uint32_t splits, split_columns;
+    uint32_t threads, producer_threads, shared_bytes;
+    uint32_t w_stages, x_stages, panel_columns;
+    bool prepares;       /* whether another kernel makes the x in 16 bits */
+    uint64_t x16_stride; /* between its rows */
+    pm_scratch_sizes sizes;
+} pm_cuda_tiling;
+
+static inline pm_cuda_format pm_cuda_format_of(const pm_scheme *scheme) {
+    return (pm_cuda_format){scheme->code, scheme->bits, scheme->scale, scheme->group,
+                            scheme->has_offset};
+}
+
+/* pack.c */
+uint64_t pm_cuda_dense_row_bytes(const pm_scheme *scheme, uint64_t k);
+
+/* Returns why the name is no tile's, or else NULL and the family's name in `family`. */
+const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char **family);
+bool pm_cuda_tile_is_supported(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile);
+
+/* Returns why the tile cannot compute the product, or else NULL. */
+const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
+                              pm_cuda_tiling *tiling);
+
+/* Whether each row of an operand starts at a multiple of `count` elements or of 16 bytes, and has
+ * a multiple of `count`. */
+bool pm_cuda_is_aligned(const pm_job *job, const pm_operand *operand, uint64_t length,
+                        uint64_t count);
+bool pm_cuda_weights_are_aligned(const pm_job *job);
+
+#endif
