@@ -24,9 +24,12 @@ DEVICE char *shared_memory() {
 
 DEVICE uint32_t shared_address(const void *place) { return __cvta_generic_to_shared(place); }
 
-// Marks an address as one in global memory, which spares the compiler a generic access.
+// Marks an address as one in global memory, which spares the compiler a generic access. With
+// __cvta_global_to_generic() instead, NVRTC 13.0 never finishes compiling some kernels.
 template <class T> DEVICE T *global(uint64_t address) {
-    return (T *)__cvta_global_to_generic(address);
+    T *place = (T *)address;
+    __builtin_assume(__isGlobal(place));
+    return place;
 }
 
 // ---- Bits and small floats ----

@@ -260,7 +260,6 @@ template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args, 
 
 // For a prepared x, all THREADS call this before claim_sums().
 DEVICE void load_token_unscales(const pm_cuda_arguments &args, const Tile &tile) {
-    // With a loop up to the count instead, NVRTC 13.0 never finishes compiling wgmma.cu.
     UNROLL for (uint32_t first = 0; first < K_TOKENS; first += THREADS) {
         uint32_t token = first + threadIdx.x;
         if (token < tile.count)
