@@ -713,8 +713,9 @@ typedef enum pm_dispatches_flag {
 typedef struct pm_vulkan_dispatches {
     size_t struct_size;
     /* Writes compute dispatches into a VkCommandBuffer, each time that the recording is prepared or
-     * encoded. They see what earlier calls wrote, and later calls see what they write. It must not
-     * call the library. It is kept, with `user`, until the recording is reset or released. */
+     * encoded. They see what earlier calls wrote, and later calls see what they write. Of the
+     * library it may call only pm_prepared_enqueue(). It is kept, with `user`, until the recording
+     * is reset or released. */
     void (*write)(void *user, void *command_buffer);
     void *user;
     const char *name; /* their row in the profile; NULL: none */

@@ -1,9 +1,129 @@
 #include "runtime/product.h"
 
+#include "core/convert.h"
 #include "core/numbers.h"
 
 #include <inttypes.h>
 #include <math.h>
+
+/* ---- Sizes and views ---- */
+
+/* How much of a view is used: `rows` of `length` elements, in each of `batches`. */
+typedef struct pm_extent {
+    uint64_t length, rows, batches[2];
+} pm_extent;
+
+pm_status pm_size_check(const char *name, uint64_t value, uint64_t least, pm_error *error) {
+    if (value >= least && value < PM_SIZE_LIMIT) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                   "%s is %" PRIu64 "; it must be from %" PRIu64 " to %" PRIu64, name, value, least,
+                   PM_SIZE_LIMIT - 1);
+}
+
+pm_footprint pm_footprint_at(const char *name, const pm_buffer *buffer, uint64_t offset,
+                             uint64_t run) {
+    pm_footprint footprint = {.name = name, .start = offset, .run = run, .counts = {1, 1, 1}};
+    if (buffer && buffer->is_placeholder) {
+        footprint.space = buffer->pieces[0];
+        footprint.binding = buffer->pieces[0]->binding;
+    } else if (buffer) {
+        footprint.space = buffer->address ? NULL : buffer;
+        footprint.start += buffer->address;
+    }
+    return footprint;
+}
+
+static pm_status check_fields(const pm_context *context, const char *name, const pm_view *view,
+                              pm_error *error) {
+    if (!view->buffer) return PM_FAIL(error, PM_ERROR_ARGUMENT, "%s.buffer is NULL", name);
+    if (view->buffer->context != context)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "%s.buffer belongs to another context", name);
+    PM_TRY(pm_dtype_check(view->type, name, ".type", error));
+    if (view->offset % pm_dtype_size(view->type) != 0)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "%s.offset is %" PRIu64 "; it must be a multiple of %zu, an element's size",
+                       name, view->offset, pm_dtype_size(view->type));
+    static const char *const members[] = {"row_stride", "batch_stride[0]", "batch_stride[1]"};
+    uint64_t strides[] = {view->row_stride, view->batch_stride[0], view->batch_stride[1]};
+    for (size_t i = 0; i < PM_COUNT(strides); i++) {
+        if (strides[i] >= PM_STRIDE_LIMIT)
+            return PM_FAIL(error, PM_ERROR_ARGUMENT, "%s.%s is %" PRIu64 "; it must be below 2^32",
+                           name, members[i], strides[i]);
+    }
+    return PM_OK;
+}
+
+/* UINT64_MAX if it overflows. */
+static uint64_t end_of(const pm_footprint *footprint, uint64_t offset) {
+    uint64_t end, bytes;
+    bool overflow = __builtin_add_overflow(offset, footprint->run, &end);
+    for (size_t i = 0; i < PM_FOOTPRINT_AXES; i++) {
+        overflow |= __builtin_mul_overflow(footprint->counts[i] - 1, footprint->strides[i], &bytes);
+        overflow |= __builtin_add_overflow(end, bytes, &end);
+    }
+    return overflow ? UINT64_MAX : end;
+}
+
+/* The view must be there, and its row stride is taken literally. With no rows it is never out of
+ * bounds, and its footprint is absent. */
+static pm_status check_view(const pm_context *context, const char *name, const pm_view *view,
+                            pm_extent extent, pm_footprint *footprint, pm_error *error) {
+    PM_TRY(check_fields(context, name, view, error));
+    *footprint = (pm_footprint){0};
+    if (extent.rows == 0) return PM_OK;
+    uint64_t element = pm_dtype_size(view->type);
+    *footprint = pm_footprint_at(name, view->buffer, view->offset, extent.length * element);
+    footprint->counts[0] = extent.rows;
+    footprint->strides[0] = view->row_stride * element;
+    for (size_t i = 0; i < 2; i++) {
+        footprint->counts[1 + i] = extent.batches[i];
+        footprint->strides[1 + i] = view->batch_stride[i] * element;
+    }
+    uint64_t end = end_of(footprint, view->offset);
+    if (end <= view->buffer->size) return PM_OK;
+    if (view->buffer->is_placeholder)
+        return end <= INT64_MAX
+                   ? PM_OK
+                   : PM_FAIL(error, PM_ERROR_ARGUMENT, "%s ends beyond 2^63 bytes", name);
+    return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                   "%s needs a buffer of at least %" PRIu64 " bytes, but its buffer has %" PRIu64
+                   " (offset %" PRIu64 ", rows %" PRIu64 ", length %" PRIu64 ", row_stride %" PRIu64
+                   ", batches %" PRIu64 " x %" PRIu64 ", %" PRIu64 " bytes an element)",
+                   name, end, view->buffer->size, view->offset, extent.rows, extent.length,
+                   view->row_stride, extent.batches[0], extent.batches[1], element);
+}
+
+/* A weight has a footprint only if it lies in a buffer. */
+static pm_status check_weight(const pm_context *context, const char *name, const pm_weight *weight,
+                              pm_footprint *footprint, pm_error *error) {
+    if (!weight) return PM_FAIL(error, PM_ERROR_ARGUMENT, "%s is NULL", name);
+    if (weight->context != context)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "%s belongs to another context", name);
+    *footprint = weight->storage
+                     ? pm_footprint_at(name, weight->storage, weight->storage_offset, weight->bytes)
+                     : (pm_footprint){0};
+    return PM_OK;
+}
+
+/* That `y` overlaps neither itself nor any of `inputs`. */
+static pm_status check_output(const pm_footprint *y, const pm_footprint *inputs, size_t count,
+                              pm_error *error) {
+    if (!y->name) return PM_OK;
+    if (pm_footprint_overlaps_itself(y))
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "y overlaps itself: its row_stride and batch_stride must give each of its "
+                       "%" PRIu64 " rows in %" PRIu64 " x %" PRIu64 " batches a place of its own",
+                       y->counts[0], y->counts[1], y->counts[2]);
+    for (size_t i = 0; i < count; i++) {
+        if (pm_footprints_overlap(y, &inputs[i]))
+            return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                           "y overlaps %s; it may only be the very same view as residual",
+                           inputs[i].name);
+    }
+    return PM_OK;
+}
+
+/* ---- Products and gathers ---- */
 
 static pm_footprint *next_input(pm_checked *checked) {
     return &checked->accesses.inputs[checked->accesses.input_count++];
@@ -34,12 +154,12 @@ static pm_status check_weights(const pm_context *context, pm_checked *checked, p
         PM_TRY(pm_size_check("unpacked_m", checked->m, 1, error));
         return pm_size_check("unpacked_k", checked->k, 1, error);
     }
-    PM_TRY(pm_weight_check(context, "weight", product->weight, next_input(checked), error));
+    PM_TRY(check_weight(context, "weight", product->weight, next_input(checked), error));
     const pm_shape *shape = &product->weight->shape;
     checked->m = shape->m;
     checked->k = shape->k;
     if (!product->gate) return PM_OK;
-    PM_TRY(pm_weight_check(context, "gate", product->gate, next_input(checked), error));
+    PM_TRY(check_weight(context, "gate", product->gate, next_input(checked), error));
     const pm_shape *gate = &product->gate->shape;
     if (gate->m == shape->m && gate->k == shape->k && gate->count == shape->count) return PM_OK;
     return PM_FAIL(error, PM_ERROR_ARGUMENT,
@@ -127,7 +247,7 @@ static void default_to(uint64_t *stride, uint64_t length) {
 static pm_status check_optional(const pm_context *context, const char *name, const pm_view *view,
                                 pm_extent extent, pm_checked *checked, pm_error *error) {
     if (!view->buffer) return PM_OK;
-    return pm_view_check(context, name, view, extent, next_input(checked), error);
+    return check_view(context, name, view, extent, next_input(checked), error);
 }
 
 /* The inputs that go with the matrices, or name them. */
@@ -156,9 +276,9 @@ static pm_status check_token_views(const pm_context *context, pm_checked *checke
     default_to(&product->y.row_stride, checked->m);
     default_to(&product->residual.row_stride, checked->m);
     pm_extent extent = {checked->k, product->n, {product->batch[0], product->batch[1]}};
-    PM_TRY(pm_view_check(context, "x", &product->x, extent, next_input(checked), error));
+    PM_TRY(check_view(context, "x", &product->x, extent, next_input(checked), error));
     extent.length = checked->m;
-    PM_TRY(pm_view_check(context, "y", &product->y, extent, &checked->accesses.output, error));
+    PM_TRY(check_view(context, "y", &product->y, extent, &checked->accesses.output, error));
     PM_TRY(check_optional(context, "residual", &product->residual, extent, checked, error));
     if (!product->residual.buffer || product->residual.type != product->y.type) return PM_OK;
     pm_accesses *accesses = &checked->accesses;
@@ -186,7 +306,7 @@ pm_status pm_product_check(const pm_context *context, const pm_product *theirs, 
     PM_TRY(check_weight_views(context, checked, error));
     pm_accesses *accesses = &checked->accesses;
     if (product->n == 0) accesses->input_count = 0;
-    return pm_output_check(&accesses->output, accesses->inputs, accesses->input_count, error);
+    return check_output(&accesses->output, accesses->inputs, accesses->input_count, error);
 }
 
 /* The name of the view that `bytes` overlaps, or NULL. */
@@ -237,7 +357,7 @@ pm_status pm_gather_check(const pm_context *context, const pm_gather *theirs, pm
     PM_TRY(PM_READ_STRUCT(pm_gather, gather, theirs, error));
     *accesses = (pm_accesses){.input_count = gather->n ? 2 : 0, .in_place_input = PM_MOST_INPUTS};
     pm_footprint *inputs = accesses->inputs;
-    PM_TRY(pm_weight_check(context, "weight", gather->weight, &inputs[0], error));
+    PM_TRY(check_weight(context, "weight", gather->weight, &inputs[0], error));
     PM_TRY(pm_size_check("n", gather->n, 0, error));
     if (gather->ids.row_stride > 1 && gather->ids.row_stride != gather->n)
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
@@ -246,10 +366,9 @@ pm_status pm_gather_check(const pm_context *context, const pm_gather *theirs, pm
                        gather->ids.row_stride, gather->n);
     gather->ids.row_stride = 1;
     pm_view ids = pm_view_of_ids(&gather->ids);
-    PM_TRY(
-        pm_view_check(context, "ids", &ids, (pm_extent){1, gather->n, {1, 1}}, &inputs[1], error));
+    PM_TRY(check_view(context, "ids", &ids, (pm_extent){1, gather->n, {1, 1}}, &inputs[1], error));
     default_to(&gather->y.row_stride, gather->weight->shape.k);
     pm_extent rows = {gather->weight->shape.k, gather->n, {1, 1}};
-    PM_TRY(pm_view_check(context, "y", &gather->y, rows, &accesses->output, error));
-    return pm_output_check(&accesses->output, inputs, accesses->input_count, error);
+    PM_TRY(check_view(context, "y", &gather->y, rows, &accesses->output, error));
+    return check_output(&accesses->output, inputs, accesses->input_count, error);
 }

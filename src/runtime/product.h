@@ -2,7 +2,25 @@
 #ifndef PM_RUNTIME_PRODUCT_H
 #define PM_RUNTIME_PRODUCT_H
 
-#include "runtime/views.h"
+#include "runtime/footprint.h"
+#include "runtime/weight.h"
+
+#define PM_SIZE_LIMIT ((uint64_t)1 << 31)
+#define PM_STRIDE_LIMIT ((uint64_t)1 << 32)
+
+pm_status pm_size_check(const char *name, uint64_t value, uint64_t least, pm_error *error);
+
+/* One run of bytes. With no buffer, `offset` is an address. */
+pm_footprint pm_footprint_at(const char *name, const pm_buffer *buffer, uint64_t offset,
+                             uint64_t run);
+
+/* Ids are as wide as f32, and nothing that moves them looks at their values. */
+static inline pm_view pm_view_of_ids(const pm_indices *ids) {
+    return (pm_view){.buffer = ids->buffer,
+                     .offset = ids->offset,
+                     .row_stride = ids->row_stride,
+                     .type = PM_F32};
+}
 
 enum { PM_MOST_INPUTS = 7 };
 

@@ -3,7 +3,7 @@
 
 #include "core/clock.h"
 #include "core/numbers.h"
-#include "runtime/views.h"
+#include "runtime/product.h"
 
 #include <inttypes.h>
 #include <math.h>

@@ -74,6 +74,7 @@ def run_program(program, **variables):
     [
         *(f"core/test_{name}" for name in ["jobs", "limits", "products", "recordings", "threads"]),
         "core/test_matrix_scales",
+        "core/test_prepared",
         "core/test_weights",
         "formats/test_weights",
         "plan/test_invariance",
