@@ -1,16 +1,16 @@
-/* An engine that owns its Vulkan device, memory and command buffer, and has packmul write a product
- * into them. Link it with -lvulkan too. */
+/* An engine that owns its Vulkan device, memory and command buffer, and has packmul write a
+ * prepared product into them. Link it with -lvulkan too. */
 #include <packmul.h>
 #include <vulkan/vulkan.h>
 
 #include <stdio.h>
 #include <stdlib.h>
 
-enum { M = 4, K = 64 };
+enum { M = 4, K = 64, STEPS = 2 };
 
 /* The engine's one buffer. */
 typedef struct tensors {
-    float x[K], y[M];
+    float x[STEPS][K], y[STEPS][M];
 } tensors;
 
 typedef struct engine {
@@ -23,6 +23,7 @@ typedef struct engine {
     VkCommandBuffer commands;
     VkBuffer buffer;
     VkDeviceMemory memory;
+    VkDeviceAddress address;
     tensors *mapped;
 } engine;
 
@@ -77,10 +78,9 @@ static void open_device(engine *e) {
 }
 
 static void create_buffer(engine *e) {
-    VkBufferCreateInfo buffer = {
-        VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, .size = sizeof(tensors),
-        .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT |
-                 VK_BUFFER_USAGE_TRANSFER_SRC_BIT | VK_BUFFER_USAGE_TRANSFER_DST_BIT};
+    VkBufferCreateInfo buffer = {VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO, .size = sizeof(tensors),
+                                 .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT |
+                                          VK_BUFFER_USAGE_SHADER_DEVICE_ADDRESS_BIT};
     VK(vkCreateBuffer(e->device, &buffer, NULL, &e->buffer));
     VkMemoryRequirements needs;
     VkPhysicalDeviceMemoryProperties kinds;
@@ -98,6 +98,20 @@ static void create_buffer(engine *e) {
     VK(vkAllocateMemory(e->device, &memory, NULL, &e->memory));
     VK(vkBindBufferMemory(e->device, e->buffer, e->memory, 0));
     VK(vkMapMemory(e->device, e->memory, 0, VK_WHOLE_SIZE, 0, (void **)&e->mapped));
+    VkBufferDeviceAddressInfo whole = {VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO,
+                                       .buffer = e->buffer};
+    e->address = vkGetBufferDeviceAddress(e->device, &whole);
+}
+
+/* Later dispatches and the host see what earlier dispatches wrote. */
+static void add_barrier(const engine *e) {
+    VkMemoryBarrier barrier = {
+        VK_STRUCTURE_TYPE_MEMORY_BARRIER, .srcAccessMask = VK_ACCESS_SHADER_WRITE_BIT,
+        .dstAccessMask =
+            VK_ACCESS_SHADER_READ_BIT | VK_ACCESS_SHADER_WRITE_BIT | VK_ACCESS_HOST_READ_BIT};
+    VkPipelineStageFlags compute = VK_PIPELINE_STAGE_COMPUTE_SHADER_BIT;
+    vkCmdPipelineBarrier(e->commands, compute, compute | VK_PIPELINE_STAGE_HOST_BIT, 0, 1, &barrier,
+                         0, NULL, 0, NULL);
 }
 
 /* ---- What it adds for packmul ---- */
@@ -131,51 +145,57 @@ static pm_weight *make_weight(pm_context *context) {
     return weight;
 }
 
-static pm_recording *record_product(const engine *e) {
-    pm_context *context = share_device(e);
+/* x and y are whatever spans 0 and 1 of each run will be. */
+static pm_prepared *prepare_product(pm_context *context) {
     pm_weight *weight = make_weight(context);
-    pm_buffer *buffer;
-    PM(pm_vulkan_wrap_buffer(context, (uint64_t)e->buffer, 0, sizeof(tensors), &buffer, &error));
     pm_product product = PM_INIT(pm_product);
     product.weight = weight;
-    product.x = (pm_view){buffer, .offset = offsetof(tensors, x)};
-    product.y = (pm_view){buffer, .offset = offsetof(tensors, y)};
     product.n = 1;
-    pm_recording *recording;
-    PM(pm_recording_create(context, &recording, &error));
-    PM(pm_record_product(recording, &product, &error));
-    /* The recording keeps these alive. */
-    pm_buffer_release(buffer);
+    PM(pm_buffer_placeholder(context, 0, &product.x.buffer, &error));
+    PM(pm_buffer_placeholder(context, 1, &product.y.buffer, &error));
+    pm_prepared *prepared;
+    PM(pm_prepared_create(context, (const pm_product *[]){&product}, 1, &prepared, &error));
+    /* The prepared product keeps these alive. */
+    pm_buffer_release(product.x.buffer);
+    pm_buffer_release(product.y.buffer);
     pm_weight_release(weight);
-    pm_context_release(context);
-    return recording;
+    return prepared;
 }
 
 int main(void) {
     engine e = {0};
     open_device(&e);
     create_buffer(&e);
-    pm_recording *recording = record_product(&e);
+    pm_context *context = share_device(&e);
+    pm_prepared *prepared = prepare_product(context);
+    pm_span workspace = {0};
+    PM(pm_buffer_create(context, pm_prepared_workspace(prepared), &workspace.buffer, &error));
 
     VkCommandBufferBeginInfo begin = {.sType = VK_STRUCTURE_TYPE_COMMAND_BUFFER_BEGIN_INFO};
     VK(vkBeginCommandBuffer(e.commands, &begin));
-    /* The engine's own dispatches go before and after this. */
-    PM(pm_vulkan_encode(recording, e.commands, &error));
+    for (size_t step = 0; step < STEPS; step++) {
+        for (int i = 0; i < K; i++) e.mapped->x[step][i] = (float)(step + 1);
+        size_t x_size = sizeof e.mapped->x[step], y_size = sizeof e.mapped->y[step];
+        pm_span spans[] = {{NULL, e.address + offsetof(tensors, x) + step * x_size, x_size},
+                           {NULL, e.address + offsetof(tensors, y) + step * y_size, y_size}};
+        PM(pm_prepared_enqueue(prepared, spans, 2, &workspace, e.commands, &error));
+        add_barrier(&e); /* The next run uses the same workspace. */
+    }
     VK(vkEndCommandBuffer(e.commands));
-
-    for (int step = 1; step <= 2; step++) {
-        for (int i = 0; i < K; i++) e.mapped->x[i] = (float)step;
-        VkSubmitInfo submission = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
-                                   .pCommandBuffers = &e.commands};
-        VK(vkQueueSubmit(e.queue, 1, &submission, VK_NULL_HANDLE));
-        VK(vkQueueWaitIdle(e.queue));
-        const float *y = e.mapped->y;
-        printf("step %d: y = %g %g %g %g\n", step, y[0], y[1], y[2], y[3]);
+    VkSubmitInfo submission = {VK_STRUCTURE_TYPE_SUBMIT_INFO, .commandBufferCount = 1,
+                               .pCommandBuffers = &e.commands};
+    VK(vkQueueSubmit(e.queue, 1, &submission, VK_NULL_HANDLE));
+    VK(vkQueueWaitIdle(e.queue));
+    for (int step = 0; step < STEPS; step++) {
+        const float *y = e.mapped->y[step];
+        printf("step %d: y = %g %g %g %g\n", step + 1, y[0], y[1], y[2], y[3]);
     }
 
-    /* The commands go before the recording, and the recording before the buffer and the device. */
+    /* The commands go before packmul's handles, and those before the device. */
     vkDestroyCommandPool(e.device, e.pool, NULL);
-    pm_recording_release(recording);
+    pm_prepared_release(prepared);
+    pm_buffer_release(workspace.buffer);
+    pm_context_release(context);
     vkDestroyBuffer(e.device, e.buffer, NULL);
     vkFreeMemory(e.device, e.memory, NULL);
     vkDestroyDevice(e.device, NULL);

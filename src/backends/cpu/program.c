@@ -30,7 +30,8 @@ typedef struct host_run {
     bool notes_end;
     double job_start, end;
     stage stage;
-    pm_job job; /* the last that was started, with real memory */
+    const pm_job *job; /* the last that was started, with real memory */
+    pm_job bound;      /* that job, if it had stand-ins */
     pm_cpu_product product;
 } host_run;
 
@@ -60,7 +61,7 @@ pm_status pm_cpu_compile(pm_device *device, const pm_job *jobs, size_t count, pm
 
 static void time_last_job(host_run *run) {
     double time = pm_now();
-    if (run->started) *run->job.measured_seconds = time - run->job_start;
+    if (run->started) *run->job->measured_seconds = time - run->job_start;
     run->job_start = time;
 }
 
@@ -68,6 +69,15 @@ static void *scratch_in(const host_run *run) {
     if (!run->program->head.scratch_bytes) return NULL;
     const pm_location *scratch = &run->bindings[PM_BINDING_SCRATCH];
     return pm_bytes_at(scratch->memory, scratch->offset);
+}
+
+static bool has_stand_ins(const pm_job *job) {
+    const pm_memory *all[] = {job->w.memory,    job->x.memory,     job->y.memory,
+                              job->bias.memory, job->extra.memory, job->ids.memory};
+    for (size_t i = 0; i < PM_COUNT(all); i++) {
+        if (all[i] && all[i]->binding) return true;
+    }
+    return false;
 }
 
 static size_t next_stage(void *argument) {
@@ -79,10 +89,14 @@ static size_t next_stage(void *argument) {
             if (run->notes_end) run->end = pm_now();
             return 0;
         }
-        run->job = pm_job_bind(&program->jobs[run->started++], run->bindings);
-        run->stage = uses_kernels(&run->job) ? ROUNDING : REFERENCE;
-        if (run->stage == REFERENCE) return pm_reference_tasks(&run->job);
-        pm_cpu_product_start(&run->product, run->device, &run->job, scratch_in(run));
+        run->job = &program->jobs[run->started++];
+        if (has_stand_ins(run->job)) {
+            run->bound = pm_job_bind(run->job, run->bindings);
+            run->job = &run->bound;
+        }
+        run->stage = uses_kernels(run->job) ? ROUNDING : REFERENCE;
+        if (run->stage == REFERENCE) return pm_reference_tasks(run->job);
+        pm_cpu_product_start(&run->product, run->device, run->job, scratch_in(run));
         size_t tasks = pm_cpu_rounding_tasks(&run->product);
         if (tasks) return tasks;
     }
@@ -97,7 +111,7 @@ static void run_task(void *argument, size_t task) {
     else if (run->stage == MULTIPLYING)
         pm_cpu_multiply(&run->product, task);
     else
-        pm_reference_run(&pm_cpu_layout, &run->job, task);
+        pm_reference_run(&pm_cpu_layout, run->job, task);
 }
 
 /* Waking other threads takes as long as a brief program does. And OpenMP waits for every thread,
@@ -121,8 +135,12 @@ pm_status pm_cpu_enqueue(pm_device *device, const pm_program *program, const pm_
     if (queue) return PM_FAIL(error, PM_ERROR_ARGUMENT, "the CPU has no queue; leave it NULL");
     static const pm_settings alone = {.threads = 1};
     pm_cpu_device *cpu = (pm_cpu_device *)device;
-    host_run run = {
-        .device = device, .program = (const host_program *)program, .bindings = bindings};
+    host_run run; /* An initializer would clear its large members, which a small product notices. */
+    run.device = device;
+    run.program = (const host_program *)program;
+    run.bindings = bindings;
+    run.started = 0;
+    run.stage = BETWEEN_JOBS;
     const pm_settings *team = is_better_alone(cpu, run.program) ? &alone : device->settings;
     run.notes_end = !team->parallel_for && team->threads > 1;
     pm_parallel_stages(team, &(pm_stages){next_stage, run_task, &run});
