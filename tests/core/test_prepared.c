@@ -151,7 +151,7 @@ static pm_prepared *prepare(fixture *f, const pm_product *products, size_t count
 static void *take_output(fixture *f, const staged *stage) {
     pm_buffer *y = stage->product.y.buffer;
     void *bytes = fixture_read(f, y);
-    ASSERT_OK(f, pm_buffer_write(y, 0, stage->y.host, y->size, &f->error));
+    ASSERT_OK(f, pm_buffer_write(y, 0, stage->data.y.bytes, y->size, &f->error));
     return bytes;
 }
 
@@ -185,23 +185,28 @@ static uint64_t check(fixture *f, scenario plan) {
 
 static const scenario plain = {"q4_0", .m = 50, .n = 3, .k = 96};
 /* Its rounded x and its gate's result both need a temporary. */
-static const scenario with_temporaries = {
-    "q4_0",  "q8_0",           .m = 50,          .n = 3,
-    .k = 96, .y.type = PM_F16, .bias = ONE_BIAS, .rounding = PM_INPUT_INT8_PER_TOKEN};
+static const scenario with_temporaries = {"q4_0",
+                                          "q8_0",
+                                          .m = 50,
+                                          .n = 3,
+                                          .k = 96,
+                                          .y.type = PM_F16,
+                                          .bias = BIAS_SHARED,
+                                          .rounding = PM_INPUT_INT8_PER_TOKEN};
 
 static void every_feature_gives_the_recordings_bits(void **state) {
     fixture *f = fixture_open(state, NULL);
     assert_true(check(f, with_temporaries) >= sizeof(float[3][50 + 96]));
-    check(f, (scenario){"q4_0", .m = 50, .n = 3, .k = 96, .residual = RESIDUAL_IN_Y, .x.lead = 37,
-                        .y.lead = 11});
+    check(f, (scenario){"q4_0", .m = 50, .n = 3, .k = 96, .residual = RESIDUAL_IN_PLACE,
+                        .x.skew = 37, .y.skew = 11});
     check(f, (scenario){"q4_0", .m = 50, .n = 60, .k = 96, .experts = 3, .batch = {2},
-                        .bias = BIAS_PER_MATRIX, .ids_place.lead = 7});
+                        .bias = BIAS_PER_MATRIX, .ids.skew = 7});
     check(f, (scenario){.m = 20,
                         .n = 2,
                         .k = 50,
                         .batch = {4},
                         .weight_batch = {2},
-                        .w = {PM_F16, "0r1", 21, 3},
+                        .w = {PM_F16, "0r1", .skew = 21, .gap = 3},
                         .residual = RESIDUAL_APART});
 }
 
@@ -269,11 +274,11 @@ static void runs_of_one_product_overlap(void **state) {
     for (size_t i = 0; i < RUNS; i++) {
         scenario plan = with_temporaries;
         plan.seed = i;
-        plan.x.lead = 8 * i;
+        plan.x.skew = 8 * (uint32_t)i;
         stages[i] = scenario_stage(f, plan);
-        stages[i].weights = stages->weights;
-        stages[i].gate_weights = stages->gate_weights;
-        stages[i].gate_bias = stages->gate_bias;
+        stages[i].weight = stages->weight;
+        stages[i].gate = stages->gate;
+        stages[i].data.gate_bias = stages->data.gate_bias;
     }
     pm_prepared *prepared = prepare(f, &stages->product, 1);
     for (int on_threads = 0; on_threads < 2; on_threads++) {
@@ -369,7 +374,7 @@ static void wrong_spans_are_refused(void **state) {
         right.spans[X] = (pm_span){NULL, 4096, 4096};
         ASSERT_FAILS(f, perform(f, right), PM_ERROR_UNSUPPORTED, "Metal needs a buffer");
     }
-    assert_output(f, &stage, stage.y.host);
+    assert_output(f, &stage, stage.data.y.bytes);
     pm_buffer_release(placeholder);
     pm_prepared_release(prepared);
 }
@@ -381,7 +386,7 @@ static void spans_may_interleave_but_not_overlap(void **state) {
                      .n = 3,
                      .k = 96,
                      .y.gap = 48,
-                     .residual_place.gap = 48,
+                     .residual_layout.gap = 48,
                      .residual = RESIDUAL_APART};
     pm_product product = scenario_stage(f, plan).product;
     pm_prepared *prepared = prepare(f, (pm_product[]){product, scenario_stage(f, plan).product}, 2);
