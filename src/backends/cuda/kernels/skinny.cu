@@ -83,6 +83,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
         NO_UNROLL for (; column < end && ring.end_column; column += K_PARTITIONS * STAGE_COLUMNS) {
             const char *stage = ring.acquire();
             float sums[WARP_BANDS][4 * FRAGMENTS] = {};
+            uint32_t x_at = 2 * (column - first);
             UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
                 decoders[band].start_stage(stage + band * STAGE_BYTES);
             UNROLL for (uint32_t step = 0; step < STAGE_STEPS; step++) {
@@ -92,7 +93,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
                 UNROLL for (uint32_t half = 0; half < 2; half++) {
                     UNROLL for (uint32_t i = 0; i < FRAGMENTS; i++) {
                         uint32_t b[4];
-                        load_matrices(b, x_rows[i] + 2 * (column - first + step * STEP_COLUMNS + 32 * half));
+                        load_matrices(b, x_rows[i] + x_at + 2 * (step * STEP_COLUMNS + 32 * half));
                         UNROLL for (uint32_t j = 0; j < 2 * WARP_BANDS; j++)
                             mma<false>(sums[j / 2] + 4 * i, a[j / 2] + 8 * half + j % 2 * 4, b + j % 2 * 2);
                     }

@@ -95,6 +95,7 @@ struct WeightRing {
     static constexpr uint32_t SLOT_BYTES = WARP_BANDS * STAGE_BYTES;
     static constexpr uint32_t BYTES = WARPS * K_W_STAGES * SLOT_BYTES;
     const char *bands[WARP_BANDS];
+    const char *sources[WARP_BANDS]; // the lane's first piece of each band's next stage of blocks
     char *slots;
     uint32_t first_row, column, end_column, filled = 0, used = 0;
 
@@ -107,17 +108,17 @@ struct WeightRing {
         UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
             uint32_t band = min(first_row + i * BAND_ROWS, args.m - 1) / BAND_ROWS;
             bands[i] = global<char>(matrix + band * args.band_bytes);
+            sources[i] = bands[i] + (uint64_t)(column / STAGE_COLUMNS) * STAGE_BYTES + 16 * lane_index();
         }
     }
 
-    DEVICE void copy_blocks(char *stage, const char *band) const {
+    DEVICE void copy_blocks(char *stage, const char *source) const {
         uint32_t columns = min(end_column - min(column, end_column), STAGE_COLUMNS);
         uint32_t bytes = divide_up(columns, BLOCK_COLUMNS) * BLOCK_BYTES, own = 16 * lane_index();
-        const char *source = band + (uint64_t)(column / STAGE_COLUMNS) * STAGE_BYTES + own;
         UNROLL for (uint32_t at = 0; at < STAGE_BYTES; at += 16 * LANES) {
             if (at + 16 * LANES <= STAGE_BYTES || at + own < STAGE_BYTES)
                 copy_async(stage + own + at, source + at,
-                           BLOCK_BYTES == STAGE_BYTES ? bytes != 0 : at + own < bytes);
+                           BLOCK_BYTES == STAGE_BYTES ? column < end_column : at + own < bytes);
         }
     }
 
@@ -146,7 +147,8 @@ struct WeightRing {
             if constexpr (DENSE)
                 copy_rows(args, stage, bands[i], first_row + i * BAND_ROWS);
             else
-                copy_blocks(stage, bands[i]);
+                copy_blocks(stage, sources[i]);
+            sources[i] += K_PARTITIONS * STAGE_BYTES;
         }
         column += K_PARTITIONS * STAGE_COLUMNS;
         filled = after(filled);

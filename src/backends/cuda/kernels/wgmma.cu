@@ -40,18 +40,22 @@ DEVICE void produce(const Tile &tile, const TensorMap *map, uint32_t steps, uint
     }
 }
 
-DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t steps, uint32_t first_rank, uint32_t warp) {
-    WeightRing ring(args, tile, shared_memory() + HEADER_BYTES + K_X_STAGES * X_STAGE_BYTES, warp);
-    ring.start(args);
-    Decoder<K_OPERAND_TYPE> decoders[WARP_BANDS];
-    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) decoders[band].open(args, ring.bands[band]);
-    wait_for_earlier_kernels();
-    if (K_UNSCALES) load_token_unscales(args, tile);
+using Decoders = Decoder<K_OPERAND_TYPE>[WARP_BANDS];
+using Sums = float[WARP_BANDS][K_TOKENS / 2];
 
-    float sums[WARP_BANDS][K_TOKENS / 2] = {};
-    uint32_t a[2][WARP_BANDS][STEP_REGISTERS], last_index = 0, lane = lane_index();
+DEVICE void pin(Sums &sums) {
+    UNROLL for (auto &band : sums) {
+        UNROLL for (float &sum : band) pin(sum);
+    }
+}
+
+// There is at least one step. The compiler would wait after every wgmma if any other instruction
+// could write the sums between the first and the last.
+DEVICE void multiply(const pm_cuda_arguments &args, WeightRing &ring, Decoders &decoders, uint32_t steps, uint32_t first_rank, Sums &sums) {
+    uint32_t a[2][WARP_BANDS][STEP_REGISTERS], last_index = 0, lane = lane_index(), done = 0;
     Slot slot;
-    NO_UNROLL for (uint32_t done = 0; done < steps; done += LOOP_STEPS) {
+    pin(sums);
+    NO_UNROLL do {
         const char *stage;
         UNROLL for (uint32_t i = 0; i < LOOP_STEPS; i++) {
             uint32_t step = i % STAGE_STEPS;
@@ -70,7 +74,7 @@ DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t st
             wgmma_commit();
             if (step == STAGE_STEPS - 1) ring.release(args);
             wgmma_wait<1>();
-            if (lane < K_MULTICAST && done + i > 0) {
+            if (lane < K_MULTICAST && (i > 0 || done > 0)) {
                 if constexpr (K_MULTICAST > 1)
                     barrier_arrive(&header().empty[last_index], first_rank + lane);
                 else
@@ -79,11 +83,20 @@ DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t st
             last_index = slot.index;
             slot.advance();
         }
-    }
+    } while ((done += LOOP_STEPS) < steps);
     wgmma_wait<0>();
-    UNROLL for (auto &band : sums) {
-        UNROLL for (float &sum : band) pin(sum);
-    }
+    pin(sums);
+}
+
+DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t steps, uint32_t first_rank, uint32_t warp) {
+    WeightRing ring(args, tile, shared_memory() + HEADER_BYTES + K_X_STAGES * X_STAGE_BYTES, warp);
+    ring.start(args);
+    Decoders decoders;
+    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) decoders[band].open(args, ring.bands[band]);
+    wait_for_earlier_kernels();
+    if (K_UNSCALES) load_token_unscales(args, tile);
+    Sums sums = {};
+    if (steps > 0) multiply(args, ring, decoders, steps, first_rank, sums);
 
     float *place = claim_sums(warp);
     UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
