@@ -199,59 +199,6 @@ static void the_engines_commands_replay_with_new_inputs(void **state) {
     }
 }
 
-static int barriers;
-
-static void count_barrier(VkCommandBuffer commands, VkPipelineStageFlags from,
-                          VkPipelineStageFlags to, VkDependencyFlags flags, uint32_t count,
-                          const VkMemoryBarrier *memory, uint32_t buffer_count,
-                          const VkBufferMemoryBarrier *buffers, uint32_t image_count,
-                          const VkImageMemoryBarrier *images) {
-    barriers++;
-    VK(CmdPipelineBarrier)
-    (commands, from, to, flags, count, memory, buffer_count, buffers, image_count, images);
-}
-
-static PFN_vkVoidFunction watch_barriers(const char *name) {
-    return strcmp(name, "vkCmdPipelineBarrier") == 0 ? (PFN_vkVoidFunction)count_barrier : NULL;
-}
-
-static void a_prepared_product_leaves_the_barriers_to_the_engine(void **state) {
-    enum { Y_AT = 4096 };
-    engine_start(state, (engine_options){.replace = watch_barriers});
-    fixture *f = fixture_open(state, NULL);
-    layer one = layer_make(f, NULL);
-    assert_true(layer_use_family(f, &one, "vector_f32"));
-    ASSERT_OK(f, pm_buffer_placeholder(f->context, 0, &one.product.x.buffer, &f->error));
-    one.product.y = (pm_view){one.product.x.buffer, .offset = Y_AT};
-    pm_prepared *prepared;
-    ASSERT_OK(f, pm_prepared_create(f->context, (const pm_product *[]){&one.product}, 1, &prepared,
-                                    &f->error));
-    engine_buffer *arena = engine_allocate(ARENA_BYTES);
-    memcpy(arena->bytes, one.x, X_BYTES);
-    VkBufferDeviceAddressInfo whole = {VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO,
-                                       .buffer = arena->handle};
-    pm_span span = {NULL, VK(GetBufferDeviceAddress)(engine.device, &whole), ARENA_BYTES};
-
-    VkCommandBuffer commands = engine_begin();
-    barriers = 0;
-    ASSERT_OK(f, pm_prepared_enqueue(prepared, &span, 1, NULL, commands, &f->error));
-    assert_int_equal(barriers, 0);
-    /* A recording brings one before and one after, and the latter shows y to the host. */
-    layer other = layer_make(f, NULL);
-    other.product.route = one.product.route;
-    pm_recording *recording = fixture_recording(f);
-    ASSERT_OK(f, pm_record_product(recording, &other.product, &f->error));
-    ASSERT_OK(f, pm_recording_prepare(recording, &f->error));
-    barriers = 0;
-    ASSERT_OK(f, pm_vulkan_encode(recording, commands, &f->error));
-    assert_int_equal(barriers, 2);
-    ASSERT_VK(VK(EndCommandBuffer)(commands));
-    engine_run(commands);
-    assert_layer_output(&one, arena->bytes + Y_AT);
-    pm_prepared_release(prepared);
-    pm_buffer_release(one.product.x.buffer);
-}
-
 static void count_call(void *calls, void *command_buffer) {
     assert_non_null(command_buffer);
     ++*(int *)calls;
@@ -293,6 +240,43 @@ static void count_barrier(VkCommandBuffer commands, VkPipelineStageFlags from,
 
 static PFN_vkVoidFunction with_counted_barriers(const char *name) {
     return strcmp(name, "vkCmdPipelineBarrier") == 0 ? (PFN_vkVoidFunction)count_barrier : NULL;
+}
+
+static void a_prepared_product_leaves_the_barriers_to_the_engine(void **state) {
+    enum { Y_AT = 4096 };
+    engine_start(state, (engine_options){.replace = with_counted_barriers});
+    fixture *f = fixture_open(state, NULL);
+    layer one = layer_make(f, NULL);
+    assert_true(layer_use_family(f, &one, "vector_f32"));
+    ASSERT_OK(f, pm_buffer_placeholder(f->context, 0, &one.product.x.buffer, &f->error));
+    one.product.y = (pm_view){one.product.x.buffer, .offset = Y_AT};
+    pm_prepared *prepared;
+    ASSERT_OK(f, pm_prepared_create(f->context, (const pm_product *[]){&one.product}, 1, &prepared,
+                                    &f->error));
+    engine_buffer *arena = engine_allocate(ARENA_BYTES);
+    memcpy(arena->bytes, one.x, X_BYTES);
+    VkBufferDeviceAddressInfo whole = {VK_STRUCTURE_TYPE_BUFFER_DEVICE_ADDRESS_INFO,
+                                       .buffer = arena->handle};
+    pm_span span = {NULL, VK(GetBufferDeviceAddress)(engine.device, &whole), ARENA_BYTES};
+
+    VkCommandBuffer commands = engine_begin();
+    barriers = 0;
+    ASSERT_OK(f, pm_prepared_enqueue(prepared, &span, 1, NULL, commands, &f->error));
+    assert_int_equal(barriers, 0);
+    /* A recording brings one before and one after, and the latter shows y to the host. */
+    layer other = layer_make(f, NULL);
+    other.product.route = one.product.route;
+    pm_recording *recording = fixture_recording(f);
+    ASSERT_OK(f, pm_record_product(recording, &other.product, &f->error));
+    ASSERT_OK(f, pm_recording_prepare(recording, &f->error));
+    barriers = 0;
+    ASSERT_OK(f, pm_vulkan_encode(recording, commands, &f->error));
+    assert_int_equal(barriers, 2);
+    ASSERT_VK(VK(EndCommandBuffer)(commands));
+    engine_run(commands);
+    assert_layer_output(&one, arena->bytes + Y_AT);
+    pm_prepared_release(prepared);
+    pm_buffer_release(one.product.x.buffer);
 }
 
 static void note_barriers(void *seen, void *command_buffer) {
