@@ -107,8 +107,8 @@ typedef enum pm_device_kind {
 /* Its strings live as long as the list or the context that they came from, and are never NULL. */
 typedef struct pm_device_info {
     size_t struct_size;
-    const char *id;       /* what pm_context_options.device takes: "cpu", "vulkan:0", "metal" */
-    const char *backend;  /* "cpu", "vulkan", "metal" */
+    const char *id;       /* what pm_context_options.device takes: "cpu", "cuda:0", "metal" */
+    const char *backend;  /* "cpu", "cuda", "vulkan", "metal" */
     const char *name;     /* "NVIDIA H100 80GB HBM3" */
     const char *driver;   /* name and version */
     const char *features; /* those in use, with commas between: see pm_context_options.disable */
@@ -118,7 +118,7 @@ typedef struct pm_device_info {
     uint32_t subgroup_size; /* 0 on the CPU */
     bool usable;
     const char *bus_id;       /* a GPU's PCI address, as in "0000:3b:00.0"; or empty */
-    uint32_t vendor_id;       /* a Vulkan device's vendor: 0x10de is NVIDIA; or else 0 */
+    uint32_t vendor_id;       /* on CUDA and Vulkan, where 0x10de is NVIDIA; or else 0 */
     const char *architecture; /* a GPU's vendor and kind of chip, as in "nvidia-23xx"; or empty */
 } pm_device_info;
 
@@ -128,6 +128,7 @@ typedef void (*pm_parallel_for_fn)(void *user, size_t count,
                                    void (*task)(void *argument, size_t index), void *argument);
 
 typedef struct pm_vulkan_device pm_vulkan_device;
+typedef struct pm_cuda_device pm_cuda_device;
 
 typedef enum pm_context_flag {
     PM_CONTEXT_UNTUNED = 1 << 0 /* does not load saved plans, as with $PACKMUL_UNTUNED=1 */
@@ -135,14 +136,14 @@ typedef enum pm_context_flag {
 
 typedef struct pm_context_options {
     size_t struct_size;
-    /* "auto", "cpu", "vulkan", "vulkan:N" or "metal". NULL: $PACKMUL_DEVICE, or else "auto".
-     * "auto" takes the best real GPU, or else the CPU. "vulkan" takes a software driver if there is
-     * nothing else. */
+    /* "auto", "cpu", "cuda[:N]", "vulkan[:N]" or "metal". NULL: $PACKMUL_DEVICE, or else "auto".
+     * "auto" takes the best real GPU, through CUDA if it can, or else the CPU. "vulkan" takes a
+     * software driver if there is nothing else. */
     const char *device;
     /* Features to leave unused, with commas between, on top of those in $PACKMUL_DISABLE.
-     * Vulkan has "matrix", "integer_dot" and "subgroup"; Metal has the first and the last. An x86
-     * CPU has "avx2" and, on top of it, "avx_vnni" and "avx512_vnni"; an Arm CPU has "dotprod" and,
-     * on top of it, "i8mm". */
+     * Vulkan has "matrix", "integer_dot" and "subgroup"; Metal has the first and the last. CUDA has
+     * "matrix", "wgmma", "clusters" and "dependent_launch". An x86 CPU has "avx2" and, on top of
+     * it, "avx_vnni" and "avx512_vnni"; an Arm CPU has "dotprod" and, on top of it, "i8mm". */
     const char *disable;
     /* Limits to lower, as in "allocation=134217728,workgroups=65535", on top of those in
      * $PACKMUL_LIMITS: "allocation" and "shared" in bytes, "workgroups" along one axis, "threads"
@@ -157,10 +158,11 @@ typedef struct pm_context_options {
      * system cannot start them. They are OpenMP's, which ends the process if memory or threads run
      * out later on; 1, or a parallel_for, does without it. */
     uint64_t threads;
-    /* The folder for plans and the self-check's results. NULL: $XDG_CACHE_HOME/packmul, or else
-     * ~/.cache/packmul. "": nothing is read or saved. */
+    /* The folder for plans, the self-check's results and CUDA's kernels. NULL:
+     * $XDG_CACHE_HOME/packmul, or else ~/.cache/packmul. "": nothing is read or saved. */
     const char *cache;
-    uint64_t flags; /* pm_context_flag bits */
+    uint64_t flags;             /* pm_context_flag bits */
+    const pm_cuda_device *cuda; /* an engine's own context, in place of `device` */
 } pm_context_options;
 
 /* The default number of threads, at least 1: the cores of the affinity mask, or of OpenMP's places
@@ -660,6 +662,30 @@ typedef enum pm_import_flag { PM_IMPORT_ANY_DEVICE = 1 << 0 } pm_import_flag;
  * cache that cannot be written costs a warning. */
 PM_API pm_status pm_plans_import(pm_context *context, const char *text, uint64_t flags,
                                  size_t *count, pm_error *error);
+
+/* ---- Sharing a CUDA context with an engine -------------------------------------------------- */
+
+/* "cuda:N" is the primary context of device N, which the CUDA runtime and PyTorch use too, so their
+ * pointers and streams need nothing more than pm_prepared_enqueue(). Every call leaves the thread's
+ * current context as it was. */
+struct pm_cuda_device {
+    size_t struct_size;
+    void *context; /* CUcontext; it must outlive every handle of packmul's context */
+};
+
+/* The context's CUcontext, for an engine that lets packmul create it. */
+PM_API pm_status pm_cuda_get_device(const pm_context *context, pm_cuda_device *device,
+                                    pm_error *error);
+/* A buffer over an engine's device memory, which must outlive every use. `address` is a CUdeviceptr
+ * and a multiple of 16. Transfers and submitted recordings do not wait for the engine's streams. */
+PM_API pm_status pm_cuda_wrap_buffer(pm_context *context, uint64_t address, uint64_t size,
+                                     pm_buffer **buffer, pm_error *error);
+/* A buffer's CUdeviceptr. It fails for a buffer that is larger than one allocation. */
+PM_API pm_status pm_cuda_get_buffer(const pm_buffer *buffer, uint64_t *address, pm_error *error);
+/* Appends the recording to an engine's CUstream, which may be NULL or be capturing a graph. The
+ * recording must stay alive and unchanged while that work or graph may run, and has one workspace,
+ * so its runs must not overlap. */
+PM_API pm_status pm_cuda_enqueue(pm_recording *recording, void *stream, pm_error *error);
 
 /* ---- Sharing a Vulkan device with an engine ------------------------------------------------- */
 

@@ -1,6 +1,7 @@
 #include "backends/table.h"
 
-const pm_backend *const pm_backends[] = {&pm_cpu_backend, &pm_metal_backend, &pm_vulkan_backend};
+const pm_backend *const pm_backends[] = {&pm_cpu_backend, &pm_cuda_backend, &pm_metal_backend,
+                                         &pm_vulkan_backend};
 
 /* A back end that is left out of the build keeps its row, so that its name gets an answer. */
 #ifndef PM_HAVE_VULKAN

@@ -4,9 +4,9 @@
 
 #include "backends/backend.h"
 
-extern const pm_backend pm_cpu_backend, pm_metal_backend, pm_vulkan_backend;
+extern const pm_backend pm_cpu_backend, pm_cuda_backend, pm_metal_backend, pm_vulkan_backend;
 
-enum { PM_BACKENDS = 3 };
+enum { PM_BACKENDS = 4 };
 
 /* Devices are listed in this order. `auto` tries the GPUs in it too, and the CPU last. */
 extern const pm_backend *const pm_backends[PM_BACKENDS];

@@ -131,6 +131,19 @@ bool pm_environment_flag(const char *name) {
     return value && *value && strcmp(value, "0") != 0;
 }
 
+/* `chosen` is as in pm_context_options. */
+static void find_cache(const char *chosen, char *folder, size_t size) {
+    const char *base = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
+    int length = 0;
+    if (chosen)
+        length = snprintf(folder, size, "%s", chosen);
+    else if (base && base[0] == '/')
+        length = snprintf(folder, size, "%s/packmul", base);
+    else if (home && home[0])
+        length = snprintf(folder, size, "%s/.cache/packmul", home);
+    if (length <= 0 || (size_t)length >= size) folder[0] = '\0';
+}
+
 pm_status pm_settings_read(const pm_context_options *theirs, pm_context_options *options,
                            pm_settings *settings, pm_error *error) {
     *options = (pm_context_options)PM_INIT(pm_context_options);
@@ -152,6 +165,7 @@ pm_status pm_settings_read(const pm_context_options *theirs, pm_context_options 
         .parallel_for = options->parallel_for,
         .parallel_for_user = options->parallel_for_user,
     };
+    find_cache(options->cache, settings->cache, sizeof settings->cache);
     return read_lists(options, settings, error);
 }
 

@@ -35,6 +35,7 @@ typedef struct pm_settings {
     size_t threads;    /* at least 1 */
     pm_parallel_for_fn parallel_for;
     void *parallel_for_user;
+    char cache[4096]; /* the folder for what is saved between runs; empty if there is none */
 } pm_settings;
 
 /* Through the caller's parallel-for, or else on the library's threads. */

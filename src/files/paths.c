@@ -90,3 +90,12 @@ void pm_shard_range(pm_path *path, const pm_shard_name *name, unsigned *first, u
     pm_shard_renumber(path, name, name->count);
     *last = *first == 0 && !pm_path_exists(path->text) ? name->count - 1 : name->count;
 }
+
+void pm_path_make_folders(pm_path folder) {
+    for (char *slash = folder.text; (slash = strchr(slash + 1, '/'));) {
+        *slash = '\0';
+        mkdir(folder.text, 0700);
+        *slash = '/';
+    }
+    mkdir(folder.text, 0700);
+}

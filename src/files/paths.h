@@ -19,6 +19,8 @@ pm_status pm_path_inside(const char *folder, const char *name, pm_path *path, pm
 pm_status pm_path_beside(const char *neighbour, const char *name, pm_path *path, pm_error *error);
 /* Replaces a link by its target, one step. False if it is no link. */
 bool pm_path_follow(pm_path *path);
+/* Creates the folder and those above it. A failure shows when a file is opened in it. */
+void pm_path_make_folders(pm_path folder);
 
 /* A name such as "model-00002-of-00003.gguf". */
 typedef struct pm_shard_name {

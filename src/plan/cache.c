@@ -14,19 +14,9 @@
 
 enum { LARGEST_FILE = 16 << 20, LOCK_TRIES = 2000, LOCK_PAUSE_NANOSECONDS = 1000000 };
 
-void pm_cache_open(pm_cache *cache, const pm_device *device, const char *chosen) {
+void pm_cache_open(pm_cache *cache, const pm_device *device, const char *folder) {
     cache->device = device;
-    pm_path *folder = &cache->folder;
-    const char *base = getenv("XDG_CACHE_HOME"), *home = getenv("HOME");
-    size_t size = sizeof folder->text;
-    int length = 0;
-    if (chosen)
-        length = snprintf(folder->text, size, "%s", chosen);
-    else if (base && base[0] == '/')
-        length = snprintf(folder->text, size, "%s/packmul", base);
-    else if (home && home[0])
-        length = snprintf(folder->text, size, "%s/.cache/packmul", home);
-    if (length <= 0 || (size_t)length >= size) folder->text[0] = '\0';
+    snprintf(cache->folder.text, sizeof cache->folder.text, "%s", folder);
 }
 
 /* "nvidia-h100-80gb-hbm3.plans". Devices whose names give the same one share the file. */
@@ -105,16 +95,6 @@ void pm_cache_load(const pm_cache *cache, pm_plan_list *plans, pm_trust *trust) 
     free(text);
 }
 
-/* A failure shows when a file is opened in it. */
-static void make_folders(pm_path folder) {
-    for (char *slash = folder.text; (slash = strchr(slash + 1, '/'));) {
-        *slash = '\0';
-        mkdir(folder.text, 0700);
-        *slash = '/';
-    }
-    mkdir(folder.text, 0700);
-}
-
 /* Not for ever, as its holder may be a stopped process. A file system without locks does without:
  * writes stay atomic, and at worst the other's news are lost. */
 static pm_status take_lock(int descriptor, bool *locked, pm_error *error) {
@@ -174,7 +154,7 @@ static pm_status update_file(const pm_cache *cache, bool locked, const pm_news *
 static pm_status save(const pm_cache *cache, const pm_news *news, pm_error *error) {
     pm_path path;
     PM_TRY(locate_file(cache, ".lock", &path, error));
-    make_folders(cache->folder);
+    pm_path_make_folders(cache->folder);
     int lock = open(path.text, O_RDWR | O_CREAT | O_CLOEXEC | O_NONBLOCK, 0600);
     if (lock < 0) return system_error(error);
     bool locked;

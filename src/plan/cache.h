@@ -11,8 +11,8 @@ typedef struct pm_cache {
     atomic_bool told_unwritable;
 } pm_cache;
 
-/* `chosen` is as in pm_context_options. */
-void pm_cache_open(pm_cache *cache, const pm_device *device, const char *chosen);
+/* `folder` is as in pm_settings. */
+void pm_cache_open(pm_cache *cache, const pm_device *device, const char *folder);
 /* Adds what is saved for the device to `trust` and, unless it is NULL, to `plans`. */
 void pm_cache_load(const pm_cache *cache, pm_plan_list *plans, pm_trust *trust);
 /* Adds to whatever the file holds by now. Readers see it whole, before or after. */

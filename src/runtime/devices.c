@@ -67,6 +67,11 @@ static pm_device *open_any_gpu(const pm_backend *backend, const pm_settings *set
                                bool *gave_up) {
     listing gpus = list_any(backend, settings);
     pm_device *device = NULL;
+    for (const pm_description *gpu = gpus.devices; gpu < gpus.devices + gpus.count; gpu++) {
+        if (!gpu->usable)
+            pm_log(&settings->log, PM_LOG_INFO, "passing over %s (%s): %s", gpu->id, gpu->name,
+                   gpu->note);
+    }
     while (!*gave_up) {
         size_t best = pm_best_device(gpus.devices, gpus.count, false);
         pm_error reason;
@@ -235,7 +240,7 @@ static void start_planner(pm_context *context, const pm_context_options *options
     atomic_init(&context->lost, false);
     pm_log(&context->settings.log, PM_LOG_INFO, "opened %s (%s), with %zu host threads",
            description->id, description->name, context->settings.threads);
-    pm_planner_open(&context->planner, context->device, options->cache,
+    pm_planner_open(&context->planner, context->device, context->settings.cache,
                     !(options->flags & PM_CONTEXT_UNTUNED), pm_self_check, context);
 }
 
