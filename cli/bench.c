@@ -11,7 +11,7 @@ typedef struct bench_options {
     case_options cases;
     const char *routes, *ggml_folder, *sides[2], *baseline, *saved, *html, *svg;
     double seconds, warmup, time_limit, tolerance;
-    int peer, rounding; /* the latter a pm_input_rounding */
+    int peer, rounding, dtype; /* the last two are a pm_input_rounding and a pm_dtype */
     bool has_peer, floor, cliffs, startup;
 } bench_options;
 
@@ -47,6 +47,7 @@ static int run_session(const bench_options *options, session *on, ggml_library *
     TRY(case_options_list(&options->cases, is_real_gpu(on), &on->list));
     for (bench_case *item = on->list.cases; item < on->list.cases + on->list.count; item++) {
         item->rounding = (pm_input_rounding)options->rounding;
+        item->dtype = (pm_dtype)options->dtype;
         if (item->rounding != PM_INPUT_AS_IS && item->x_kind == ACTIVATIONS_OUTLIERS)
             return FAIL_USAGE("bench", "--round-x makes its own x, which has no outliers");
     }
@@ -98,6 +99,8 @@ static int check_options(const bench_options *options) {
         conflict = "--ggml-dir needs --vs ggml";
     else if (options->rounding != PM_INPUT_AS_IS && options->has_peer)
         conflict = "ggml has no --round-x";
+    else if (options->dtype != PM_F32 && options->has_peer)
+        conflict = "ggml takes x and y only in f32";
     else if (options->tolerance > 0 && !options->baseline && !options->cliffs)
         conflict = "--tolerance needs --baseline or --cliffs";
     else if (modes > 1)
@@ -144,6 +147,8 @@ int bench_command(int argc, char **argv) {
          "What x is like. With outliers, 0.6% of its channels are 20 to 1000 times the rest, as in "
          "a real model (default: gaussian).",
          .choice = &options.cases.request.x_kind, .choices = ACTIVATIONS_NAMES},
+        {"--dtype", "TYPE", "The type of x and y (default: f32).", .choice = &options.dtype,
+         .choices = DTYPE_NAMES},
         {"--round-x", "WAY",
          "Round x to 8 bits first, as ExecuTorch's linears may. That counts in the time.",
          .choice = &options.rounding, .choices = roundings},

@@ -13,6 +13,7 @@
 enum { USUAL_SLOTS = 8, LARGEST_BATCH = 128 };
 
 const char *const ACTIVATIONS_NAMES[] = {"gaussian", "outliers", NULL};
+const char *const DTYPE_NAMES[] = {[PM_F32] = "f32", [PM_F16] = "f16", [PM_BF16] = "bf16", NULL};
 
 static const size_list USUAL_TOKENS = {{1, 16, 512}, 3};
 static const size_list MODEL_TOKENS = {{1, 512}, 2}, ONE_TOKEN = {{1}, 1};
@@ -24,6 +25,7 @@ problem case_problem(const bench_case *self) {
     task.unpacked = strcasecmp(self->class_name, "attention") == 0;
     task.batch[0] = task.weight_batch[0] = self->batch;
     task.rounding = self->rounding;
+    task.x.type = task.y.type = self->dtype;
     if (self->x_kind == ACTIVATIONS_OUTLIERS) task.outliers = OUTLIERS_SCATTERED;
     if (self->rounding == PM_INPUT_INT8_STATIC) task.input_scale = 0.03F; /* x reaches 4 or so */
     if (self->experts) {
@@ -39,7 +41,7 @@ problem case_problem(const bench_case *self) {
 bool cases_share_shape(const bench_case *a, const bench_case *b) {
     return strcmp(a->format.name, b->format.name) == 0 && a->m == b->m && a->k == b->k &&
            a->batch == b->batch && a->experts == b->experts && a->used == b->used &&
-           a->x_kind == b->x_kind && case_problem(a).unpacked == case_problem(b).unpacked;
+           a->x_kind == b->x_kind && a->dtype == b->dtype && case_problem(a).unpacked == case_problem(b).unpacked;
 }
 
 short_text case_batch(const bench_case *self) {
@@ -63,6 +65,7 @@ void case_put_shape(json_writer *json, const bench_case *self, uint64_t n) {
     json_put_count(json, "experts", self->experts);
     json_put_count(json, "used", self->used);
     json_put_text(json, "activations", ACTIVATIONS_NAMES[self->x_kind]);
+    json_put_text(json, "dtype", DTYPE_NAMES[self->dtype]);
 }
 
 bool cases_share_weights(const bench_case *a, const bench_case *b) {

@@ -9,7 +9,7 @@
 #include "problem/problem.h"
 
 typedef enum activations { ACTIVATIONS_GAUSSIAN, ACTIVATIONS_OUTLIERS } activations;
-extern const char *const ACTIVATIONS_NAMES[]; /* it ends with NULL */
+extern const char *const ACTIVATIONS_NAMES[], *const DTYPE_NAMES[]; /* each ends with NULL */
 
 typedef struct bench_case {
     char class_name[32];
@@ -17,6 +17,7 @@ typedef struct bench_case {
     uint64_t m, n, k, batch, experts, used;
     pm_input_rounding rounding;
     activations x_kind;
+    pm_dtype dtype;       /* of x and y */
     double floor, target; /* microseconds, or NaN */
     const char *tensor;   /* its name, if the weight is a model's */
     size_t tensor_index;

@@ -102,6 +102,8 @@ static int read_row(const char *path, json_object *object, results *self) {
     row.operations = number_of(object, "teraflops") * row.time * 1e6;
     if (strcmp(text_of(object, "activations"), ACTIVATIONS_NAMES[ACTIVATIONS_OUTLIERS]) == 0)
         row.item.x_kind = ACTIVATIONS_OUTLIERS;
+    for (pm_dtype type = PM_F32; DTYPE_NAMES[type]; type++)
+        if (strcmp(text_of(object, "dtype"), DTYPE_NAMES[type]) == 0) row.item.dtype = type;
     COPY_TEXT(row.item.class_name, text_of(object, "class"));
     COPY_TEXT(row.item.format.name, text_of(object, "format"));
     COPY_TEXT(row.route, text_of(object, "route"));

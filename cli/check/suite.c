@@ -169,8 +169,8 @@ const check_case SUITE[] = {
     {"outliers/shared-x", KIND_FORM, "q4_K", "1,35", .task = {MATCHED(VARYING), .k = 768},
      .others = WITH_SIBLINGS},
 
-    {"types/x-f16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .x.type = PM_F16}},
-    {"types/x-bf16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .x.type = PM_BF16}},
+    {"types/x-f16", KIND_FORM, "q4_K", "1,35", .task = {.m = 45, .k = 2304, .x.type = PM_F16}},
+    {"types/x-bf16", KIND_FORM, "q4_K", "1,35", .task = {.m = 45, .k = 2304, .x.type = PM_BF16}},
     {"types/y-f16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .y.type = PM_F16}},
     {"types/y-bf16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .y.type = PM_BF16}},
     {"strides/aligned", KIND_FORM, "q4_K", "1,35",

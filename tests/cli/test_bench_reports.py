@@ -52,6 +52,7 @@ def test_two_devices_compare():
         (["--compare", "f32", "chunk=0"], "above 0"),
         (["--compare", "f32", "f16", "--route", "*"], "does not go with"),
         (["--round-x", "token", "--vs", "ggml"], "ggml has no --round-x"),
+        (["--dtype", "f16", "--vs", "ggml"], "only in f32"),
         (["--tolerance", "3"], "needs --baseline"),
         (["--html", "-"], "standard output"),
     ],
