@@ -19,6 +19,24 @@ const char *const pm_vk_scalar_routes[] = {
     "tiled_i8.8x8.16x16x1.w1x1",    NULL,
 };
 
+/* These findings on the H100, with driver 580, shaped the kernels and their tiles:
+ *
+ * - A dispatch with its barrier costs 2.2 us, and one that prepares a few tokens about 3.5 us.
+ * - With 32 warps on a core, each hundred instructions before the first load cost 0.5 us.
+ * - Matrix instructions barely overlap with others, so each decoding instruction counts. From 9 to
+ *   32 tokens, memory latency is not the limit.
+ * - For prompts, x read from the cache beats x staged in shared memory. A warp's tile of 32 x 64
+ *   suits the cheapest formats. One of 32 x 128 decodes half as often, but leaves so few registers
+ *   that it needs `fenced`.
+ * - A tile with more partitions of k than warps costs 5% to 40% more. It is there to give prompts
+ *   batch invariance.
+ * - SPIR-V has no byte permutation, so a table of codes costs a look-up in shared memory for every
+ *   two weights. On matrix units, MXFP4 and NVFP4 need none.
+ * - NVIDIA's compiler moves loads down to their first use unless a subgroup barrier follows them.
+ *   It leaves a loop rolled if it is large or holds a barrier. Arrays then go to local memory, as
+ *   do those indexed through min().
+ * - Even code that a specialization constant turns off can change that compiler's schedule, so time
+ *   the prefill class after any change to fragment.comp or its includes. */
 const char *const pm_vk_matrix_routes[] = {
     "direct.1x1.1x1x1.w4x8",
     "direct.1x1.1x1x4.w2x4",
