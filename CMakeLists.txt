@@ -118,8 +118,9 @@ if(NOT APPLE)
 endif()
 
 file(GLOB example_sources CONFIGURE_DEPENDS examples/*.c)
-# This one links the Vulkan loader, which a build does not need. Here it is only compiled.
-list(FILTER example_sources EXCLUDE REGEX "/vulkan_engine\\.c$")
+# These link CUDA's driver and the Vulkan loader, which a build does not need. They are only
+# compiled: the second here, and the first with the tests.
+list(FILTER example_sources EXCLUDE REGEX "/(cuda|vulkan)_engine\\.c$")
 if(PACKMUL_VULKAN_INCLUDE)
   add_library(example_vulkan_engine OBJECT examples/vulkan_engine.c)
   target_include_directories(example_vulkan_engine SYSTEM PRIVATE ${PACKMUL_VULKAN_INCLUDE})

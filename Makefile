@@ -24,6 +24,7 @@ all: ## build the command, the libraries and the llama.cpp plug-in into build/
 demo: ## build, list the devices, and time the built-in cases on the best one
 	@scripts/setup demo
 	@$(MAKE) --no-print-directory all
+	@scripts/setup nvrtc
 	build/packmul devices
 	build/packmul bench
 

@@ -3,6 +3,8 @@
 #include "base/text.h"
 #include "commands.h"
 
+#include <string.h>
+
 enum { ID_WIDTH = 10 };
 
 static void print_detail(const char *label, const char *text) {
@@ -12,11 +14,25 @@ static void print_detail(const char *label, const char *text) {
     putchar('\n');
 }
 
-static void print_device(const pm_device_info *device) {
+/* The id under which another back end has listed the same card before, or "". */
+static const char *earlier_id(const pm_device_list *list, size_t index,
+                              const pm_device_info *device) {
+    for (size_t i = 0; i < index && *device->bus_id; i++) {
+        pm_device_info other = PM_INIT(pm_device_info);
+        if (pm_device_list_get(list, i, &other, NULL) == PM_OK &&
+            strcmp(other.bus_id, device->bus_id) == 0 &&
+            strcmp(other.backend, device->backend) != 0)
+            return other.id;
+    }
+    return "";
+}
+
+static void print_device(const pm_device_info *device, const char *same_card) {
     print_padded(stdout, device->id, ID_WIDTH - 1);
     putchar(' ');
     print_escaped(stdout, device->name);
     puts(device->usable ? "" : " (not usable)");
+    print_detail("same as", same_card);
     print_detail("kind", device_kind_name(device->kind));
     print_detail("driver", device->driver);
     if (device->memory_bytes) print_detail("memory", format_bytes(device->memory_bytes).text);
@@ -79,7 +95,7 @@ static int print_devices(const pm_device_list *list, const shared_options *share
         if (shared->json)
             json_put_device(&json, NULL, &device);
         else
-            print_device(&device);
+            print_device(&device, earlier_id(list, i, &device));
     }
     const char *why = why_no_gpu(list, shared, &error);
     if (shared->json) {

@@ -5,6 +5,7 @@
 has_formula() { brew list --versions "$1"; }
 
 set_up_macos() {
+    [[ $1 == nvrtc ]] && return # A Mac has no CUDA.
     [[ $1 == build || $1 == demo || $1 == test ]] ||
         fail "on macOS the tasks are build, demo and test; the others need Linux"
     has_header stdio.h &>/dev/null ||

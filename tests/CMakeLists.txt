@@ -107,6 +107,14 @@ if(fuzz_sources)
   target_link_libraries(fuzz_targets PRIVATE test_base)
 endif()
 
+# cuda/test_declarations.py builds this example itself, and it is here for the same reason.
+file(GLOB cuda_include ${PACKMUL_TOOLS}/cuda/lib/python3*/site-packages/nvidia/cu13/include)
+if(cuda_include)
+  add_library(example_cuda_engine OBJECT ${PROJECT_SOURCE_DIR}/examples/cuda_engine.c)
+  target_include_directories(example_cuda_engine SYSTEM PRIVATE ${cuda_include})
+  target_link_libraries(example_cuda_engine PRIVATE packmul)
+endif()
+
 # The plug-in's tests build these themselves, and they are here for the same reason.
 if(PACKMUL_VULKAN_INCLUDE AND EXISTS ${PACKMUL_TOOLS}/llama.cpp/include/llama.h)
   add_library(plugin_test_programs OBJECT plugin/logits.c plugin/twin_card.c)

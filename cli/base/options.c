@@ -72,8 +72,8 @@ static size_t shared_option_specs(shared_options *shared, unsigned mask, option_
     /* In the order of the mask's bits. */
     const option_spec all[SHARED_OPTION_COUNT] = {
         {"--device", "DEVICE",
-         "auto, cpu, vulkan, vulkan:N or metal. The default is $PACKMUL_DEVICE, or else auto: the "
-         "best real GPU, or else the CPU.",
+         "auto, cpu, cuda[:N], vulkan[:N] or metal. The default is $PACKMUL_DEVICE, or else auto: "
+         "the best real GPU, or else the CPU.",
          .text = &shared->device},
         {"--precision", NULL,
          "What a product may round: nothing, its operands to f16, or also x to 8 bits per block.",

@@ -126,7 +126,7 @@ def test_bad_inputs_leave_the_output(tmp_path, cause):
         (["--tensor", EXPERTS, "--matrix", 3], "has no matrix 3"),
         (["--bias", "x.npy"], "must be [5]"),
         (["--route", "no_such_route"], "no_such_route"),
-        (["--device", "cuda"], "cuda"),
+        (["--device", "tpu"], "tpu"),
     ],
 )
 def test_bad_requests_write_nothing(tmp_path, more, cause):

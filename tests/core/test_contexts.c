@@ -72,7 +72,7 @@ static void bad_options_are_named(void **state) {
         pm_context_options options;
         const char *words;
     } cases[] = {
-        {{.device = "cuda"}, "unknown device \"cuda\"; valid are auto, cpu, metal, vulkan[:N]"},
+        {{.device = "tpu"}, "device \"tpu\"; valid are auto, cpu, cuda[:N], metal, vulkan[:N]"},
         {{.device = "cpu:0"}, "unknown device"},
         {{.device = "vulkan0"}, "unknown device"},
         {{.device = "vulkan:"}, "unknown device"},

@@ -1,6 +1,7 @@
 /* Prepared products against recordings and float64, on the queue of each kind of device. */
 #include "scenario.h"
 
+#include "backends/cuda/driver.h"
 #include "backends/metal/device.h"
 #include "core/numbers.h"
 #include "runtime/weight.h"
@@ -50,6 +51,18 @@ static pm_status start_on_metal(run *self) {
     return self->status;
 }
 
+static pm_status wait_on_cuda(const pm_context *context, pm_error *error) {
+    pm_cuda_device device = PM_INIT(pm_cuda_device);
+    pm_cu_driver driver, *cu = &driver;
+    int mode;
+    PM_TRY(pm_cuda_get_device(context, &device, error));
+    PM_TRY(pm_cu_driver_open(cu, error));
+    PM_TRY(pm_cu_enter(cu, device.context, &mode, error));
+    pm_status status = PM_CU_CALL(StreamSynchronize(NULL), "wait for the default stream");
+    pm_cu_leave(cu, mode);
+    return status;
+}
+
 static void *start(void *user) {
     run *self = user;
     if (is_on(self->context, "vulkan"))
@@ -68,6 +81,7 @@ static pm_status finish(fixture *f, run *self) {
     if (self->command_buffer)
         ASSERT_OK(f, pm_mtl_finish(&((pm_mtl_device *)f->context->device)->driver,
                                    self->command_buffer, (double[2]){0}, &f->error));
+    if (is_on(f->context, "cuda")) ASSERT_OK(f, wait_on_cuda(f->context, &f->error));
     f->error = self->error;
     return self->status;
 }
@@ -367,9 +381,11 @@ static void wrong_spans_are_refused(void **state) {
     ASSERT_FAILS(f, pm_prepared_enqueue(prepared, right.spans, VIEWS, NULL, NULL, &f->error),
                  PM_ERROR_ARGUMENT, "workspace is NULL");
     void *no_queue = is_on(f->context, "cpu") ? f : NULL;
-    ASSERT_FAILS(
-        f, pm_prepared_enqueue(prepared, right.spans, VIEWS, &right.workspace, no_queue, &f->error),
-        PM_ERROR_ARGUMENT, "queue");
+    if (!is_on(f->context, "cuda")) /* There NULL is the default stream. */
+        ASSERT_FAILS(f,
+                     pm_prepared_enqueue(prepared, right.spans, VIEWS, &right.workspace, no_queue,
+                                         &f->error),
+                     PM_ERROR_ARGUMENT, "queue");
     if (f->context->device->backend->lacks_addresses) {
         right.spans[X] = (pm_span){NULL, 4096, 4096};
         ASSERT_FAILS(f, perform(f, right), PM_ERROR_UNSUPPORTED, "Metal needs a buffer");

@@ -205,7 +205,7 @@ def test_weights_move_and_pickle(cpu, gpu):
         (lambda: packmul.Weight.from_blocks(2, "text", shape=(1, 32)), TypeError, "not str"),
         (lambda: packmul.format_info(999), ValueError, "type number 999"),
         (lambda: packmul.Weight(), TypeError, "packmul.quantize"),
-        (lambda: packmul.Context("cuda"), ValueError, "vulkan"),
+        (lambda: packmul.Context("tpu"), ValueError, "vulkan"),
         (lambda: packmul.Context("vulkan:99"), packmul.NoDeviceError, "vulkan"),
         (lambda: packmul.Context(threads=-1), ValueError, "threads is -1"),
         (lambda: packmul.Context(limits={"speed": 1}), ValueError, "allocation"),

@@ -59,7 +59,7 @@ def test_the_command_takes_only_the_timer_from_inside_the_library():
 
 
 def test_only_a_back_end_includes_its_own_files():
-    private = tuple(f"backends/{name}/" for name in ("cpu", "metal", "vulkan"))
+    private = tuple(f"backends/{name}/" for name in ("cpu", "cuda", "metal", "vulkan"))
     for file, included in includes(SOURCE):
         if str(included).startswith(private):
             assert file.parts[:2] == included.parts[:2], f"{file} includes {included}"

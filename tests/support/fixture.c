@@ -2,6 +2,7 @@
 
 #include "formats/format.h"
 
+#include <dlfcn.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
@@ -48,6 +49,18 @@ static void receive_log(void *user, pm_log_level level, const char *message) {
 char *fixture_gpu(void) {
     char *name = getenv("PACKMUL_TEST_GPU");
     return name ? name : "vulkan";
+}
+
+/* The loader gives a library that is loaded already to whoever asks for it by name. */
+void fixture_emulate_cuda(void) {
+    const char *const libraries[] = {"driver/libcuda.so.1", "nvrtc/libnvrtc.so.13"};
+    const char *build = getenv("PACKMUL_BUILD_DIR");
+    for (size_t i = 0; i < sizeof libraries / sizeof *libraries && build; i++) {
+        char path[4096];
+        snprintf(path, sizeof path, "%s/tests/cuda/%s", build, libraries[i]);
+        if (!dlopen(path, RTLD_NOW)) print_message("%s\n", dlerror());
+    }
+    unsetenv("PACKMUL_NVRTC");
 }
 
 /* A pattern such as "* on the GPU" picks some of a program's tests, or leaves them out. */

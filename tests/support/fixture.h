@@ -34,10 +34,13 @@ int fixture_teardown(void **state);
     { #test " on " device, test, fixture_setup, fixture_teardown, device }
 #define ON_CPU(test) ON_DEVICE(test, "cpu")
 #define ON_VULKAN(test) ON_DEVICE(test, "vulkan")
+#define ON_CUDA(test) ON_DEVICE(test, "cuda")
 /* For a test that holds for any GPU: $PACKMUL_TEST_GPU, or else Vulkan. */
 #define ON_GPU(test)                                                                               \
     { #test " on the GPU", test, fixture_setup, fixture_teardown, fixture_gpu() }
 char *fixture_gpu(void);
+/* From now on "cuda" is the emulator's card, if this system can run the emulator. */
+void fixture_emulate_cuda(void);
 
 /* Opens the test's device with these limits, or NULL, after releasing all from an earlier call.
  * With no such device the test is skipped, or fails if $PACKMUL_TEST_REQUIRE_VULKAN is set. */

@@ -14,7 +14,7 @@ from packmul._host import BFLOAT16, DLPACK_CPU, FLOAT32, INT32, DType, Host
 from packmul._library import native
 from packmul._pool import Lease
 
-_DLPACK_DEVICES = {"vulkan": 7, "metal": 8}
+_DLPACK_DEVICES = {"cuda": 2, "vulkan": 7, "metal": 8}
 
 
 class Array:

@@ -53,8 +53,8 @@ class Context:
     """An open device. It closes when it and all of its weights and arrays are gone.
 
     Args:
-        device: "auto", "cpu", "vulkan", "vulkan:N" or "metal". The default is $PACKMUL_DEVICE, or
-            else "auto": the best real GPU, or else the CPU.
+        device: "auto", "cpu", "cuda[:N]", "vulkan[:N]" or "metal". The default is $PACKMUL_DEVICE,
+            or else "auto": the best real GPU, or else the CPU.
         threads: For packing and CPU products. The default is PyTorch's number if it has been
             imported, else $OMP_NUM_THREADS, else the usable cores.
         disable: Features to leave unused, such as ["matrix"].

@@ -259,7 +259,7 @@ static pm_status import_device(const pm_settings *settings, const pm_context_opt
         return PM_FAIL(error, PM_ERROR_ARGUMENT, "the options have both vulkan and cuda");
     pm_cuda_device engine;
     PM_TRY(PM_READ_STRUCT(pm_cuda_device, &engine, options->cuda, error));
-    if (!engine.context) return PM_FAIL(error, PM_ERROR_ARGUMENT, "cuda->context is NULL");
+    if (!engine.context) return PM_FAIL(error, PM_ERROR_ARGUMENT, "cuda.context is NULL");
     return open_card(settings, 0, engine.context, device, error);
 }
 

@@ -65,7 +65,8 @@ static bool look_near(const search *self, const char *file) {
     static const char PACKAGES[] = "-packages/";
     const char *name = strrchr(file, '/'), *packages = strstr(file, PACKAGES);
     return (name && look_in_packages(self, file, (size_t)(name - file))) ||
-           (packages && look_in_packages(self, file, (size_t)(packages - file) + strlen(PACKAGES)));
+           (packages &&
+            look_in_packages(self, file, (size_t)(packages - file) + strlen(PACKAGES) - 1));
 }
 
 static bool look_near_packmul(const search *self) {

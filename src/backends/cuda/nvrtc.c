@@ -95,8 +95,8 @@ static pm_status run_compiler(const pm_nvrtc *nvrtc, pm_nvrtc_program program,
     snprintf(target, sizeof target, "--gpu-architecture=%s", nvrtc->target);
     const char *options[3 + sizeof kernel->defines / 2] = {target, "--std=c++17"};
     int count = 2;
-    /* It would keep a second copy of each kernel, also where the user wants no cache. */
-    if (nvrtc->major >= 13) options[count++] = "--no-cache";
+    /* From 12.9 on it would keep a copy of each kernel, also where the user wants no cache. */
+    if (nvrtc->major > 12 || nvrtc->minor >= 9) options[count++] = "--no-cache";
     for (const char *word = kernel->defines; *(word += strspn(word, " "));) {
         int length = (int)strcspn(word, " ");
         options[count++] = next;
