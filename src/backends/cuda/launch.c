@@ -84,6 +84,8 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
     define(main, "MULTICAST", tile->multicast);
     define(main, "CLUSTER_SPLITS", tile->cluster_splits);
     define(main, "PARTIALS", tile->partial_splits > 1);
+    if (tile->family != PM_CUDA_FMA)
+        define(main, "EXACT", tile->precision == PM_PRECISION_F16 || pm_scheme_is_dense(&job->w.scheme));
     if (tile->family < PM_CUDA_MMA) {
         define_x(main, job);
         return;
@@ -119,8 +121,12 @@ static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cu
         start(gpu, &phases[PM_PHASE_LIST], "list.cu", 1, items, MOST_THREADS)->shared_bytes =
             4 * (arguments->matrices + 2);
     if (tiling.prepares) {
+        uint64_t threads = pm_divide_up(job->k, 8ULL * PREPARE_KEPT_RUNS);
+        bool short_rows = threads <= LANES;
         pm_cuda_dispatch *prepare = start(gpu, &phases[PM_PHASE_PREPARE], "prepare.cu", items,
-                                          pm_divide_up(job->k, 8ULL * PREPARE_KEPT_RUNS), MOST_THREADS);
+                                          short_rows ? ROW_THREADS : threads, MOST_THREADS);
+        if (short_rows) prepare->blocks = (uint32_t)pm_divide_up(items, prepare->threads / LANES);
+        define(prepare, "SHORT_ROWS", short_rows);
         prepare->shared_bytes = BLOCK_MAX_BYTES;
         define_x(prepare, job);
         define(prepare, "OPERAND_TYPE", tile->operand);

@@ -173,13 +173,13 @@ static double weight_bound(const pm_scheme *scheme, double code_value, const pm_
 
 /* A row's prescale is the power of two that brings its bound just under 2^15. */
 static void limit_prescales(const pm_scheme *scheme, const pm_tile *tile, float *prescales) {
-    enum { HIGHEST_EXPONENT = 126 };
+    /* The kernels multiply it by 2^-24 to 2^8, and it must stay a normal float. */
+    const double lowest_exponent = -102, highest_exponent = 118;
     double code_value = pm_scheme_is_dense(scheme) ? 1 : largest_code_value(scheme);
     for (size_t row = 0; row < BAND_ROWS && scheme->code != PM_CODE_F16; row++) {
         double bound = weight_bound(scheme, code_value, &tile->rows[row]);
         if (bound == 0 || (prescales[row] != 0 && bound * prescales[row] < 0x1p15)) continue;
-        int exponent = 14 - ilogb(bound);
-        prescales[row] = ldexpf(1, exponent < HIGHEST_EXPONENT ? exponent : HIGHEST_EXPONENT);
+        prescales[row] = ldexpf(1, (int)fmin(fmax(14 - logb(bound), lowest_exponent), highest_exponent));
     }
 }
 

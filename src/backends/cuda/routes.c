@@ -7,7 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 
-/* tile.h explains the names. Each route of mma and wgmma also gets a twin for bf16. */
+/* tile.h explains the names. */
 static const char LISTED[] =
     /* The first fits the least shared memory of any device, and needs no scratch. */
     "fma.16x4,fma.16x1.p8.r2,fma.32x4.w2.p4.r2,fma.128x16.w4.r2,"
@@ -15,6 +15,8 @@ static const char LISTED[] =
     "skinny.128x16.w8.p2.r2.c4,skinny.128x16.w8.r2.s4,skinny.128x32.w8.r2,"
     "mma.128x64.w4.r2,mma.128x64.w4.r2.s4,mma.128x128.w4.r2,"
     "wgmma.128x32.w8.r2.c4,wgmma.128x64.w8.r2,wgmma.128x128.w8.s4,wgmma.128x128.w8.m2,"
+    "skinny_exact.16x8.p8.r2,mma_exact.128x128.w4.r2,wgmma_exact.128x256.w8.c2,"
+    "mma_bf16.128x128.w4.r2,wgmma_bf16.128x256.w8.c2,"
     "wgmma.128x256.w8.c2,wgmma.128x256.w8.m2";
 
 /* ---- The cost model's inputs ---- */
@@ -105,13 +107,11 @@ static pm_rates rates_of(const pm_cuda_gpu *gpu) {
 /* Tiles of one family add a token's products in the same order if they divide k alike. */
 static uint64_t summation_of(const pm_cuda_tile *tile) {
     if (tile->operand == PM_BF16) return 0;
-    return tile->family | (uint64_t)tile->partitions << 8 | (uint64_t)tile->cluster_splits << 24 |
+    return tile->family | tile->precision << 4 | (uint64_t)tile->partitions << 8 | (uint64_t)tile->cluster_splits << 24 |
            (uint64_t)tile->partial_splits << 40;
 }
 
 static pm_status add_route(pm_cuda_gpu *gpu, const char *name, pm_error *error) {
-    static const pm_precision PRECISIONS[] = {
-        [PM_F32] = PM_PRECISION_F32, [PM_F16] = PM_PRECISION_F16, [PM_BF16] = PM_PRECISION_INT8};
     pm_route *route = (pm_route *)&gpu->base.routes[gpu->base.route_count];
     pm_cuda_tile *tile = &gpu->tiles[gpu->base.route_count];
     const char *refused = pm_cuda_tile_parse(name, tile, &route->family);
@@ -122,20 +122,17 @@ static pm_status add_route(pm_cuda_gpu *gpu, const char *name, pm_error *error) 
     }
     if (!pm_cuda_tile_is_supported(gpu, tile)) return PM_OK;
     snprintf(route->name, sizeof route->name, "%s", name);
-    route->precision = PRECISIONS[tile->operand];
+    route->precision = tile->precision;
     route->summation = summation_of(tile);
     route->assess = assess;
     route->parameters = tile;
     gpu->base.route_count++;
-    if (tile->family < PM_CUDA_MMA || tile->operand == PM_BF16) return PM_OK;
-    char twin[sizeof route->name + sizeof "_bf16"];
-    snprintf(twin, sizeof twin, "%s_bf16%s", route->family, strchr(name, '.'));
-    return add_route(gpu, twin, error);
+    return PM_OK;
 }
 
 static pm_status add_routes(pm_cuda_gpu *gpu, const char *list, pm_error *error) {
     for (size_t length; *list; list += length + (list[length] == ',')) {
-        char name[sizeof gpu->base.routes->name - sizeof "_bf16"];
+        char name[sizeof gpu->base.routes->name];
         length = strcspn(list, ",");
         snprintf(name, sizeof name, "%.*s", (int)pm_min(length, sizeof name), list);
         PM_TRY(add_route(gpu, name, error));
@@ -144,11 +141,11 @@ static pm_status add_routes(pm_cuda_gpu *gpu, const char *list, pm_error *error)
 }
 
 pm_status pm_cuda_routes_open(pm_cuda_gpu *gpu, pm_error *error) {
-    /* Two routes take at least this much of a list. */
+    /* A route takes at least this much of a list. */
     enum { SHORTEST_NAME = sizeof "fma.16x1" };
     const char *more = getenv("PACKMUL_CUDA_ROUTES");
     if (!more) more = "";
-    size_t most = 2 * ((sizeof LISTED + strlen(more)) / SHORTEST_NAME + 2);
+    size_t most = (sizeof LISTED + strlen(more)) / SHORTEST_NAME + 2;
     gpu->base.rates = rates_of(gpu);
     gpu->base.routes = calloc(most, sizeof *gpu->base.routes);
     gpu->tiles = calloc(most, sizeof *gpu->tiles);

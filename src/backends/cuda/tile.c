@@ -11,9 +11,16 @@ static const struct {
     const char *name;
     pm_cuda_family family;
     pm_dtype operand;
-} FAMILIES[] = {{"fma", PM_CUDA_FMA, PM_F32},     {"skinny", PM_CUDA_SKINNY, PM_F16},
-                {"mma", PM_CUDA_MMA, PM_F16},     {"mma_bf16", PM_CUDA_MMA, PM_BF16},
-                {"wgmma", PM_CUDA_WGMMA, PM_F16}, {"wgmma_bf16", PM_CUDA_WGMMA, PM_BF16}};
+    pm_precision precision;
+} FAMILIES[] = {{"fma", PM_CUDA_FMA, PM_F32, PM_PRECISION_F32},
+                {"skinny", PM_CUDA_SKINNY, PM_F16, PM_PRECISION_INT8},
+                {"skinny_exact", PM_CUDA_SKINNY, PM_F16, PM_PRECISION_F16},
+                {"mma", PM_CUDA_MMA, PM_F16, PM_PRECISION_INT8},
+                {"mma_exact", PM_CUDA_MMA, PM_F16, PM_PRECISION_F16},
+                {"mma_bf16", PM_CUDA_MMA, PM_BF16, PM_PRECISION_INT8},
+                {"wgmma", PM_CUDA_WGMMA, PM_F16, PM_PRECISION_INT8},
+                {"wgmma_exact", PM_CUDA_WGMMA, PM_F16, PM_PRECISION_F16},
+                {"wgmma_bf16", PM_CUDA_WGMMA, PM_BF16, PM_PRECISION_INT8}};
 
 static bool is_power_of_two(uint32_t value) { return value && !(value & (value - 1)); }
 
@@ -48,7 +55,7 @@ const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char 
         i++;
     if (i == PM_COUNT(FAMILIES)) return "it names no family";
     *family = FAMILIES[i].name;
-    *tile = (pm_cuda_tile){FAMILIES[i].family, FAMILIES[i].operand, 0, 0, 1, 1, 2, 1, 1, 1, 1};
+    *tile = (pm_cuda_tile){FAMILIES[i].family, FAMILIES[i].operand, FAMILIES[i].precision, 0, 0, 1, 1, 2, 1, 1, 1, 1};
     static const char LETTERS[] = "xwpdrcsm";
     uint32_t *fields[] = {&tile->tokens,         &tile->row_warps, &tile->partitions,
                           &tile->w_stages,       &tile->resident,  &tile->cluster_splits,
@@ -154,7 +161,7 @@ static uint64_t fit_panel(const pm_cuda_tile *tile, const pm_job *job, uint64_t 
     uint64_t fixed = tile->w_stages * ring_stage_bytes(tile, format);
     uint64_t span_bytes = sizeof(float) * tile->tokens * SPAN_COLUMNS;
     if (tile->family == PM_CUDA_SKINNY) {
-        fixed += 2 * tokens * PANEL_PADDING;
+        fixed += sizeof(uint64_t) * tile->tokens + 2 * tokens * PANEL_PADDING;
         span_bytes = 2 * tokens * SPAN_COLUMNS + sizeof(float) * tile->tokens;
     }
     uint64_t spans = tiling->split_columns / SPAN_COLUMNS;
@@ -234,8 +241,13 @@ const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
             sizeof(float) * tiling->splits * job->n * job->batch * pm_round_up(job->m, 4);
 
     uint64_t share = gpu->shared_per_multiprocessor / tile->resident - RESERVED_SHARED;
-    if (fit_shared(tile, job, pm_min(share, limits->shared), tiling) ||
-        fit_shared(tile, job, limits->shared, tiling))
-        return NULL;
-    return "it needs more shared memory than a block may have";
+    if (!fit_shared(tile, job, pm_min(share, limits->shared), tiling) &&
+        !fit_shared(tile, job, limits->shared, tiling))
+        return "it needs more shared memory than a block may have";
+    /* A dependent launch takes any free place, also beside its own blocks while other
+     * multiprocessors only wait. So a block claims enough to leave no more places than planned. */
+    uint64_t claim = gpu->shared_per_multiprocessor / (tile->resident + 1);
+    if (gpu->features & PM_FEATURE_DEPENDENT_LAUNCH)
+        tiling->shared_bytes = (uint32_t)pm_max(tiling->shared_bytes, pm_min(claim, limits->shared));
+    return NULL;
 }

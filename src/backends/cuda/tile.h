@@ -16,7 +16,8 @@ typedef enum pm_cuda_family {
  * the other fields that is not at its default, as in wgmma.128x256.w8.c2. */
 typedef struct pm_cuda_tile {
     pm_cuda_family family;
-    pm_dtype operand; /* The families named mma_bf16 and wgmma_bf16 multiply a bf16 x as it is. */
+    pm_dtype operand;       /* Families whose names end in _bf16 multiply a bf16 x as it is. */
+    pm_precision precision; /* Those that end in _exact decode as precision f16 requires. */
     uint32_t rows, tokens;
     uint32_t row_warps;      /* w: warps that divide the rows */
     uint32_t partitions;     /* p: warps that divide k */

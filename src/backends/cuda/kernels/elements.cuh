@@ -80,8 +80,10 @@ template <uint32_t TYPE, bool ALIGNED, uint32_t COUNT> struct Elements {
         return largest;
     }
 
+    // The prescale is 1 if the type stays.
     DEVICE uint4 to_16_bits(uint32_t type, float prescale) const {
         static_assert(COUNT == 8);
+        if (ALIGNED && type == TYPE) return {words[0], words[1], words[2], words[3]};
         uint32_t out[4];
         UNROLL for (uint32_t i = 0; i < 4; i++)
             out[i] = to_word(type, (*this)[2 * i] * prescale, (*this)[2 * i + 1] * prescale);

@@ -58,7 +58,7 @@ typedef struct pm_cuda_arguments {
 
 /* The most threads in a block of the kernels that reduce, gather and copy; and the runs of 8
  * elements that a thread keeps in its registers while it prepares x. */
-enum { ROW_THREADS = 256, PREPARE_KEPT_RUNS = 2 };
+enum { ROW_THREADS = 256, PREPARE_KEPT_RUNS = 4 };
 
 /* ---- Shared memory ---- */
 

@@ -5,6 +5,7 @@
 //   K_OPERAND_TYPE   f16 or bf16
 //   K_X_STAGES       steps of x in shared memory
 //   K_UNSCALES       whether x was prepared with a prescale for each token
+#include "decoder.cuh"
 #include "tile.cuh"
 
 constexpr uint32_t X_STAGE_BYTES = K_TOKENS * STEP_COLUMNS * 2;

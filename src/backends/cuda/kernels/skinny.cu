@@ -7,53 +7,54 @@
 //
 //   K_X_TYPE, K_X_ALIGNED   x's type, and whether it can be read 8 elements at a time
 //   K_RESIDENT              blocks that must fit in a multiprocessor's registers
+#include "decoder.cuh"
 #include "tile.cuh"
 
 constexpr uint32_t FRAGMENTS = K_TOKENS / 8;
 // An f16 needs no prescale.
-constexpr bool SCALES_X = K_X_TYPE != TYPE_F16, COPIES_X = !SCALES_X && K_X_ALIGNED;
+constexpr bool SCALES_X = K_X_TYPE != TYPE_F16;
 static_assert(SPAN_COLUMNS == 8 * LANES && SPAN_COLUMNS % STAGE_COLUMNS == 0);
 
 struct Panel {
-    float *unscales; // [span][K_TOKENS]
+    using Run = Elements<K_X_TYPE, K_X_ALIGNED, 8>;
+    // Converting x is bound by the loads' latency, so they get as many registers as are free.
+    static constexpr uint32_t FREE_BYTES = 65536 / (THREADS * K_RESIDENT) >= 128 ? 192 : 96;
+    static constexpr uint32_t TOGETHER = !K_X_ALIGNED ? 1 : FREE_BYTES / sizeof(Run) < 8 ? FREE_BYTES / sizeof(Run) : 8;
+    uint64_t *sources; // [K_TOKENS]
+    float *unscales;   // [span][K_TOKENS]
     char *rows;
     uint32_t pitch;
 
-    DEVICE Panel(const pm_cuda_arguments &args, char *memory) {
-        unscales = (float *)memory;
-        rows = memory + args.panel_columns / SPAN_COLUMNS * K_TOKENS * sizeof(float);
+    DEVICE Panel(const pm_cuda_arguments &args, const Tile &tile, char *memory) {
+        sources = (uint64_t *)memory;
+        unscales = (float *)(sources + K_TOKENS);
+        rows = (char *)(unscales + args.panel_columns / SPAN_COLUMNS * K_TOKENS);
         pitch = (args.panel_columns + PANEL_PADDING) * 2;
+        for (uint32_t token = threadIdx.x; token < tile.count; token += THREADS)
+            sources[token] = (uint64_t)row_of(args.x, K_X_TYPE, split_item(args, tile.item(token)));
     }
 
-    // A warp takes one span of one token at a time, and has the loads of several in flight.
-    DEVICE void load(const pm_cuda_arguments &args, const Tile &tile, uint32_t first, uint32_t end, uint32_t warp) const {
-        constexpr uint32_t TOGETHER = K_X_ALIGNED ? 4 : 1;
+    // A warp's task is one span of one token.
+    DEVICE void load(const Tile &tile, uint32_t first, uint32_t end, uint32_t warp) const {
         uint32_t spans = divide_up(end - first, SPAN_COLUMNS), own = 8 * lane_index();
-        // With fewer tokens than warps, several warps share a token.
-        uint32_t sharing = max(WARPS / tile.count, 1U);
-        for (uint32_t task = warp; task < tile.count * sharing; task += WARPS) {
-            uint32_t token = task / sharing;
-            const char *x = row_of(args.x, K_X_TYPE, split_item(args, tile.item(token)));
-            char *row = rows + token * pitch + 2 * own;
-            NO_UNROLL for (uint32_t span = task % sharing; span < spans; span += TOGETHER * sharing) {
-                Elements<K_X_TYPE, K_X_ALIGNED, 8> runs[TOGETHER];
-                UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
-                    uint32_t at = (span + i * sharing) * SPAN_COLUMNS, column = first + at + own;
-                    if (!COPIES_X)
-                        runs[i].load(x, column, end);
-                    else if (at < end - first)
-                        copy_async(row + 2 * at, x + 2ULL * column, column < end);
-                }
-                UNROLL for (uint32_t i = 0; !COPIES_X && i < TOGETHER; i++) {
-                    uint32_t at = span + i * sharing;
-                    if (at >= spans) break;
-                    float prescale = SCALES_X ? prescale_for(as_float(warp_max(as_bits(runs[i].amax())))) : 1;
-                    *(uint4 *)(row + 2 * at * SPAN_COLUMNS) = runs[i].to_16_bits(TYPE_F16, prescale);
-                    if (SCALES_X && own == 0) unscales[at * K_TOKENS + token] = unscale_of(prescale);
-                }
+        // Multiplying by this divides such small numbers exactly.
+        uint32_t tasks = tile.count * spans, reciprocal = (1U << 31) / spans + 1;
+        auto token_of = [=](uint32_t task) { return (uint32_t)((uint64_t)task * reciprocal >> 31); };
+        NO_UNROLL for (uint32_t next = warp; next < tasks; next += TOGETHER * WARPS) {
+            Run runs[TOGETHER];
+            UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
+                uint32_t task = next + i * WARPS, token = token_of(task);
+                if (task < tasks)
+                    runs[i].load(global<char>(sources[token]), first + (task - token * spans) * SPAN_COLUMNS + own, end);
+            }
+            UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
+                uint32_t task = next + i * WARPS, token = token_of(task), span = task - token * spans;
+                if (task >= tasks) break;
+                float prescale = SCALES_X ? prescale_for(as_float(warp_max(as_bits(runs[i].amax())))) : 1;
+                *(uint4 *)(rows + token * pitch + 2 * (span * SPAN_COLUMNS + own)) = runs[i].to_16_bits(TYPE_F16, prescale);
+                if (SCALES_X && own == 0) unscales[span * K_TOKENS + token] = unscale_of(prescale);
             }
         }
-        if (COPIES_X) commit_copies(), wait_for_copies<0>();
     }
 };
 
@@ -63,8 +64,8 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     if (tile.count == 0) return;
     uint32_t warp = warp_index(), lane = lane_index();
     WeightRing ring(args, tile, shared_memory() + HEADER_BYTES, warp);
-    const Panel panel(args, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
     ring.start(args);
+    const Panel panel(args, tile, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
     Decoder<TYPE_F16> decoders[WARP_BANDS];
     UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) decoders[band].open(args, ring.bands[band]);
     wait_for_earlier_kernels();
@@ -77,8 +78,8 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     uint32_t column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
     for (uint32_t first = tile.first_column; first < tile.end_column; first += args.panel_columns) {
         uint32_t end = min(first + args.panel_columns, tile.end_column);
-        if (first != tile.first_column) block_sync();
-        panel.load(args, tile, first, end, warp);
+        block_sync();
+        panel.load(tile, first, end, warp);
         block_sync();
         NO_UNROLL for (; column < end && ring.end_column; column += K_PARTITIONS * STAGE_COLUMNS) {
             const char *stage = ring.acquire();

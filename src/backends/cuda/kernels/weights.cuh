@@ -25,11 +25,13 @@ DEVICE constexpr uint32_t twice(uint32_t half) { return half * 0x00010001; }
 // The last place of the f16 2^(10 - bit) is worth 2^-bit. So a code that is put at this bit of its
 // mantissa is added to it, and needs no conversion.
 DEVICE constexpr uint32_t magic(uint32_t bit) { return (25 - bit) << 10; }
-DEVICE constexpr uint32_t bit_of(uint32_t index) { return index * LOW_BITS % 8; }
 
-// The bytes `first` and `first + 2` of a word as two f16s, each 1024 more than its byte.
-DEVICE uint32_t spread_bytes(uint32_t word, uint32_t first) {
-    return permute(word, magic(0) >> 8, 0x4240 + 0x0101 * first);
+// A pair's two rows have their codes side by side, so one shift serves both.
+DEVICE constexpr uint32_t bit_of(uint32_t row) { return row * LOW_BITS % 8; }
+
+// The bytes `first` and `first + 2` of a word, as the low bytes of two halves under `exponent`.
+DEVICE uint32_t spread_bytes(uint32_t word, uint32_t first, uint32_t exponent) {
+    return permute(word, exponent >> 8, 0x4240 + 0x0101 * first);
 }
 
 struct Codes {
@@ -51,15 +53,23 @@ struct Codes {
         return from >= to ? word >> (from - to) : word << (to - from);
     }
 
-    // The integers of register `index`, each plus 2^(10 - bit_of(index)).
-    DEVICE uint32_t biased(uint32_t index) const {
-        uint32_t word = index * LOW_BITS / 16, byte = index * LOW_BITS / 8 % 2, bit = bit_of(index);
-        if (K_BITS == 8) return spread_bytes(words[word], byte);
-        uint32_t low =
-            and_or(words[word] >> 8 * byte, twice(((1 << LOW_BITS) - 1) << bit), twice(magic(bit)));
+    // The integers of register `index`, at their row's bit of two halves with this exponent.
+    DEVICE uint32_t integers(uint32_t index, uint32_t exponent) const {
+        uint32_t word = index * LOW_BITS / 16, bit = bit_of(index % 2);
+        uint32_t shift = index * LOW_BITS % 16 - bit;
+        if (K_BITS == 8) return spread_bytes(words[word], shift / 8, exponent);
+        uint32_t low = and_or(words[word] >> shift, twice(((1 << LOW_BITS) - 1) << bit), twice(exponent));
         if (HIGH_BITS == 0) return low;
-        return and_or(high_fields(word, 8 * byte, LOW_BITS),
+        return and_or(high_fields(word, shift, LOW_BITS),
                       twice(((1 << HIGH_BITS) - 1) << (bit + LOW_BITS)), low);
+    }
+
+    // With its exponent at the bottom of an f16's, an E2M1 is subnormal just when that f16 is. The
+    // result is 2^-14 times its value.
+    DEVICE uint32_t e2m1_values(uint32_t index) const {
+        uint32_t word = words[index / 4], sizes = index % 2 ? word >> 3 : word << 1;
+        uint32_t bytes = and_or(index % 2 ? word : word << 4, 0x80808080, sizes & 0x0e0e0e0e);
+        return permute(bytes, 0, index % 4 < 2 ? 0x2404 : 0x3414);
     }
 
     // The table's entries for the four nibbles in the low half of `codes`, each plus 128. A byte
@@ -81,7 +91,7 @@ struct Codes {
             UNROLL for (uint32_t nibble = 0; nibble < 4; nibble++) {
                 uint32_t both = permute(firsts, seconds, nibble < 2 ? 0x5410 : 0x7632);
                 values[(4 * word + nibble) * PER_NIBBLE + field] =
-                    half2_sub(spread_bytes(both, nibble % 2), twice(magic(0) + 128));
+                    half2_sub(spread_bytes(both, nibble % 2, magic(0)), twice(magic(0) + 128));
             }
         }
     }
@@ -94,11 +104,13 @@ struct Codes {
 
     // T(code) of all 16 registers, which is exact in f16.
     DEVICE void values(uint32_t *values) const {
-        if constexpr (K_CODE == CODE_TABLE) return table_values(values);
-        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
+        if (K_CODE == CODE_TABLE) table_values(values);
+        UNROLL for (uint32_t i = 0; K_CODE != CODE_TABLE && i < STEP_REGISTERS; i++) {
+            uint32_t bit = bit_of(i % 2);
             values[i] = K_CODE == CODE_E4M3
                             ? e4m3_values(i)
-                            : half2_sub(biased(i), twice(magic(bit_of(i)) + (K_ZERO << bit_of(i))));
+                            : half2_sub(integers(i, magic(bit)), twice(magic(bit) + (K_ZERO << bit)));
+        }
     }
 };
 
@@ -170,124 +182,5 @@ struct FloatStep {
     DEVICE Scales scales(uint32_t index) const {
         const float ones[] = {1, 1};
         return records.scales(group_of(index), ones);
-    }
-};
-
-// ---- Weights in 16 bits ----
-
-// A group's decoding is (T - zero) * scale + offset. Each is a half2 with the pair's two rows.
-struct HalfScales {
-    uint32_t zero, scale, offset;
-};
-
-// A small weight is the difference of S * T and O, and would inherit the errors of rounding both
-// to f16. So the code that is nearest to a weight of zero is subtracted first, which is exact, and
-// then each weight's error is in proportion to that weight.
-constexpr bool CENTERS = K_CODE == CODE_INTEGER && K_HAS_OFFSET;
-
-DEVICE HalfScales to_half_scales(Scales scales) {
-    constexpr float ROUNDER = 0x1.8p23f, LOWEST = -K_ZERO, HIGHEST = (1 << K_BITS % 16) - 1 - K_ZERO;
-    float zeros[2] = {};
-    UNROLL for (uint32_t row = 0; CENTERS && row < 2; row++) {
-        float root = -scales.offset[row] * quick_reciprocal(scales.scale[row]);
-        float nearest = fminf(fmaxf(root, LOWEST), HIGHEST) + ROUNDER - ROUNDER;
-        scales.offset[row] = fmaf(nearest, scales.scale[row], scales.offset[row]);
-        zeros[row] = nearest + (K_ZERO + (1024 >> bit_of(row)));
-    }
-    return {floats_to_half2(zeros[0], zeros[1]), floats_to_half2(scales.scale[0], scales.scale[1]),
-            floats_to_half2(scales.offset[0], scales.offset[1])};
-}
-
-// Turns a band's stages in shared memory into operands of TYPE, times each row's prescale.
-template <uint32_t TYPE> struct Decoder {
-    // Weights that may change have no stored prescales, so each stage finds its own.
-    static constexpr bool FINDS_PRESCALES = !K_PACKED && DENSE_TYPE != TYPE;
-    static constexpr bool HAS_PRESCALES = !DENSE || DENSE_TYPE != TYPE;
-    float prescales[2] = {1, 1};
-    // The four lanes of a pair need the same scales, so each works out those of one step.
-    HalfScales own[UNIT_GROUPS];
-
-    DEVICE void open(const pm_cuda_arguments &args, const char *band) {
-        uint32_t pair = lane_index() / 4;
-        if constexpr (HAS_PRESCALES && K_PACKED) {
-            const float *stored = (const float *)(band + args.band_bytes - PRESCALE_BYTES);
-            prescales[0] = stored[pair], prescales[1] = stored[pair + BAND_PAIRS];
-        }
-        if constexpr (!DENSE && K_GROUP == 0) {
-            Records records(band + blocks_bytes(FORMAT, args.k), 0, pair);
-            own[0] = to_half_scales(records.scales(0, prescales));
-        }
-    }
-
-    DEVICE float unscale(uint32_t row) const { return HAS_PRESCALES ? unscale_of(prescales[row]) : 1; }
-
-    DEVICE void start_stage(const char *stage) {
-        if constexpr (!DENSE && K_GROUP != 0) {
-            Records records(stage, lane_index() % STAGE_STEPS, lane_index() / 4);
-            UNROLL for (uint32_t group = 0; group < UNIT_GROUPS; group++)
-                own[group] = to_half_scales(records.scales(group, prescales));
-        }
-    }
-
-    DEVICE HalfScales scales_of(uint32_t step, uint32_t group) const {
-        if (K_GROUP == 0 || UNIT_STEPS == STAGE_STEPS) return own[group];
-        uint32_t lane = lane_index() / 4 * 4 + step;
-        return {CENTERS ? warp_read(own[group].zero, lane) : 0, warp_read(own[group].scale, lane),
-                K_HAS_OFFSET ? warp_read(own[group].offset, lane) : 0};
-    }
-
-    DEVICE void decode_quantized(const char *stage, uint32_t step, uint32_t *a) {
-        Codes codes(stage, step, lane_index());
-        HalfScales groups[UNIT_GROUPS];
-        UNROLL for (uint32_t i = 0; i < UNIT_GROUPS; i++) groups[i] = scales_of(step, i);
-        if (!CENTERS) codes.values(a);
-        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++) {
-            const HalfScales &group = groups[group_of(i)];
-            if (CENTERS) {
-                uint32_t even = i - i % 2, zero = group.zero;
-                if (bit_of(even) != 0)
-                    zero = half2_sub(zero, floats_to_half2(1024 - (1024 >> bit_of(even)),
-                                                           (1024 >> bit_of(1)) -
-                                                               (1024 >> bit_of(even + 1))));
-                a[i] = half2_sub(codes.biased(i), half2_broadcast(zero, i % 2));
-            }
-            uint32_t scale = half2_broadcast(group.scale, i % 2);
-            a[i] = K_HAS_OFFSET ? half2_fma(a[i], scale, half2_broadcast(group.offset, i % 2))
-                                : half2_mul(a[i], scale);
-            if (TYPE == TYPE_BF16) {
-                float2 two = half2_to_floats(a[i]);
-                a[i] = floats_to_bfloat2(two.x, two.y);
-            }
-        }
-    }
-
-    DEVICE void decode_dense(const char *stage, uint32_t *a) {
-        constexpr uint32_t PITCH = dense_pitch(FORMAT);
-        uint32_t lane = lane_index();
-        UNROLL for (uint32_t chunk = 0; K_BITS == 16 && chunk < 4; chunk++)
-            load_matrices(a + 4 * chunk, stage + lane % 16 * PITCH + lane / 16 * 16 + chunk * 32);
-        if (DENSE_TYPE == TYPE) return;
-        float2 values[STEP_REGISTERS];
-        const char *first = stage + lane / 4 * PITCH + lane % 4 * 8;
-        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
-            values[i] = K_BITS == 16 ? to_floats(DENSE_TYPE, a[i])
-                                     : *(const float2 *)(first + i % 2 * 8 * PITCH + i / 2 * 32);
-        UNROLL for (uint32_t row = 0; FINDS_PRESCALES && row < 2; row++) {
-            float amax = 0;
-            UNROLL for (uint32_t i = row; i < STEP_REGISTERS; i += 2)
-                amax = fmaxf(amax, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
-            amax = fmaxf(amax, warp_xor(amax, 1));
-            prescales[row] = prescale_for(fmaxf(amax, warp_xor(amax, 2)));
-        }
-        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
-            a[i] = to_word(TYPE, values[i].x * prescales[i % 2], values[i].y * prescales[i % 2]);
-    }
-
-    // Fills 16 registers, four for each chunk.
-    DEVICE void decode(const char *stage, uint32_t step, uint32_t *a) {
-        if constexpr (DENSE)
-            decode_dense(stage, a);
-        else
-            decode_quantized(stage, step, a);
     }
 };

@@ -5,6 +5,7 @@
 // producer, fetches x with bulk copies. The macros are those of mma.cu, and:
 //
 //   K_PRODUCER_THREADS   a warp, or a warpgroup whose registers the others need
+#include "decoder.cuh"
 #include "tile.cuh"
 
 constexpr uint32_t X_STAGE_BYTES = K_TOKENS * STEP_COLUMNS * 2;
