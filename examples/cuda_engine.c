@@ -22,7 +22,9 @@ static void require(bool succeeded, const char *message) {
 /* Row r of the weight is all r + 1. x and y are whatever spans 0 and 1 of each run will be. */
 static pm_prepared *prepare_product(pm_context *context) {
     float values[M][K];
-    for (int i = 0; i < M * K; i++) values[i / K][i % K] = (float)(i / K + 1);
+    for (int row = 0; row < M; row++) {
+        for (int i = 0; i < K; i++) values[row][i] = (float)(row + 1);
+    }
     pm_weight_desc desc = {sizeof desc, .format = "f32", .m = M, .k = K};
     pm_source source = {sizeof source, .data = values, .data_size = sizeof values};
     pm_weight *weight;

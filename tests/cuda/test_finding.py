@@ -4,10 +4,14 @@ import json
 import os
 import shutil
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
+
+sys.path.append(str(Path(__file__).parents[1] / "plugin"))
+from compiler import wrap_driver
 
 BUILD = Path(os.environ["PACKMUL_BUILD_DIR"])
 DRIVER, NVRTC = BUILD / "tests/cuda/driver", BUILD / "tests/cuda/nvrtc/libnvrtc.so.13"
@@ -120,6 +124,20 @@ def test_auto_goes_on_without_cuda_and_says_why(machine, variable, value, reason
     assert reason in log
     assert "opened cpu" in log
     assert reason in machine.multiply("cuda", status=1).splitlines()[-1]
+
+
+def test_a_card_that_both_back_ends_list(machine):
+    if "PACKMUL_TEST_REQUIRE_VULKAN" not in os.environ:
+        pytest.skip("the tests' Vulkan driver is not installed")
+    source = Path(__file__).parents[1] / "plugin/twin_card.c"
+    headers = f"-I{os.environ['PACKMUL_TEST_VULKAN_INCLUDE']}"
+    manifest = wrap_driver(machine.folder / "card.json", source, headers)
+    machine.environment["VK_DRIVER_FILES"] = str(manifest)
+    machine.environment["LD_LIBRARY_PATH"] += ":" + os.environ["LD_LIBRARY_PATH"]
+    assert machine.run("devices").stdout.count("same as   cuda:0") == 1
+    assert "opened cuda:0" in machine.multiply("auto")
+    machine.environment["PACKMUL_NVRTC"] = "/nonexistent"
+    assert "opened vulkan:0" in machine.multiply("auto")
 
 
 def test_a_driver_of_cuda_12_takes_only_nvrtc_12(machine):

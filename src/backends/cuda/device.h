@@ -63,13 +63,13 @@ pm_status pm_cuda_import_memory(pm_device *device, pm_native_memory native, uint
 pm_native_memory pm_cuda_export_memory(const pm_memory *memory);
 
 /* program.c */
-pm_status pm_cuda_compile(pm_device *device, const pm_job *jobs, size_t count, pm_program **program,
-                          pm_error *error);
+pm_status pm_cuda_compile(pm_device *device, const pm_job *jobs, size_t count,
+                          pm_program **compiled, pm_error *error);
 pm_status pm_cuda_enqueue_program(pm_device *device, const pm_program *program,
                                   const pm_location *bindings, void *stream, pm_error *error);
-void pm_cuda_discard(pm_device *device, pm_program *program);
+void pm_cuda_discard(pm_device *device, pm_program *compiled);
 pm_status pm_cuda_capture(pm_device *device, const pm_program *program, const pm_location *bindings,
-                          pm_replay **replay, pm_error *error);
+                          pm_replay **captured, pm_error *error);
 pm_status pm_cuda_submit(pm_device *device, pm_replay *replay, pm_error *error);
 pm_status pm_cuda_wait(pm_device *device, pm_replay *replay, double *seconds, pm_error *error);
 void pm_cuda_discard_replay(pm_device *device, pm_replay *replay);
