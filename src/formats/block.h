@@ -33,6 +33,13 @@ extern const pm_source_layout pm_block_layout;
 #define PM_BLOCKS(...)                                                                             \
     (&(const pm_importer){.layout = &pm_block_layout, .block = &(const pm_block){__VA_ARGS__}})
 
+/* The same for a format that pm_quantize() makes by a search. */
+#define PM_SEARCHED_BLOCKS(inner_limit_, ...)                                                      \
+    (&(const pm_importer){.layout = &pm_block_layout,                                              \
+                          .block = &(const pm_block){__VA_ARGS__},                                 \
+                          .is_searched = true,                                                     \
+                          .inner_limit = (inner_limit_)})
+
 /* The values of ggml's two non-linear 4-bit types. */
 #define PM_IQ4_TABLE                                                                               \
     { -127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113 }

@@ -26,7 +26,9 @@ typedef struct pm_source_layout {
 struct pm_importer {
     const pm_source_layout *layout;
     const pm_block *block;     /* for pm_block_layout */
-    const pm_rounder *rounder; /* NULL if pm_quantize() cannot make the format */
+    const pm_rounder *rounder; /* for pm_quantize(), if it follows the format's own library */
+    bool is_searched;          /* pm_quantize() uses search.h instead */
+    int inner_limit;           /* for that search: the inner scale of the largest magnitude */
     float global_scale_unit;   /* the global scale that changes nothing; 0 if there is none */
     bool avoids_lowest_code;   /* its own library never writes it, and may mishandle it */
 };

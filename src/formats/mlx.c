@@ -58,19 +58,21 @@ static void write_strip(const pm_shape *shape, const pm_strip *strip, pm_place p
 static const pm_source_layout layout = {
     .measure = measure, .read = read_strip, .write = write_strip};
 static const pm_importer affine = {.layout = &layout, .rounder = &pm_mlx_affine_rounder};
-static const pm_importer microscaled = {.layout = &layout};
+static const pm_importer mxfp4 = {.layout = &layout, .is_searched = true};
+static const pm_importer mxfp8 = {.layout = &layout};
 /* MLX's global scale is the tensor's largest magnitude: the largest scale times the largest code.
  */
-static const pm_importer nvfp4 = {.layout = &layout, .global_scale_unit = 448 * 6};
+static const pm_importer nvfp4 = {
+    .layout = &layout, .is_searched = true, .global_scale_unit = 448 * 6};
 
 const pm_format pm_mlx_formats[] = {
-    {"mlx_mxfp4", PM_MXFP4_SCHEME, 32, -1, &microscaled},
+    {"mlx_mxfp4", PM_MXFP4_SCHEME, 32, -1, &mxfp4},
     {"mlx_nvfp4", PM_NVFP4_SCHEME, 16, -1, &nvfp4},
     {"mlx_mxfp8",
      {.code = PM_CODE_E4M3, .scale = PM_SCALE_E8M0, .bits = 8, .group = 32, .factor = 2},
      32,
      -1,
-     &microscaled},
+     &mxfp8},
     {.name = ""},
 };
 

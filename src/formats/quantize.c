@@ -1,6 +1,7 @@
 /* From floats to a source format. */
 #include "core/error.h"
 #include "formats/rounders.h"
+#include "formats/search.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -72,6 +73,29 @@ static void quantize_row(const pm_shape *shape, const float *row, pm_place place
     }
 }
 
+static pm_status search_rows(const pm_shape *shape, const float *values, const pm_target *target,
+                             pm_error *error) {
+    pm_search search;
+    pm_search_init(&search, &shape->format);
+    pm_place place = {.rows = shape->count * shape->m};
+    for (uint64_t i = 0; i < place.rows * shape->k; i++) {
+        if (fabsf(values[i]) > search.largest_weight)
+            return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                           "the value in row %" PRIu64 ", column %" PRIu64
+                           " is too large for %s, whose scales reach %g",
+                           i / shape->k, i % shape->k, shape->format.name, search.largest_weight);
+    }
+    for (place.row = 0; place.row < place.rows; place.row++) {
+        for (place.column = 0; place.column < shape->k; place.column += PM_TILE_COLUMNS) {
+            pm_strip strip = {0};
+            pm_search_strip(&search, values + place.row * shape->k + place.column,
+                            pm_strip_columns(shape, place), &strip);
+            pm_export_strip(shape, &strip, place, target);
+        }
+    }
+    return PM_OK;
+}
+
 pm_status pm_quantize(const pm_weight_desc *desc, const float *values, const pm_target *target,
                       pm_error *error) {
     pm_shape shape;
@@ -81,11 +105,13 @@ pm_status pm_quantize(const pm_weight_desc *desc, const float *values, const pm_
                        "pm_quantize() takes no matrix_scales: divide the values by them, and leave "
                        "them out here");
     bool dense = pm_scheme_is_dense(&shape.format.scheme);
-    if (!dense && !shape.format.importer->rounder)
+    const pm_importer *importer = shape.format.importer;
+    if (!dense && !importer->rounder && !importer->is_searched)
         return PM_FAIL(
             error, PM_ERROR_UNSUPPORTED,
             "packmul cannot quantize to %s: use the format's own library, or one of f32, "
-            "f16, bf16, q4_0, q4_1, q5_0, q5_1, q8_0, mlx_affine* and et_*",
+            "f16, bf16, q4_0, q4_1, q5_0, q5_1, q8_0, q4_K, q5_K, q6_K, iq4_nl, iq4_xs, mxfp4, "
+            "nvfp4, mlx_mxfp4, mlx_nvfp4, mlx_affine* and et_*",
             shape.format.name);
     uint64_t rows = shape.count * shape.m, count = rows * shape.k;
     pm_target arrays;
@@ -93,6 +119,7 @@ pm_status pm_quantize(const pm_weight_desc *desc, const float *values, const pm_
     if (!values) return PM_FAIL(error, PM_ERROR_ARGUMENT, "the values to quantize are NULL");
     PM_TRY(check_finite(&shape, values, count, error));
     if (dense) return narrow_floats(&shape, values, count, arrays.data, error);
+    if (importer->is_searched) return search_rows(&shape, values, &arrays, error);
     PM_TRY(check_scales(&shape, values, count, error));
     for (uint64_t row = 0; row < rows; row++)
         quantize_row(&shape, values + row * shape.k, (pm_place){rows, row, 0}, &arrays);

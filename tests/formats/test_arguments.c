@@ -169,6 +169,9 @@ static void values_that_cannot_be_stored_change_nothing(void **state) {
     check_bad_value("f16", 65520, "row 1, column 32 are too large");
     check_bad_value("q4_0", 1e6f, "too large for q4_0");
     check_bad_value("q4_1", 1e5f, "too large for q4_1");
+    check_bad_value("nvfp4", 2700, "column 32 is too large for nvfp4, whose scales reach 2688");
+    check_bad_value("iq4_nl", 1e7f, "too large for iq4_nl");
+    check_bad_value("mxfp4", FLT_MAX, "too large for mxfp4");
     check_bad_value("mlx_affine4_g32_f32", FLT_MAX, "too large");
     check_bad_value("et_int8_f16", 1e7f, "too large");
 }
@@ -176,14 +179,15 @@ static void values_that_cannot_be_stored_change_nothing(void **state) {
 /* The reciprocal of such a block's scale is infinite. */
 static void tiny_values_quantize_to_tiny_ones(void **state) {
     (void)state;
-    static const char *const formats[] = {"q4_0", "q5_1", "q8_0", "mlx_affine4_g32_f32",
-                                          "et_qcs4w"};
-    float values[32] = {1e-39f, -1e-44f};
+    static const char *const formats[] = {"q4_0",     "q5_1", "q8_0", "mlx_affine4_g32_f32",
+                                          "et_qcs4w", "q4_K", "q6_K", "iq4_nl",
+                                          "mxfp4",    "nvfp4"};
+    float values[256] = {1e-39f, -1e-44f};
     for (size_t i = 0; i < sizeof formats / sizeof *formats; i++) {
-        tensor made = new_tensor(describe(formats[i], 1, 32));
+        tensor made = new_tensor(describe(formats[i], 1, 256));
         assert_succeeds(pm_quantize(&made.desc, values, &made.target, &error));
         float *back = tensor_values(&made);
-        for (size_t c = 0; c < 32; c++) assert_true(fabsf(back[c]) <= 1e-39f);
+        for (size_t c = 0; c < 256; c++) assert_true(fabsf(back[c] - values[c]) <= 1e-39f);
         free(back);
         free_tensor(&made);
     }

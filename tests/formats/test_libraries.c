@@ -4,6 +4,8 @@
 #include "core/numbers.h"
 #include "formats/importer.h"
 
+#include <math.h>
+
 static void check_values(const sample *record, void *user) {
     (void)user;
     float *values = tensor_values(&record->tensor);
@@ -72,6 +74,15 @@ static void exports_give_the_source_back(void **state) {
     for_each_sample(check_export, NULL);
 }
 
+static bool is_searched(const char *format) {
+    static const char *const names[] = {"q4_K",  "q5_K",  "q6_K",      "iq4_nl",   "iq4_xs",
+                                        "mxfp4", "nvfp4", "mlx_mxfp4", "mlx_nvfp4"};
+    for (size_t i = 0; i < sizeof names / sizeof *names; i++) {
+        if (strcmp(format, names[i]) == 0) return true;
+    }
+    return false;
+}
+
 static bool has_quantizer(const char *format) {
     static const char *const prefixes[] = {"f32",  "f16",  "bf16", "q4_0",       "q4_1",
                                            "q5_0", "q5_1", "q8_0", "mlx_affine", "et_"};
@@ -83,7 +94,7 @@ static bool has_quantizer(const char *format) {
 
 static void check_quantizer(const sample *record, void *user) {
     (void)user;
-    if (record->is_noise) return;
+    if (record->is_noise || is_searched(record->tensor.desc.format)) return;
     tensor ours = tensor_like(&record->tensor);
     float *input = sample_input(record);
     pm_status status = pm_quantize(&ours.desc, input, &ours.target, NULL);
@@ -97,6 +108,48 @@ static void check_quantizer(const sample *record, void *user) {
 static void quantizers_write_the_librarys_bytes(void **state) {
     (void)state;
     for_each_sample(check_quantizer, NULL);
+}
+
+static double squared_error(const float *values, const float *input, size_t count) {
+    double sum = 0;
+    for (size_t i = 0; i < count; i++) sum += pow((double)values[i] - input[i], 2);
+    return sum;
+}
+
+/* The rows are tiny, huge, one-sided, heavy-tailed, zero and constant. The libraries clip NVFP4's
+ * huge row, where we refuse it. A row that they store almost exactly may be off by the rounding of
+ * an f16 scale. */
+static void check_search(const sample *record, void *user) {
+    (void)user;
+    const pm_weight_desc *desc = &record->tensor.desc;
+    if (record->is_noise || !is_searched(desc->format)) return;
+    float *input = sample_input(record), *theirs = tensor_values(&record->tensor);
+    tensor ours = new_tensor(describe(desc->format, 1, desc->k));
+    ours.desc.global_scale = desc->global_scale;
+    for (size_t row = 0; row < desc->m; row++) {
+        const float *given = input + row * desc->k;
+        double largest = 0, limit = desc->global_scale ? desc->global_scale : 448 * 6;
+        for (size_t c = 0; c < desc->k; c++) largest = fmax(largest, fabsf(given[c]));
+        bool fits = !strstr(desc->format, "nvfp4") || largest <= limit;
+        assert_int_equal(pm_quantize(&ours.desc, given, &ours.target, NULL),
+                         fits ? PM_OK : PM_ERROR_ARGUMENT);
+        if (!fits) continue;
+        float *values = tensor_values(&ours);
+        double error = squared_error(values, given, desc->k);
+        double allowed = 1.02 * squared_error(theirs + row * desc->k, given, desc->k) +
+                         (double)desc->k * pow(largest * 0x1p-11, 2);
+        if (!(error <= allowed))
+            fail_msg("%s, row %zu: the error is %g, above %g", desc->format, row, error, allowed);
+        free(values);
+    }
+    free_tensor(&ours);
+    free(theirs);
+    free(input);
+}
+
+static void searches_come_as_close_as_the_libraries(void **state) {
+    (void)state;
+    for_each_sample(check_search, NULL);
 }
 
 enum { MOST_NAMES = 128 };
@@ -143,6 +196,7 @@ int main(void) {
         cmocka_unit_test(values_are_the_librarys),
         cmocka_unit_test(exports_give_the_source_back),
         cmocka_unit_test(quantizers_write_the_librarys_bytes),
+        cmocka_unit_test(searches_come_as_close_as_the_libraries),
         cmocka_unit_test(every_listed_format_has_fixtures),
         cmocka_unit_test(zero_strips_export_as_zeros),
     };

@@ -198,7 +198,7 @@ def test_weights_move_and_pickle(cpu, gpu):
         (lambda: packmul.quantize(normal(4, 40), "q4_0"), ValueError, "a multiple of 32"),
         (lambda: packmul.quantize(normal(4, 32), "q4_9"), ValueError, "q4_9"),
         (lambda: packmul.quantize(normal(0, 32), "q4_0"), ValueError, "is 0; it must be from 1"),
-        (lambda: packmul.quantize(normal(4, 256), "q4_K"), packmul.UnsupportedError, "q4_K"),
+        (lambda: packmul.quantize(normal(4, 256), "q3_K"), packmul.UnsupportedError, "q3_K"),
         (lambda: packmul.Weight.from_blocks("q4_0", bytes(18)), ValueError, "the weight's shape"),
         (lambda: packmul.Weight.from_blocks(2, bytes(19), shape=(1, 32)), ValueError, "need 18"),
         (lambda: packmul.Weight.from_blocks(2, b"", shape=(1, 32)), ValueError, "need 18"),

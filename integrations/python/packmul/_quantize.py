@@ -24,10 +24,10 @@ def _slabs(description: Description) -> list[slice]:
 
 
 def quantize(values: Any, format: str, *, context: Context | None = None) -> Weight:
-    """Rounds floats (..., m, k) to a format as its own library does, and packs them.
+    """Rounds floats (..., m, k) to a format, and packs them.
 
-    The formats are f32, f16, bf16, q4_0, q4_1, q5_0, q5_1, q8_0, MLX's affine ones and
-    ExecuTorch's. The others raise UnsupportedError.
+    The formats are f32, f16, bf16, q4_0, q4_1, q5_0, q5_1, q8_0, q4_K, q5_K, q6_K, iq4_nl, iq4_xs,
+    mxfp4, nvfp4, MLX's except mxfp8, and ExecuTorch's. The others raise UnsupportedError.
     """
     floats = _host.floats(to_host(values), "values")
     description, shape = describe(format, floats.shape)
