@@ -5,7 +5,7 @@ endif()
 include(${PROJECT_SOURCE_DIR}/tests/emulation/emulation.cmake)
 set(emulator ${CMAKE_CURRENT_LIST_DIR}/emulator)
 file(GLOB driver_sources CONFIGURE_DEPENDS ${emulator}/*.c)
-list(REMOVE_ITEM driver_sources ${emulator}/nvrtc.c)
+list(REMOVE_ITEM driver_sources ${emulator}/nvrtc.c ${emulator}/verbose_nvrtc.c)
 
 add_library(cuda_emulator_driver SHARED ${driver_sources})
 set_target_properties(cuda_emulator_driver PROPERTIES OUTPUT_NAME cuda SOVERSION 1
@@ -25,4 +25,11 @@ foreach(target cuda_emulator_driver cuda_emulator_nvrtc)
               ${emulator}/instructions.cuh)
   set_target_properties(${target} PROPERTIES C_VISIBILITY_PRESET hidden)
 endforeach()
-add_custom_target(cuda_emulator DEPENDS cuda_emulator_driver cuda_emulator_nvrtc)
+
+# The emulator's NVRTC only lends it the name of the library to load.
+add_library(cuda_verbose_nvrtc MODULE ${emulator}/verbose_nvrtc.c)
+set_target_properties(cuda_verbose_nvrtc PROPERTIES PREFIX "" OUTPUT_NAME verbose_nvrtc
+                                                    LIBRARY_OUTPUT_DIRECTORY cuda SKIP_BUILD_RPATH ON)
+target_link_libraries(cuda_verbose_nvrtc PRIVATE cuda_emulator_nvrtc ${CMAKE_DL_LIBS})
+
+add_custom_target(cuda_emulator DEPENDS cuda_emulator_driver cuda_emulator_nvrtc cuda_verbose_nvrtc)

@@ -33,7 +33,7 @@ __attribute__((const)) unsigned emulated_floats_to_bfloat2(float low, float high
 __attribute__((const)) float emulated_reciprocal(float value);
 
 void emulated_warp_sync(void);
-unsigned emulated_warp_ballot(bool vote);
+unsigned emulated_warp_ballot(bool is_for);
 unsigned emulated_warp_max(unsigned value);
 unsigned emulated_warp_read(unsigned value, unsigned lane);
 unsigned emulated_shared_address(const void *place);

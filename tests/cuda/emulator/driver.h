@@ -59,8 +59,10 @@ typedef struct context {
 } context;
 
 extern object *living_objects[OBJECT_KINDS];
+// NOLINTBEGIN(bugprone-macro-parentheses): A declaration takes none.
 #define EACH(type, name, kind)                                                                     \
     for (type *name = (type *)living_objects[kind]; name; name = (type *)name->head.next)
+// NOLINTEND(bugprone-macro-parentheses)
 
 context *current_context(void);
 void *object_new(object_kind kind, size_t size);

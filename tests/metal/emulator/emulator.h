@@ -5,6 +5,7 @@
 #define PM_TESTS_METAL_EMULATOR_EMULATOR_H
 
 #include "abi.h"
+#include "emulation.h"
 
 #include <stdatomic.h>
 #include <stdbool.h>
@@ -12,14 +13,6 @@
 #include <stdint.h>
 
 /* ---- runtime.c ---- */
-
-/* Ends the process with status 98, as Metal's validation would end it. */
-_Noreturn void emulator_fault(const char *format, ...) __attribute__((format(printf, 1, 2)));
-#define REQUIRE(condition, ...) ((condition) ? (void)0 : emulator_fault(__VA_ARGS__))
-
-/* $PACKMUL_EMULATOR_NAME, or `otherwise`. */
-const char *emulator_text(const char *name, const char *otherwise);
-uint64_t emulator_number(const char *name, uint64_t otherwise);
 
 typedef struct object object;
 
@@ -84,11 +77,6 @@ typedef struct pipeline {
 } pipeline;
 
 extern const object_class options_class, values_class, pipeline_class;
-
-/* ---- compiler.c ---- */
-
-/* The loaded shared object, or else NULL and the compiler's report. */
-void *compiler_load(const char *source, char *report, size_t size);
 
 /* ---- threads.c ---- */
 

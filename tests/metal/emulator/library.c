@@ -2,6 +2,7 @@
 #include "emulator.h"
 
 #include <dlfcn.h>
+#include <stdlib.h>
 #include <string.h>
 
 typedef struct options {
@@ -40,6 +41,22 @@ static void set_version(options *self, const method *selector, uint64_t version)
     self->version = version;
 }
 
+/* Runs compile.py on the very text that the library hands to Metal. Returns the loaded shared
+ * object, or else NULL and the compiler's report. */
+static void *load(const char *source, char *report, size_t size) {
+#define COMPILE "exec python3 -B '" EMULATOR_COMPILER "' \"$1\" \"$2\" "
+    char *text = emulator_edit(source);
+    REQUIRE(text, "the source has no \"%s\" to replace", emulator_text("REPLACE", ""));
+    /* An edited text runs only briefly. */
+    const char *command = emulator_text("REPLACE", NULL) ? COMPILE "-O0" : COMPILE "-O2";
+    cached_path compiled;
+    bool exists = cache_compile(text, command, &compiled, report, size);
+    free(text);
+    void *loaded = exists ? dlopen(compiled.text, RTLD_NOW) : NULL;
+    REQUIRE(loaded || !exists, "%s", dlerror());
+    return loaded;
+}
+
 static library *new_library(object *self, const method *selector, object *source, options *chosen,
                             object **error) {
     enum { COMPILE_FAILURE = 3, METAL_3_0 = 196608 };
@@ -48,7 +65,7 @@ static library *new_library(object *self, const method *selector, object *source
     REQUIRE(chosen->is_exact && chosen->version == METAL_3_0,
             "%s is emulated only for Metal 3.0 without fast math", selector->name);
     char report[4096];
-    void *loaded = compiler_load(string_text(source), report, sizeof report);
+    void *loaded = load(string_text(source), report, sizeof report);
     if (!loaded) {
         *error = error_from(COMPILE_FAILURE, report);
         return NULL;

@@ -12,7 +12,7 @@
 #include <xmmintrin.h>
 
 /* A sanitizer's report needs a deep stack. The odd size keeps the tops out of one cache set. */
-enum { STACK_BYTES = (256 << 10) + 4288, SAVED_REGISTERS = 6 };
+enum { STACK_BYTES = (256 << 10) + 4288 };
 
 typedef struct fiber {
     emulated_thread thread;
@@ -30,19 +30,9 @@ static bool backwards;
 static char ignored_file[64];
 static unsigned ignored_line;
 
-/* swapcontext() makes a system call, and a test has hundreds of millions of switches. */
-void switch_stacks(void **from, void *to) __attribute__((visibility("hidden")));
-__asm__(".pushsection .text\n"
-        "switch_stacks:\n"
-        "push %rbx; push %rbp; push %r12; push %r13; push %r14; push %r15\n"
-        "mov %rsp, (%rdi); mov %rsi, %rsp\n"
-        "pop %r15; pop %r14; pop %r13; pop %r12; pop %rbp; pop %rbx\n"
-        "ret\n"
-        ".popsection");
-
 static void go(fiber *from, fiber *to) {
     emulated_current = &to->thread;
-    switch_stacks(&from->stack_pointer, to->stack_pointer);
+    fiber_switch(&from->stack_pointer, to->stack_pointer);
 }
 
 void emulated_wait(emulated_stop stop, const char *file, unsigned line) {
@@ -61,14 +51,11 @@ static void serve(void) {
     }
 }
 
-/* The stack is as if serve() had been called, and switch_stacks() were about to return to it. */
 static void start(fiber *self) {
     char *stack = mmap(NULL, STACK_BYTES, PROT_READ | PROT_WRITE,
                        MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1, 0);
     REQUIRE(stack != MAP_FAILED, "out of memory");
-    void (**top)(void) = (void (**)(void))(stack + STACK_BYTES - (self - fibers) % 32 * 128);
-    top[-2] = serve;
-    self->stack_pointer = top - 2 - SAVED_REGISTERS;
+    self->stack_pointer = fiber_start(stack + STACK_BYTES - (self - fibers) % 32 * 128, serve);
 }
 
 static void check_together(const fiber *a, const fiber *b) {

@@ -1,0 +1,79 @@
+"""The real NVRTC compiles every route, behind the emulator's driver.
+
+The driver loads real code but does not run it. So every check fails, after compiling its kernels.
+"""
+
+import json
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+# A kernel takes seconds, so each architecture gets another way of decoding.
+TARGETS = {
+    "sm_80": ("8.0", "q6_K"),
+    "sm_89": ("8.9", "iq4_xs"),
+    "sm_90a": ("9.0", "q4_K"),
+    "sm_120": ("12.0", "q8_0"),
+}
+# These need the kernels that are no products.
+PASSES = "gather/f16,rounding/static,experts/crowded"
+NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
+# Some warnings come as information with a number, such as that wgmma is serialized.
+WARNING = re.compile(r"^ptxas (?:warning|.*\(C\d+\)|.*Performance Loss).*", re.M)
+
+
+@pytest.fixture(scope="module")
+def nvrtc():
+    found = list(Path(os.environ["PACKMUL_TOOLS"]).glob("nvrtc/lib/*/*/nvidia/*/lib/libnvrtc.so.*"))
+    if not found:
+        pytest.skip("NVRTC is missing; run scripts/setup test")
+    return found[0]
+
+
+def logs_of(result):
+    """For each kernel, its options and then what NVRTC and ptxas said."""
+    assert result.returncode == 1, result.stderr
+    assert "cannot compile" not in result.stderr, result.stderr
+    return re.findall(r"NVRTC begins: (.*?)NVRTC ends", result.stderr, re.S)
+
+
+def faults_of(log):
+    (frame,) = re.findall(r"\d+ bytes stack frame.*", log)
+    return WARNING.findall(log) + [frame] * (frame != NO_SPILLS)
+
+
+def unreached(result):
+    return {route["name"] for route in json.loads(result.stdout)["routes"] if not route["checks"]}
+
+
+@pytest.mark.parametrize("target", TARGETS)
+def test_no_route_spills_or_warns(check, emulator, nvrtc, target):
+    card, weights = TARGETS[target]
+    real = {"nvrtc": emulator / "verbose_nvrtc.so", "libraries": [nvrtc.parent], "cards": card}
+    results = [check(f"--case tiles/long --type {weights} -n 19", **real)]
+    if rest := unreached(results[0]) - {"gather"}:
+        line = f"--case types/x-bf16 --type {weights} -n 35 --route {','.join(rest)}"
+        results.append(check(line, **real))
+        assert not rest & unreached(results[1])
+    results.append(check(f"--quick --case {PASSES} -n 300", **real))
+    logs = [log for result in results for log in logs_of(result)]
+    assert len(logs) >= len(json.loads(results[0].stdout)["routes"])
+    assert all(f"for '{target}'" in log for log in logs)
+    if faults := [f"{fault}: {log.splitlines()[0]}" for log in logs for fault in faults_of(log)]:
+        pytest.fail("\n".join(faults), pytrace=False)
+
+
+def test_the_library_loads_nvrtc_from_outside_the_loaders_path(check, nvrtc):
+    result = check("--case gather/f16 --verbose", nvrtc=nvrtc)
+    assert "compiled gather.cu" in result.stderr
+
+
+def test_a_spill_is_noticed(check, emulator, nvrtc, monkeypatch):
+    """Eight resident blocks leave a thread 64 registers for its 128 sums."""
+    route = "mma.128x128.w4.r8"
+    monkeypatch.setenv("PACKMUL_CUDA_ROUTES", route)
+    real = {"nvrtc": emulator / "verbose_nvrtc.so", "libraries": [nvrtc.parent]}
+    logs = logs_of(check(f"--case tiles/long --type q4_K -n 19 --route {route}", **real))
+    assert any("spill stores" in fault for log in logs for fault in faults_of(log))
