@@ -28,7 +28,8 @@ static account *account_of(accounts *all, const char *name) {
         return NULL;
     }
     all->items = grown;
-    grown[all->count] = (account){.name = name, .largest_error = NAN};
+    grown[all->count] = (account){.largest_error = NAN};
+    snprintf(grown[all->count].name, sizeof grown->name, "%s", name);
     return &grown[all->count++];
 }
 

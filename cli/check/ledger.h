@@ -10,7 +10,7 @@
 
 /* The checks of one route, format or case. */
 typedef struct account {
-    const char *name;
+    char name[64];
     pm_route_info route; /* for a route */
     uint64_t checks, failures;
     double largest_error;

@@ -150,6 +150,11 @@ struct pm_job {
     /* Counts the calls that recorded the jobs. Within one call, equal operands x or ids hold equal
      * values, so a back end may prepare them once. */
     uint64_t call;
+    /* The count of jobs right after this one that its launch computes too, by the same route. They
+     * have its x, ids, scheme and sizes but for m, and packed weights. Either they are independent,
+     * with its types and kind of epilogue; or this job is the gate of the one other, and its y need
+     * not be written. */
+    size_t fused;
     const pm_route *route;
     double estimated_seconds;
     /* Unless it is NULL, a run leaves the job's time on the device here: `wait` does, or else the
@@ -172,6 +177,19 @@ struct pm_job {
         void *user;
     } engine;
 };
+
+enum { PM_MOST_FUSED = 4 }; /* with the first */
+
+static inline bool pm_job_is_gated(const pm_job *job) {
+    return job->fused && job[1].epilogue == PM_EPILOGUE_SILU_GATE;
+}
+
+/* The rows of W in the job's launch. */
+static inline uint64_t pm_job_rows(const pm_job *job) {
+    uint64_t rows = 0;
+    for (size_t i = 0; i <= job->fused; i++) rows += job[i].m;
+    return rows;
+}
 
 /* A copy of the job with real memory in the place of its stand-ins. */
 static inline pm_job pm_job_bind(const pm_job *job, const pm_location *bindings) {
@@ -212,8 +230,11 @@ struct pm_backend {
     bool is_numbered; /* it may have several devices, whose ids are name:0, name:1 and so on */
     bool is_foreign;  /* this kind of system never has it, so its absence is not logged */
     bool is_unproven; /* it has never run on its hardware, so every route is tried before use */
-    bool
-        lacks_addresses; /* its kernels reach memory only through allocations that they are given */
+    /* Its kernels reach memory only through allocations that they are given. */
+    bool lacks_addresses;
+    bool fuses; /* it takes jobs whose `fused` is not 0 */
+    /* New memory can cost as much as a product, so a context keeps its last scratch. */
+    bool keeps_scratch;
 
     /* Returns a malloc'd array. With no driver or no device it fails, saying what to install. */
     pm_status (*list)(const pm_settings *settings, pm_description **devices, size_t *count,

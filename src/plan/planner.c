@@ -76,6 +76,7 @@ static pm_memo_entry describe(const pm_plan_key *key, const pm_job *job, pm_requ
     /* clang-format off */
     return (pm_memo_entry){*key, .facts = {
         job->m, job->n, job->k, job->batch, job->repeat, job->epilogue, job->x_rounded,
+        job->fused, pm_job_rows(job), pm_job_is_gated(job),
         job->w.offset % PM_ROUTE_ALIGNMENT, job->w.matrix_bytes, job->w.row_bytes, job->w.count,
         job->w.packed, job->w.scheme.code,
         OPERAND_FACTS(job->x), OPERAND_FACTS(job->y), OPERAND_FACTS(job->bias),

@@ -35,7 +35,7 @@ pm_choice pm_choose_route(const pm_device *device, const pm_job *job, pm_request
 pm_status pm_find_route(const pm_device *device, const char *name, const pm_route **route,
                         pm_error *error);
 
-enum { PM_MEMO_ENTRIES = 32, PM_MEMO_FACTS = 37 };
+enum { PM_MEMO_ENTRIES = 32, PM_MEMO_FACTS = 40 };
 
 typedef struct pm_memo_entry {
     pm_plan_key key;

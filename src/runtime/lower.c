@@ -130,17 +130,22 @@ static pm_profile_entry profile_entry(const pm_lowering *lowering, const pm_bloc
                               block->kind == whole->kind ? share : 1, 0};
 }
 
-static pm_status append(pm_lowering *lowering, const pm_block *block, pm_choice choice,
-                        pm_error *error) {
-    pm_summary *summary = &lowering->summary;
-    summary->job_count++;
-    summary->seconds += choice.seconds;
-    summary->modelled_seconds += choice.modelled_seconds;
-    summary->scratch_bytes = pm_max(summary->scratch_bytes, choice.scratch_bytes);
-    if (choice.route && (!summary->costliest.route || choice.seconds > summary->costliest.seconds))
-        summary->costliest = choice;
-    if (lowering->dry) return PM_OK;
+/* The jobs before this one that now share its launch have changed with it. */
+static void replace_fused(const pm_lowering *lowering) {
+    const pm_fusion *fusion = &lowering->fusion;
+    pm_job_list *list = lowering->list;
+    for (size_t i = 0; i < fusion->count; i++) {
+        pm_job *job = &list->jobs[list->count - fusion->count + i];
+        *job = fusion->jobs[i];
+        if (list->profile)
+            job->profile.row = pm_profile_row_for(list->profile, &fusion->queries[i].key,
+                                                  fusion->queries[i].n, job->route->name);
+    }
+}
 
+/* Only a product has a `query`. */
+static pm_status append(pm_lowering *lowering, const pm_block *block, const pm_plan_query *query,
+                        pm_choice choice, pm_error *error) {
     pm_job_list *list = lowering->list;
     pm_job job = pm_block_job(block);
     job.waits = lowering->waits;
@@ -149,7 +154,25 @@ static pm_status append(pm_lowering *lowering, const pm_block *block, pm_choice 
     job.estimated_seconds = choice.seconds;
     if (list->profile) job.profile = profile_entry(lowering, block, choice.route);
     lowering->waits = false;
-    return pm_job_list_append(list, &job, error);
+    pm_request request = lowering->request;
+    request.scratch_bytes = largest_temporary(lowering);
+    if (query && lowering->device->backend->fuses)
+        PM_TRY(pm_fusion_add(&lowering->fusion, lowering->planner, query, &job, request, &choice, error));
+    else
+        lowering->fusion.count = 0;
+
+    pm_summary *summary = &lowering->summary;
+    bool is_fused = lowering->fusion.count > 1;
+    summary->job_count++;
+    summary->seconds += choice.seconds;
+    summary->modelled_seconds += choice.modelled_seconds;
+    summary->scratch_bytes = pm_max(summary->scratch_bytes, choice.scratch_bytes);
+    if (choice.route && (is_fused || !summary->costliest.route || choice.seconds > summary->costliest.seconds))
+        summary->costliest = choice;
+    if (lowering->dry) return PM_OK;
+    PM_TRY(pm_job_list_append(list, &job, error));
+    if (is_fused) replace_fused(lowering);
+    return PM_OK;
 }
 
 /* Merged axes may be longer, and their strides wider, than a job's may be. */
@@ -209,7 +232,7 @@ static pm_status try_job(pm_lowering *lowering, const pm_block *block, split_poi
         pm_choice plain = {.seconds =
                                device->rates.pass_seconds + moved / device->rates.memory_bytes};
         plain.modelled_seconds = plain.seconds;
-        return append(lowering, block, plain, error);
+        return append(lowering, block, NULL, plain, error);
     }
     pm_plan_query query = {key_of(lowering, block), lowering->whole.n, lowering->flags};
     for (pm_request request = lowering->request;;) {
@@ -219,7 +242,7 @@ static pm_status try_job(pm_lowering *lowering, const pm_block *block, split_poi
         *split = split_by_cost(lowering, block, choice);
         if (split->length) return PM_OK;
         if (choice.scratch_bytes <= largest_temporary(lowering))
-            return append(lowering, block, choice, error);
+            return append(lowering, block, &query, choice, error);
         /* No cut shrinks this route's scratch, but one may shrink that of the next best. */
         request.scratch_bytes = choice.scratch_bytes - 1;
     }

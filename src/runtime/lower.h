@@ -3,6 +3,7 @@
 #define PM_RUNTIME_LOWER_H
 
 #include "runtime/block.h"
+#include "runtime/fusion.h"
 
 /* Those below PM_ROLES hold an operand of that role that straddles two allocations. */
 enum { PM_TEMPORARY_ROUNDED = PM_ROLES, PM_TEMPORARY_GATE };
@@ -43,6 +44,7 @@ typedef struct pm_lowering {
     uint64_t flags; /* the product's */
     pm_block whole; /* the block before it was cut, which is what plans speak of */
     pm_summary summary;
+    pm_fusion fusion;
     pm_block rounded; /* the rounding whose result PM_TEMPORARY_ROUNDED holds, if its n is not 0 */
 } pm_lowering;
 

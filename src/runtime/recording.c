@@ -67,14 +67,13 @@ static pm_status provide(pm_recording *recording, size_t binding, uint64_t *used
     return PM_OK;
 }
 
-/* On the CPU, faulting in new pages can take as long as a product, so the next recording gets the
- * scratch memory. */
+/* The CPU must fault in new pages, and CUDA waits for the whole card to free memory, so there the
+ * next recording gets the scratch memory. */
 static void release_workspace(pm_recording *recording) {
     enum { LARGEST_KEPT = 64 << 20 };
     pm_context *context = recording->operations.context;
     pm_memory **scratch = &recording->allocations[PM_BINDING_SCRATCH];
-    if (*scratch && (*scratch)->size <= LARGEST_KEPT &&
-        context->device->description.kind == PM_DEVICE_CPU)
+    if (*scratch && (*scratch)->size <= LARGEST_KEPT && context->device->backend->keeps_scratch)
         *scratch = atomic_exchange(&context->spare_scratch, *scratch);
     for (size_t i = PM_BINDING_SCRATCH; i < PM_BINDING_PLACEHOLDERS; i++)
         pm_memory_free(context, recording->allocations[i]);

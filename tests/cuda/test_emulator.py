@@ -15,7 +15,7 @@ import pytest
 
 THREADS = 128
 PRELUDE = f"""
-struct Arguments {{ uint64_t w, y; }};
+struct Arguments {{ uint64_t w, y, zeros[126]; }};
 KERNEL({THREADS}, 4)(CONSTANT_ARGUMENT Arguments args, CONSTANT_ARGUMENT TensorMap map) {{
     const uint32_t i = threadIdx.x, *w = global<uint32_t>(args.w);
     uint32_t *y = global<uint32_t>(args.y) + blockIdx.x * blockDim.x;
@@ -76,7 +76,7 @@ def launch(folder, body, w=WORDS, blocks=1, cluster=1, shared=1040, stride=128, 
     attribute = array(c_uint32, 4, 0, cluster, 1, 1)
     sizes = array(c_uint32, blocks, 1, 1, THREADS, 1, 1, shared)
     config = Config(sizes, None, ctypes.addressof(attribute), cluster > 1)
-    arguments = array(c_uint64, source.value, target.value)
+    arguments = array(c_uint64, source.value, target.value, *[0] * 126)
     parameters = array(c_void_p, ctypes.addressof(arguments), tensor_map)
     call("LaunchKernelEx", byref(config), function, parameters, None)
     call("MemcpyDtoHAsync_v2", c_void_p(y.ctypes.data), target, c_size_t(y.nbytes), None)

@@ -139,6 +139,7 @@ static void free_memory(pm_device *device, pm_memory *memory) {
 
 const pm_backend pm_cpu_backend = {
     .name = "cpu",
+    .keeps_scratch = true,
     .title = "CPU",
     .layout = &pm_cpu_layout,
     .list = list_devices,

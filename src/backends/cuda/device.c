@@ -272,6 +272,8 @@ const pm_backend pm_cuda_backend = {
     .title = "CUDA",
     .layout = &pm_cuda_layout,
     .is_numbered = true,
+    .fuses = true,
+    .keeps_scratch = true,
 #ifdef __APPLE__
     .is_foreign = true,
 #endif

@@ -1,6 +1,5 @@
 #include "backends/cuda/launch.h"
 
-#include "backends/cuda/tile.h"
 #include "core/numbers.h"
 
 #include <stdio.h>
@@ -8,6 +7,7 @@
 _Static_assert(+TYPE_F32 == PM_F32 && +TYPE_F16 == PM_F16 && +TYPE_BF16 == PM_BF16 &&
                    +EPILOGUE_ADD == PM_EPILOGUE_ADD && +EPILOGUE_SILU_GATE == PM_EPILOGUE_SILU_GATE,
                "the kernels number types and epilogues as the core does");
+_Static_assert(+MOST_PARTS == PM_MOST_FUSED, "a launch has a part for each job");
 
 /* ---- The macros that specialize a kernel. Each kernel gets only those that it reads. ---- */
 
@@ -39,15 +39,19 @@ static void define_x(pm_cuda_dispatch *dispatch, const pm_job *job) {
     define(dispatch, "X_ALIGNED", pm_cuda_is_aligned(job, &job->x, job->k, 8));
 }
 
-/* A kernel that leaves partial sums has no `job`. */
-static void define_epilogue(pm_cuda_dispatch *dispatch, const pm_job *job) {
-    bool has_extra = job && job->epilogue != PM_EPILOGUE_NONE;
-    define(dispatch, "Y_TYPE", job ? job->y.type : PM_F32);
+/* A kernel that leaves partial sums is the same for all that `finishes` would tell apart. */
+static void define_epilogue(pm_cuda_dispatch *dispatch, const pm_job *job, bool finishes) {
+    const pm_job *last = job + job->fused;
+    bool is_gated = pm_job_is_gated(job), is_aligned = finishes;
+    bool has_extra = finishes && !is_gated && job->epilogue != PM_EPILOGUE_NONE;
+    for (const pm_job *each = is_gated ? last : job; each <= last; each++)
+        is_aligned = is_aligned && pm_cuda_is_aligned(each, &each->y, each->m, 4) &&
+                     (!has_extra || pm_cuda_is_aligned(each, &each->extra, each->m, 4));
+    define(dispatch, "GATED", is_gated);
+    define(dispatch, "Y_TYPE", finishes ? last->y.type : PM_F32);
     define(dispatch, "EPILOGUE", has_extra ? job->epilogue : PM_EPILOGUE_NONE);
     define(dispatch, "EXTRA_TYPE", has_extra ? job->extra.type : PM_F32);
-    define(dispatch, "Y_ALIGNED",
-           job && pm_cuda_is_aligned(job, &job->y, job->m, 4) &&
-               (!has_extra || pm_cuda_is_aligned(job, &job->extra, job->m, 4)));
+    define(dispatch, "Y_ALIGNED", is_aligned);
 }
 
 /* ---- Planning ---- */
@@ -72,18 +76,18 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
     main->shared_bytes = tiling->shared_bytes;
     main->cluster = tile->cluster_splits * tile->multicast;
     define_weights(main, &job->w);
-    define_epilogue(main, tile->partial_splits > 1 ? NULL : job);
+    define_epilogue(main, job, !tiling->has_partials);
     define(main, "W_ALIGNED", pm_cuda_weights_are_aligned(job));
     define(main, "ROWS", tile->rows);
     define(main, "TOKENS", tile->tokens);
     define(main, "ROW_WARPS", tile->row_warps);
     define(main, "PARTITIONS", tile->partitions);
     define(main, "W_STAGES", tiling->w_stages);
-    define(main, "RESIDENT", tile->resident);
+    define(main, "RESIDENT", tiling->resident);
     define(main, "ITEMS", tiling->items_mode);
     define(main, "MULTICAST", tile->multicast);
     define(main, "CLUSTER_SPLITS", tile->cluster_splits);
-    define(main, "PARTIALS", tile->partial_splits > 1);
+    define(main, "PARTIALS", tiling->has_partials);
     if (tile->family != PM_CUDA_FMA)
         define(main, "EXACT", tile->precision == PM_PRECISION_F16 || pm_scheme_is_dense(&job->w.scheme));
     if (tile->family < PM_CUDA_MMA) {
@@ -113,6 +117,10 @@ static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cu
     arguments->split_columns = tiling.split_columns;
     arguments->panel_columns = tiling.panel_columns;
     arguments->tile_tokens = tile->tokens;
+    arguments->tile_rows = tile->rows;
+    arguments->partial_rows = (uint32_t)tiling.partial_rows;
+    for (size_t i = 0; i < MOST_PARTS; i++)
+        arguments->parts[i].first_tile = (uint32_t)tiling.first_tiles[i];
 
     pm_cuda_dispatch *phases = launch->phases;
     uint64_t items = job->n * job->batch;
@@ -132,10 +140,11 @@ static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cu
         define(prepare, "OPERAND_TYPE", tile->operand);
     }
     if (tiling.sizes.partial_bytes) {
-        pm_cuda_dispatch *reduce =
-            start(gpu, &phases[PM_PHASE_REDUCE], "reduce.cu", 0, pm_divide_up(job->m, 4), ROW_THREADS);
-        reduce->blocks = (uint32_t)(items * pm_divide_up(job->m, 4ULL * reduce->threads));
-        define_epilogue(reduce, job);
+        uint64_t threads = tiling.partial_rows / (pm_job_is_gated(job) ? 8 : 4);
+        pm_cuda_dispatch *reduce = start(gpu, &phases[PM_PHASE_REDUCE], "reduce.cu", 0, threads, ROW_THREADS);
+        reduce->blocks = (uint32_t)(items * pm_divide_up(threads, reduce->threads));
+        define_epilogue(reduce, job, true);
+        define(reduce, "SPLITS", tiling.splits);
     }
     return NULL;
 }
@@ -144,30 +153,36 @@ static pm_cuda_rows rows_of(const pm_operand *operand) {
     return (pm_cuda_rows){0, (uint32_t)operand->row_stride, (uint32_t)operand->batch_stride};
 }
 
+static pm_cuda_part part_of(const pm_job *job) {
+    return (pm_cuda_part){.matrix_bytes = job->w.matrix_bytes,
+                          .y = rows_of(&job->y),
+                          .bias = rows_of(&job->bias),
+                          .extra = rows_of(&job->extra),
+                          .factors = rows_of(&job->w.factors),
+                          .m = (uint32_t)job->m,
+                          .bias_type = job->bias.type,
+                          .factor = job->w.scheme.factor};
+}
+
 static pm_cuda_arguments arguments_of(const pm_job *job) {
     const pm_matrices *w = &job->w;
     bool is_static = job->rounding.kind == PM_INPUT_INT8_STATIC;
-    return (pm_cuda_arguments){
-        .matrix_bytes = w->matrix_bytes,
+    pm_cuda_arguments arguments = {
         .band_bytes = w->packed ? pm_cuda_layout.band_bytes(&w->scheme, job->k) : BAND_ROWS * w->row_bytes,
         .row_bytes = w->packed ? pm_cuda_dense_row_bytes(&w->scheme, job->k) : w->row_bytes,
         .x = rows_of(&job->x),
-        .y = rows_of(&job->y),
-        .bias = rows_of(&job->bias),
-        .extra = rows_of(&job->extra),
         .ids = rows_of(&job->ids),
-        .factors = rows_of(&w->factors),
-        .m = (uint32_t)job->m,
         .n = (uint32_t)job->n,
         .k = (uint32_t)job->k,
         .batch = (uint32_t)job->batch,
         .matrices = (uint32_t)w->count,
-        .bias_type = job->bias.type,
-        .factor = w->scheme.factor,
+        .part_count = (uint32_t)job->fused + 1,
         .gather_first_row = (uint32_t)job->gather.first_row,
         .gather_rows = (uint32_t)job->gather.rows,
         .rounding_scale = is_static ? job->rounding.scale : 0,
         .rounding_zero_point = (float)job->rounding.zero_point};
+    for (size_t i = 0; i <= job->fused; i++) arguments.parts[i] = part_of(&job[i]);
+    return arguments;
 }
 
 static const char *plan(const pm_device *device, const pm_job *job, void *own,
@@ -215,22 +230,32 @@ const pm_gpu_launcher pm_cuda_launcher = {sizeof(pm_cuda_launch), plan, prepare_
 
 /* ---- Binding ---- */
 
-pm_cuda_arguments pm_cuda_bind(const pm_cuda_launch *launch, const pm_cuda_addresses *addresses) {
+static void bind_rows(pm_cuda_rows *rows, const pm_operand *operand, const pm_location *bindings) {
+    rows->address = pm_address_of(pm_locate(bindings, operand->memory, operand->offset));
+}
+
+pm_cuda_arguments pm_cuda_bind(const pm_gpu_step *step, const pm_location *bindings) {
+    const pm_cuda_launch *launch = step->launch;
+    pm_gpu_addresses at = pm_gpu_step_addresses(step, bindings);
     pm_cuda_arguments bound = launch->arguments;
-    bound.w = addresses->w;
-    bound.factors.address = addresses->factors;
-    bound.x.address = bound.x16.address = addresses->x;
-    bound.y.address = addresses->y;
-    bound.bias.address = addresses->bias;
-    bound.extra.address = addresses->extra;
-    bound.ids.address = addresses->ids;
-    bound.partials = addresses->partials;
-    if (launch->sizes.list_bytes) {
-        bound.tiles = addresses->inputs;
+    for (size_t i = 0; i < bound.part_count; i++) {
+        const pm_job *job = &step->job[i];
+        pm_cuda_part *part = &bound.parts[i];
+        part->w = pm_address_of(pm_locate(bindings, job->w.memory, job->w.offset));
+        bind_rows(&part->factors, &job->w.factors, bindings);
+        bind_rows(&part->y, &job->y, bindings);
+        bind_rows(&part->bias, &job->bias, bindings);
+        bind_rows(&part->extra, &job->extra, bindings);
+    }
+    bound.x.address = bound.x16.address = at.x;
+    bound.ids.address = at.ids;
+    bound.partials = at.partials;
+    if (step->sizes.list_bytes) {
+        bound.tiles = at.lists;
         bound.list = bound.tiles + bound.token_tiles * sizeof(pm_cuda_tile_entry);
     }
-    if (launch->sizes.prepared_bytes) {
-        bound.x16.address = addresses->inputs + launch->sizes.list_bytes;
+    if (step->sizes.prepared_bytes) {
+        bound.x16.address = at.prepared;
         bound.token_unscales = bound.x16.address + 2ULL * bound.n * bound.batch * bound.x16.row_stride;
     }
     return bound;

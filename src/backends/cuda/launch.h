@@ -2,19 +2,7 @@
 #ifndef PM_CUDA_LAUNCH_H
 #define PM_CUDA_LAUNCH_H
 
-#include "backends/cuda/kernels/interface.h"
-#include "backends/gpu/schedule.h"
-
-/* The head of an open device: what routes and launches need to know of it. Its base.limits hold
- * the most shared memory that a block can opt in to, and the longest grid along x. */
-typedef struct pm_cuda_gpu {
-    pm_device base;
-    uint32_t architecture; /* 90 for compute capability 9.0 */
-    uint32_t multiprocessors, threads_per_multiprocessor, shared_per_multiprocessor;
-    double clock_hertz, memory_bytes_per_second;
-    uint64_t features;          /* the pm_feature bits in use */
-    struct pm_cuda_tile *tiles; /* the routes' parameters */
-} pm_cuda_gpu;
+#include "backends/cuda/tile.h"
 
 /* One compilation, whose entry point is `run`. Equal bytes mean the same kernel. */
 typedef struct pm_cuda_kernel {
@@ -41,22 +29,9 @@ typedef struct pm_cuda_launch {
     pm_scratch_sizes sizes;
 } pm_cuda_launch;
 
-/* Of the job's operands with their offsets, or 0 for an absent one, and of the step's scratch. */
-typedef struct pm_cuda_addresses {
-    uint64_t w, factors, x, y, bias, extra, ids, inputs, partials;
-} pm_cuda_addresses;
-
 extern const pm_gpu_launcher pm_cuda_launcher;
 
-/* The arguments of all the launch's phases. */
-pm_cuda_arguments pm_cuda_bind(const pm_cuda_launch *launch, const pm_cuda_addresses *addresses);
-
-/* routes.c. Sets the routes and the rates, once the rest of `gpu` is known. Close them even after
- * a failure. */
-pm_status pm_cuda_routes_open(pm_cuda_gpu *gpu, pm_error *error);
-void pm_cuda_routes_close(pm_cuda_gpu *gpu);
-
-/* pack.c */
-extern const pm_layout pm_cuda_layout;
+/* The arguments of all the phases of a step's launch. */
+pm_cuda_arguments pm_cuda_bind(const pm_gpu_step *step, const pm_location *bindings);
 
 #endif

@@ -1,5 +1,4 @@
 /* Packs canonical tiles into the layout of kernels/layout.h, and unpacks them. */
-#include "backends/cuda/launch.h"
 #include "backends/cuda/tile.h"
 #include "core/numbers.h"
 

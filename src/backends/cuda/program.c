@@ -49,22 +49,6 @@ typedef struct cuda_run {
     const pm_location *bindings;
 } cuda_run;
 
-static pm_cuda_arguments arguments_of(const pm_gpu_step *step, const pm_location *bindings) {
-    pm_gpu_addresses at = pm_gpu_step_addresses(step, bindings);
-    const pm_operand *factors = &step->job->w.factors;
-    pm_cuda_addresses addresses = {
-        .w = at.w,
-        .factors = pm_address_of(pm_locate(bindings, factors->memory, factors->offset)),
-        .x = at.x,
-        .y = at.y,
-        .bias = at.bias,
-        .extra = at.extra,
-        .ids = at.ids,
-        .inputs = at.lists,
-        .partials = at.partials};
-    return pm_cuda_bind(step->launch, &addresses);
-}
-
 static pm_status map_x(const pm_cu_driver *cu, const pm_cuda_arguments *arguments,
                        uint32_t box_tokens, pm_cu_tensor_map *map, pm_error *error) {
     enum { BOX_COLUMNS = 64, STRIDE_ALIGNMENT = 16 };
@@ -90,7 +74,7 @@ static pm_status launch(const cuda_run *run, size_t index, bool overlaps, pm_cu_
     const pm_cuda_gpu *gpu = &run->card->gpu;
     const pm_gpu_dispatch *scheduled = &run->program->schedule.dispatches[index];
     const pm_cuda_dispatch *dispatch = pm_cuda_dispatch_of(scheduled);
-    pm_cuda_arguments arguments = arguments_of(scheduled->step, run->bindings);
+    pm_cuda_arguments arguments = pm_cuda_bind(scheduled->step, run->bindings);
     pm_cu_tensor_map map;
     if (dispatch->box_tokens) PM_TRY(map_x(cu, &arguments, dispatch->box_tokens, &map, error));
     void *parameters[] = {&arguments, dispatch->box_tokens ? &map : NULL};

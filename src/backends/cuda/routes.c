@@ -10,25 +10,50 @@
 /* tile.h explains the names. */
 static const char LISTED[] =
     /* The first fits the least shared memory of any device, and needs no scratch. */
-    "fma.16x4,fma.16x1.p8.r2,fma.32x4.w2.p4.r2,fma.128x16.w4.r2,"
-    "skinny.16x8.p8.r2,skinny.32x8.w2.p8.r2,skinny.64x8.w4.p2.r2,skinny.128x8.w8.p2.r2.c4,"
-    "skinny.128x16.w8.p2.r2.c4,skinny.128x16.w8.r2.s4,skinny.128x32.w8.r2,"
-    "mma.128x64.w4.r2,mma.128x64.w4.r2.s4,mma.128x128.w4.r2,"
-    "wgmma.128x32.w8.r2.c4,wgmma.128x64.w8.r2,wgmma.128x128.w8.s4,wgmma.128x128.w8.m2,"
-    "skinny_exact.16x8.p8.r2,mma_exact.128x128.w4.r2,wgmma_exact.128x256.w8.c2,"
-    "mma_bf16.128x128.w4.r2,wgmma_bf16.128x256.w8.c2,"
-    "wgmma.128x256.w8.c2,wgmma.128x256.w8.m2";
+    "fma.16x4,fma.16x1.p8.r3,fma.32x4.w2.p4.r2,fma.128x16.w4.r2,fma.128x16.w4.f2,"
+
+    "skinny.16x8.p8.r4,skinny.32x8.w2.p4.r4,skinny.64x8.w4.p2.r4,skinny.64x8.w4.r6,"
+    "skinny.128x8.w8.r3,skinny.32x8.w2.p4.r3.c2,skinny.64x8.w4.p2.r3.c2,skinny.32x8.w2.p4.f2,"
+    "skinny.64x8.w4.p2.f2,skinny.128x8.w8.f2,skinny.256x8.w16.f1,skinny.16x16.p8.r2,"
+    "skinny.64x16.w4.p2.r2,skinny.64x16.w4.p2.r2.c2,skinny.128x16.w8.f2,skinny.256x16.w16.f1,"
+    "skinny.128x32.w8.r2,skinny.128x32.w8.f2,"
+    "skinny_exact.16x8.p8.r3,skinny_exact.64x8.w4.p2.r3,skinny_exact.128x8.w8.f2,"
+
+    /* Those with a fixed split keep one order of summation from few tokens to many. */
+    "mma.128x32.w4.r3,mma.128x32.w4.f2,mma.128x32.w4.r3.s4,mma.128x64.w4.r2,mma.128x64.w4.f2,"
+    "mma.128x128.w4.r2,mma.128x128.w4.f2,mma.128x128.w4.r2.s4,"
+    "mma_exact.128x32.w4.f2,mma_exact.128x64.w4.r2,mma_bf16.128x128.w4.r2,"
+
+    "wgmma.64x16.w4.f2,wgmma.64x32.w4.r4,wgmma.64x32.w4.r4.c2,wgmma.64x32.w4.f2,wgmma.64x32.w4.f4,"
+    "wgmma.64x32.w4.r4.s4,wgmma.64x64.w4.r3,wgmma.64x64.w4.r3.c2,wgmma.64x64.w4.f2,"
+    "wgmma.128x64.w8.r2,wgmma.128x64.w8.f1,wgmma.128x128.w8,wgmma.128x128.w8.c2,"
+    "wgmma.128x128.w8.f1,wgmma.128x128.w8.s4,wgmma.128x256.w8.m2,wgmma.128x256.w8.c2,"
+    "wgmma_exact.64x32.w4.f2,wgmma_exact.128x128.w8,wgmma_exact.128x128.w8.f1,"
+    "wgmma_bf16.128x128.w8,wgmma_bf16.128x256.w8.m2,wgmma_bf16.128x256.w8.c2";
 
 /* ---- The cost model's inputs ---- */
 
-/* A warp's instructions for one step of one band, as counted in the kernels' machine code. */
-static double decoding_instructions(const pm_scheme *scheme) {
-    if (pm_scheme_is_dense(scheme)) return scheme->code == PM_CODE_F16 ? 20 : 80;
+/* A warp's instructions to copy and decode one step of one band, as counted in the machine code. */
+static double decoding_instructions(const pm_cuda_tile *tile, const pm_scheme *scheme) {
+    if (pm_scheme_is_dense(scheme))
+        return scheme->code == (tile->operand == PM_F16 ? PM_CODE_F16 : PM_CODE_BF16) ? 30 : 100;
     double codes = scheme->code == PM_CODE_TABLE                  ? 100
-                   : scheme->bits != low_field_bits(scheme->bits) ? 76
-                                                                  : 56;
+                   : scheme->bits != low_field_bits(scheme->bits) ? 75
+                                                                  : 53;
     double groups = (double)STEP_COLUMNS / pm_scheme_strip_group(scheme);
-    return codes + groups * (scheme->has_offset ? 10 : 3);
+    double more = tile->precision != PM_PRECISION_INT8 ? 24 : tile->operand == PM_BF16 ? 48 : 0;
+    return codes + groups * (scheme->has_offset ? 7 : 4) + more;
+}
+
+/* The matrices that a product reads, and their tiles of tokens. Ids are taken to be random, so an
+ * expert's count of items is the mean, give or take its square root. */
+static void count_tiles(const pm_job *job, const pm_cuda_tile *tile, const pm_cuda_tiling *tiling,
+                        double *matrices, double *token_tiles) {
+    double items = (double)(job->n * job->batch), count = (double)job->w.count;
+    *matrices = job->ids.memory ? count * (1 - pow(1 - 1 / count, items))
+                                : ceil(items / (double)tiling->matrix_items);
+    double mean = items / *matrices, spread = job->ids.memory ? sqrt(mean) : 0;
+    *token_tiles = *matrices * (ceil((mean + spread) / tile->tokens) + fmax(1, ceil((mean - spread) / tile->tokens))) / 2;
 }
 
 static const char *assess(const pm_device *device, const pm_route *route, const pm_job *job,
@@ -39,74 +64,73 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
     pm_cuda_tiling tiling;
     const char *declined = pm_cuda_tiling_of(gpu, tile, job, &tiling);
     if (declined) return declined;
-
-    /* Ids are taken to be random, so that an expert's count of items has a spread of its root. */
-    double items = (double)(job->n * job->batch), k = (double)job->k, count = (double)job->w.count;
-    double matrices = job->ids.memory ? count * -expm1(items * log1p(-1 / (count + 1e-9)))
-                                      : ceil(items / (double)tiling.matrix_items);
-    double each = items / matrices, token_tiles = matrices * ceil(each / tile->tokens);
-    if (job->ids.memory)
-        token_tiles = matrices * (ceil((each + sqrt(each)) / tile->tokens) + ceil((each - sqrt(each)) / tile->tokens + 1e-9)) / 2;
-    double row_tiles = (double)tiling.row_tiles, bands = (double)pm_divide_up(job->m, BAND_ROWS);
-    double matrix_bytes = job->w.packed ? bands * (double)pm_cuda_layout.band_bytes(scheme, job->k)
-                                        : (double)job->m * k * scheme->bits / 8;
-    double x_bytes = items * k * (double)pm_dtype_size(job->x.type);
-    double y_bytes = items * (double)job->m * (double)pm_dtype_size(job->y.type);
     bool has_panels = tile->family < PM_CUDA_MMA, is_fma = tile->family == PM_CUDA_FMA;
-    double read_x_bytes = row_tiles / tile->multicast * (has_panels ? x_bytes : items * k * 2);
+    bool is_wgmma = tile->family == PM_CUDA_WGMMA;
+    double matrices, token_tiles;
+    count_tiles(job, tile, &tiling, &matrices, &token_tiles);
+
+    double items = (double)(job->n * job->batch), k = (double)job->k, rows = (double)pm_job_rows(job);
+    double w_bytes = rows * (job->w.packed ? (double)pm_cuda_layout.band_bytes(scheme, job->k) / BAND_ROWS : k * scheme->bits / 8);
+    double x_bytes = items * k * (double)pm_dtype_size(job->x.type);
+    double y_bytes = items * rows * (double)pm_dtype_size(job->y.type);
+    double x_readers = (double)tiling.row_tiles / tile->multicast;
+    /* No weights stream while a block fills its panel, so that time comes on top. */
+    double panel_bytes = has_panels ? x_readers * x_bytes : 0;
 
     double stage = stage_columns(pm_cuda_format_of(scheme));
-    double turns = ceil(fmin(k, tiling.split_columns) / stage / tile->partitions);
-    double workgroups = token_tiles * row_tiles * tiling.splits;
-    double warp_steps = turns * stage / STEP_COLUMNS, warp_bands = (double)tile->rows / BAND_ROWS / tile->row_warps;
-    double steps = workgroups * tile->row_warps * tile->partitions * warp_steps;
-    double multiplying = is_fma ? 32.0 * tile->tokens + 48 : tile->family == PM_CUDA_WGMMA ? 8 : tile->tokens;
-    double step_instructions = warp_bands * (decoding_instructions(scheme) + multiplying);
-    bool converts = has_panels && (is_fma || job->x.type != PM_F16);
-    /* Hopper's mma.sync reaches about 0.6 of its wgmma's rate. */
-    double matrix_cost = is_fma ? 0 : gpu->architecture == 90 && tile->family != PM_CUDA_WGMMA ? 1 / 0.6 : 1;
-    double waits = has_panels ? 2 * ceil((double)tiling.split_columns / tiling.panel_columns)
-                              : warp_steps / (tiling.x_stages - 1) / 4;
+    double stages = ceil(fmin(k, tiling.split_columns) / stage / tile->partitions);
+    double blocks = token_tiles * (double)tiling.row_tiles * tiling.splits;
+    double warps = blocks * tile->row_warps * tile->partitions, steps = stages * stage / STEP_COLUMNS;
+    double bands = (double)tile->rows / BAND_ROWS / tile->row_warps;
+    double multiplying = is_fma ? 36.0 * tile->tokens + 48 : is_wgmma ? 25 : 0.75 * tile->tokens;
+    /* A warp takes about 400 instructions to find its tile and to leave it, and 6 for each sum. */
+    double instructions = 400 + bands * (3.0 * tile->tokens + steps * (decoding_instructions(tile, scheme) + multiplying));
+    /* Hopper's mma.sync reaches about 0.6 of wgmma's rate, and only wgmma runs beside decoding. */
+    double flops = is_fma ? 0 : 2 * warps * steps * bands * BAND_ROWS * STEP_COLUMNS * tile->tokens;
+    if (gpu->architecture == 90 && !is_wgmma) flops /= 0.6;
+    double hidden = is_wgmma ? fmin(0.7 * LANES * warps * instructions, flops * device->rates.lane_ops / device->rates.matrix_flops) : 0;
+    double panels = has_panels ? ceil(fmin(k, tiling.split_columns) / tiling.panel_columns) : 1;
     const pm_scratch_sizes *sizes = &tiling.sizes;
     *work = (pm_work){
-        .memory_bytes = matrices * matrix_bytes + x_bytes + y_bytes,
-        .cache_bytes = token_tiles * matrix_bytes + read_x_bytes + y_bytes,
-        .local_bytes = 2 * token_tiles * matrix_bytes +
-                       steps * tile->tokens * STEP_COLUMNS * (tile->family == PM_CUDA_WGMMA ? warp_bands / 2 : 2 << is_fma),
-        .lane_ops = LANES * steps * step_instructions + (converts ? 4 * row_tiles * items * k : 0),
-        .matrix_flops = matrix_cost * 2 * steps * warp_bands * BAND_ROWS * STEP_COLUMNS * tile->tokens,
-        .workgroups = workgroups,
-        .resident = fmax(1, fmin(tile->resident, floor((double)gpu->shared_per_multiprocessor / tiling.shared_bytes))),
-        .round_trips = turns / tiling.w_stages + waits + (tile->cluster_splits > 1) + (job->ids.memory != NULL),
-        .serial_ops = warp_steps * step_instructions,
-        .passes = 1 + (sizes->list_bytes > 0) + (sizes->prepared_bytes > 0) + (sizes->partial_bytes > 0),
-        .side_bytes = (tiling.prepares ? x_bytes + (double)sizes->prepared_bytes : 0) + 2 * (double)sizes->partial_bytes,
+        .memory_bytes = matrices * w_bytes + x_bytes + y_bytes,
+        .cache_bytes = token_tiles * w_bytes + (has_panels ? 0 : x_readers * items * k * 2),
+        .lane_ops = LANES * warps * instructions - hidden,
+        .matrix_flops = flops,
+        .workgroups = blocks,
+        .resident = tiling.resident,
+        .round_trips = stages / tiling.w_stages + 2 * panels + (tile->cluster_splits > 1) + (job->ids.memory != NULL),
+        .serial_ops = instructions,
+        .passes = 1 + (sizes->list_bytes > 0) + (sizes->prepared_bytes > 0) + tiling.has_partials,
+        .side_bytes = (tiling.prepares ? x_bytes + (double)sizes->prepared_bytes : 0) +
+                      (panel_bytes + (tiling.has_partials ? 8 * tiling.splits * items * rows : 0)) *
+                          device->rates.memory_bytes / device->rates.cache_bytes,
         .scratch_bytes = pm_round_up(sizes->list_bytes + sizes->prepared_bytes, PM_SCRATCH_ALIGNMENT) + sizes->partial_bytes};
     return NULL;
 }
 
-/* What a multiprocessor does in one clock is from NVIDIA's descriptions of its architectures. */
+/* What a multiprocessor can do in one clock is from NVIDIA's descriptions of its architectures, and
+ * the fractions are what an H200 sustains of that. */
 static pm_rates rates_of(const pm_cuda_gpu *gpu) {
     double clocks = gpu->multiprocessors * gpu->clock_hertz;
     bool is_for_servers = gpu->architecture % 10 == 0 && gpu->architecture < 120;
     double matrix_flops = gpu->architecture == 80 ? 2048 : is_for_servers ? 4096 : 512;
     return (pm_rates){.cores = gpu->multiprocessors,
                       .memory_bytes = 0.9 * gpu->memory_bytes_per_second,
-                      .cache_bytes = 24 * clocks,
-                      .local_bytes = 128 * clocks,
-                      .lane_ops = 128 * clocks,
-                      .matrix_flops = 0.7 * matrix_flops * clocks,
+                      .cache_bytes = 28 * clocks,
+                      .lane_ops = 0.7 * 128 * clocks,
+                      .matrix_flops = 0.8 * matrix_flops * clocks,
                       .round_trip_seconds = 0.6e-6,
-                      .serial_op_seconds = 2 / gpu->clock_hertz,
+                      .serial_op_seconds = 3 / gpu->clock_hertz,
                       .pass_seconds = gpu->features & PM_FEATURE_DEPENDENT_LAUNCH ? 1.2e-6 : 2e-6,
-                      .overlap = 3};
+                      .overlap = 4};
 }
 
 /* ---- The list ---- */
 
-/* Tiles of one family add a token's products in the same order if they divide k alike. */
+/* Tiles of one family add a token's products in the same order if they divide k alike.
+ * A split that fills the GPU changes with n, and the bf16 families take no other x. */
 static uint64_t summation_of(const pm_cuda_tile *tile) {
-    if (tile->operand == PM_BF16) return 0;
+    if (tile->operand == PM_BF16 || tile->fill) return 0;
     return tile->family | tile->precision << 4 | (uint64_t)tile->partitions << 8 | (uint64_t)tile->cluster_splits << 24 |
            (uint64_t)tile->partial_splits << 40;
 }

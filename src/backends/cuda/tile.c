@@ -35,7 +35,7 @@ static const char *check_tile(const pm_cuda_tile *tile) {
         warps * LANES % (tile->rows / 4))
         return "its warps must divide its rows evenly";
     if (tile->family != PM_CUDA_FMA && tile->tokens < 8) return "matrix units take 8 tokens";
-    if (tile->cluster_splits > 1 && tile->partial_splits > 1) return "it splits k in two ways";
+    if ((tile->cluster_splits > 1) + (tile->partial_splits > 1) + (tile->fill > 0) > 1) return "it splits k in two ways";
     if (tile->cluster_splits * tile->multicast > LARGEST_CLUSTER) return "its cluster is too large";
     if (reads_x16(tile) && tile->partitions > 1) return "this family has no partitions";
     if (tile->family == PM_CUDA_MMA && (warps % 2 || tile->tokens % pm_max(4ULL * warps, 16)))
@@ -55,11 +55,10 @@ const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char 
         i++;
     if (i == PM_COUNT(FAMILIES)) return "it names no family";
     *family = FAMILIES[i].name;
-    *tile = (pm_cuda_tile){FAMILIES[i].family, FAMILIES[i].operand, FAMILIES[i].precision, 0, 0, 1, 1, 2, 1, 1, 1, 1};
-    static const char LETTERS[] = "xwpdrcsm";
-    uint32_t *fields[] = {&tile->tokens,         &tile->row_warps, &tile->partitions,
-                          &tile->w_stages,       &tile->resident,  &tile->cluster_splits,
-                          &tile->partial_splits, &tile->multicast};
+    *tile = (pm_cuda_tile){FAMILIES[i].family, FAMILIES[i].operand, FAMILIES[i].precision, 0, 0, 1, 1, 1, 1, 1, 0, 1};
+    static const char LETTERS[] = "xwprcsfm";
+    uint32_t *fields[] = {&tile->tokens, &tile->row_warps, &tile->partitions, &tile->resident,
+                          &tile->cluster_splits, &tile->partial_splits, &tile->fill, &tile->multicast};
     for (const char *at = name + length; *at;) {
         at += *at == '.';
         const char *letter = *at ? strchr(LETTERS, *at) : NULL;
@@ -69,6 +68,7 @@ const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char 
         *(letter ? fields[letter - LETTERS] : &tile->rows) = (uint32_t)number;
         at = end;
     }
+    if (tile->fill) tile->resident = tile->fill;
     return check_tile(tile);
 }
 
@@ -95,7 +95,23 @@ bool pm_cuda_weights_are_aligned(const pm_job *job) {
     return w->packed || (w->offset | strides | job->k * w->scheme.bits / 8) % 16 == 0;
 }
 
-/* ---- Items ---- */
+/* ---- Rows and items ---- */
+
+static const char *find_rows(const pm_cuda_tile *tile, const pm_job *job, pm_cuda_tiling *tiling) {
+    if (pm_job_is_gated(job)) {
+        if (tile->rows % (2 * BAND_ROWS)) return "it cannot halve its rows for a gate and its up";
+        tiling->row_tiles = pm_divide_up(job->m, tile->rows / 2);
+        tiling->partial_rows = tiling->row_tiles * tile->rows;
+    } else {
+        for (size_t i = 0; i <= job->fused; i++) {
+            tiling->first_tiles[i] = tiling->row_tiles;
+            tiling->partial_rows = tiling->row_tiles * tile->rows + pm_round_up(job[i].m, 4);
+            tiling->row_tiles += pm_divide_up(job[i].m, tile->rows);
+        }
+    }
+    tiling->row_tiles = pm_round_up(tiling->row_tiles, tile->multicast);
+    return job->fused && tiling->partial_rows > INT32_MAX ? "they have too many rows" : NULL;
+}
 
 /* The listing kernel has a counter for each expert in shared memory. */
 static bool can_list(const pm_cuda_gpu *gpu, const pm_job *job) {
@@ -158,7 +174,7 @@ static uint64_t fit_panel(const pm_cuda_tile *tile, const pm_job *job, uint64_t 
                           pm_cuda_tiling *tiling) {
     pm_cuda_format format = pm_cuda_format_of(&job->w.scheme);
     uint64_t tokens = pm_min(tile->tokens, job->ids.memory ? job->n * job->batch : tiling->matrix_items);
-    uint64_t fixed = tile->w_stages * ring_stage_bytes(tile, format);
+    uint64_t fixed = tiling->w_stages * ring_stage_bytes(tile, format);
     uint64_t span_bytes = sizeof(float) * tile->tokens * SPAN_COLUMNS;
     if (tile->family == PM_CUDA_SKINNY) {
         fixed += sizeof(uint64_t) * tile->tokens + 2 * tokens * PANEL_PADDING;
@@ -172,7 +188,6 @@ static uint64_t fit_panel(const pm_cuda_tile *tile, const pm_job *job, uint64_t 
         if (round > most) round = 1;
         spans = pm_round_up(pm_divide_up(spans, pm_divide_up(spans, most / round * round)), round);
     }
-    tiling->w_stages = tile->w_stages;
     tiling->panel_columns = (uint32_t)(spans * SPAN_COLUMNS);
     return fixed + spans * span_bytes;
 }
@@ -185,7 +200,6 @@ static uint64_t fit_stages(const pm_cuda_tile *tile, const pm_job *job, uint64_t
     /* Stages beyond what hides the latency would only take the place of another block. */
     uint32_t most = tile->family == PM_CUDA_WGMMA ? MOST_X_STAGES : 4;
     uint64_t w_bytes = ring_stage_bytes(tile, format), x_bytes = 2ULL * tile->tokens * STEP_COLUMNS;
-    tiling->w_stages = (uint32_t)pm_max(tile->w_stages, 2);
     tiling->x_stages = 2;
     uint64_t used = tiling->w_stages * w_bytes + tiling->x_stages * x_bytes;
     while (tiling->x_stages < most) {
@@ -203,25 +217,62 @@ static uint64_t fit_stages(const pm_cuda_tile *tile, const pm_job *job, uint64_t
 static bool fit_shared(const pm_cuda_tile *tile, const pm_job *job, uint64_t limit,
                        pm_cuda_tiling *tiling) {
     uint64_t header = header_bytes(tile->tokens), room = limit > header ? limit - header : 0;
+    /* One stage of W is in flight while a warp works on the other. */
+    tiling->w_stages = 2;
     uint64_t sums = sizeof(float) * tile->partitions * tile->tokens * (tile->rows + SUMS_PADDING);
     uint64_t bytes = pm_max(sums, (reads_x16(tile) ? fit_stages : fit_panel)(tile, job, room, tiling));
     tiling->shared_bytes = (uint32_t)(header + bytes);
     return bytes <= room;
 }
 
+/* A dependent launch takes any free place, also beside its own blocks while other multiprocessors
+ * only wait. So no more blocks are resident than an even spread needs, and each claims so much
+ * shared memory that no further one fits. */
+static const char *find_residence(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
+                                  pm_cuda_tiling *tiling) {
+    enum { RESERVED_BYTES = 1024 }; /* that the driver keeps for each block */
+    uint64_t limit = gpu->base.limits.shared, whole = gpu->shared_per_multiprocessor;
+    uint64_t resident = pm_min(tile->resident, pm_divide_up(tiling->blocks, gpu->multiprocessors));
+    while (resident && !fit_shared(tile, job, pm_min(whole / resident - RESERVED_BYTES, limit), tiling))
+        resident--;
+    if (!resident) return "it needs more shared memory than a block may have";
+    tiling->resident = (uint32_t)resident;
+    if (gpu->features & PM_FEATURE_DEPENDENT_LAUNCH)
+        tiling->shared_bytes = (uint32_t)pm_max(tiling->shared_bytes, pm_min(whole / (resident + 1), limit));
+    return NULL;
+}
+
 /* ---- The whole tiling ---- */
+
+static const char *find_splits(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
+                               pm_cuda_tiling *tiling) {
+    /* A thread of reduce.cu holds a load from each. */
+    enum { MOST_FILLING_SPLITS = 16 };
+    uint64_t spans = pm_divide_up(job->k, SPAN_COLUMNS);
+    uint64_t splits = (uint64_t)tile->cluster_splits * tile->partial_splits;
+    if (tile->fill) {
+        splits = (uint64_t)tile->fill * gpu->multiprocessors / tiling->blocks;
+        splits = pm_min(pm_min(splits, MOST_FILLING_SPLITS), spans / tile->partitions);
+        if (splits < 2) return "splitting k would fill the GPU no better";
+        splits = pm_divide_up(spans, pm_divide_up(spans, splits));
+    }
+    if (splits > spans) return "k is too short to be split so often";
+    if (tiling->blocks > INT32_MAX / splits) return "it has too many tiles";
+    tiling->splits = (uint32_t)splits;
+    tiling->split_columns = (uint32_t)(pm_divide_up(spans, splits) * SPAN_COLUMNS);
+    tiling->blocks *= splits;
+    tiling->has_partials = splits > tile->cluster_splits;
+    if (tiling->has_partials)
+        tiling->sizes.partial_bytes = sizeof(float) * splits * job->n * job->batch * tiling->partial_rows;
+    return NULL;
+}
 
 const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
                               pm_cuda_tiling *tiling) {
-    /* The driver keeps this much shared memory for each block. A thread with more sums than this
-     * needs the registers of the producer's warpgroup. */
-    enum { RESERVED_SHARED = 1024, MOST_PLAIN_SUMS = 64 };
+    /* Two warpgroups with more sums in each thread need the registers of a third. */
+    enum { MOST_PLAIN_SUMS = 64 };
     const pm_limits *limits = &gpu->base.limits;
-    *tiling = (pm_cuda_tiling){.splits = tile->cluster_splits * tile->partial_splits};
-    uint64_t spans = pm_divide_up(job->k, SPAN_COLUMNS);
-    if (tiling->splits > spans) return "k is too short to be split so often";
-    tiling->split_columns = (uint32_t)(pm_divide_up(spans, tiling->splits) * SPAN_COLUMNS);
-
+    *tiling = (pm_cuda_tiling){0};
     uint32_t sums = tile->rows / BAND_ROWS / tile->row_warps * tile->tokens / 2;
     if (tile->family == PM_CUDA_WGMMA)
         tiling->producer_threads = sums > MOST_PLAIN_SUMS && tile->row_warps > 4 ? 4 * LANES : LANES;
@@ -230,24 +281,10 @@ const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
     if ((uint64_t)tile->cluster_splits * tile->multicast > limits->workgroups)
         return "its cluster is larger than a grid may be";
 
-    const char *declined = find_items(gpu, tile, job, tiling);
+    const char *declined = find_rows(tile, job, tiling);
+    if (!declined) declined = find_items(gpu, tile, job, tiling);
     if (!declined && reads_x16(tile)) declined = find_x16(tile, job, tiling);
-    if (declined) return declined;
-    tiling->row_tiles = pm_round_up(pm_divide_up(job->m, tile->rows), tile->multicast);
-    if (tiling->blocks > INT32_MAX / (tiling->row_tiles * tiling->splits)) return "it has too many tiles";
-    tiling->blocks *= tiling->row_tiles * tiling->splits;
-    if (tile->partial_splits > 1)
-        tiling->sizes.partial_bytes =
-            sizeof(float) * tiling->splits * job->n * job->batch * pm_round_up(job->m, 4);
-
-    uint64_t share = gpu->shared_per_multiprocessor / tile->resident - RESERVED_SHARED;
-    if (!fit_shared(tile, job, pm_min(share, limits->shared), tiling) &&
-        !fit_shared(tile, job, limits->shared, tiling))
-        return "it needs more shared memory than a block may have";
-    /* A dependent launch takes any free place, also beside its own blocks while other
-     * multiprocessors only wait. So a block claims enough to leave no more places than planned. */
-    uint64_t claim = gpu->shared_per_multiprocessor / (tile->resident + 1);
-    if (gpu->features & PM_FEATURE_DEPENDENT_LAUNCH)
-        tiling->shared_bytes = (uint32_t)pm_max(tiling->shared_bytes, pm_min(claim, limits->shared));
-    return NULL;
+    tiling->blocks *= tiling->row_tiles;
+    if (!declined) declined = find_splits(gpu, tile, job, tiling);
+    return declined ? declined : find_residence(gpu, tile, job, tiling);
 }

@@ -2,7 +2,9 @@
 #ifndef PM_CUDA_TILE_H
 #define PM_CUDA_TILE_H
 
-#include "backends/cuda/launch.h"
+#include "backends/cuda/gpu.h"
+#include "backends/cuda/kernels/interface.h"
+#include "backends/gpu/schedule.h"
 
 /* Each has its file in kernels/. */
 typedef enum pm_cuda_family {
@@ -21,19 +23,21 @@ typedef struct pm_cuda_tile {
     uint32_t rows, tokens;
     uint32_t row_warps;      /* w: warps that divide the rows */
     uint32_t partitions;     /* p: warps that divide k */
-    uint32_t w_stages;       /* d: stages of W for each warp, 2 by default; or at least so many */
-    uint32_t resident;       /* r: blocks that should fit in a multiprocessor together */
+    uint32_t resident;       /* r: the most blocks that run on a multiprocessor together */
     uint32_t cluster_splits; /* c: blocks of a cluster that divide k */
     uint32_t partial_splits; /* s: blocks that divide k, and whose sums another kernel adds */
+    uint32_t fill;           /* f: as r, and s is as high as fills all those places */
     uint32_t multicast;      /* m: blocks of a cluster that share x */
 } pm_cuda_tile;
 
 /* All that follows from a tile, a product and a GPU. */
 typedef struct pm_cuda_tiling {
     uint32_t items_mode; /* ITEMS_IN_ORDER and so on */
-    uint64_t matrix_items, row_tiles, token_tiles, blocks;
+    uint64_t first_tiles[MOST_PARTS], row_tiles, partial_rows;
+    uint64_t matrix_items, token_tiles, blocks;
     uint32_t splits, split_columns;
-    uint32_t threads, producer_threads, shared_bytes;
+    bool has_partials;
+    uint32_t threads, producer_threads, shared_bytes, resident;
     uint32_t w_stages, x_stages, panel_columns;
     bool prepares;       /* whether another kernel makes the x in 16 bits */
     uint64_t x16_stride; /* between its rows */
@@ -44,9 +48,6 @@ static inline pm_cuda_format pm_cuda_format_of(const pm_scheme *scheme) {
     return (pm_cuda_format){scheme->code, scheme->bits, scheme->scale, scheme->group,
                             scheme->has_offset};
 }
-
-/* pack.c */
-uint64_t pm_cuda_dense_row_bytes(const pm_scheme *scheme, uint64_t k);
 
 /* Returns why the name is no tile's, or else NULL and the family's name in `family`. */
 const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char **family);

@@ -73,7 +73,7 @@ static bool has_phase(const pm_gpu_step *step, pm_phase phase) {
     case PM_PHASE_LIST: return step->makes_inputs && step->sizes.list_bytes;
     case PM_PHASE_PREPARE: return step->makes_inputs && step->sizes.prepared_bytes;
     case PM_PHASE_REDUCE: return step->sizes.partial_bytes;
-    default: return true;
+    default: return !step->is_fused;
     }
 }
 
@@ -102,9 +102,12 @@ pm_status pm_gpu_schedule_create(const pm_device *device, const pm_gpu_launcher 
                                   .launches = calloc(count, launcher->launch_size)};
     if (!schedule->steps || !schedule->dispatches || !schedule->waves || !schedule->launches)
         return PM_NO_MEMORY(error, "a program's dispatches");
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0, launched = 0; i < count; i++) {
         pm_gpu_step *step = &schedule->steps[i];
         step->job = &jobs[i];
+        step->is_fused = i < launched;
+        if (step->is_fused) continue;
+        launched = i + 1 + jobs[i].fused;
         step->launch = (char *)schedule->launches + i * launcher->launch_size;
         if (jobs[i].kind == PM_JOB_ENGINE) continue;
         const char *declined = launcher->plan(device, step->job, step->launch, &step->sizes);

@@ -8,7 +8,7 @@
 
 #include "backends/backend.h"
 
-/* The dispatches that a job may have, in their order. Every job has the main one. */
+/* The dispatches that a job may have, in their order. Every launch has the main one. */
 typedef enum pm_phase {
     PM_PHASE_LIST,    /* sorts the tokens' slots by expert */
     PM_PHASE_PREPARE, /* converts x into the form that the main kernel loads */
@@ -46,6 +46,7 @@ typedef struct pm_gpu_step {
     pm_scratch_sizes sizes;
     uint64_t inputs_at; /* the lists, and right after them the prepared x */
     uint64_t partials_at;
+    bool is_fused;     /* an earlier step's launch computes it, so it has none */
     bool makes_inputs; /* false if it has none, or reads those of an earlier step */
 } pm_gpu_step;
 

@@ -8,13 +8,14 @@
 /* An address this near to shared memory is taken for a wrong one in it. */
 enum { NEAR_SHARED = 4096 };
 
-static span stacks, weights, recent[2];
+static span stacks, weights[MOST_PARTS], recent[2];
 
 void access_prepare(span all_stacks) {
-    uint64_t w;
-    memcpy(&w, running->parameters[0] + offsetof(pm_cuda_arguments, w), sizeof w);
+    pm_cuda_arguments arguments;
+    memcpy(&arguments, running->parameters[0], sizeof arguments);
     stacks = all_stacks;
-    weights = memory_around(w, running->context);
+    for (size_t i = 0; i < MOST_PARTS; i++)
+        weights[i] = arguments.parts[i].w ? memory_around(arguments.parts[i].w, running->context) : (span){0};
     recent[0] = recent[1] = (span){0};
 }
 
@@ -40,6 +41,13 @@ static bool is_allocated(uintptr_t address, size_t bytes) {
     return span_holds(recent[0], address, bytes);
 }
 
+static bool is_in_weights(uintptr_t address, size_t bytes) {
+    for (size_t i = 0; i < MOST_PARTS; i++) {
+        if (span_holds(weights[i], address, bytes)) return true;
+    }
+    return false;
+}
+
 void check_global(const void *place, size_t bytes, unsigned alignment, bool writes) {
     uintptr_t address = (uintptr_t)place;
     EXPECT(is_allocated(address, bytes),
@@ -48,7 +56,7 @@ void check_global(const void *place, size_t bytes, unsigned alignment, bool writ
     EXPECT((address & (alignment - 1)) == 0, "misaligned address: %p is no multiple of %u", place,
            alignment);
     EXPECT(current->has_waited_for_earlier_kernels ||
-               (!writes && span_holds(weights, address, bytes)),
+               (!writes && is_in_weights(address, bytes)),
            "the thread %s before wait_for_earlier_kernels()",
            writes ? "writes global memory" : "reads more than weights");
 }

@@ -132,7 +132,7 @@ DEVICE uint32_t expert_of(const pm_cuda_arguments &args, uint32_t index) {
     return min(global<uint32_t>(args.ids.address)[at], args.matrices);
 }
 
-DEVICE float factor_of(const pm_cuda_arguments &args, uint32_t matrix) {
-    if (!args.factors.address) return args.factor;
-    return *(const float *)row_of(args.factors, TYPE_F32, {0, matrix});
+DEVICE float factor_of(const pm_cuda_part &part, uint32_t matrix) {
+    if (!part.factors.address) return part.factor;
+    return *(const float *)row_of(part.factors, TYPE_F32, {0, matrix});
 }

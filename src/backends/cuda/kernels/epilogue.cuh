@@ -1,48 +1,75 @@
-// From four rows' sums to y, with K_Y_TYPE, K_EPILOGUE and K_EXTRA_TYPE. With K_Y_ALIGNED, y and the
-// epilogue's operand can be read and written four elements at a time.
+// From four rows' sums to y.
+//
+//   K_Y_TYPE, K_EPILOGUE, K_EXTRA_TYPE   as in the job
+//   K_Y_ALIGNED   whether y and the epilogue's operand can be moved four elements at a time
+//   K_GATED       whether the first half of a tile's rows are a gate's, and the second its up's
 #pragma once
 
 #include "elements.cuh"
 
+constexpr uint32_t HALVES = K_GATED ? 2 : 1;
+
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
+// The first part that has rows in this tile.
+DEVICE const pm_cuda_part &part_of(const pm_cuda_arguments &args, uint32_t row_tile) {
+    uint32_t index = 0;
+    UNROLL for (uint32_t i = 1; !K_GATED && i < MOST_PARTS; i++)
+        index += i < args.part_count && row_tile >= args.parts[i].first_tile;
+    return args.parts[index];
+}
+
+// `row` counts through all tiles.
 DEVICE float4 *partials_of(const pm_cuda_arguments &args, uint32_t split, uint32_t item, uint32_t row) {
     uint64_t line = (uint64_t)split * args.n * args.batch + item;
-    return global<float4>(args.partials) + line * divide_up(args.m, 4) + row / 4;
+    return global<float4>(args.partials + (line * args.partial_rows + row) * sizeof(float));
 }
 
 struct Epilogue {
     using Extra = Elements<K_EXTRA_TYPE, K_Y_ALIGNED, 4>;
+    const pm_cuda_part &output;
     uint32_t first_row;
-    float factor = 0, bias[4] = {};
+    float factors[HALVES] = {}, biases[HALVES][4] = {};
 
-    DEVICE Epilogue(const pm_cuda_arguments &args, uint32_t matrix, uint32_t row) : first_row(row) {
+    DEVICE Epilogue(const pm_cuda_arguments &args, const pm_cuda_part &first, uint32_t matrix, uint32_t row)
+        : output((&first)[HALVES - 1]), first_row(row) {
         if (matrix == args.matrices) return;
-        factor = factor_of(args, matrix);
-        if (!args.bias.address) return;
-        const char *biases = row_of(args.bias, args.bias_type, {0, matrix});
-        UNROLL for (uint32_t i = 0; i < 4; i++)
-            bias[i] = load_element(args.bias_type, biases, min(row + i, args.m - 1));
+        UNROLL for (uint32_t half = 0; half < HALVES; half++) {
+            const pm_cuda_part &part = (&first)[half];
+            factors[half] = factor_of(part, matrix);
+            if (!part.bias.address) continue;
+            const char *bias = row_of(part.bias, part.bias_type, {0, matrix});
+            UNROLL for (uint32_t i = 0; i < 4; i++)
+                biases[half][i] = load_element(part.bias_type, bias, min(row + i, part.m - 1));
+        }
     }
 
-    DEVICE Extra load_extra(const pm_cuda_arguments &args, Item item) const {
+    DEVICE Extra load_extra(Item item) const {
         Extra extra;
         if (K_EPILOGUE != EPILOGUE_NONE)
-            extra.load(row_of(args.extra, K_EXTRA_TYPE, item), first_row, args.m);
+            extra.load(row_of(output.extra, K_EXTRA_TYPE, item), first_row, output.m);
         return extra;
     }
 
-    DEVICE void store(const pm_cuda_arguments &args, Item item, float4 sums, const Extra &extra) const {
-        float values[] = {sums.x, sums.y, sums.z, sums.w};
+    DEVICE float value_of(const float4 *sums, uint32_t half, uint32_t i) const {
+        const float four[] = {sums[half].x, sums[half].y, sums[half].z, sums[half].w};
+        return fmaf(four[i], factors[half], biases[half][i]);
+    }
+
+    // There are sums for each half.
+    DEVICE void store(Item item, const float4 *sums, const Extra &extra) const {
+        float values[4];
         UNROLL for (uint32_t i = 0; i < 4; i++) {
-            values[i] = fmaf(values[i], factor, bias[i]);
+            values[i] = value_of(sums, HALVES - 1, i);
             if (K_EPILOGUE == EPILOGUE_ADD) values[i] += extra[i];
-            if (K_EPILOGUE == EPILOGUE_SILU_GATE) values[i] *= extra[i] / (1 + expf(-extra[i]));
+            if (K_EPILOGUE != EPILOGUE_SILU_GATE && !K_GATED) continue;
+            float gate = K_GATED ? value_of(sums, 0, i) : extra[i];
+            values[i] *= gate / (1 + expf(-gate));
         }
-        char *y = row_of(args.y, K_Y_TYPE, item);
+        char *y = row_of(output.y, K_Y_TYPE, item);
         if (!K_Y_ALIGNED) {
             UNROLL for (uint32_t i = 0; i < 4; i++)
-                if (first_row + i < args.m) store_element(K_Y_TYPE, y, first_row + i, values[i]);
+                if (first_row + i < output.m) store_element(K_Y_TYPE, y, first_row + i, values[i]);
         } else if (K_Y_TYPE == TYPE_F32) {
             ((float4 *)y)[first_row / 4] = {values[0], values[1], values[2], values[3]};
         } else {

@@ -7,21 +7,22 @@ KERNEL(ROW_THREADS, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     wait_for_earlier_kernels();
     uint32_t token = args.first_block + blockIdx.x, id = global<uint32_t>(args.ids.address)[token];
     uint32_t matrix = id / args.gather_rows, row = id % args.gather_rows - args.gather_first_row;
-    char *y = row_of(args.y, K_Y_TYPE, {0, token});
+    const pm_cuda_part &part = args.parts[0];
+    char *y = row_of(part.y, K_Y_TYPE, {0, token});
     if ((int32_t)id < 0 || matrix >= args.matrices) {
         for (uint32_t i = threadIdx.x; i < args.k; i += blockDim.x) store_element(K_Y_TYPE, y, i, 0);
         return;
     }
-    if (row >= args.m) return;
-    const char *band = global<char>(args.w + matrix * args.matrix_bytes + row / BAND_ROWS * args.band_bytes);
-    float factor = factor_of(args, matrix);
+    if (row >= part.m) return;
+    const char *band = global<char>(part.w + matrix * part.matrix_bytes + row / BAND_ROWS * args.band_bytes);
+    float factor = factor_of(part, matrix);
     if constexpr (DENSE) {
         for (uint32_t i = threadIdx.x; i < args.k; i += blockDim.x)
             store_element(K_Y_TYPE, y, i, load_element(DENSE_TYPE, band + row % BAND_ROWS * args.row_bytes, i) * factor);
     } else {
         uint32_t lane = row % BAND_PAIRS * 4 + threadIdx.x % 4;
         bool is_second = row / BAND_PAIRS % 2;
-        for (uint32_t step = threadIdx.x / 4; step < divide_up(args.k, STEP_COLUMNS); step += blockDim.x / 4) {
+        NO_UNROLL for (uint32_t step = threadIdx.x / 4; step < divide_up(args.k, STEP_COLUMNS); step += blockDim.x / 4) {
             FloatStep codes(band, step, band + blocks_bytes(FORMAT, args.k), lane);
             UNROLL for (uint32_t i = 0; i < 2 * STEP_REGISTERS; i += 4) {
                 Scales scales = codes.scales(i / 2);

@@ -32,25 +32,35 @@ typedef struct pm_cuda_rows {
     uint32_t row_stride, batch_stride;
 } pm_cuda_rows;
 
+/* One of the products on the same x that a launch computes. Each has its own tiles of rows, except
+ * that a gate and its up share theirs, and are the parts 0 and 1. */
+typedef struct pm_cuda_part {
+    uint64_t w, matrix_bytes;
+    pm_cuda_rows y, bias, extra, factors;
+    uint32_t m, first_tile, bias_type;
+    float factor;
+} pm_cuda_part;
+
+enum { MOST_PARTS = 4 };
+
 typedef struct pm_cuda_arguments {
-    uint64_t w, matrix_bytes, band_bytes;
+    pm_cuda_part parts[MOST_PARTS];
+    uint64_t band_bytes;
     uint64_t row_bytes; /* of dense weights */
-    pm_cuda_rows x, y, bias, extra, ids, factors;
+    pm_cuda_rows x, ids;
     /* x in 16 bits with one row for each item, as the kernels for prompts read it. It is x itself,
      * or else a prepared copy with an f32 for each row that undoes its prescale. */
     pm_cuda_rows x16;
     uint64_t token_unscales;
     uint64_t tiles, list; /* the listing kernel's entries, and its sorted items */
-    uint64_t partials;    /* f32 [split][item][m, rounded up to 4] */
-    uint32_t m, n, k, batch, matrices, matrix_items;
+    uint64_t partials;    /* f32 [split][item][partial_rows], in the order of the tiles' rows */
+    uint32_t n, k, batch, matrices, matrix_items;
     uint32_t first_block; /* of this launch, if the grid needs several */
-    uint32_t row_tiles;
+    uint32_t part_count, row_tiles, tile_rows, partial_rows;
     uint32_t token_tiles; /* of one matrix if the items are in order, and else of all */
     uint32_t splits, split_columns;
     uint32_t tile_tokens;
     uint32_t panel_columns; /* of x, which shared memory holds at a time */
-    uint32_t bias_type;
-    float factor;
     uint32_t gather_first_row, gather_rows;
     float rounding_scale; /* 0: each token chooses its own */
     float rounding_zero_point;

@@ -8,7 +8,7 @@ KERNEL(1024, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     wait_for_earlier_kernels();
     Item item = split_item(args, args.first_block + blockIdx.x);
     const char *x = row_of(args.x, K_X_TYPE, item);
-    float *y = (float *)row_of(args.y, TYPE_F32, item);
+    float *y = (float *)row_of(args.parts[0].y, TYPE_F32, item);
     float scale = args.rounding_scale, zero_point = args.rounding_zero_point;
     if (scale == 0) {
         // The 255 intervals span the token's range, widened to hold 0.

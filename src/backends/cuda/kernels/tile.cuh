@@ -1,7 +1,7 @@
 // What all kernels for products share: which tile a block has, how its warps stream W, and how its
 // sums become y.
 //
-//   K_ROWS, K_TOKENS   the tile of y
+//   K_ROWS, K_TOKENS   the tile's rows of W, and its tokens
 //   K_ROW_WARPS        warps among which the rows are divided, in whole bands
 //   K_PARTITIONS       warps among which k is divided, stage by stage
 //   K_W_STAGES         stages of W that each warp has in shared memory
@@ -16,6 +16,7 @@
 
 constexpr uint32_t WARPS = K_ROW_WARPS * K_PARTITIONS, THREADS = WARPS * LANES;
 constexpr uint32_t WARP_BANDS = K_ROWS / BAND_ROWS / K_ROW_WARPS;
+constexpr uint32_t Y_ROWS = K_ROWS / HALVES;
 constexpr uint32_t HEADER_BYTES = header_bytes(K_TOKENS);
 
 struct Header {
@@ -51,14 +52,17 @@ DEVICE void scan_ids(const pm_cuda_arguments &args, uint32_t own) {
 }
 
 struct Tile : pm_cuda_tile_entry {
-    uint32_t first_row, split, first_column, end_column;
+    const pm_cuda_part *part;
+    uint32_t row_tile, first_row, split, first_column, end_column;
 
     // All threads of the block make it together. If its count is 0, the block has nothing to do.
     DEVICE explicit Tile(const pm_cuda_arguments &args) {
         uint32_t block = args.first_block + blockIdx.x, group = block / K_MULTICAST / args.splits;
         uint32_t row_groups = args.row_tiles / K_MULTICAST, index = group / row_groups;
         split = block / K_MULTICAST - group * args.splits;
-        first_row = ((group - index * row_groups) * K_MULTICAST + block % K_MULTICAST) * K_ROWS;
+        row_tile = (group - index * row_groups) * K_MULTICAST + block % K_MULTICAST;
+        part = &part_of(args, row_tile);
+        first_row = (row_tile - part->first_tile) * Y_ROWS;
         if constexpr (K_ITEMS == ITEMS_IN_ORDER) {
             matrix = index / args.token_tiles;
             uint32_t start = matrix * args.matrix_items;
@@ -97,17 +101,19 @@ struct WeightRing {
     const char *bands[WARP_BANDS];
     const char *sources[WARP_BANDS]; // the lane's first piece of each band's next stage of blocks
     char *slots;
-    uint32_t first_row, column, end_column, filled = 0, used = 0;
+    uint32_t rows_left, column, end_column, filled = 0, used = 0;
 
     DEVICE WeightRing(const pm_cuda_arguments &args, const Tile &tile, char *memory, uint32_t warp) {
         slots = memory + warp * K_W_STAGES * SLOT_BYTES;
-        first_row = tile.first_row + warp % K_ROW_WARPS * WARP_BANDS * BAND_ROWS;
+        uint32_t own_row = warp % K_ROW_WARPS * WARP_BANDS * BAND_ROWS, m = tile.part->m;
+        rows_left = m - min(tile.first_row + own_row % Y_ROWS, m);
         column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
-        end_column = first_row < args.m ? tile.end_column : 0;
-        uint64_t matrix = args.w + min(tile.matrix, args.matrices - 1) * args.matrix_bytes;
+        end_column = rows_left ? tile.end_column : 0;
         UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
-            uint32_t band = min(first_row + i * BAND_ROWS, args.m - 1) / BAND_ROWS;
-            bands[i] = global<char>(matrix + band * args.band_bytes);
+            uint32_t row = own_row + i * BAND_ROWS;
+            const pm_cuda_part &part = tile.part[K_GATED ? row / Y_ROWS : 0];
+            uint32_t band = min(tile.first_row + row % Y_ROWS, m - 1) / BAND_ROWS;
+            bands[i] = global<char>(part.w + min(tile.matrix, args.matrices - 1) * part.matrix_bytes + band * args.band_bytes);
             sources[i] = bands[i] + (uint64_t)(column / STAGE_COLUMNS) * STAGE_BYTES + 16 * lane_index();
         }
     }
@@ -128,7 +134,7 @@ struct WeightRing {
         _Pragma("unroll 8") for (uint32_t at = 0; at < BAND_ROWS * ACROSS; at += LANES) {
             uint32_t own_row = at / ACROSS + lane_index() / ACROSS;
             uint32_t own_column = (at % ACROSS + lane_index() % ACROSS) * WIDTH;
-            bool exists = row + own_row < args.m && column + own_column < end_column;
+            bool exists = row + own_row < rows_left && column + own_column < end_column;
             const char *source = band + own_row * args.row_bytes + (uint64_t)(column + own_column) * SIZE;
             char *target = stage + own_row * PITCH + own_column * SIZE;
             if (K_W_ALIGNED)
@@ -145,7 +151,7 @@ struct WeightRing {
         UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
             char *stage = slots + filled + i * STAGE_BYTES;
             if constexpr (DENSE)
-                copy_rows(args, stage, bands[i], first_row + i * BAND_ROWS);
+                copy_rows(args, stage, bands[i], i * BAND_ROWS % Y_ROWS);
             else
                 copy_blocks(stage, sources[i]);
             sources[i] += K_PARTITIONS * STAGE_BYTES;
@@ -225,13 +231,13 @@ DEVICE float4 add_up_sums(uint32_t token, uint32_t row) {
 template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args, const Tile &tile) {
     // A thread keeps its four rows, and the cluster's threads take turns at the tokens. Several
     // tokens at a time keep several loads in flight.
-    constexpr uint32_t ACROSS = K_ROWS / 4, STRIDE = K_CLUSTER_SPLITS * THREADS / ACROSS;
-    constexpr uint32_t TOGETHER = K_TOKENS >= 4 * STRIDE ? 4 : 1;
+    constexpr uint32_t ACROSS = Y_ROWS / 4, STRIDE = K_CLUSTER_SPLITS * THREADS / ACROSS;
+    constexpr uint32_t TOGETHER = K_TOKENS >= 4 * STRIDE ? 4 / HALVES : 1;
     static_assert(THREADS % ACROSS == 0);
     uint32_t own_row = threadIdx.x % ACROSS * 4, row = tile.first_row + own_row;
     uint32_t token = (threadIdx.x + (K_CLUSTER_SPLITS > 1 ? tile.split * THREADS : 0)) / ACROSS;
-    uint32_t count = row < args.m ? tile.count : 0;
-    Epilogue epilogue(args, K_PARTIALS || token >= count ? args.matrices : tile.matrix, row);
+    uint32_t count = row < tile.part->m ? tile.count : 0;
+    Epilogue epilogue(args, *tile.part, K_PARTIALS || token >= count ? args.matrices : tile.matrix, row);
     if constexpr (K_CLUSTER_SPLITS > 1)
         cluster_sync();
     else
@@ -239,21 +245,22 @@ template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args, 
     NO_UNROLL for (; token < count; token += TOGETHER * STRIDE) {
         Item items[TOGETHER];
         Epilogue::Extra extras[TOGETHER];
-        float4 sums[TOGETHER];
+        float4 sums[TOGETHER][HALVES];
         UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
             uint32_t own = min(token + i * STRIDE, count - 1);
             items[i] = split_item(args, tile.item(own));
-            if (!K_PARTIALS && token + i * STRIDE < count) extras[i] = epilogue.load_extra(args, items[i]);
-            float4 sum = add_up_sums(own, own_row);
+            if (!K_PARTIALS && token + i * STRIDE < count) extras[i] = epilogue.load_extra(items[i]);
             float unscale = UNSCALES ? header().unscales[own] : 1;
-            sums[i] = {sum.x * unscale, sum.y * unscale, sum.z * unscale, sum.w * unscale};
+            UNROLL for (uint32_t half = 0; half < HALVES; half++) {
+                float4 sum = add_up_sums(own, own_row + half * Y_ROWS);
+                sums[i][half] = {sum.x * unscale, sum.y * unscale, sum.z * unscale, sum.w * unscale};
+            }
         }
         UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
             if (token + i * STRIDE >= count) break;
-            if (K_PARTIALS)
-                *partials_of(args, tile.split, tile.item(token + i * STRIDE), row) = sums[i];
-            else
-                epilogue.store(args, items[i], sums[i], extras[i]);
+            if (!K_PARTIALS) epilogue.store(items[i], sums[i], extras[i]);
+            UNROLL for (uint32_t half = 0; K_PARTIALS && half < HALVES; half++)
+                *partials_of(args, tile.split, tile.item(token + i * STRIDE), tile.row_tile * K_ROWS + half * Y_ROWS + own_row) = sums[i][half];
         }
     }
     // A block's shared memory must stay while the others of its cluster may still address it.
