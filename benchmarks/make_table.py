@@ -21,13 +21,15 @@ HERE = Path(__file__).resolve().parent
 FITTED = ("cases.tsv", "fitting.tsv")
 HELD_OUT = ("held_out.tsv", "held_out_f32.tsv")
 CASE = ("format", "m", "n", "k", "batch", "experts", "used")
+# These routes take only a bf16 x, so they need a sweep of their own.
+BF16_ROUTES = ("--route", "*_bf16.*", "--dtype", "bf16", "--class", "prefill")
 MOST_CASES = 512  # PM_MOST_CASES
 Row = dict[str, Any]
 Case = tuple[Any, ...]
 Sweep = dict[str, Any]
 
 # The routes that the planner may choose from, at each precision and on a plainer GPU.
-SCALAR_FAMILIES = ("vector", "rowwise", "tiled")
+SCALAR_FAMILIES = ("vector", "rowwise", "tiled", "fma")
 CHOICES: dict[str, Callable[[Row], bool]] = {
     "all routes": lambda row: True,
     "precision f16": lambda row: row["precision"] in ("f16", "f32"),
@@ -36,11 +38,11 @@ CHOICES: dict[str, Callable[[Row], bool]] = {
 }
 
 
-def run_sweep(packmul: Path, device: str, cases: str) -> Sweep:
+def run_sweep(packmul: Path, device: str, cases: str, *more: str) -> Sweep:
     print(f"timing every route on {cases}", file=sys.stderr)
     command = [str(packmul), "bench", "--device", device, "--cases", str(HERE / cases), "--json"]
     # A GPU slows its clock while kernels compile, and needs this long a warm-up to recover.
-    command += ["--route", "*", "--untuned", "--seconds", "0.05", "--warmup", "0.5"]
+    command += ["--route", "*", "--untuned", "--seconds", "0.05", "--warmup", "0.5", *more]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=False)
     if done.returncode:
         sys.exit(f"packmul bench failed on {cases}")
@@ -192,6 +194,8 @@ def main() -> None:
     try:
         sweeps = [read_sweep(file) for file in options.sweeps]
         sweeps = sweeps or [run_sweep(options.packmul, options.device, name) for name in to_time]
+        if not options.sweeps and not options.losses and sweeps[0]["device"]["backend"] == "cuda":
+            sweeps.append(run_sweep(options.packmul, options.device, FITTED[0], *BF16_ROUTES))
         warn_of_slow_cases(sweeps)
         if options.losses:
             print_losses(sweeps)

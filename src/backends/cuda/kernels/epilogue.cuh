@@ -12,11 +12,11 @@ constexpr uint32_t HALVES = K_GATED ? 2 : 1;
 DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 
 // The first part that has rows in this tile.
-DEVICE const pm_cuda_part &part_of(const pm_cuda_arguments &args, uint32_t row_tile) {
+DEVICE uint32_t part_of(const pm_cuda_arguments &args, uint32_t row_tile) {
     uint32_t index = 0;
     UNROLL for (uint32_t i = 1; !K_GATED && i < MOST_PARTS; i++)
         index += i < args.part_count && row_tile >= args.parts[i].first_tile;
-    return args.parts[index];
+    return index;
 }
 
 // `row` counts through all tiles.

@@ -52,7 +52,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
         if (first != tile.first_column) block_sync();
         load_panel(args, tile, panel, first, end);
         block_sync();
-        NO_UNROLL for (; column < end && ring.end_column; column += K_PARTITIONS * STAGE_COLUMNS) {
+        NO_UNROLL for (; column < end && ring.rows_left; column += K_PARTITIONS * STAGE_COLUMNS) {
             const char *stage = ring.acquire();
             NO_UNROLL for (uint32_t step = 0; step < STAGE_STEPS; step++) {
                 float2 w[WARP_BANDS][STEP_REGISTERS];
@@ -82,5 +82,5 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
         sum += warp_xor(sum, 2);
         if (lane % 4 == 0) place[token * SUMS_PITCH + j * BAND_PAIRS] = sum;
     }
-    finish_tile<false>(args, tile);
+    finish_tile<false>(args);
 }

@@ -74,10 +74,10 @@ enum { ROW_THREADS = 256, PREPARE_KEPT_RUNS = 4 };
 
 enum { MOST_X_STAGES = 8 };
 
-/* It starts with the pipeline's barriers, the tile's entry, and each token's item and unscale. The
+/* It starts with the pipeline's barriers, the tile's place, and each token's item and unscale. The
  * bulk copies that follow them need this alignment for their swizzle. */
 SHARED_FUNCTION uint32_t header_bytes(uint32_t tokens) {
-    return divide_up(16U * MOST_X_STAGES + 16U + 8U * tokens, 1024U) * 1024U;
+    return divide_up(16U * MOST_X_STAGES + 48U + 8U * tokens, 1024U) * 1024U;
 }
 
 /* A stage of W is what a warp copies of one band at a time: 2 to 4 KiB. */

@@ -16,22 +16,25 @@ static_assert(K_PARTITIONS == 1 && K_X_STAGES - 1 <= (K_W_STAGES - 1) * STAGE_ST
 struct InputRing {
     char *slots;
     const char *source;
-    uint32_t column, filled = 0;
+    // The columns from the thread's piece to the tile's end, and likewise the tokens.
+    int32_t columns_left, tokens_left;
+    uint32_t filled = 0;
 
     DEVICE InputRing(const pm_cuda_arguments &args, const Tile &tile, char *memory) {
         uint32_t token = threadIdx.x / 8, piece = threadIdx.x % 8;
         slots = memory + token * 128 + (piece ^ token % 8) * 16;
-        column = tile.first_column + 8 * piece;
+        uint32_t column = tile.first_column + 8 * piece;
+        columns_left = tile.end_column - column, tokens_left = tile.count - token;
         source = row_of(args.x16, TYPE_F16, {0, tile.first + token}) + 2ULL * column;
     }
 
-    DEVICE void fill(const pm_cuda_arguments &args, const Tile &tile) {
+    DEVICE void fill(const pm_cuda_arguments &args) {
         static_assert(THREADS % 64 == 0 && K_TOKENS % (THREADS / 8) == 0);
         UNROLL for (uint32_t token = 0; token < K_TOKENS; token += THREADS / 8)
-            copy_async(slots + filled + token * 128, source + 2ULL * token * args.x16.row_stride,
-                       column < tile.end_column && token + threadIdx.x / 8 < tile.count);
+            copy_async(slots + filled + token * 128, source + (uint64_t)(2 * token) * args.x16.row_stride,
+                       columns_left > 0 && (int32_t)token < tokens_left);
         commit_copies();
-        source += 2 * STEP_COLUMNS, column += STEP_COLUMNS;
+        source += 2 * STEP_COLUMNS, columns_left -= STEP_COLUMNS;
         filled = after(filled);
     }
 
@@ -52,12 +55,12 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     Decoder<K_OPERAND_TYPE> decoders[WARP_BANDS];
     UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) decoders[band].open(args, ring.bands[band]);
     wait_for_earlier_kernels();
-    NO_UNROLL for (uint32_t i = 0; i < K_X_STAGES - 1; i++) inputs.fill(args, tile);
+    NO_UNROLL for (uint32_t i = 0; i < K_X_STAGES - 1; i++) inputs.fill(args);
     if (K_UNSCALES) load_token_unscales(args, tile);
 
     float sums[WARP_BANDS][K_TOKENS / 2] = {};
     uint32_t x_slot = 0;
-    NO_UNROLL for (uint32_t column = tile.first_column; column < tile.end_column; column += STAGE_COLUMNS) {
+    NO_UNROLL for (uint32_t left = divide_up(tile.end_column - tile.first_column, STAGE_COLUMNS); left > 0; left--) {
         const char *stage = ring.take();
         NO_UNROLL for (uint32_t step = 0; step < STAGE_STEPS; step++) {
             wait_for_copies<K_X_STAGES - 2>();
@@ -67,7 +70,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
                 UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
                     decoders[band].start_stage(stage + band * STAGE_BYTES);
             }
-            inputs.fill(args, tile);
+            inputs.fill(args);
             uint32_t a[WARP_BANDS][STEP_REGISTERS];
             UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
                 decoders[band].decode(stage + band * STAGE_BYTES, step, a[band]);
@@ -89,5 +92,5 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     float *place = claim_sums(warp);
     UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
         put_sums(place, band, sums[band], decoders[band].unscale(0), decoders[band].unscale(1));
-    finish_tile<K_UNSCALES>(args, tile);
+    finish_tile<K_UNSCALES>(args);
 }

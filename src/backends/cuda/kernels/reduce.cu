@@ -7,7 +7,7 @@ KERNEL(ROW_THREADS, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     uint32_t block = args.first_block + blockIdx.x, y_rows = args.tile_rows / HALVES;
     uint32_t across = divide_up(args.partial_rows / HALVES, 4 * blockDim.x), index = block / across;
     uint32_t own = 4 * (block % across * blockDim.x + threadIdx.x), row_tile = own / y_rows;
-    const pm_cuda_part &part = part_of(args, row_tile);
+    const pm_cuda_part &part = args.parts[part_of(args, row_tile)];
     uint32_t row = own - part.first_tile * y_rows, first = row_tile * args.tile_rows + own % y_rows;
     Item item = split_item(args, index);
     uint32_t matrix = args.ids.address ? 0 : index / args.matrix_items;

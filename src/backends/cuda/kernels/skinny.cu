@@ -18,7 +18,8 @@ static_assert(SPAN_COLUMNS == 8 * LANES && SPAN_COLUMNS % STAGE_COLUMNS == 0);
 struct Panel {
     using Run = Elements<K_X_TYPE, K_X_ALIGNED, 8>;
     // Converting x is bound by the loads' latency, so they get as many registers as are free.
-    static constexpr uint32_t FREE_BYTES = 65536 / (THREADS * K_RESIDENT) >= 128 ? 192 : 96;
+    static constexpr uint32_t REGISTERS = 65536 / (THREADS * K_RESIDENT);
+    static constexpr uint32_t FREE_BYTES = REGISTERS >= 128 && FRAGMENTS < 4 ? 192 : REGISTERS >= 80 ? 128 : 64;
     static constexpr uint32_t TOGETHER = !K_X_ALIGNED ? 1 : FREE_BYTES / sizeof(Run) < 8 ? FREE_BYTES / sizeof(Run) : 8;
     uint64_t *sources; // [K_TOKENS]
     float *unscales;   // [span][K_TOKENS]
@@ -81,7 +82,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
         block_sync();
         panel.load(tile, first, end, warp);
         block_sync();
-        NO_UNROLL for (; column < end && ring.end_column; column += K_PARTITIONS * STAGE_COLUMNS) {
+        NO_UNROLL for (; column < end && ring.rows_left; column += K_PARTITIONS * STAGE_COLUMNS) {
             const char *stage = ring.acquire();
             float sums[WARP_BANDS][4 * FRAGMENTS] = {};
             uint32_t x_at = 2 * (column - first);
@@ -115,5 +116,5 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
 
     float *place = claim_sums(warp);
     UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) put_sums(place, band, totals[band], 1, 1);
-    finish_tile<false>(args, tile);
+    finish_tile<false>(args);
 }

@@ -19,15 +19,27 @@ constexpr uint32_t WARP_BANDS = K_ROWS / BAND_ROWS / K_ROW_WARPS;
 constexpr uint32_t Y_ROWS = K_ROWS / HALVES;
 constexpr uint32_t HEADER_BYTES = header_bytes(K_TOKENS);
 
+// The rows and tokens of a block.
+struct Output : pm_cuda_tile_entry {
+    uint32_t part, row_tile, first_row, split;
+
+    DEVICE uint32_t item(uint32_t token) const;
+};
+
 struct Header {
     uint64_t full[MOST_X_STAGES], empty[MOST_X_STAGES];
     pm_cuda_tile_entry entry;
+    Output output; // It waits here, since the main loop needs all registers.
     uint32_t items[K_TOKENS];
     float unscales[K_TOKENS];
 };
 static_assert(sizeof(Header) <= HEADER_BYTES);
 
 DEVICE Header &header() { return *(Header *)shared_memory(); }
+
+DEVICE uint32_t Output::item(uint32_t token) const {
+    return K_ITEMS == ITEMS_IN_ORDER ? first + token : header().items[token];
+}
 
 // ---- The block's tile ----
 
@@ -51,9 +63,8 @@ DEVICE void scan_ids(const pm_cuda_arguments &args, uint32_t own) {
     if (lane == 0) header().entry = {matrix, own, before % K_TOKENS ? 0 : min(count, (uint32_t)K_TOKENS)};
 }
 
-struct Tile : pm_cuda_tile_entry {
-    const pm_cuda_part *part;
-    uint32_t row_tile, first_row, split, first_column, end_column;
+struct Tile : Output {
+    uint32_t first_column, end_column;
 
     // All threads of the block make it together. If its count is 0, the block has nothing to do.
     DEVICE explicit Tile(const pm_cuda_arguments &args) {
@@ -61,8 +72,8 @@ struct Tile : pm_cuda_tile_entry {
         uint32_t row_groups = args.row_tiles / K_MULTICAST, index = group / row_groups;
         split = block / K_MULTICAST - group * args.splits;
         row_tile = (group - index * row_groups) * K_MULTICAST + block % K_MULTICAST;
-        part = &part_of(args, row_tile);
-        first_row = (row_tile - part->first_tile) * Y_ROWS;
+        part = part_of(args, row_tile);
+        first_row = (row_tile - args.parts[part].first_tile) * Y_ROWS;
         if constexpr (K_ITEMS == ITEMS_IN_ORDER) {
             matrix = index / args.token_tiles;
             uint32_t start = matrix * args.matrix_items;
@@ -83,11 +94,8 @@ struct Tile : pm_cuda_tile_entry {
         }
         first_column = min(split * args.split_columns, args.k);
         end_column = matrix == args.matrices ? first_column : min(first_column + args.split_columns, args.k);
+        if (threadIdx.x == 0) header().output = *this;
         if (!K_PACKED) wait_for_earlier_kernels();
-    }
-
-    DEVICE uint32_t item(uint32_t token) const {
-        return K_ITEMS == ITEMS_IN_ORDER ? first + token : header().items[token];
     }
 };
 
@@ -98,44 +106,46 @@ struct Tile : pm_cuda_tile_entry {
 struct WeightRing {
     static constexpr uint32_t SLOT_BYTES = WARP_BANDS * STAGE_BYTES;
     static constexpr uint32_t BYTES = WARPS * K_W_STAGES * SLOT_BYTES;
+    static constexpr uint32_t STRIDE = DENSE ? STAGE_COLUMNS * K_BITS / 8 : STAGE_BYTES;
     const char *bands[WARP_BANDS];
-    const char *sources[WARP_BANDS]; // the lane's first piece of each band's next stage of blocks
+    const char *sources[WARP_BANDS]; // each band's next stage
     char *slots;
-    uint32_t rows_left, column, end_column, filled = 0, used = 0;
+    int32_t columns_left; // from the next stage to the tile's end
+    uint32_t rows_left, filled = 0, used = 0;
 
     DEVICE WeightRing(const pm_cuda_arguments &args, const Tile &tile, char *memory, uint32_t warp) {
         slots = memory + warp * K_W_STAGES * SLOT_BYTES;
-        uint32_t own_row = warp % K_ROW_WARPS * WARP_BANDS * BAND_ROWS, m = tile.part->m;
+        uint32_t own_row = warp % K_ROW_WARPS * WARP_BANDS * BAND_ROWS, m = args.parts[tile.part].m;
         rows_left = m - min(tile.first_row + own_row % Y_ROWS, m);
-        column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
-        end_column = rows_left ? tile.end_column : 0;
+        uint32_t column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
+        columns_left = rows_left ? tile.end_column - column : 0;
         UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
             uint32_t row = own_row + i * BAND_ROWS;
-            const pm_cuda_part &part = tile.part[K_GATED ? row / Y_ROWS : 0];
+            const pm_cuda_part &part = args.parts[K_GATED ? row / Y_ROWS : tile.part];
             uint32_t band = min(tile.first_row + row % Y_ROWS, m - 1) / BAND_ROWS;
             bands[i] = global<char>(part.w + min(tile.matrix, args.matrices - 1) * part.matrix_bytes + band * args.band_bytes);
-            sources[i] = bands[i] + (uint64_t)(column / STAGE_COLUMNS) * STAGE_BYTES + 16 * lane_index();
+            sources[i] = bands[i] + (uint64_t)(column / STAGE_COLUMNS) * STRIDE + (DENSE ? 0 : 16 * lane_index());
         }
     }
 
     DEVICE void copy_blocks(char *stage, const char *source) const {
-        uint32_t columns = min(end_column - min(column, end_column), STAGE_COLUMNS);
+        uint32_t columns = columns_left > 0 ? min((uint32_t)columns_left, STAGE_COLUMNS) : 0;
         uint32_t bytes = divide_up(columns, BLOCK_COLUMNS) * BLOCK_BYTES, own = 16 * lane_index();
         UNROLL for (uint32_t at = 0; at < STAGE_BYTES; at += 16 * LANES) {
             if (at + 16 * LANES <= STAGE_BYTES || at + own < STAGE_BYTES)
                 copy_async(stage + own + at, source + at,
-                           BLOCK_BYTES == STAGE_BYTES ? column < end_column : at + own < bytes);
+                           BLOCK_BYTES == STAGE_BYTES ? columns_left > 0 : at + own < bytes);
         }
     }
 
-    DEVICE void copy_rows(const pm_cuda_arguments &args, char *stage, const char *band, uint32_t row) const {
+    DEVICE void copy_rows(const pm_cuda_arguments &args, char *stage, const char *first, uint32_t row) const {
         constexpr uint32_t SIZE = size_of(DENSE_TYPE), PITCH = dense_pitch(FORMAT);
         constexpr uint32_t WIDTH = K_W_ALIGNED ? 16 / SIZE : 1, ACROSS = STEP_COLUMNS / WIDTH;
         _Pragma("unroll 8") for (uint32_t at = 0; at < BAND_ROWS * ACROSS; at += LANES) {
             uint32_t own_row = at / ACROSS + lane_index() / ACROSS;
             uint32_t own_column = (at % ACROSS + lane_index() % ACROSS) * WIDTH;
-            bool exists = row + own_row < rows_left && column + own_column < end_column;
-            const char *source = band + own_row * args.row_bytes + (uint64_t)(column + own_column) * SIZE;
+            bool exists = row + own_row < rows_left && (int32_t)own_column < columns_left;
+            const char *source = first + own_row * args.row_bytes + own_column * SIZE;
             char *target = stage + own_row * PITCH + own_column * SIZE;
             if (K_W_ALIGNED)
                 copy_async(target, source, exists);
@@ -151,12 +161,12 @@ struct WeightRing {
         UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
             char *stage = slots + filled + i * STAGE_BYTES;
             if constexpr (DENSE)
-                copy_rows(args, stage, bands[i], i * BAND_ROWS % Y_ROWS);
+                copy_rows(args, stage, sources[i], i * BAND_ROWS % Y_ROWS);
             else
                 copy_blocks(stage, sources[i]);
-            sources[i] += K_PARTITIONS * STAGE_BYTES;
+            sources[i] += K_PARTITIONS * STRIDE;
         }
-        column += K_PARTITIONS * STAGE_COLUMNS;
+        columns_left -= K_PARTITIONS * STAGE_COLUMNS;
         filled = after(filled);
     }
 
@@ -228,7 +238,8 @@ DEVICE float4 add_up_sums(uint32_t token, uint32_t row) {
 }
 
 // All THREADS call this after writing their sums. With UNSCALES, the header has the tokens'.
-template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args, const Tile &tile) {
+template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args) {
+    const Output tile = header().output;
     // A thread keeps its four rows, and the cluster's threads take turns at the tokens. Several
     // tokens at a time keep several loads in flight.
     constexpr uint32_t ACROSS = Y_ROWS / 4, STRIDE = K_CLUSTER_SPLITS * THREADS / ACROSS;
@@ -236,8 +247,8 @@ template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args, 
     static_assert(THREADS % ACROSS == 0);
     uint32_t own_row = threadIdx.x % ACROSS * 4, row = tile.first_row + own_row;
     uint32_t token = (threadIdx.x + (K_CLUSTER_SPLITS > 1 ? tile.split * THREADS : 0)) / ACROSS;
-    uint32_t count = row < tile.part->m ? tile.count : 0;
-    Epilogue epilogue(args, *tile.part, K_PARTIALS || token >= count ? args.matrices : tile.matrix, row);
+    uint32_t count = row < args.parts[tile.part].m ? tile.count : 0;
+    Epilogue epilogue(args, args.parts[tile.part], K_PARTIALS || token >= count ? args.matrices : tile.matrix, row);
     if constexpr (K_CLUSTER_SPLITS > 1)
         cluster_sync();
     else

@@ -102,7 +102,7 @@ DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t st
     float *place = claim_sums(warp);
     UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
         put_sums(place, band, sums[band], decoders[band].unscale(0), decoders[band].unscale(1));
-    finish_tile<K_UNSCALES>(args, tile);
+    finish_tile<K_UNSCALES>(args);
 }
 
 KERNEL(THREADS + K_PRODUCER_THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args, CONSTANT_ARGUMENT TensorMap map) {
