@@ -46,8 +46,7 @@ static int measure(inspection *model, size_t index) {
     if (tensor->info.problem || tensor->info.rank < 2) return STATUS_OK;
 
     pm_weight_desc desc = PM_INIT(pm_weight_desc);
-    pm_source source = PM_INIT(pm_source);
-    TRY(checked(pm_file_source(model->file, index, &desc, &source, &error), &error));
+    TRY(checked(pm_file_source(model->file, index, &desc, NULL, &error), &error));
     if (pm_weight_size(model->context, &desc, &tensor->resident_bytes, &error) != PM_OK) {
         tensor->refusal = strdup(error.message);
         return tensor->refusal ? STATUS_OK : FAIL("out of memory");

@@ -296,7 +296,7 @@ typedef struct pm_file pm_file; /* a memory-mapped model */
 /* Its pointers live as long as the file. */
 typedef struct pm_tensor_info {
     size_t struct_size;
-    const char *name;    /* as in the file: escape it before you show it */
+    const char *name;    /* from the file: escape it before you show it */
     const char *format;  /* for a type that we do not know, a description such as "type 77" */
     const char *problem; /* why it cannot be a weight; NULL if it can */
     uint64_t shape[PM_MAX_RANK]; /* outermost first, as in NumPy; k is last */
@@ -305,9 +305,9 @@ typedef struct pm_tensor_info {
     uint64_t file_bytes;  /* with all its scales and offsets; 0 if the type is unknown */
 } pm_tensor_info;
 
-/* Opens a model. This reads only its headers and side scales. Once one of its files has been
- * written to, pm_file_source() and pm_weight_load() fail with PM_ERROR_BAD_FILE for the tensors in
- * it. */
+/* Opens a model. This reads only its headers, side scales and zero points. Once one of its files
+ * has been written to, pm_file_source() and pm_weight_load() fail with PM_ERROR_BAD_FILE for the
+ * tensors in it. */
 PM_API pm_status pm_file_open(const char *path, pm_file **file, pm_error *error);
 /* A description, such as "GGUF version 3". */
 PM_API const char *pm_file_kind(const pm_file *file);
@@ -317,8 +317,9 @@ PM_API pm_status pm_file_tensor(const pm_file *file, size_t index, pm_tensor_inf
 /* For an unknown name, the message suggests the closest ones. */
 PM_API pm_status pm_file_find(const pm_file *file, const char *name, size_t *index,
                               pm_error *error);
-/* Describes a tensor, with its side scales, and points `source` into the mapping. The file must not
- * be written to while those pointers are in use. */
+/* Describes a tensor, with its side scales, and points `source`, unless it is NULL, into the
+ * mapping. The file must not be written to while those pointers are in use. Arrays that must be
+ * rearranged, such as GPTQ's, are copies that take memory until the file is released. */
 PM_API pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc,
                                 pm_source *source, pm_error *error);
 PM_API void pm_file_release(pm_file *file);
@@ -348,7 +349,8 @@ PM_API pm_status pm_weight_size(const pm_context *context, const pm_weight_desc 
 PM_API pm_status pm_weight_create(pm_context *context, const pm_weight_desc *desc,
                                   const pm_source *source, const pm_weight_options *options,
                                   pm_weight **weight, pm_error *error);
-/* The same from a file's tensor. It holds only a little of the file in memory at a time. */
+/* The same from a file's tensor. It holds only a little of the file in memory at a time, or two
+ * copies of a tensor that must be rearranged. */
 PM_API pm_status pm_weight_load(pm_context *context, const pm_file *file, const char *tensor,
                                 const pm_weight_options *options, pm_weight **weight,
                                 pm_error *error);

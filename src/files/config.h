@@ -4,9 +4,11 @@
 
 #include "files/model.h"
 
-/* Folds MLX's weights, notes any other method of quantization, and checks the metadata's keys.
- * `config` is NULL if there is no config.json. It needs the index of names. */
-pm_status pm_config_apply(pm_file *file, const pm_mapping *config, pm_error *error);
+/* Folds the quantized weights, notes their method, and checks the metadata's keys. `config` is NULL
+ * if `config_path` holds no config.json. Other configs are looked for beside that path, unless it
+ * is NULL. It needs the index of names. */
+pm_status pm_config_apply(pm_file *file, const pm_mapping *config, const char *config_path,
+                          pm_error *error);
 /* Passes on why config.json cannot be read, if the model needs it. Only MLX's weights do. */
 pm_status pm_config_failed(const pm_file *file, const pm_error *cause, pm_error *error);
 

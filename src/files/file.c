@@ -1,11 +1,12 @@
 /* The public view of an open model. */
 #include "files/file.h"
 
-#include "files/model.h"
+#include "files/conversion.h"
 #include "files/shown.h"
 #include "files/suggest.h"
 #include "formats/format.h"
 
+#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -74,29 +75,48 @@ static pm_status check_unchanged(const pm_file *file, const pm_tensor *tensor, p
     return PM_OK;
 }
 
-pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc, pm_source *source,
-                         pm_error *error) {
+static pm_status check_weight(const pm_file *file, size_t index, pm_error *error) {
     PM_TRY(check_index(file, index, error));
     const pm_tensor *tensor = &file->tensors[index];
     if (tensor->problem)
         return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "tensor '%s' cannot be a weight: %s",
                        pm_show(tensor->name).text, tensor->problem);
-    PM_TRY(check_unchanged(file, tensor, error));
+    return check_unchanged(file, tensor, error);
+}
+
+/* Threads that ask at once all convert the tensor, and the first result stays. */
+static pm_status keep_converted(const pm_file *file, pm_tensor *tensor, pm_error *error) {
+    if (tensor->converted) return PM_OK;
+    void *block, *none = NULL;
+    PM_TRY(pm_convert_tensor(file, tensor, &block, error));
+    if (!atomic_compare_exchange_strong(&tensor->converted, &none, block)) free(block);
+    return PM_OK;
+}
+
+pm_status pm_file_source(const pm_file *file, size_t index, pm_weight_desc *desc, pm_source *source,
+                         pm_error *error) {
+    PM_TRY(check_weight(file, index, error));
+    pm_tensor *tensor = &file->tensors[index];
     pm_weight_desc our_desc = pm_tensor_desc(tensor);
-    pm_source our_source = {
-        .data = tensor->data.start,
-        .scales = tensor->scales.start,
-        .offsets = tensor->offsets.start,
-        .data_size = tensor->data.size,
-        .scales_size = tensor->scales.size,
-        .offsets_size = tensor->offsets.size,
-    };
+    if (!source) return pm_desc_write(desc, &our_desc, error);
     /* A failed call changes nothing, so the second struct is checked before the first is written.
      */
-    pm_source unused;
-    PM_TRY(PM_READ_STRUCT(pm_source, &unused, source, error));
+    pm_source ours;
+    PM_TRY(PM_READ_STRUCT(pm_source, &ours, source, error));
+    PM_TRY(keep_converted(file, tensor, error));
+    ours = pm_tensor_source(tensor, tensor->converted);
     PM_TRY(pm_desc_write(desc, &our_desc, error));
-    return PM_WRITE_STRUCT(pm_source, source, &our_source, error);
+    return PM_WRITE_STRUCT(pm_source, source, &ours, error);
+}
+
+pm_status pm_file_lend_source(const pm_file *file, size_t index, pm_weight_desc *desc,
+                              pm_source *source, void **converted, pm_error *error) {
+    PM_TRY(check_weight(file, index, error));
+    const pm_tensor *tensor = &file->tensors[index];
+    PM_TRY(pm_convert_tensor(file, tensor, converted, error));
+    *desc = pm_tensor_desc(tensor);
+    *source = pm_tensor_source(tensor, *converted);
+    return PM_OK;
 }
 
 void pm_file_drop_pages(const pm_file *file, const void *start, size_t size) {

@@ -7,6 +7,11 @@
 /* The one of the model's files that holds the byte at `start`, or NULL. */
 const pm_mapping *pm_file_mapping(const pm_file *file, const void *start);
 
+/* As pm_file_source(), but the model keeps no arrays that it had to convert. They lie in
+ * *converted, which the caller frees. */
+pm_status pm_file_lend_source(const pm_file *file, size_t index, pm_weight_desc *desc,
+                              pm_source *source, void **converted, pm_error *error);
+
 /* Hands the pages under [start, start + size) back to the system, so that packing a model does not
  * keep it resident. They are read again if they are used again. Bytes outside the file's mappings
  * are left alone. */

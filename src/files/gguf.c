@@ -224,9 +224,10 @@ static pm_status check_gap(const cursor *in, const pm_tensor *tensor, const pm_t
     uint64_t room = next->offset - tensor->offset;
     uint64_t padded = pm_round_up(tensor->data.size, alignment);
     pm_format format;
-    if (room <= padded || pm_format_parse(tensor->format, &format, NULL) != PM_OK ||
-        format.ggml_type < FIRST_CONTESTED_TYPE)
-        return PM_OK;
+    bool is_contested = pm_tensor_is(tensor, "f8_e4m3") ||
+                        (pm_format_parse(tensor->format, &format, NULL) == PM_OK &&
+                         format.ggml_type >= FIRST_CONTESTED_TYPE);
+    if (room <= padded || !is_contested) return PM_OK;
     const unsigned char *gap = tensor->data.start + padded;
     if (memcmp(gap, gap + 1, pm_min(room - padded, BYTES_COMPARED) - 1) == 0) return PM_OK;
     return PM_FAIL(

@@ -1,6 +1,7 @@
 /* A GGUF model of one file or of several, opened by any of them. */
 #include "files/gguf.h"
 
+#include "files/checkpoints.h"
 #include "files/paths.h"
 #include "files/shown.h"
 
@@ -81,6 +82,7 @@ static pm_status read_model(pm_file *file, const pm_mapping *mapping, pm_error *
 pm_status pm_gguf_open(pm_file *file, const pm_mapping *mapping, pm_error *error) {
     PM_TRY(read_model(file, mapping, error));
     PM_TRY(pm_model_index(file, error));
+    PM_TRY(pm_checkpoint_combine_gguf(file, error));
     for (size_t i = 0; i < file->mapping_count; i++)
         PM_TRY(pm_gguf_check_metadata(file, &file->mappings[i], error));
     return pm_gguf_fold_scales(file, error);

@@ -6,7 +6,8 @@
 #include <inttypes.h>
 #include <stdio.h>
 
-/* Types that no importer takes. Knowing their sizes lets us tell whether a file is complete. */
+/* Types that are no format by themselves. Knowing their sizes lets us tell whether a file is
+ * complete. */
 static const struct {
     uint32_t number;
     pm_gguf_type type;

@@ -67,10 +67,6 @@ static pm_tensor *take_part(const pm_file *file, const pm_tensor *weight, const 
     return tensor;
 }
 
-static bool same_axes(const pm_tensor *a, const pm_tensor *b, uint32_t axes) {
-    return a->rank == b->rank && memcmp(a->shape, b->shape, axes * sizeof a->shape[0]) == 0;
-}
-
 static uint64_t row_length(const pm_tensor *tensor) { return tensor->shape[tensor->rank - 1]; }
 
 static bool has_layout(const parts *tensor, uint64_t bits, uint64_t group) {
@@ -190,7 +186,7 @@ static pm_status describe_affine(const parts *tensor, json_object *quantization,
     const pm_tensor *scales = tensor->scales, *biases = tensor->biases;
     if (!biases) return pm_tensor_refuse(weight, error, "its .biases are missing");
     if (scales->problem || strcmp(scales->format, biases->format) != 0 ||
-        !same_axes(scales, biases, scales->rank))
+        !pm_tensor_axes_match(scales, biases, scales->rank))
         return pm_tensor_refuse(weight, error,
                                 "its .scales and .biases must have one shape and one float type");
     if (!quantization)
@@ -225,7 +221,8 @@ static pm_status describe(const parts *tensor, json_object *quantization, pm_err
         return pm_tensor_refuse(weight, error,
                                 "its .scales are missing; if they are in another shard, open the "
                                 "model's folder");
-    if (!weight->rank || !weight->data.size || !same_axes(weight, tensor->scales, weight->rank - 1))
+    if (!weight->rank || !weight->data.size ||
+        !pm_tensor_axes_match(weight, tensor->scales, weight->rank - 1))
         return pm_tensor_refuse(weight, error, "its shape does not match that of its .scales");
     PM_TRY(check_entry(tensor, error));
     if (weight->problem) return PM_OK;

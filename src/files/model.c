@@ -116,6 +116,15 @@ pm_tensor *pm_model_lookup(const pm_file *file, const char *name) {
     return found ? *found : NULL;
 }
 
+pm_tensor *pm_model_lookup_joined(const pm_file *file, const void *start, size_t length,
+                                  const char *end) {
+    char name[PM_LONGEST_TENSOR_NAME + 1];
+    if (length + strlen(end) >= sizeof name || memchr(start, 0, length)) return NULL;
+    memcpy(name, start, length);
+    memcpy(name + length, end, strlen(end) + 1);
+    return pm_model_lookup(file, name);
+}
+
 pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *format, ...) {
     if (tensor->problem) return PM_OK;
     char reason[640];
@@ -136,6 +145,15 @@ void pm_tensor_release(pm_tensor *tensor) {
     free(tensor->name);
     free(tensor->problem);
     free(tensor->matrix_scales);
+    free(tensor->converted);
+}
+
+bool pm_tensor_is(const pm_tensor *tensor, const char *type) {
+    return strcmp(tensor->format, type) == 0;
+}
+
+bool pm_tensor_axes_match(const pm_tensor *a, const pm_tensor *b, uint32_t axes) {
+    return a->rank == b->rank && memcmp(a->shape, b->shape, axes * sizeof a->shape[0]) == 0;
 }
 
 bool pm_tensor_volume(const pm_tensor *tensor, uint32_t axes, uint64_t unit, uint64_t *volume) {

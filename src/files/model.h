@@ -18,6 +18,26 @@ typedef struct pm_bytes {
     size_t size;
 } pm_bytes;
 
+/* How a checkpoint stores its codes or its zero points. */
+typedef enum pm_packing {
+    PM_PACKING_NONE,         /* as the format does */
+    PM_PACKING_SIGNED_BYTES, /* a byte for each, in two's complement */
+    PM_PACKING_GPTQ,
+    PM_PACKING_GPTQ_V1, /* zero points, each less 1 */
+    PM_PACKING_AWQ,
+    PM_PACKING_COMPRESSED_TENSORS
+} pm_packing;
+
+/* Where a checkpoint has the contents of a format's arrays. See conversion.h. */
+typedef struct pm_conversion {
+    pm_packing codes, zeros;
+    uint32_t bits;
+    uint64_t groups;     /* in a row; 0 if the file's arrays are the format's */
+    uint64_t block_rows; /* that share their scales */
+    uint64_t matrix_stride, row_stride, group_stride; /* among the file's scales */
+    float divisor; /* if not 0, the scales are E4M3 numbers to be divided by this */
+} pm_conversion;
+
 typedef struct pm_tensor {
     char *name;
     char *problem;    /* NULL if it can be a weight */
@@ -34,6 +54,9 @@ typedef struct pm_tensor {
     double global_scale;
     float *matrix_scales; /* owned; NULL if it has no side scale */
     size_t side_scale_bytes;
+    bool is_checkpoint; /* a reader of checkpoints.h has taken it up */
+    pm_conversion conversion;
+    _Atomic(void *) converted; /* owned; the arrays that pm_file_source() has given out, or NULL */
 } pm_tensor;
 
 typedef struct pm_metadata {
@@ -73,6 +96,9 @@ pm_status pm_model_add_metadata(pm_file *file, const char *key, const char *valu
 pm_status pm_model_index(pm_file *file, pm_error *error);
 /* NULL if there is none. It needs the index. */
 pm_tensor *pm_model_lookup(const pm_file *file, const char *name);
+/* The same for the name that is `length` bytes of `start`, and then `end`. */
+pm_tensor *pm_model_lookup_joined(const pm_file *file, const void *start, size_t length,
+                                  const char *end);
 
 /* Notes why a tensor cannot be a weight, unless there is a reason already. */
 pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *format, ...)
@@ -81,6 +107,9 @@ pm_status pm_tensor_refuse(pm_tensor *tensor, pm_error *error, const char *forma
 void pm_tensor_forgive(pm_tensor *tensor);
 /* Frees what the tensor owns. */
 void pm_tensor_release(pm_tensor *tensor);
+bool pm_tensor_is(const pm_tensor *tensor, const char *type);
+/* Whether both have the same rank, and the same first `axes` sizes. */
+bool pm_tensor_axes_match(const pm_tensor *a, const pm_tensor *b, uint32_t axes);
 /* The product of the first `axes` sizes and `unit`. False if it overflows. */
 bool pm_tensor_volume(const pm_tensor *tensor, uint32_t axes, uint64_t unit, uint64_t *volume);
 pm_weight_desc pm_tensor_desc(const pm_tensor *tensor);

@@ -14,14 +14,14 @@
 #include <sys/stat.h>
 
 static pm_status apply_config(pm_file *file, const char *config_path, pm_error *error) {
-    if (!pm_path_exists(config_path)) return pm_config_apply(file, NULL, error);
+    if (!pm_path_exists(config_path)) return pm_config_apply(file, NULL, config_path, error);
     pm_mapping config;
     pm_error unread;
     if (pm_mapping_open(config_path, &config, &unread) != PM_OK) {
         PM_TRY(pm_config_failed(file, &unread, error));
-        return pm_config_apply(file, NULL, error);
+        return pm_config_apply(file, NULL, config_path, error);
     }
-    pm_status status = pm_config_apply(file, &config, error);
+    pm_status status = pm_config_apply(file, &config, config_path, error);
     pm_mapping_close(&config);
     return status;
 }

@@ -26,6 +26,7 @@ static const char *const HARMLESS_LEAVES[] = {
     "bias", "*_bias", "bias_*",
     /* An engine that rounds x or its attention cache uses these steps. They are no factors. */
     "*input_scale", "*input_global_scale", "*activation_scale", "input_quantizer._amax",
+    "input_scale_ub", "input_zero_point",
     "q_scale", "k_scale", "v_scale", "kv_scale", "prob_scale",
     /* Gemma 4's encoders clamp x before the product, and y after it. */
     "input_min", "input_max", "output_min", "output_max",
@@ -47,12 +48,6 @@ static const struct {
     {"weight.quant_state.bitsandbytes__fp4", "bitsandbytes (fp4)", false},
     {"weight.absmax", "bitsandbytes", false},
     {"SCB", "bitsandbytes (LLM.int8)", false},
-    {"g_idx", "GPTQ", true},
-    {"qweight", "AWQ or GPTQ", true},
-    {"weight_packed", "compressed-tensors", true},
-    {"weight_scale_inv", "block-wise FP8", false},
-    {"weight_scale_2", "ModelOpt (NVFP4)", false},
-    {"*blocks", "MXFP4", true},
     {"W_q", "HQQ", true},
     {"codes", "AQLM", true},
     {"q_invperm", "EXL2", true},
@@ -103,18 +98,10 @@ static const char *find_quantization_word(const char *leaf) {
     return first;
 }
 
-/* The tensor whose name is `length` bytes of `start`, and then `end`. */
-static pm_tensor *look_up(const pm_file *file, const void *start, size_t length, const char *end) {
-    char name[PM_LONGEST_TENSOR_NAME + 1];
-    if (length + strlen(end) >= sizeof name || memchr(start, 0, length)) return NULL;
-    memcpy(name, start, length);
-    memcpy(name + length, end, strlen(end) + 1);
-    return pm_model_lookup(file, name);
-}
-
 pm_tensor *pm_sibling(const pm_file *file, const pm_tensor *weight, const char *leaf) {
     if (strcmp(weight->name, "weight") != 0 && !pm_has_suffix(weight->name, ".weight")) return NULL;
-    return look_up(file, weight->name, strlen(weight->name) - strlen("weight"), leaf);
+    return pm_model_lookup_joined(file, weight->name, strlen(weight->name) - strlen("weight"),
+                                  leaf);
 }
 
 /* ---- Side scales ---------------------------------------------------------------------------- */
@@ -221,6 +208,7 @@ static pm_tensor *find_weight(const layer *group) {
 
 /* The method of quantization that the layer shows signs of, or NULL. */
 static const char *find_method(const pm_file *file, const layer *group, const member **sign) {
+    if (group->weight && group->weight->is_checkpoint) return NULL;
     for (size_t i = 0; i < PM_COUNT(MARKERS); i++) {
         for (*sign = group->members; *sign < group->end; ++*sign) {
             if (matches(MARKERS[i].leaf, (*sign)->leaf) &&
@@ -248,13 +236,13 @@ static pm_status refuse_layer(const layer *group, const char *method, const memb
     for (const member *each = group->members; each < group->end; each++) {
         bool is_part = group->is_named || each == sign || each->tensor == group->weight ||
                        extends_weight(each->leaf) || find_quantization_word(each->leaf);
-        if (!is_part || is_harmless(each)) continue;
+        if (!is_part || is_harmless(each) || each->tensor->is_checkpoint) continue;
         /* The method says more than that integers are no weights. */
         pm_tensor_forgive(each->tensor);
-        PM_TRY(pm_tensor_refuse(each->tensor, error,
-                                "its layer is quantized with %s, which packmul does not read: see "
-                                "'%s'",
-                                method, pm_show(sign->tensor->name).text));
+        PM_TRY(pm_tensor_refuse(
+            each->tensor, error,
+            "its layer is quantized with %s, in a way that packmul does not read: see '%s' (%s)",
+            method, pm_show(sign->tensor->name).text, sign->tensor->format));
     }
     return PM_OK;
 }
@@ -283,8 +271,11 @@ static pm_tensor *find_other_owner(const pm_file *file, const member *sibling) {
     const char *name = sibling->tensor->name, *end = find_quantization_word(sibling->leaf);
     for (int cuts = 0; end && end > name && end >= sibling->leaf && cuts <= MOST_WORDS_BETWEEN;) {
         if (*--end != '_' && *end != '.') continue;
-        pm_tensor *owner = look_up(file, name, (size_t)(end - name), "");
+        pm_tensor *owner = pm_model_lookup_joined(file, name, (size_t)(end - name), "");
         if (owner && owner->rank > 1) return owner;
+        /* A checkpoint's fused experts have been renamed. */
+        owner = pm_model_lookup_joined(file, name, (size_t)(end - name), ".weight");
+        if (owner && owner->is_checkpoint) return owner;
         cuts++;
     }
     return NULL;
@@ -339,9 +330,9 @@ static pm_status refuse_for_key(pm_tensor *tensor, pm_bytes key, pm_error *error
 static pm_tensor *find_mentioned(const pm_file *file, const char *start, const char *end,
                                  bool is_telling) {
     size_t length = (size_t)(end - start);
-    pm_tensor *tensor = look_up(file, start, length, "");
+    pm_tensor *tensor = pm_model_lookup_joined(file, start, length, "");
     if (tensor) return is_telling || memchr(start, '.', length) ? tensor : NULL;
-    tensor = look_up(file, start, length, ".weight");
+    tensor = pm_model_lookup_joined(file, start, length, ".weight");
     return tensor && (is_telling || strpbrk(tensor->name, "0123456789")) ? tensor : NULL;
 }
 
@@ -367,5 +358,5 @@ pm_status pm_check_key(const pm_file *file, pm_bytes key, pm_error *error) {
 }
 
 pm_status pm_check_listed_name(const pm_file *file, pm_bytes key, pm_bytes value, pm_error *error) {
-    return refuse_for_key(look_up(file, value.start, value.size, ""), key, error);
+    return refuse_for_key(pm_model_lookup_joined(file, value.start, value.size, ""), key, error);
 }

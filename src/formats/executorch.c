@@ -4,7 +4,7 @@
 #include "formats/family.h"
 #include "formats/rounders.h"
 
-enum { PADDED_ROWS = 4, LARGEST_GROUP = 1 << 20 };
+enum { PADDED_ROWS = 4 };
 
 static size_t row_bytes(const pm_shape *shape) {
     return pm_divide_up(shape->k * shape->format.scheme.bits, 8);
@@ -122,12 +122,12 @@ static const pm_source_layout layout = {measure, measure_padded, read_strip, wri
 static const pm_importer importer = {.layout = &layout, .rounder = &pm_torch_symmetric_rounder};
 
 static bool parse(const char *rest, pm_format *format) {
-    uint32_t bits = 4, group = 0;
+    format->scheme = (pm_scheme){.bits = 4, .factor = 1};
+    format->k_multiple = 1;
     if (pm_take_word(&rest, "int8")) {
-        bits = 8;
-    } else if (pm_take_word(&rest, "q4gsw_g")) {
-        group = pm_take_number(&rest);
-        if (!group || group % PM_SMALLEST_GROUP || group > LARGEST_GROUP) return false;
+        format->scheme.bits = 8;
+    } else if (pm_take_word(&rest, "q4gsw")) {
+        if (!pm_take_group(&rest, format)) return false;
     } else if (!pm_take_word(&rest, "qcs4w")) {
         return false;
     }
@@ -135,14 +135,8 @@ static bool parse(const char *rest, pm_format *format) {
     if (*rest) return false;
     /* The default type is left out of the usual spelling. */
     if (scale == PM_SCALE_F32) *strrchr(format->name, '_') = '\0';
-    /* A group that is no power of two up to 256 repeats its scale over the largest that divide it.
-     */
-    format->scheme = (pm_scheme){.scale = scale == PM_SCALE_NONE ? PM_SCALE_F32 : scale,
-                                 .bits = bits,
-                                 .group = (uint32_t)pm_min(group & -group, PM_TILE_COLUMNS),
-                                 .zero = 1u << (bits - 1),
-                                 .factor = 1};
-    format->k_multiple = group ? group : 1;
+    format->scheme.scale = scale == PM_SCALE_NONE ? PM_SCALE_F32 : scale;
+    format->scheme.zero = 1u << (format->scheme.bits - 1);
     format->importer = &importer;
     return true;
 }

@@ -16,6 +16,18 @@ uint32_t pm_take_number(const char **text) {
     return number;
 }
 
+/* A group that is no power of two up to 256 repeats its scale over the largest that divide it. */
+bool pm_take_group(const char **text, pm_format *format) {
+    enum { LARGEST_GROUP = 1 << 20 };
+    const char *rest = *text;
+    uint32_t group = pm_take_word(&rest, "_g") ? pm_take_number(&rest) : 0;
+    if (!group || group % PM_SMALLEST_GROUP || group > LARGEST_GROUP) return false;
+    format->scheme.group = (uint32_t)pm_min(group & -group, PM_TILE_COLUMNS);
+    format->k_multiple = group;
+    *text = rest;
+    return true;
+}
+
 pm_scale_kind pm_take_scale_type(const char **text) {
     if (pm_take_word(text, "_f16")) return PM_SCALE_F16;
     if (pm_take_word(text, "_bf16")) return PM_SCALE_BF16;

@@ -4,9 +4,10 @@
 
 #include <stdio.h>
 
-static const pm_format *const tables[] = {pm_dense_formats, pm_ggml_formats, pm_ggml_k_formats,
-                                          pm_ggml_grid_formats, pm_mlx_formats};
-static const pm_family *const families[] = {&pm_mlx_affine_family, &pm_executorch_family};
+static const pm_format *const tables[] = {pm_dense_formats,     pm_ggml_formats, pm_ggml_k_formats,
+                                          pm_ggml_grid_formats, pm_mlx_formats,  pm_scaled_formats};
+static const pm_family *const families[] = {&pm_mlx_affine_family, &pm_executorch_family,
+                                            &pm_int_family, &pm_uint_family, &pm_fp8_family};
 
 /* The formats without parameters in turn, and NULL past the last. */
 static const pm_format *fixed_format(size_t index) {

@@ -119,7 +119,8 @@ static generator make_generator(const pm_shape *shape, uint64_t state, double sc
     if (scheme->scale == PM_SCALE_E4M3) {
         smallest = 0x1p-9f;
         largest = 448;
-    } else if (scheme->scale == PM_SCALE_F16 || pm_scheme_has_two_levels(scheme)) {
+    } else if (pm_source_scale(&shape->format) == PM_SCALE_F16 ||
+               pm_scheme_has_two_levels(scheme)) {
         smallest = 0x1p-24f;
         largest = 65504 / (scheme->has_offset ? 0.55f * (float)(1u << scheme->bits) : 1);
     }

@@ -13,7 +13,7 @@ enum { ARRAYS = 3 }; /* of a source: data, scales and offsets */
 typedef struct packing {
     const pm_source *source; /* holds the wanted rows alone */
     const pm_file *file;
-    pm_reader readers[ARRAYS]; /* of the file, for each array that the source has */
+    pm_reader readers[ARRAYS]; /* of the file, for each array that lies in it */
     pm_progress_fn progress;
     void *progress_user;
     uint64_t rows_done;
@@ -67,9 +67,10 @@ static pm_status pack_band_from_file(const packing *work, size_t index, pm_error
     for (size_t i = 0, used = 0; i < ARRAYS && status == PM_OK; used += *sizes[i++]) {
         if (*sizes[i] == 0) continue;
         const char *start = (const char *)*arrays[i] + *sizes[i] / all * rows.first;
-        *arrays[i] = copy + used;
         *sizes[i] = *sizes[i] / all * count;
-        status = pm_reader_copy(&work->readers[i], start, *sizes[i], copy + used, error);
+        *arrays[i] = work->readers[i].mapping ? copy + used : start;
+        if (work->readers[i].mapping)
+            status = pm_reader_copy(&work->readers[i], start, *sizes[i], copy + used, error);
     }
     if (status == PM_OK) pack_band(work, index, &part, rows);
     free(copy);
@@ -160,8 +161,10 @@ pm_status pm_weight_fill(pm_weight *weight, const pm_source *source, const pm_fi
                     .progress = options->progress,
                     .progress_user = options->progress_user};
     const void *arrays[ARRAYS] = {source->data, source->scales, source->offsets};
-    for (size_t i = 0; i < ARRAYS && file; i++)
-        if (arrays[i]) work.readers[i] = pm_reader_open(pm_file_mapping(file, arrays[i]));
+    for (size_t i = 0; i < ARRAYS && file; i++) {
+        const pm_mapping *mapping = pm_file_mapping(file, arrays[i]);
+        if (mapping) work.readers[i] = pm_reader_open(mapping);
+    }
     pm_rows all = {0, weight->shape.count * weight->shape.m};
     pm_status status = pm_weight_walk(weight, all, fill_stretch, &work, error);
     for (size_t i = 0; i < ARRAYS; i++)

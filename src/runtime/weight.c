@@ -1,6 +1,7 @@
 #include "runtime/weight.h"
 
 #include "core/numbers.h"
+#include "files/file.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -200,10 +201,13 @@ pm_status pm_weight_load(pm_context *context, const pm_file *file, const char *t
     PM_REQUIRE(tensor, error);
     size_t index;
     PM_TRY(pm_file_find(file, tensor, &index, error));
-    pm_weight_desc desc = PM_INIT(pm_weight_desc);
-    pm_source source = PM_INIT(pm_source);
-    PM_TRY(pm_file_source(file, index, &desc, &source, error));
-    return create(context, &desc, &source, file, options, weight, error);
+    pm_weight_desc desc;
+    pm_source source;
+    void *converted;
+    PM_TRY(pm_file_lend_source(file, index, &desc, &source, &converted, error));
+    pm_status status = create(context, &desc, &source, file, options, weight, error);
+    free(converted);
+    return status;
 }
 
 pm_status pm_weight_describe(const pm_weight *weight, pm_weight_desc *desc, pm_error *error) {

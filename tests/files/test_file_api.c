@@ -45,8 +45,11 @@ static void arguments_are_checked(void **state) {
     assert_int_equal(pm_file_find(file, NULL, &index, NULL), PM_ERROR_ARGUMENT);
     assert_int_equal(pm_file_find(file, "model.default.scales", &index, NULL), PM_ERROR_NOT_FOUND);
     assert_int_equal(index, 99);
-    assert_int_equal(pm_file_source(file, 0, &desc, NULL, NULL), PM_ERROR_ARGUMENT);
+    pm_source sizeless = {0};
+    assert_int_equal(pm_file_source(file, 0, &desc, &sizeless, NULL), PM_ERROR_ARGUMENT);
     assert_null(desc.format);
+    assert_int_equal(pm_file_source(file, 0, &desc, NULL, NULL), PM_OK);
+    assert_non_null(desc.format);
 }
 
 /* Two matrices of one row of nvfp4, with every code 1.0 and a block scale of 2. */

@@ -89,7 +89,7 @@ def test_gaps_and_any_order(path):
 def test_tensors_that_are_no_weights_spoil_no_others(path):
     others = {
         "does not know GGUF type 77": entry(b"future", kind=77, offset=32),
-        "f8_e4m3 is not a format": entry(b"bytes", shape=(16, 2), kind=43, offset=64),
+        "i8 is not a format": entry(b"bytes", shape=(16, 2), kind=24, offset=64),
         "i32 is not a format": entry(b"ids", kind=Type.I32, offset=96),
         "it is empty": entry(b"empty", shape=(4, 2, 0)),
         "it is a scalar": entry(b"scalar", shape=(), offset=128),

@@ -130,16 +130,6 @@ NF4 = {
 }
 # A layer's tensors, its config, and the name with and without that.
 METHODS = {
-    "awq": (
-        {"qweight": WORDS, "qzeros": WORDS, "scales": ones(1, 64)},
-        {"quant_method": "awq", "bits": 4, "group_size": 128, "version": "gemm"},
-        ("awq,", "AWQ or GPTQ"),
-    ),
-    "gptq": (
-        {"qweight": WORDS, "qzeros": WORDS, "scales": ones(1, 8), "g_idx": WORDS[0]},
-        {"quant_method": "gptq", "bits": 4},
-        ("gptq,", "GPTQ"),
-    ),
     "nf4": (
         NF4,
         {"quant_method": "bitsandbytes", "load_in_4bit": True, "bnb_4bit_quant_type": "nf4"},
@@ -149,21 +139,6 @@ METHODS = {
         {"weight": ones(8, 32, dtype=np.int8), "SCB": ones(8), "weight_format": BYTES[0, 0, ...]},
         {"quant_method": "bitsandbytes", "load_in_4bit": False, "bnb_4bit_quant_type": "fp4"},
         ("bitsandbytes,", "bitsandbytes (LLM.int8)"),
-    ),
-    "compressed-tensors": (
-        {"weight_packed": WORDS, "weight_scale": ones(4, 2), "weight_shape": np.int64([4, 64])},
-        {"quant_method": "compressed-tensors", "format": "pack-quantized"},
-        ("compressed-tensors (pack-quantized)", "compressed-tensors"),
-    ),
-    "modelopt": (
-        {"weight": BYTES, "weight_scale": BYTES[:, :2].copy(), "weight_scale_2": ones()},
-        {"quant_method": "modelopt", "quant_algo": "NVFP4"},
-        ("modelopt (NVFP4)", "ModelOpt (NVFP4)"),
-    ),
-    "gpt-oss": (
-        {"down_proj_blocks": BYTES, "down_proj_scales": BYTES},
-        {"quant_method": "mxfp4"},
-        ("mxfp4", "MXFP4"),
     ),
     "hqq": (
         {"W_q": BYTES, "scale": ones(4, 1), "zero": ones(4, 1)},
@@ -196,12 +171,12 @@ def test_a_method_of_the_future(tmp_path, parts):
 
 
 def test_the_commands_that_take_a_whole_model_name_the_method(tmp_path):
-    parts, config, _ = METHODS["awq"]
+    parts, config, _ = METHODS["hqq"]
     model = write_model(tmp_path, {f"up.{leaf}": array for leaf, array in parts.items()}, config)
     for command in ("bench", "check", "tune"):
         result = packmul(command, model)
         assert result.returncode == 1
-        assert b"quantized with awq" in result.stderr
+        assert b"quantized with hqq" in result.stderr
 
 
 def test_a_bitnet_that_rounds_its_floats_as_it_runs(tmp_path):

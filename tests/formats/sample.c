@@ -61,8 +61,8 @@ static const uint8_t *read_record(const uint8_t *at, header *head, sample *recor
 }
 
 void for_each_sample(void (*check)(const sample *record, void *user), void *user) {
-    static const char *const libraries[] = {"ggml", "mlx", "executorch"};
-    for (size_t i = 0; i < 3; i++) {
+    static const char *const libraries[] = {"ggml", "mlx", "executorch", "compressed_tensors"};
+    for (size_t i = 0; i < sizeof libraries / sizeof *libraries; i++) {
         size_t size;
         uint8_t *bytes = read_file(libraries[i], &size);
         for (const uint8_t *at = bytes; at < bytes + size;) {

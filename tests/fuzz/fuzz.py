@@ -12,6 +12,7 @@ import re
 import subprocess
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import gguf
 import numpy as np
@@ -28,8 +29,9 @@ FLAGS = [
 
 
 def seed_gguf(corpus: Path) -> None:
-    for kind in gguf.GGMLQuantizationType:
-        writer = gguf.GGUFWriter(corpus / kind.name, "seed")
+    fp8: Any = 43  # gguf-py does not know this type, and writes it from signed bytes.
+    for kind in [*gguf.GGMLQuantizationType, fp8]:
+        writer = gguf.GGUFWriter(corpus / str(int(kind)), "seed")
         if kind % 2:
             writer.add_custom_alignment(64)
             writer.add_array("nested", [["a", "b"], ["c"]])
@@ -37,8 +39,8 @@ def seed_gguf(corpus: Path) -> None:
         if kind % 5 == 0:
             writer.add_array("general.tensor_extra.name", ["a.weight"])
             writer.add_array("general.tensor_extra.a.weight.gain", ["a.weight"])
-        block_bytes = gguf.GGML_QUANT_SIZES[kind][1]
-        writer.add_tensor("a.weight", np.ones((2, 1, block_bytes), np.uint8), raw_dtype=kind)
+        block_bytes, dtype = (1, "i1") if kind == fp8 else (gguf.GGML_QUANT_SIZES[kind][1], "u1")
+        writer.add_tensor("a.weight", np.ones((2, 1, block_bytes), dtype), raw_dtype=kind)
         writer.add_tensor("a.scale" if kind % 3 else "a.bias", np.ones(2, np.float32))
         writer.write_header_to_file()
         writer.write_kv_data_to_file()
@@ -74,6 +76,56 @@ def seed_safetensors(corpus: Path) -> None:
             {f"{layer}.{part}": array for part, array in parts.items()}, {"a.0.own.layout": "mlx"}
         )
         (corpus / layer).write_bytes(model + b"CONFIG" + config)
+    seed_checkpoints(corpus)
+
+
+def seed_checkpoints(corpus: Path) -> None:
+    """The smallest layer of each kind, so that most changes fall on headers and configs."""
+
+    def ones(dtype: str, *shape: int) -> Any:
+        return np.ones(shape, dtype)
+
+    transposed = {"qzeros": ones("i4", 2, 1), "scales": ones("f2", 2, 8)}
+    scaled = {"weight_scale": ones("f2", 2, 2)}
+    fp4_scales = {"weight_scale": ones("i1", 2, 2)}
+    layers = [
+        ("gptq", {"qweight": ones("i4", 4, 8), "g_idx": np.arange(32) // 16, **transposed}),
+        ("awq", {"qweight": ones("i4", 32, 1), **transposed}),
+        (
+            "compressed-tensors",
+            {
+                "weight_packed": ones("i4", 2, 4),
+                "weight_shape": np.array([2, 32]),
+                "weight_zero_point": ones("i4", 1, 2),
+                **scaled,
+            },
+        ),
+        (
+            "compressed-tensors",
+            {"weight": ones("i1", 2, 32), "weight_zero_point": ones("i1", 2, 2), **scaled},
+        ),
+        (
+            "compressed-tensors",
+            {
+                "weight_packed": ones("u1", 2, 16),
+                "weight_global_scale": ones("f4", 1),
+                **fp4_scales,
+            },
+        ),
+        ("modelopt", {"weight": ones("u1", 2, 16), "weight_scale_2": ones("f4"), **fp4_scales}),
+        ("fp8", {"up": ones("i1", 2, 3, 32), "up_scale_inv": ones("f4", 2, 2, 2)}),
+        ("mxfp4", {"up_blocks": ones("u1", 2, 1, 16), "up_scales": ones("u1", 2, 1)}),
+    ]
+    for index, (method, parts) in enumerate(layers):
+        model = save({f"a.{part}": array for part, array in parts.items()})
+        if "weight_zero_point" not in parts:  # NumPy has no FP8, so i8 stands in for it.
+            end = 8 + int.from_bytes(model[:8], "little")
+            header = model[8:end].replace(b'"I8"', b'"F8_E4M3"')
+            model = len(header).to_bytes(8, "little") + header + model[end:]
+        sizes = {"bits": 4, "group_size": 16, "weight_block_size": [2, 16], "sym": True}
+        settings = {"quant_method": method, **sizes, "config_groups": {"a": {"weights": sizes}}}
+        config = json.dumps({"quantization_config": settings}).encode()
+        (corpus / f"{method}-{index}").write_bytes(model + b"CONFIG" + config)
 
 
 def seed_npy(corpus: Path) -> None:

@@ -1,5 +1,6 @@
 #include "harness.h"
 
+#include "files/checkpoints.h"
 #include "files/gguf.h"
 
 int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
@@ -13,6 +14,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
         require(file != NULL);
         pm_status status = pm_gguf_read(file, &mapping, first_alignment, &header, &error);
         if (status == PM_OK) status = pm_model_index(file, &error);
+        if (status == PM_OK) status = pm_checkpoint_combine_gguf(file, &error);
         if (status == PM_OK) status = pm_gguf_check_metadata(file, &mapping, &error);
         if (status == PM_OK) status = pm_gguf_fold_scales(file, &error);
         exercise_model(file, status, &error, (pm_bytes){data, size});

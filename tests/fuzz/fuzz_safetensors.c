@@ -25,7 +25,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *data, size_t size) {
     pm_status status = pm_safetensors_read(file, &model, &error);
     pm_safetensors_sort(file);
     if (status == PM_OK) status = pm_model_index(file, &error);
-    if (status == PM_OK) status = pm_config_apply(file, config.size ? &config : NULL, &error);
+    if (status == PM_OK) status = pm_config_apply(file, config.size ? &config : NULL, NULL, &error);
     exercise_model(file, status, &error, (pm_bytes){data, model.size});
     return 0;
 }

@@ -12,9 +12,9 @@ static void check_message(const pm_error *error) {
         require((unsigned char)*at >= ' ' && *at != 0x7f);
 }
 
-static void check_inside(const void *start, size_t size, pm_bytes input) {
-    size_t offset = (uintptr_t)start - (uintptr_t)input.start;
-    require(size == 0 || (offset <= input.size && size <= input.size - offset));
+static void check_inside(pm_bytes array, pm_bytes input) {
+    size_t offset = (uintptr_t)array.start - (uintptr_t)input.start;
+    require(array.size == 0 || (offset <= input.size && array.size <= input.size - offset));
 }
 
 static void exercise_tensor(const pm_file *file, size_t index, pm_bytes input) {
@@ -31,9 +31,10 @@ static void exercise_tensor(const pm_file *file, size_t index, pm_bytes input) {
         check_message(&error);
         return;
     }
-    check_inside(source.data, source.data_size, input);
-    check_inside(source.scales, source.scales_size, input);
-    check_inside(source.offsets, source.offsets_size, input);
+    const pm_tensor *tensor = &file->tensors[index];
+    check_inside(tensor->data, input);
+    check_inside(tensor->scales, input);
+    check_inside(tensor->offsets, input);
     float row[LONGEST_ROW];
     if (desc.k <= LONGEST_ROW)
         require(pm_dequantize(&desc, &source, desc.count * desc.m - 1, 1, row, &error) == PM_OK);
@@ -42,7 +43,13 @@ static void exercise_tensor(const pm_file *file, size_t index, pm_bytes input) {
 void exercise_model(pm_file *file, pm_status status, pm_error *error, pm_bytes input) {
     if (status == PM_OK) status = pm_model_finish(file, error);
     if (status == PM_OK) {
+        /* Conversions read through the model's mapping, and this one has no file to close. */
+        pm_mapping mapping = {.bytes = input.start, .size = input.size, .location = ""};
+        file->mappings = &mapping;
+        file->mapping_count = 1;
         for (size_t i = 0; i < pm_file_tensor_count(file); i++) exercise_tensor(file, i, input);
+        file->mappings = NULL;
+        file->mapping_count = 0;
         size_t index;
         status = pm_file_find(file, "blk.0.no_such.weight", &index, error);
     }
