@@ -4,9 +4,9 @@
  *
  *     logits MODEL OUTPUT [NAME=VALUE...]
  *
- * device=NAME  rpc=HOST:PORT  split=tensor  layers=N  repack=0  flash=1  cache=TYPE  host_cache=1
- * sequences=N, which share one cache as in llama-server. With quantize=q8_0, OUTPUT is that model
- * instead. */
+ * device=NAME  rpc=HOST:PORT  split=tensor  layers=N  repack=0  flash=0|1  cache=TYPE
+ * host_cache=1  sequences=N, which share one cache as in llama-server. With quantize=q8_0, OUTPUT
+ * is that model instead. */
 #include <llama.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -69,7 +69,7 @@ static struct llama_context *start(struct llama_model *model, int sequences) {
     params.n_seq_max = sequences;
     params.kv_unified = sequences > 1;
     params.offload_kqv = !number("host_cache", 0);
-    if (number("flash", 0)) params.flash_attn_type = LLAMA_FLASH_ATTN_TYPE_ENABLED;
+    params.flash_attn_type = number("flash", LLAMA_FLASH_ATTN_TYPE_AUTO);
     for (int type = 0; option("cache") && type < GGML_TYPE_COUNT; type++) {
         const char *name = ggml_type_name(type);
         if (name && strcmp(name, option("cache")) == 0) params.type_k = params.type_v = type;

@@ -1,6 +1,8 @@
 """llama.cpp's programs, in the builds that `make test` installs, with the plug-in and without."""
 
+import json
 import os
+import re
 import socket
 import subprocess
 import sys
@@ -10,6 +12,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from tempfile import TemporaryFile
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import ProxyHandler, build_opener
 
 import numpy as np
 import pytest
@@ -77,6 +82,12 @@ def own_lines(output: str) -> list[str]:
     return [line[line.index("packmul: ") :] for line in output.splitlines() if "packmul: " in line]
 
 
+def splits_in(output: str) -> set[str]:
+    """The counts of splits that the newest llama.cpp has logged, for prompts and for tokens."""
+    pairs = re.findall(r"graph.* splits = ([^,]+),", output)
+    return {count for pair in pairs for count in pair.split(" / ")}
+
+
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as listener:
         return int(listener.getsockname()[1])
@@ -113,6 +124,19 @@ def serving(*command: object, **changes: str) -> Iterator[Server]:
             server.output = log.read()
             print(server.output[-4000:])
     assert "Vulkan validation" not in server.output
+
+
+def ask(port: int, path: str, request: object = None) -> Any:
+    """llama-server's answer, once it has loaded its model."""
+    body = None if request is None else json.dumps(request).encode()
+    url = f"http://127.0.0.1:{port}/{path}"
+    while True:
+        try:
+            with build_opener(ProxyHandler({})).open(url, body) as answer:
+                return json.load(answer)
+        except HTTPError as error:
+            assert error.code == 503, "any other status than that of a model still loading"
+            time.sleep(0.05)
 
 
 class Logits:

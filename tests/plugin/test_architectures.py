@@ -14,20 +14,36 @@ from tempfile import TemporaryDirectory
 import gguf
 import numpy as np
 import pytest
+from compiler import wrap_driver
 from ggml_api import relative_error
-from programs import CPU, GPU, TWO_GPUS, Logits, build_9222, launcher, newest, run, serving
+from programs import (
+    CPU,
+    GPU,
+    TWO_GPUS,
+    Logits,
+    build_9222,
+    launcher,
+    newest,
+    run,
+    serving,
+    splits_in,
+)
 
 SPREAD = {
     "qwen35moe": "a delta net, whose state is filled in place; RoPE in sections; a shared expert",
     "kimi-linear": "a delta net with a gate for each channel; latent attention",
     "mamba2": "a scan with seven sources",
     "gpt-oss": "attention sinks, and experts with biases",
-    "deepseek2": "heads too long for our attention; experts in host memory and in a cache",
-    "minimax-m3": "a mask that the CPU makes, and that is then changed in place",
+    "deepseek2": "long heads in attention; experts in host memory and in a cache",
+    "minimax-m3": "a sparse mask, which is changed in place",
     "bloom": "ALiBi, and plain norms",
 }
+# The docs promise that these stay whole. test_encoders.py has the rest of them.
+WHOLE = ("qwen35", "qwen35moe", "qwen3next", "qwen2vl", "qwen3vl", "gpt-oss", "gemma3", "gemma4")
+WHOLE += ("deepseek2", "glm4moe", "lfm2", "granitehybrid", "nemotron_h")
 # Stock llama.cpp runs only some of them in the first two ways, and two are enough for the third.
 ONLY = {
+    "test_the_graph_stays_whole": WHOLE,
     "test_split_by_tensors": ("qwen35moe", "gpt-oss", "bloom"),
     "test_build_9222": ("kimi-linear", "mamba2"),
     "test_partly_on_the_gpu": ("qwen35moe", "minimax-m3"),
@@ -45,16 +61,18 @@ FLOAT = 1e-2
 INT8 = 6e-2
 
 
-def archs_test(*arguments, launcher=(), **environment):
+def archs_test(*arguments, chosen=CHOSEN, launcher=(), **environment):
     program = newest() / "bin/test-llama-archs"
-    return run(*launcher, program, "--seed", 1, "--arch", CHOSEN, *arguments, **environment)
+    return run(*launcher, program, "--seed", 1, "--arch", chosen, *arguments, **environment)
 
 
 @cache
 def saved(stdev):
     """The folder of the models. It lasts as long as the process."""
     folder = TemporaryDirectory()
-    archs_test("--stdev", stdev, "--out", folder.name)
+    has_whole = IS_SPREAD and stdev == FLOAT_STDEV
+    chosen = f"{CHOSEN}|^({'|'.join(WHOLE)})$" if has_whole else CHOSEN
+    archs_test("--stdev", stdev, "--out", folder.name, chosen=chosen)
     return folder
 
 
@@ -63,9 +81,9 @@ def pytest_generate_tests(metafunc):
         is_installed = "PACKMUL_TEST_LLAMA_CPP" in os.environ
         paths = sorted(Path(saved(FLOAT_STDEV).name).glob("*.gguf")) if is_installed else []
         if IS_SPREAD:
-            paths = [
-                p for p in paths if p.name.startswith(ONLY.get(metafunc.function.__name__, ""))
-            ]
+            names = ONLY.get(metafunc.function.__name__, SPREAD)
+            paths = [path for path in paths if path.stem.rsplit("-", 1)[0] in names]
+            assert len(paths) == len(names) or not is_installed
         metafunc.parametrize("model", paths, ids=[path.stem for path in paths])
 
 
@@ -126,6 +144,36 @@ def test_a_prompt_and_single_tokens(logits, model, name, device):
     actual, output = logits.of(model, device=device)
     assert_has_worked(output, name)
     assert_close(actual, expected, FLOAT)
+
+
+@pytest.mark.parametrize("options", [["flash=0"], ["flash=1", "sequences=2"]], ids=" ".join)
+def test_the_graph_stays_whole(logits, model, options):
+    """The first split looks up the tokens on the CPU, and Limite's graph has a second lookup.
+
+    Sequences that share a cache attend to lists of its rows, unless the device declines that.
+    """
+    expected = stock(logits, model, *options)
+    actual, output = logits.of(model, *options, device=GPU)
+    assert_has_worked(output, "Packmul0")
+    splits = "4" if model.stem == "limite-dense" else "2"
+    assert splits_in(output) == {splits}
+    assert "to the CPU, so" not in output
+    assert not re.search("Flash Attention.* not supported", output)
+    assert_close(actual, expected, FLOAT)
+
+
+def test_a_recurrent_graph_is_replayed(tmp_path):
+    model = tmp_path / "qwen35-dense.gguf"
+    archs_test("--out", tmp_path, chosen="^qwen35$")
+    driver = wrap_driver(tmp_path / "driver.json", Path(__file__).with_name("counting_driver.c"))
+
+    def written(tokens):
+        bench = [newest() / "bin/llama-bench", "-m", model, "-p", 0, "-n", tokens, "-r", 1, "-t", 1]
+        output = run(*launcher(), *bench, **GPU, VK_DRIVER_FILES=str(driver))
+        return re.findall(r"\d+ dispatches and \d+ barriers", output)[0]
+
+    written(1)  # The self-check runs once, and has dispatches of its own.
+    assert written(2) == written(9)
 
 
 @pytest.mark.parametrize("option", ["layers=2", "host_cache=1"])

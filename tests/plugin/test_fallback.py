@@ -47,13 +47,14 @@ def compute_unasked(g, *outputs):
         assert call("backend_graph_compute", backend, g.graph, result=ctypes.c_int) == 0
 
 
-def test_ops_without_kernels_between_ops_with_them(g):
+def test_ops_without_kernels_between_ops_with_them(g, capfd):
     x = g.random.normal(size=(3, 8))
     doubled = g.scale(g.input(x), 2.0)
-    y = g.scale(g.sqr(g.concat(g.cumsum(doubled), doubled, 0)), 3.0)
+    y = g.scale(g.cos(g.concat(g.sin(doubled), doubled, 0)), 3.0)
     compute_unasked(g, y)
-    expected = 3 * np.hstack([np.cumsum(2 * x, axis=1), 2 * x]) ** 2
+    expected = 3 * np.cos(np.hstack([np.sin(2 * x), 2 * x]))
     assert relative_error(floats(y), expected.ravel()) < 1e-6
+    assert capfd.readouterr().err.count("leaves SIN, COS to the CPU") == 1
 
 
 def test_a_part_of_a_state_is_filled_in_place(g):
@@ -73,8 +74,8 @@ def test_an_op_in_place_keeps_the_bytes_that_it_does_not_write(g):
 
 
 def test_rows_are_set_in_a_result_of_the_cpu(g):
-    """As llama.cpp makes the masks of sparse attention. The last op reads a view of the table."""
-    table = g.fill(g.input((4, 8)), 1.0)
+    """The last op reads a view of the table."""
+    table = g.cos(g.input(np.zeros((4, 8))))
     changed = g.set_rows(table, g.input(np.full((1, 8), 5.0)), g.input(np.array([2]), Type.I32))
     y = g.scale(g.view_1d(changed, 16, 32), 2.0)
     g.schedule(y)

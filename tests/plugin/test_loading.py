@@ -1,13 +1,9 @@
 """`packmul exec`, the variables that load the plug-in, the line that it prints, and llama.cpp's
 options for the CPU."""
 
-import json
 import re
 import shutil
 import sys
-import time
-from urllib.error import HTTPError
-from urllib.request import ProxyHandler, build_opener
 
 import models
 import numpy as np
@@ -17,6 +13,7 @@ from programs import (
     CPU,
     GPU,
     Logits,
+    ask,
     attempt,
     build_9222,
     launcher,
@@ -69,16 +66,7 @@ def chat(name, model, *launch, **changes):
 
 
 def complete(port):
-    request = json.dumps({"prompt": "A", "n_predict": 2, "grammar": "root ::= [a-z]{9}"}).encode()
-    while True:
-        try:
-            with build_opener(ProxyHandler({})).open(
-                f"http://127.0.0.1:{port}/completion", request
-            ) as answer:
-                return json.load(answer)
-        except HTTPError as error:
-            assert error.code == 503, "any other status than that of a model still loading"
-            time.sleep(0.05)
+    return ask(port, "completion", {"prompt": "A", "n_predict": 2, "grammar": "root ::= [a-z]{9}"})
 
 
 @pytest.mark.parametrize("name", ["dynamic", "linked", "9222"])

@@ -5,12 +5,21 @@ from functools import partial
 import gguf
 import numpy as np
 import pytest
-from ggml_api import Type, cpu_device, encode, floats, graph_on, load_plugin, relative_error
+from ggml_api import Type, cpu_device, encode, load_plugin, relative_error
+from op_checks import (
+    EXACT,
+    FLOAT,
+    HALF,
+    INFINITY,
+    assert_matches_ggml,
+    causal_mask,
+    evaluate,
+    indices,
+)
+from programs import GPU, own_lines
 
-EXACT, FLOAT, HALF = 0, 1e-5, 1e-3
 # Both sides round x to 8 bits, each within 1e-2 and in its own way.
 INT8 = 2e-2
-INFINITY = float("inf")
 NEOX = 2
 
 
@@ -29,26 +38,6 @@ def matrix_gpu(tmp_path_factory):
 def no_errors_are_logged(capfd):
     yield
     assert "Vulkan validation" not in capfd.readouterr().err
-
-
-def evaluate(device, build, claimed=True):
-    with graph_on(device) as g:
-        outputs = build(g)
-        outputs = outputs if isinstance(outputs, tuple) else (outputs,)
-        g.schedule(*outputs)
-        assert all(g.runs(node) for node in g.nodes()) == claimed
-        assert g.compute() == 0
-        return [floats(output) for output in outputs]
-
-
-def assert_matches_ggml(device, build, bound, claimed=True):
-    expected = evaluate(cpu_device(), build)
-    for ours, theirs in zip(evaluate(device, build, claimed), expected, strict=True):
-        assert relative_error(ours, theirs) <= bound
-
-
-def indices(g, values, kind=Type.I32):
-    return g.input(np.array(values), kind)
 
 
 def rope(g, x, tokens, dims, mode=0, factors=None, yarn=0.0):
@@ -99,12 +88,6 @@ def norm_that_another_reads(g):
 def norm_that_is_an_output(g):
     norm = g.rms_norm(g.input((3, 64)), 1e-5)
     return norm, g.mul(norm, g.weight((64,)))
-
-
-def causal_mask(g, tokens, positions, kind, sequences=1):
-    seen = np.arange(positions) <= np.arange(tokens)[:, None] + (positions - tokens) // 2
-    mask = np.where(seen, g.random.normal(size=(sequences, 1, tokens, positions)), -INFINITY)
-    return g.input(mask, kind)
 
 
 OPS = {
@@ -293,9 +276,10 @@ def test_products_of_a_cache_beyond_the_range_of_f16(matrix_gpu, kind):
 
 
 DECLINED = {
-    "an unknown op": lambda g: g.scale(g.cumsum(g.scale(g.input((3, 8)), 2.0)), 3.0),
+    "an unknown op": lambda g: g.scale(g.sin(g.scale(g.input((3, 8)), 2.0)), 3.0),
     "an unknown function": lambda g: g.elu(g.input((8,))),
-    "ALiBi": lambda g: g.soft_max_ext(g.input((2, 3, 8)), causal_mask(g, 3, 8, Type.F32), 1.0, 8.0),
+    "an unknown parameter": lambda g: g.pad_circular(g.input((3, 8)), 2, 1, 0, 0),
+    "an unknown mode": lambda g: g.interpolate(g.input((3, 8)), 9, 5, 1, 1, 2),
     "rows of a packed weight": lambda g: g.cast(
         g.view_2d(g.weight((32, 64), Type.Q8_0), 64, 3, 68, 68), Type.F32
     ),
@@ -305,3 +289,24 @@ DECLINED = {
 @pytest.mark.parametrize("name", DECLINED)
 def test_the_cpu_computes_what_is_declined(gpu, name):
     assert_matches_ggml(gpu, DECLINED[name], FLOAT, claimed=False)
+
+
+def test_one_line_names_the_declined_ops(tmp_path, capfd):
+    gpu = load_plugin(tmp_path / "plugin.so", **GPU)
+
+    def lines_for(build, claimed):
+        evaluate(gpu, build, claimed)
+        return [line for line in own_lines(capfd.readouterr().err) if "to the CPU" in line]
+
+    def two_unknown_ops(g):
+        return g.sqr(g.sin(g.sqr(g.elu(g.sin(g.input((8,)))))))
+
+    assert lines_for(lambda g: g.sqr(g.input((8,))), True) == []
+    (line,) = lines_for(two_unknown_ops, False)
+    assert line.replace("ELU, SIN", "SIN, ELU") == (
+        "packmul: Packmul0 leaves SIN, ELU to the CPU, so stock llama.cpp may be faster here"
+    )
+    assert lines_for(two_unknown_ops, False) == []
+    # The device accepts an op that works in place, and computes it on the CPU itself.
+    (line,) = lines_for(lambda g: g.cos_inplace(g.sqr(g.input((8,)))), True)
+    assert "COS to the CPU" in line

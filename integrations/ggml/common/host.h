@@ -5,13 +5,16 @@
 #include "abi.h"
 #include "basics.h"
 
-/* The ops that we know, by ggml's names. Their numbers move between its versions. */
+/* The ops that our C code tells apart, by ggml's names. Their numbers move between its versions.
+ * Those in the tables of gpu/shaders/interface.h need not be here. */
 /* clang-format off */
 #define KNOWN_OPS(X) \
     X(NONE) X(VIEW) X(RESHAPE) X(PERMUTE) X(TRANSPOSE) X(MUL_MAT) X(MUL_MAT_ID) \
-    X(GET_ROWS) X(SET_ROWS) X(DUP) X(CPY) X(CONT) X(ADD) X(SUB) X(MUL) X(DIV) X(SCALE) X(CLAMP) \
-    X(UNARY) X(GLU) X(NORM) X(RMS_NORM) X(SUM_ROWS) X(SOFT_MAX) X(ROPE) X(ARGSORT) \
-    X(FLASH_ATTN_EXT) X(GATED_DELTA_NET) X(OPT_STEP_ADAMW)
+    X(GET_ROWS) X(SET_ROWS) X(DUP) X(CPY) X(CONT) X(CONCAT) X(ADD) X(ADD_ID) X(MUL) X(DIV) \
+    X(CLAMP) X(UNARY) X(GLU) X(NORM) X(RMS_NORM) X(L2_NORM) X(SUM_ROWS) X(MEAN) X(CUMSUM) \
+    X(SOFT_MAX) X(ARGSORT) X(ARGMAX) X(TOP_K) X(ROPE) X(ROPE_BACK) X(FLASH_ATTN_EXT) \
+    X(LIGHTNING_INDEXER) X(TOP_K_MASK) X(SSM_CONV) X(SSM_SCAN) X(GATED_DELTA_NET) \
+    X(OPT_STEP_ADAMW)
 #define AS_ENUMERATOR(name) OP_##name,
 typedef enum op { OP_UNKNOWN, KNOWN_OPS(AS_ENUMERATOR) OP_COUNT } op;
 /* clang-format on */

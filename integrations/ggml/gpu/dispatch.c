@@ -35,6 +35,10 @@ Operand operand_of(const ggml_tensor *tensor) {
     return operand;
 }
 
+void copy_strides(uint32_t strides[3], const ggml_tensor *tensor) {
+    memcpy(strides, operand_of(tensor).stride + 1, 3 * sizeof *strides);
+}
+
 void copy_shape(uint32_t shape[GGML_MAX_DIMS], const ggml_tensor *tensor) {
     for (int axis = 0; axis < GGML_MAX_DIMS; axis++)
         shape[axis] = tensor ? (uint32_t)tensor->ne[axis] : 1;
@@ -70,4 +74,11 @@ void set_grid(dispatch *self, uint64_t workgroups) {
     self->grid[1] = (uint32_t)divide_up(workgroups, MAX_GRID);
     self->grid[0] = (uint32_t)divide_up(workgroups, self->grid[1]);
     self->grid[2] = 1;
+}
+
+uint32_t cover_elements(dispatch *self, const ggml_tensor *covered, uint32_t vec_size) {
+    uint64_t count = (uint64_t)nelements(covered) / vec_size;
+    self->kernel.constants[VEC_SIZE] = vec_size;
+    set_grid(self, divide_up(count, self->kernel.constants[THREADS]));
+    return (uint32_t)count;
 }

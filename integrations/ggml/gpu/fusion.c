@@ -57,7 +57,8 @@ static bool is_one_row(const ggml_tensor *tensor) { return tensor && nrows(tenso
 static bool match_gate(device *own, fusion *self, reader *next) {
     const ggml_tensor *first = self->main, *second = take(next, op_of(first)),
                       *glu = take(next, OP_GLU);
-    if (!second || !glu || !is_done(next) || elementwise_variant(glu) != SILU || !fits_a_view(glu))
+    if (!second || !glu || !is_done(next) || elementwise_variant(glu) != SWIGLU ||
+        !fits_a_view(glu))
         return false;
     const ggml_tensor *gate = glu->src[0], *up = glu->src[1];
     self->product = (product){.node = up, .gate = gate, .result = glu};
@@ -144,7 +145,7 @@ static bool match_routing(fusion *self) {
     reader next = {self, 1};
     const ggml_tensor *softmax = self->main, *order = take(&next, OP_ARGSORT);
     const ggml_tensor *picked = take(&next, OP_GET_ROWS);
-    if (!order || !picked || softmax->src[1] || op_param_f32(softmax, 0) != 1 ||
+    if (!order || !picked || !has_at_most(softmax, 1, 1) || op_param_f32(softmax, 0) != 1 ||
         order->src[0] != softmax || order->op_params[0] != DESCENDING ||
         !is_top_k(picked, softmax, order))
         return false;
@@ -370,7 +371,7 @@ static void keep_alive(ggml_tensor *node, ggml_tensor *input) {
     }
 }
 
-/* Keeps the inputs until the last member, whose memory could otherwise be dev. Norms and RoPE
+/* Keeps the inputs until the last member, whose memory could otherwise be theirs. Norms and RoPE
  * work in place, and need none of this. */
 static void keep_inputs_alive(ggml_cgraph *graph, const fusion *fused) {
     if (fused->replaceable == fused->input) return;
@@ -386,6 +387,7 @@ static void keep_inputs_alive(ggml_cgraph *graph, const fusion *fused) {
 void graph_optimize(ggml_backend *backend, ggml_cgraph *graph) {
     device *own = ((stream *)backend)->device;
     if (!device_enter(own)) return;
+    own->gpu->has_new_graph = true;
     for (int i = 0; i < graph->n_nodes && own->gpu->fuses;)
         i = is_product(graph->nodes[i]) ? gather_siblings(graph, i) : i + 1;
     for (int i = 0; i < graph->n_nodes; i++) {

@@ -1,5 +1,6 @@
 #include "gpu.h"
 
+#include "declined.h"
 #include "fusion.h"
 #include "program.h"
 #include "uploads.h"
@@ -25,7 +26,11 @@ static void close_gpu(device *own) {
 static pm_status run_nodes(device *own, const ggml_cgraph *graph, int *next, pm_error *error) {
     TRY(device_check(own, error));
     pm_recording *recorded;
+    bool is_start = *next == 0, is_scheduled = own->gpu->has_new_graph && !own->is_in_meta_device;
+    own->gpu->has_new_graph = false;
     TRY(programs_find(own, graph, next, &recorded, error));
+    if (is_start && (is_scheduled || *next < graph->n_nodes))
+        report_declined_ops(own, graph, is_scheduled);
     if (!recorded) return PM_OK;
     device_note(own, uploads_submit(own->gpu, error), error);
     TRY(device_check(own, error));

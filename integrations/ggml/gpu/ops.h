@@ -27,11 +27,23 @@ typedef struct fusion {
     const ggml_tensor *clamp;    /* a member, if the chosen experts' weights are normalized */
 } fusion;
 
+/* The ops that share a kernel, or a few alike. */
+typedef struct op_family {
+    /* It is asked only about nodes whose tensors are all addressable. */
+    bool (*supports)(const ggml_tensor *node);
+    dispatch (*dispatch)(const capabilities *caps, const fusion *fused);
+} op_family;
+
+extern const op_family elementwise_family, plain_family, copy_family, concat_family, add_id_family,
+    norm_family, softmax_family, sort_family, scan_family, rope_family, ssm_conv_family,
+    ssm_scan_family, delta_net_family, indexer_family, top_k_mask_family;
+
 bool op_has_kernel(device *own, const ggml_tensor *node);
 bool op_must_be_accepted(device *own, const ggml_tensor *node);
 /* For any fusion but a product, a weight's rows or attention. */
 dispatch op_dispatch(const capabilities *caps, const fusion *fused);
 /* The VARIANT of elementwise.comp that computes the node, or ABSENT. */
 uint32_t elementwise_variant(const ggml_tensor *node);
+dispatch expert_sum_dispatch(const capabilities *caps, const fusion *fused);
 
 #endif

@@ -27,6 +27,24 @@ static const uint32_t elementwise[] =
 #include "plugin_argsort.spv.inc"
 , expert_sum[] =
 #include "plugin_expert_sum.spv.inc"
+, plain[] =
+#include "plugin_plain.spv.inc"
+, concat[] =
+#include "plugin_concat.spv.inc"
+, add_id[] =
+#include "plugin_add_id.spv.inc"
+, scan[] =
+#include "plugin_scan.spv.inc"
+, ssm_conv[] =
+#include "plugin_ssm_conv.spv.inc"
+, ssm_scan[] =
+#include "plugin_ssm_scan.spv.inc"
+, delta_net[] =
+#include "plugin_delta_net.spv.inc"
+, indexer[] =
+#include "plugin_indexer.spv.inc"
+, top_k_mask[] =
+#include "plugin_top_k_mask.spv.inc"
 , attention_scalar[] =
 #include "plugin_attention_scalar.spv.inc"
 , attention_coopmat[] =
@@ -46,6 +64,15 @@ static const VkShaderModuleCreateInfo modules[SHADER_COUNT] = {
     [SHADER_ROPE] = MODULE(rope),
     [SHADER_ARGSORT] = MODULE(argsort),
     [SHADER_EXPERT_SUM] = MODULE(expert_sum),
+    [SHADER_PLAIN] = MODULE(plain),
+    [SHADER_CONCAT] = MODULE(concat),
+    [SHADER_ADD_ID] = MODULE(add_id),
+    [SHADER_SCAN] = MODULE(scan),
+    [SHADER_SSM_CONV] = MODULE(ssm_conv),
+    [SHADER_SSM_SCAN] = MODULE(ssm_scan),
+    [SHADER_DELTA_NET] = MODULE(delta_net),
+    [SHADER_INDEXER] = MODULE(indexer),
+    [SHADER_TOP_K_MASK] = MODULE(top_k_mask),
     [SHADER_ATTENTION_SCALAR] = MODULE(attention_scalar),
     [SHADER_ATTENTION_COOPMAT] = MODULE(attention_coopmat),
     [SHADER_ATTENTION_REDUCE] = MODULE(attention_reduce)};

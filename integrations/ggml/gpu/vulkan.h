@@ -35,6 +35,15 @@ typedef enum shader {
     SHADER_ROPE,
     SHADER_ARGSORT,
     SHADER_EXPERT_SUM,
+    SHADER_PLAIN,
+    SHADER_CONCAT,
+    SHADER_ADD_ID,
+    SHADER_SCAN,
+    SHADER_SSM_CONV,
+    SHADER_SSM_SCAN,
+    SHADER_DELTA_NET,
+    SHADER_INDEXER,
+    SHADER_TOP_K_MASK,
     SHADER_ATTENTION_SCALAR,
     SHADER_ATTENTION_COOPMAT,
     SHADER_ATTENTION_REDUCE,
@@ -44,8 +53,18 @@ typedef enum shader {
 typedef union any_arguments {
     Arguments common;
     ExpertSumArguments expert_sum;
+    PlainArguments plain;
+    ConcatArguments concat;
+    AddIdArguments add_id;
+    SoftmaxArguments softmax;
+    ScanArguments scan;
     RopeArguments rope;
+    SsmScanArguments ssm_scan;
+    DeltaNetArguments delta_net;
+    IndexerArguments indexer;
+    TopKMaskArguments top_k_mask;
     AttentionArguments attention;
+    ReduceArguments reduce;
 } any_arguments;
 
 _Static_assert(sizeof(any_arguments) <= 128, "Vulkan promises no more push constants");
@@ -78,6 +97,8 @@ typedef struct gpu {
     vulkan_functions vk;
     capabilities caps;
     bool reports_budget, fuses;
+    bool has_new_graph;     /* ggml's scheduler has split one since we last computed */
+    char declined_ops[256]; /* that the user has been told of */
     VkPipelineLayout layout;
     pipeline *pipelines;
     uploads uploads;

@@ -1,11 +1,11 @@
-// ARGSORT, and a router's choice of experts (TOP_K), which fuses SOFT_MAX, ARGSORT and GET_ROWS. It
-// is a rank sort: each element counts those that come before it, which takes no rounds of barriers.
+// ARGSORT, and a router's choice of experts (ROUTING), which fuses SOFT_MAX, ARGSORT and GET_ROWS.
+// It is a rank sort: each element counts those before it, which takes no rounds of barriers.
 //
 // Grid:   A workgroup takes one of `count` rows.
 // Reads:  a has contiguous rows of ROW_LENGTH f32.
-// Writes: y gets the sorted indices as i32, with ties in their first order. TOP_K sorts descending,
-//         and writes the softmax of the N_EXPERT_USED largest to b, contiguously. TOP_K_NORMALIZED
-//         divides those by their sum, which is clamped between param0 and param1.
+// Writes: y gets the sorted indices as i32, with ties in their first order. ROUTING sorts
+//         descending, and writes the softmax of the N_EXPERT_USED largest to b, contiguously.
+//         ROUTING_NORMALIZED divides those by their sum, clamped between the first two of params.
 // Needs:  Shared memory holds two words for each element of a row.
 #version 460
 #extension GL_GOOGLE_include_directive : require
@@ -21,10 +21,8 @@ const uint ROW_VEC4S = (ROW_LENGTH + 3) / 4,
 shared uvec4 keys[ROW_VEC4S];
 shared float sorted[ROW_LENGTH];
 
-// Integers order NaNs too, so that the result is always a permutation.
 uint key_of(float value) {
-    uint bits = floatBitsToUint(value), key = bits >> 31 != 0 ? ~bits : bits | 0x80000000u;
-    return VARIANT == ASCENDING ? key : ~key;
+    return VARIANT == ASCENDING ? ascending_key(value) : ~ascending_key(value);
 }
 
 uint rank_of(uint key, uint index) {
@@ -50,8 +48,9 @@ void store_top_k_weights() {
         if (rank < N_EXPERT_USED) top_k_total += weight;
     }
     total = subgroupAdd(total);
-    if (VARIANT == TOP_K_NORMALIZED)
-        total *= max(min(subgroupAdd(top_k_total) / total, arguments.param1), arguments.param0);
+    if (VARIANT == ROUTING_NORMALIZED)
+        total *=
+            max(min(subgroupAdd(top_k_total) / total, arguments.params[1]), arguments.params[0]);
     for (uint rank = gl_SubgroupInvocationID; rank < N_EXPERT_USED; rank += SUBGROUP_SIZE)
         Floats(arguments.b.address).at[row_index() * N_EXPERT_USED + rank] =
             exp(sorted[rank] - sorted[0]) / total;
@@ -71,10 +70,10 @@ void main() {
         uint i = item * THREADS + thread_in_row();
         if (i >= ROW_LENGTH) break;
         uint rank = rank_of(key_of(values[item]), i);
-        if (VARIANT >= TOP_K) sorted[rank] = values[item];
+        if (VARIANT >= ROUTING) sorted[rank] = values[item];
         Words(row_address(arguments.y, at)).at[rank] = i;
     }
-    if (VARIANT < TOP_K) return;
+    if (VARIANT < ROUTING) return;
     barrier();
     if (gl_SubgroupID == 0) store_top_k_weights();
 }

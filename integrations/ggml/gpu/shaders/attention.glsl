@@ -2,12 +2,16 @@
 // kernels, and their staging of keys and values, which pass through shared memory as f16.
 //
 // Grid:   x counts tiles of Q_TILE queries, y splits, and z the heads of the cache in all
-//         sequences. A head's queries are its tokens times the gqa_ratio query heads that share it.
+//         sequences. A head's queries are its tokens times the GQA_RATIO query heads that share it.
 //         A workgroup goes through one split of the positions, KV_TILE at a time.
-// Reads:  q is f32, and the mask is f16. k and v are floats or the blocks of blocks.glsl.
+// Reads:  q is f32, and the mask is f16. k and v are floats or the blocks of blocks.glsl. With
+//         HAS_ROWS, all sequences share them, and `rows` is i32 [sequence][n_kv] with the row of
+//         each position. A negative row must be masked. With HAS_SINKS, each query head has one
+//         more f32 score, whose value is zero.
 // Writes: y as contiguous f32 [sequence][token][head][V_HEAD_SIZE]. With IS_SPLIT, each row has
 //         instead the sums and softmax state of every split, for attention_reduce.comp.
-// Needs:  Head sizes are multiples of 8, up to 256. Rows of floats are aligned to 16 bytes.
+// Needs:  Head sizes are multiples of 8, and values have at most 512 columns. Rows of floats are
+//         aligned to 16 bytes.
 // Edges:  Queries and positions past the end repeat the last one, and are not stored or are masked.
 //
 // Scores are multiplied by log2(e), so that the softmax can use exp2().
@@ -24,15 +28,14 @@ const uint K_VEC8S = K_HEAD_SIZE / 8, V_VEC8S = V_HEAD_SIZE / 8;
 const uint K_STRIDE = K_VEC8S + 1, V_STRIDE = V_VEC8S + 1, V_OFFSET = KV_TILE * K_STRIDE;
 const uint K_LOADS = (KV_TILE * K_VEC8S + THREADS - 1) / THREADS;
 const uint V_LOADS = (KV_TILE * V_VEC8S + THREADS - 1) / THREADS;
-const uint KV_TILE_VEC8S = KV_TILE * (K_STRIDE + V_STRIDE);
 
-shared uvec4 kv_tile[KV_TILE_VEC8S];
+shared uvec4 kv_tile[TILE_VEC8S];
 // The next tile waits in registers, so that its loads run beside this tile's arithmetic.
 uvec4 next_keys[K_LOADS], next_values[V_LOADS];
 
-uint sequence() { return gl_WorkGroupID.z / arguments.n_head_kv; }
+uint sequence() { return gl_WorkGroupID.z / N_HEAD_KV; }
 
-uint kv_head() { return gl_WorkGroupID.z % arguments.n_head_kv; }
+uint kv_head() { return gl_WorkGroupID.z % N_HEAD_KV; }
 
 uint first_position() { return gl_WorkGroupID.y * arguments.split_length; }
 
@@ -49,11 +52,9 @@ struct Query {
 };
 
 Query query_at(uint row_in_block) {
-    uint row = gl_WorkGroupID.x * Q_TILE + row_in_block,
-         rows = arguments.tokens * arguments.gqa_ratio;
+    uint row = gl_WorkGroupID.x * Q_TILE + row_in_block, rows = arguments.tokens * GQA_RATIO;
     uint clamped = min(row, rows - 1);
-    return Query(clamped / arguments.gqa_ratio,
-                 kv_head() * arguments.gqa_ratio + clamped % arguments.gqa_ratio, row < rows);
+    return Query(clamped / GQA_RATIO, kv_head() * GQA_RATIO + clamped % GQA_RATIO, row < rows);
 }
 
 Address query_address(Query query) { return ADDRESS_OF(q, q_stride, query.token, query.head); }
@@ -61,12 +62,10 @@ Address query_address(Query query) { return ADDRESS_OF(q, q_stride, query.token,
 Address mask_address(Query query) { return ADDRESS_OF(mask, mask_stride, query.token, query.head); }
 
 Address result_address(Query query) {
-    uint row =
-        (sequence() * arguments.tokens + query.token) * arguments.n_head_kv * arguments.gqa_ratio +
-        query.head;
+    uint row = (sequence() * arguments.tokens + query.token) * N_HEAD_KV * GQA_RATIO + query.head;
     if ((FLAGS & IS_SPLIT) == 0) return arguments.y + uint64_t(row) * (4 * V_HEAD_SIZE);
     return arguments.y +
-           (row * arguments.splits + gl_WorkGroupID.y) * 4 * (V_HEAD_SIZE + PARTIAL_EXTRA);
+           (row * gl_NumWorkGroups.y + gl_WorkGroupID.y) * 4 * (V_HEAD_SIZE + PARTIAL_EXTRA);
 }
 
 // ---- Prescales ----
@@ -136,13 +135,20 @@ uvec2 load_coordinates(uint i, uint vec8s) {
     return uvec2((i * THREADS + thread) % vec8s, (i * THREADS + thread) / vec8s);
 }
 
-// Past the split, these repeat the last position, which the caller masks.
+// Past the split it repeats the last position, which the caller masks.
+uint64_t cache_row(uint position) {
+    position = min(position, end_position() - 1);
+    if ((FLAGS & HAS_ROWS) == 0) return position;
+    int row = int(Words(arguments.rows).at[sequence() * arguments.n_kv + position]);
+    return uint(clamp(row, 0, int(arguments.last_row)));
+}
+
 Address key_address(uint position) {
-    return first_key + uint64_t(min(position, end_position() - 1)) * arguments.k_stride[0];
+    return first_key + cache_row(position) * arguments.k_stride[0];
 }
 
 Address value_address(uint position) {
-    return first_value + uint64_t(min(position, end_position() - 1)) * arguments.v_stride[0];
+    return first_value + cache_row(position) * arguments.v_stride[0];
 }
 
 // Only an f16 cache is prefetched, since converting any other would wait for the load.
@@ -157,7 +163,7 @@ void prefetch_tile(uint first) {
     }
 }
 
-// A barrier must come between this and stage_tile().
+// A barrier must come between this and update_prescales().
 void find_tile_amax(uint first) {
     uint key = 0, value = 0;
     UNROLL for (uint i = 0; i < K_LOADS; i++) {
@@ -189,9 +195,13 @@ float update_acc_prescale() {
     return factor;
 }
 
-void convert_tile(uint first) {
+void update_prescales() {
     if (K_TYPE != F16) key_prescale = prescale_for(key_amax);
     if (V_TYPE != F16) value_prescale = prescale_for(value_amax);
+}
+
+void convert_tile(uint first) {
+    update_prescales();
     UNROLL for (uint i = 0; i < K_LOADS; i++) {
         uvec2 at = load_coordinates(i, K_VEC8S);
         if (K_TYPE != F16 && (KV_TILE * K_VEC8S % THREADS == 0 || at.y < KV_TILE))
@@ -221,6 +231,40 @@ void stage_tile(uint first) {
     if (K_TYPE != F16 || V_TYPE != F16) convert_tile(first);
 }
 
+// ---- Strips ----
+//
+// A tile of long heads does not fit in shared memory. It then passes through in strips of
+// STRIP_VEC8S vec8s, first the keys' and then the values'. STRIP_THREADS threads stage each one.
+
+const bool IN_STRIPS = STRIP_VEC8S != 0;
+const uint STRIP_WIDTH = IN_STRIPS ? STRIP_VEC8S : 8, STRIP_STRIDE = STRIP_WIDTH + 1;
+const uint STRIP_LOADS = KV_TILE * STRIP_WIDTH / STRIP_THREADS;
+const bool KEYS = true, VALUES = false;
+
+uvec4 next_strip[STRIP_LOADS];
+
+// From end_vec8 on, the strip repeats the last column.
+void prefetch_strip(bool of_keys, uint first, uint first_vec8, uint end_vec8) {
+    uint type = of_keys ? K_TYPE : V_TYPE;
+    UNROLL for (uint i = 0; i < STRIP_LOADS; i++) {
+        uint place = i * STRIP_THREADS + STRIP_THREAD, position = first + place / STRIP_WIDTH;
+        uint vec8 = min(first_vec8 + place % STRIP_WIDTH, end_vec8 - 1);
+        Address row = of_keys ? key_address(position) : value_address(position);
+        if (type == F16)
+            next_strip[i] = Words4(row).at[vec8];
+        else
+            next_strip[i] = convert_vec8(type, row, vec8, of_keys ? key_prescale : value_prescale);
+    }
+}
+
+// Its threads need a barrier before and after.
+void stage_strip(uint offset) {
+    UNROLL for (uint i = 0; i < STRIP_LOADS; i++) {
+        uint place = i * STRIP_THREADS + STRIP_THREAD;
+        kv_tile[offset + place / STRIP_WIDTH * STRIP_STRIDE + place % STRIP_WIDTH] = next_strip[i];
+    }
+}
+
 // ---- Scores and results ----
 
 // It returns the bits of an f16.
@@ -229,11 +273,20 @@ uint load_mask(Address row, uint position) {
     return (FLAGS & HAS_MASK) != 0 ? uint(Shorts(row).at[position]) : 0;
 }
 
-vec4 score_of(vec4 dots, vec4 mask) {
+vec4 score_of(Query query, vec4 dots, vec4 mask) {
+    if ((FLAGS & HAS_ALIBI) != 0)
+        mask *= alibi_slope(query.head, N_HEAD_KV * GQA_RATIO, uintBitsToFloat(MAX_BIAS));
     if (K_TYPE != F16) dots *= inverse_of(key_prescale);
     vec4 scaled = dots * arguments.scale;
     if ((FLAGS & HAS_SOFTCAP) != 0) scaled = arguments.softcap * safe_tanh(scaled);
     return max((scaled + mask) * LOG2_E, MASKED);
+}
+
+// A sink joins last, so that a large one cannot make the probabilities underflow in f16. The limit
+// keeps the sum finite. With splits, attention_reduce.comp adds it.
+float sink_weight(Query query, float row_max) {
+    if ((FLAGS & (HAS_SINKS | IS_SPLIT)) != HAS_SINKS) return 0;
+    return exp2(min(Floats(arguments.sinks).at[query.head] * LOG2_E - row_max, 120));
 }
 
 // The epilogue multiplies a row's accumulators by this. A fully masked row gives zeros.

@@ -2,7 +2,8 @@
 //
 // Grid:   A workgroup takes one row of y. Its threads form PARTITIONS groups, which take the splits
 //         in turn, and each thread takes four columns.
-// Reads:  `q` points at f32 [row][split][V_HEAD_SIZE + PARTIAL_EXTRA], as attention.glsl writes it.
+// Reads:  `partials` is f32 [row][split][V_HEAD_SIZE + PARTIAL_EXTRA], as attention.glsl writes it.
+//         With HAS_SINKS, a head's sink counts as one more split, whose value is zero.
 // Writes: y as contiguous f32. A fully masked row gives zeros.
 // Needs:  THREADS is at least V_HEAD_SIZE / 4.
 #version 460
@@ -10,7 +11,7 @@
 
 #include "common.glsl"
 
-layout(push_constant) uniform Push { AttentionArguments arguments; };
+layout(push_constant) uniform Push { ReduceArguments arguments; };
 
 const uint V_VEC4S = V_HEAD_SIZE / 4, STRIDE = V_VEC4S + PARTIAL_EXTRA / 4,
            PARTITIONS = THREADS / V_VEC4S;
@@ -34,8 +35,12 @@ void main() {
     uint row = workgroup_index(), splits = arguments.splits;
     uint vector = gl_LocalInvocationIndex % V_VEC4S,
          partition_index = gl_LocalInvocationIndex / V_VEC4S;
-    Floats4 partials = Floats4(arguments.q + row * splits * STRIDE * 16);
+    Floats4 partials = Floats4(arguments.partials + row * splits * STRIDE * 16);
     Partial result = Partial(vec4(0), EMPTY_MAX, 0);
+    if ((FLAGS & HAS_SINKS) != 0 && partition_index == 0) {
+        float sink = Floats(arguments.sinks).at[row % arguments.heads];
+        result = Partial(vec4(0), max(sink * LOG2_E, EMPTY_MAX), 1);
+    }
     for (uint first = partition_index; first < splits; first += IN_FLIGHT * PARTITIONS) {
         Partial loaded[IN_FLIGHT];
         UNROLL for (uint i = 0; i < IN_FLIGHT; i++) {

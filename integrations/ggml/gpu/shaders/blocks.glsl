@@ -5,7 +5,7 @@
 const float IQ4_VALUES[16] = {-127, -104, -83, -65, -49, -35, -22, -10,
                               1,    13,   25,  38,  53,  69,  89,  113};
 
-bool is_quantized(uint type) { return type != F32 && type != F16 && type != BF16; }
+bool is_quantized(uint type) { return type != F32 && type != F16 && type != BF16 && type != I32; }
 
 bool has_minimum(uint type) { return type == Q4_1 || type == Q5_1; }
 

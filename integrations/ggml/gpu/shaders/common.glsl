@@ -24,6 +24,7 @@ layout(buffer_reference, buffer_reference_align = 4) buffer Words { uint at[]; }
 layout(buffer_reference, buffer_reference_align = 2) buffer Shorts { uint16_t at[]; };
 
 const float LOG2_E = 1.44269504;
+#define MINUS_INFINITY uintBitsToFloat(0xff800000u)
 // Attention uses these in place of minus infinity. They are so far apart that a masked score has no
 // weight.
 const float EMPTY_MAX = -1e20, MASKED = -1e30;
@@ -55,6 +56,7 @@ uint load_id(Address place) {
 float load_scalar(uint type, Address row, uint column) {
     if (type == F32) return Floats(row).at[column];
     if (type == F16) return float(Halves(row).at[column]);
+    if (type == I32) return float(int(Words(row).at[column]));
     return uintBitsToFloat(uint(Shorts(row).at[column]) << 16);
 }
 
@@ -64,6 +66,8 @@ void store_scalar(uint type, Address row, uint column, float value) {
         Floats(row).at[column] = value;
     else if (type == F16)
         Halves(row).at[column] = float16_t(value);
+    else if (type == I32)
+        Words(row).at[column] = uint(int(value));
     else
         Shorts(row).at[column] =
             uint16_t(isnan(value) ? 0x7fc0 : bits + 0x7fff + (bits >> 16 & 1) >> 16);
@@ -106,5 +110,33 @@ float sum_of(vec4 values) {
 
 float max_of(vec4 values) { return max(max(values.x, values.y), max(values.z, values.w)); }
 
+// These integers have the order of the floats. They order NaNs too, so that sorting by them always
+// gives a permutation.
+uint ascending_key(float value) {
+    uint bits = floatBitsToUint(value);
+    return bits >> 31 != 0 ? ~bits : bits | 0x80000000u;
+}
+
 // Some drivers' own tanh overflows into NaN for large values.
 vec4 safe_tanh(vec4 x) { return tanh(clamp(x, -15, 15)); }
+
+// In this form exp() cannot overflow.
+vec4 sigmoid(vec4 x) {
+    vec4 decay = exp(-abs(x));
+    return mix(decay, vec4(1), greaterThanEqual(x, vec4(0))) / (1 + decay);
+}
+
+// It is max(x, 0) + log(1 + exp(-|x|)). Vulkan's log() may lose all digits of a small result, so
+// the logarithm comes from the series of 2 atanh(s), where s is at most 1/3.
+vec4 softplus(vec4 x) {
+    vec4 decay = exp(-abs(x)), s = decay / (2 + decay), series = vec4(0);
+    UNROLL for (int power = 13; power > 0; power -= 2) series = series * s * s + 2.0 / power;
+    return max(x, 0) + s * series;
+}
+
+// ALiBi multiplies a head's mask by this. Heads past a power of two fall between the earlier ones.
+float alibi_slope(uint head, uint heads, float max_bias) {
+    uint power_of_two = 1u << findMSB(heads);
+    float steps = head < power_of_two ? head + 1.0 : head - power_of_two + 0.5;
+    return exp2(-max_bias * steps / power_of_two);
+}

@@ -1,8 +1,8 @@
 // CPY, CONT, DUP, GET_ROWS and SET_ROWS: copies a to y, and converts its type.
 //
 // Grid:   A thread copies VEC_SIZE elements of `shape`, and `count` threads have work.
-// Reads:  a holds floats or the blocks of blocks.glsl. In a RESHAPING_COPY its shape is b_shape.
-//         The ids in b choose the rows of a in GET_ROWS, and those of y in SET_ROWS.
+// Reads:  a holds floats, i32 or the blocks of blocks.glsl. In a RESHAPING_COPY its shape is
+//         b_shape. The ids in b choose the rows of a in GET_ROWS, and those of y in SET_ROWS.
 // Writes: y. A row whose id is id_limit or more is skipped.
 // Needs:  VEC_SIZE is BLOCK_SIZE for a quantized y, and a then holds floats. If it is 4, rows are
 //         contiguous, aligned to 4 elements and a multiple of 4 long.

@@ -1,9 +1,9 @@
-// RMS_NORM and NORM, each with the MUL that follows it, and SUM_ROWS.
+// RMS_NORM and NORM, each with the MUL that follows it, and L2_NORM, SUM_ROWS and MEAN.
 //
 // Grid:   THREADS_PER_ROW threads take each of `count` rows.
-// Reads:  a is f32. The scale b is broadcast from b_shape, unless B_TYPE is ABSENT. param0 is
+// Reads:  a is f32. The scale b is broadcast from b_shape, unless B_TYPE is ABSENT. params[0] is
 //         epsilon.
-// Writes: y as f32, which may be a itself. SUM_ROWS writes one element of each row.
+// Writes: y as f32, which may be a itself. SUM_ROWS and MEAN write one element of each row.
 // Needs:  Rows are not empty. If VEC_SIZE is 4, they are contiguous, aligned to 4 elements and a
 //         multiple of 4 long.
 #version 460
@@ -35,16 +35,16 @@ void main() {
     vec4 value0 = value_at(column0), scale0 = scale_at(column0);
 
     float mean = 0;
-    if (VARIANT != RMS_NORM) {
+    if (VARIANT != RMS_NORM && VARIANT != L2_NORM) {
         float sum = first < length ? sum_of(value0) : 0;
         for (uint column = first + stride; column < length; column += stride)
             sum += sum_of(value_at(column));
         sum = row_sum(sum);
-        if (VARIANT == SUM_ROWS) {
-            if (first == 0) Floats(y_row).at[0] = sum;
+        mean = sum / length;
+        if (VARIANT >= SUM_ROWS) {
+            if (first == 0) Floats(y_row).at[0] = VARIANT == MEAN ? mean : sum;
             return;
         }
-        mean = sum / length;
     }
     value0 -= mean;
     float squares = first < length ? sum_of(value0 * value0) : 0;
@@ -52,7 +52,9 @@ void main() {
         vec4 value = value_at(column) - mean;
         squares += sum_of(value * value);
     }
-    float inverse_norm = inversesqrt(row_sum(squares) / length + arguments.param0);
+    squares = row_sum(squares);
+    float inverse_norm = VARIANT == L2_NORM ? 1 / max(sqrt(squares), arguments.params[0])
+                                            : inversesqrt(squares / length + arguments.params[0]);
     if (first < length) store(F32, arguments.y, y_row, first, value0 * inverse_norm * scale0);
     for (uint column = first + stride; column < length; column += stride)
         store(F32, arguments.y, y_row, column,

@@ -1,12 +1,14 @@
-// ROPE with YaRN. It can apply RMS_NORM and its scale first, and do the SET_ROWS that follows.
+// ROPE with YaRN, and ROPE_BACK. It can apply RMS_NORM and its scale first, and do the SET_ROWS
+// that follows.
 //
 // Grid:   A subgroup takes one head of one token, of which there are `count`.
 // Reads:  a is [token][head][ROW_LENGTH] of A_TYPE, and `positions` is one i32 for each token.
-//         FLAGS says whether the f32 arrays freq_factors and norm_scale are there.
-// Writes: y, which may be a itself. Columns from N_DIMS on are not rotated. Unless IDS_TYPE is
-//         ABSENT, a token goes to the row that its id names, and is skipped if that is id_limit or
-//         more.
-// Needs:  Rows are contiguous, and ROW_LENGTH is even.
+//         Modes with sections have four such planes: time, height, width and a spare. FLAGS says
+//         whether the f32 arrays freq_factors and norm_scale are there.
+// Writes: y, which may be a itself. Only the N_DIMS columns from ROPE_OFFSET on are rotated. Unless
+//         IDS_TYPE is ABSENT, a token goes to the row that its id names, and is skipped if that is
+//         id_limit or more.
+// Needs:  Rows are contiguous, and ROW_LENGTH and ROPE_OFFSET are even.
 #version 460
 #extension GL_GOOGLE_include_directive : require
 
@@ -23,9 +25,25 @@ float reduce_angle(float theta) {
     return rest;
 }
 
+const bool HAS_SECTIONS = VARIANT >= ROPE_SECTIONS;
+
+// It gives the plane of a pair's position, and the pair's place in its run of that plane.
+uvec2 section_of(uint pair) {
+    uvec4 sizes = uvec4(SECTION_0, SECTION_1, SECTION_2, SECTION_3);
+    uint place = pair % max(sizes.x + sizes.y + sizes.z + sizes.w, 1), plane = 0;
+    if (VARIANT == ROPE_INTERLEAVED) return uvec2(place / 3 < sizes[place % 3] ? place % 3 : 3, 0);
+    UNROLL for (uint i = 0; i + 1 < SECTION_COUNT; i++) {
+        if (plane == i && place >= sizes[i]) place -= sizes[i], plane++;
+    }
+    return uvec2(plane, place);
+}
+
 // With YaRN, pairs of high frequency keep it and the others are scaled.
-float theta_of(uint pair, float position, float factor) {
-    float theta = position * exp2(pair * arguments.log2_theta_scale) / factor;
+float theta_of(uint pair, vec4 positions, float factor) {
+    uvec2 section = HAS_SECTIONS ? section_of(pair) : uvec2(0);
+    uint steps = VARIANT == ROPE_VISION ? section.y : pair;
+    float theta = positions[section.x] * exp2(steps * arguments.log2_theta_scale) / factor;
+    if ((FLAGS & TURNS_BACK) != 0) theta = -theta;
     float ramp_mix = 1 - clamp((pair - arguments.ramp_start) * arguments.ramp_slope, 0, 1);
     return reduce_angle(theta * mix(arguments.freq_scale, 1, ramp_mix * arguments.ext_factor));
 }
@@ -41,9 +59,12 @@ struct Pair {
 
 Pair pairs[IN_FLIGHT];
 
+// The rotated pairs come first, and then the columns on both sides of them.
 uvec2 columns_of(uint pair) {
-    if (VARIANT == ROPE_NEOX && pair < N_DIMS / 2) return uvec2(pair, pair + N_DIMS / 2);
-    return uvec2(2 * pair, 2 * pair + 1);
+    if (pair >= N_DIMS / 2)
+        return uvec2(2 * pair, 2 * pair + 1) - (2 * pair - N_DIMS < ROPE_OFFSET ? N_DIMS : 0);
+    if (VARIANT == ROPE_NORMAL) return ROPE_OFFSET + uvec2(2 * pair, 2 * pair + 1);
+    return ROPE_OFFSET + uvec2(pair, pair + N_DIMS / 2);
 }
 
 vec2 load_vec2(uint type, Address row, uvec2 columns) {
@@ -76,12 +97,13 @@ float inverse_rms(Address row) {
     return inversesqrt(subgroupAdd(squares) / ROW_LENGTH + arguments.epsilon);
 }
 
-void store_pairs(Address row, uint first, float position, float inverse_norm) {
+void store_pairs(Address row, uint first, vec4 positions, float inverse_norm) {
     UNROLL for (uint i = 0; i < IN_FLIGHT; i++) {
         uint pair = first + i * SUBGROUP_SIZE;
         vec2 x = pairs[i].x * inverse_norm * pairs[i].scale;
         if (pair < N_DIMS / 2) {
-            float theta = theta_of(pair, position, pairs[i].factor), c = cos(theta), s = sin(theta);
+            float theta = theta_of(pair, positions, pairs[i].factor);
+            float c = cos(theta), s = sin(theta);
             x = arguments.attn_factor * vec2(x.x * c - x.y * s, x.x * s + x.y * c);
         }
         if (pair >= ROW_LENGTH / 2) break;
@@ -95,15 +117,17 @@ void main() {
     uvec3 at = row_coordinates(row_index(), uvec4(0, arguments.heads, arguments.tokens, 0));
     Address source = row_address(arguments.a, at);
     load_pairs(source, thread_in_row());
-    float position = int(Words(arguments.positions).at[at.y]);
+    vec4 positions = vec4(0);
+    UNROLL for (uint plane = 0; plane < (HAS_SECTIONS ? SECTION_COUNT : 1); plane++)
+        positions[plane] = load_scalar(I32, arguments.positions, plane * arguments.tokens + at.y);
     if (IDS_TYPE != ABSENT) at.y = load_id(arguments.ids + at.y * (IDS_TYPE == I64 ? 8 : 4));
     float inverse_norm = (FLAGS & HAS_NORM) != 0 ? inverse_rms(source) : 1;
     if (IDS_TYPE != ABSENT && at.y >= arguments.id_limit) return;
     Address target = row_address(arguments.y, at);
-    store_pairs(target, thread_in_row(), position, inverse_norm);
+    store_pairs(target, thread_in_row(), positions, inverse_norm);
     for (uint first = thread_in_row() + IN_FLIGHT * SUBGROUP_SIZE; first < ROW_LENGTH / 2;
          first += IN_FLIGHT * SUBGROUP_SIZE) {
         load_pairs(source, first);
-        store_pairs(target, first, position, inverse_norm);
+        store_pairs(target, first, positions, inverse_norm);
     }
 }
