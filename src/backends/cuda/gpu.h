@@ -22,6 +22,5 @@ void pm_cuda_routes_close(pm_cuda_gpu *gpu);
 
 /* pack.c */
 extern const pm_layout pm_cuda_layout;
-uint64_t pm_cuda_dense_row_bytes(const pm_scheme *scheme, uint64_t k);
 
 #endif

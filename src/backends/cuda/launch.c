@@ -71,7 +71,7 @@ enum { MOST_THREADS = 1024, BLOCK_MAX_BYTES = 4 * LANES };
 
 static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
                       const pm_cuda_tiling *tiling, pm_cuda_dispatch *main) {
-    static const char *const FILES[] = {"fma.cu", "skinny.cu", "mma.cu", "wgmma.cu"};
+    static const char *const FILES[] = {"fma.cu", "gemv.cu", "skinny.cu", "mma.cu", "wgmma.cu"};
     start(gpu, main, FILES[tile->family], tiling->blocks, tiling->threads, MOST_THREADS);
     main->shared_bytes = tiling->shared_bytes;
     main->cluster = tile->cluster_splits * tile->multicast;
@@ -88,7 +88,7 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
     define(main, "MULTICAST", tile->multicast);
     define(main, "CLUSTER_SPLITS", tile->cluster_splits);
     define(main, "PARTIALS", tiling->has_partials);
-    if (tile->family != PM_CUDA_FMA)
+    if (tile->family >= PM_CUDA_SKINNY)
         define(main, "EXACT", tile->precision == PM_PRECISION_F16 || pm_scheme_is_dense(&job->w.scheme));
     if (tile->family < PM_CUDA_MMA) {
         define_x(main, job);
@@ -169,7 +169,7 @@ static pm_cuda_arguments arguments_of(const pm_job *job) {
     bool is_static = job->rounding.kind == PM_INPUT_INT8_STATIC;
     pm_cuda_arguments arguments = {
         .band_bytes = w->packed ? pm_cuda_layout.band_bytes(&w->scheme, job->k) : BAND_ROWS * w->row_bytes,
-        .row_bytes = w->packed ? pm_cuda_dense_row_bytes(&w->scheme, job->k) : w->row_bytes,
+        .row_bytes = w->row_bytes,
         .x = rows_of(&job->x),
         .ids = rows_of(&job->ids),
         .n = (uint32_t)job->n,

@@ -17,14 +17,9 @@ _Static_assert(+SCALE_F16 == PM_SCALE_F16 && +SCALE_BF16 == PM_SCALE_BF16 &&
                    +SCALE_UINT8 == PM_SCALE_UINT8 && +SCALE_UINT4 == PM_SCALE_UINT4,
                "the kernels number scale kinds as the core does");
 
-uint64_t pm_cuda_dense_row_bytes(const pm_scheme *scheme, uint64_t k) {
-    return pm_round_up(k, CHUNK_COLUMNS) * scheme->bits / 8;
-}
-
 static uint64_t band_bytes(const pm_scheme *scheme, uint64_t k) {
     pm_cuda_format format = pm_cuda_format_of(scheme);
-    if (is_dense(format)) return BAND_ROWS * pm_cuda_dense_row_bytes(scheme, k) + PRESCALE_BYTES;
-    uint64_t row_records = format.group ? 0 : BAND_PAIRS * record_bytes(format);
+    uint64_t row_records = format.group || is_dense(format) ? 0 : BAND_PAIRS * record_bytes(format);
     return pm_round_up(blocks_bytes(format, (uint32_t)k) + row_records, PRESCALE_BYTES) +
            PRESCALE_BYTES;
 }
@@ -188,14 +183,13 @@ static inline void move_tile(const pm_scheme *scheme, uint64_t k, uint64_t colum
                              pm_tile *tile, char *band) {
     pm_cuda_format format = pm_cuda_format_of(scheme);
     uint32_t columns = (uint32_t)pm_min(k - column, PM_TILE_COLUMNS);
+    char *block = band + blocks_bytes(format, (uint32_t)column);
     if (is_dense(format)) {
-        for (size_t row = 0; row < BAND_ROWS; row++)
-            move(to_band, tile->rows[row].words,
-                 band + row * pm_cuda_dense_row_bytes(scheme, k) + column * format.bits / 8,
-                 columns * format.bits / 8);
+        size_t size = STEP_COLUMNS * format.bits / 8;
+        for (size_t i = 0; i < (size_t)divide_up(columns, STEP_COLUMNS) * BAND_ROWS; i++)
+            move(to_band, (char *)tile->rows[i % BAND_ROWS].words + i / BAND_ROWS * size, block + i * size, size);
         return;
     }
-    char *block = band + blocks_bytes(format, (uint32_t)column);
     for (uint32_t first = 0; first < columns; first += block_columns(format)) {
         for (uint32_t step = 0; step < block_columns(format) / STEP_COLUMNS; step++)
             move_step(format.bits, to_band, tile, first / STEP_COLUMNS + step,

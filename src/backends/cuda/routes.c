@@ -12,10 +12,12 @@ static const char LISTED[] =
     /* The first fits the least shared memory of any device, and needs no scratch. */
     "fma.16x4,fma.16x1.p8.r3,fma.32x4.w2.p4.r2,fma.128x16.w4.r2,fma.128x16.w4.f2,"
 
+    "gemv.16x1.p8.r3,gemv.32x1.w2.p4.r3,gemv.32x1.w2.p8,gemv.64x1.w4.p2.r3,gemv.64x1.w4.r6,"
+    "gemv.128x1.w8.r3,gemv.32x1.w2.p4.r3.c2,gemv.64x1.w4.p2.f2,"
+
     "skinny.16x8.p8.r4,skinny.32x8.w2.p4.r4,skinny.64x8.w4.p2.r4,skinny.64x8.w4.r6,"
-    "skinny.128x8.w8.r3,skinny.32x8.w2.p4.r3.c2,skinny.64x8.w4.p2.r3.c2,skinny.32x8.w2.p4.f2,"
-    "skinny.64x8.w4.p2.f2,skinny.128x8.w8.f2,skinny.256x8.w16.f1,skinny.16x16.p8.r2,"
-    "skinny.64x16.w4.p2.r2,skinny.64x16.w4.p2.r2.c2,skinny.128x16.w8.f2,skinny.256x16.w16.f1,"
+    "skinny.128x8.w8.r3,skinny.32x8.w2.p4.r3.c2,skinny.32x8.w2.p4.f2,skinny.64x8.w4.p2.f2,"
+    "skinny.128x8.w8.f2,skinny.64x16.w4.p2.r2,skinny.128x16.w8.f2,skinny.256x16.w16.f1,"
     "skinny.128x32.w8.r2,skinny.128x32.w8.f2,"
     "skinny_exact.16x8.p8.r3,skinny_exact.64x8.w4.p2.r3,skinny_exact.128x8.w8.f2,"
 
@@ -24,7 +26,7 @@ static const char LISTED[] =
     "mma.128x128.w4.r2,mma.128x128.w4.f2,mma.128x128.w4.r2.s4,"
     "mma_exact.128x32.w4.f2,mma_exact.128x64.w4.r2,mma_bf16.128x128.w4.r2,"
 
-    "wgmma.64x16.w4.f2,wgmma.64x32.w4.r4,wgmma.64x32.w4.r4.c2,wgmma.64x32.w4.f2,wgmma.64x32.w4.f4,"
+    "wgmma.64x16.w4.f2,wgmma.64x32.w4.r4,wgmma.64x32.w4.r4.c2,wgmma.64x32.w4.f2,"
     "wgmma.64x32.w4.r4.s4,wgmma.64x64.w4.r3,wgmma.64x64.w4.r3.c2,wgmma.64x64.w4.f2,"
     "wgmma.128x64.w8.r2,wgmma.128x64.w8.f1,wgmma.128x128.w8,wgmma.128x128.w8.c2,"
     "wgmma.128x128.w8.f1,wgmma.128x128.w8.s4,wgmma.128x256.w8.m2,wgmma.128x256.w8.c2,"
@@ -41,6 +43,7 @@ static double decoding_instructions(const pm_cuda_tile *tile, const pm_scheme *s
                    : scheme->bits != low_field_bits(scheme->bits) ? 75
                                                                   : 53;
     double groups = (double)STEP_COLUMNS / pm_scheme_strip_group(scheme);
+    if (tile->family == PM_CUDA_GEMV) return codes - 10 + groups * (scheme->has_offset ? 4 : 2);
     double more = tile->precision != PM_PRECISION_INT8 ? 24 : tile->operand == PM_BF16 ? 48 : 0;
     return codes + groups * (scheme->has_offset ? 7 : 4) + more;
 }
@@ -53,7 +56,7 @@ static void count_tiles(const pm_job *job, const pm_cuda_tile *tile, const pm_cu
     *matrices = job->ids.memory ? count * (1 - pow(1 - 1 / count, items))
                                 : ceil(items / (double)tiling->matrix_items);
     double mean = items / *matrices, spread = job->ids.memory ? sqrt(mean) : 0;
-    *token_tiles = *matrices * (ceil((mean + spread) / tile->tokens) + fmax(1, ceil((mean - spread) / tile->tokens))) / 2;
+    *token_tiles = tile->tokens == 1 ? items : *matrices * (ceil((mean + spread) / tile->tokens) + fmax(1, ceil((mean - spread) / tile->tokens))) / 2;
 }
 
 static const char *assess(const pm_device *device, const pm_route *route, const pm_job *job,
@@ -86,7 +89,7 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
     /* A warp takes about 400 instructions to find its tile and to leave it, and 6 for each sum. */
     double instructions = 400 + bands * (3.0 * tile->tokens + steps * (decoding_instructions(tile, scheme) + multiplying));
     /* Hopper's mma.sync reaches about 0.6 of wgmma's rate, and only wgmma runs beside decoding. */
-    double flops = is_fma ? 0 : 2 * warps * steps * bands * BAND_ROWS * STEP_COLUMNS * tile->tokens;
+    double flops = is_fma ? 0 : 2 * warps * steps * bands * BAND_ROWS * STEP_COLUMNS * fmax(tile->tokens, 8);
     if (gpu->architecture == 90 && !is_wgmma) flops /= 0.6;
     double hidden = is_wgmma ? fmin(0.7 * LANES * warps * instructions, flops * device->rates.lane_ops / device->rates.matrix_flops) : 0;
     double panels = has_panels ? ceil(fmin(k, tiling.split_columns) / tiling.panel_columns) : 1;

@@ -13,6 +13,7 @@ static const struct {
     pm_dtype operand;
     pm_precision precision;
 } FAMILIES[] = {{"fma", PM_CUDA_FMA, PM_F32, PM_PRECISION_F32},
+                {"gemv", PM_CUDA_GEMV, PM_F16, PM_PRECISION_INT8},
                 {"skinny", PM_CUDA_SKINNY, PM_F16, PM_PRECISION_INT8},
                 {"skinny_exact", PM_CUDA_SKINNY, PM_F16, PM_PRECISION_F16},
                 {"mma", PM_CUDA_MMA, PM_F16, PM_PRECISION_INT8},
@@ -34,7 +35,9 @@ static const char *check_tile(const pm_cuda_tile *tile) {
     if (bands % tile->row_warps || bands / tile->row_warps > 8 || warps > 32 ||
         warps * LANES % (tile->rows / 4))
         return "its warps must divide its rows evenly";
-    if (tile->family != PM_CUDA_FMA && tile->tokens < 8) return "matrix units take 8 tokens";
+    if (tile->family == PM_CUDA_GEMV && (tile->tokens > 1 || bands > tile->row_warps))
+        return "gemv takes one token, and one band for each warp";
+    if (tile->family >= PM_CUDA_SKINNY && tile->tokens < 8) return "matrix units take 8 tokens";
     if ((tile->cluster_splits > 1) + (tile->partial_splits > 1) + (tile->fill > 0) > 1) return "it splits k in two ways";
     if (tile->cluster_splits * tile->multicast > LARGEST_CLUSTER) return "its cluster is too large";
     if (reads_x16(tile) && tile->partitions > 1) return "this family has no partitions";
@@ -174,17 +177,23 @@ static uint64_t fit_panel(const pm_cuda_tile *tile, const pm_job *job, uint64_t 
                           pm_cuda_tiling *tiling) {
     pm_cuda_format format = pm_cuda_format_of(&job->w.scheme);
     uint64_t tokens = pm_min(tile->tokens, job->ids.memory ? job->n * job->batch : tiling->matrix_items);
-    uint64_t fixed = tiling->w_stages * ring_stage_bytes(tile, format);
-    uint64_t span_bytes = sizeof(float) * tile->tokens * SPAN_COLUMNS;
-    if (tile->family == PM_CUDA_SKINNY) {
-        fixed += sizeof(uint64_t) * tile->tokens + 2 * tokens * PANEL_PADDING;
-        span_bytes = 2 * tokens * SPAN_COLUMNS + sizeof(float) * tile->tokens;
+    uint64_t fixed = 0, span_bytes = sizeof(float) * tile->tokens * SPAN_COLUMNS;
+    if (tile->family != PM_CUDA_FMA) {
+        fixed = sizeof(uint64_t) * panel_slots(tile->tokens) + 2 * tokens * PANEL_PADDING;
+        span_bytes = 2 * tokens * SPAN_COLUMNS + sizeof(float) * panel_slots(tile->tokens);
     }
-    uint64_t spans = tiling->split_columns / SPAN_COLUMNS;
+    /* Wide weights take so few instructions for each stage that a warp would wait for its next. */
+    enum { MOST_WIDE_STAGES = 4 };
+    uint64_t spans = tiling->split_columns / SPAN_COLUMNS, w_bytes = ring_stage_bytes(tile, format);
+    uint64_t round_columns = (uint64_t)tile->partitions * stage_columns(format);
+    if (format.bits >= 8 && pm_min(job->k, tiling->split_columns) >= MOST_WIDE_STAGES * round_columns &&
+        fixed + MOST_WIDE_STAGES * w_bytes + spans * span_bytes <= room)
+        tiling->w_stages = MOST_WIDE_STAGES;
+    fixed += tiling->w_stages * w_bytes;
     uint64_t most = room > fixed + span_bytes ? (room - fixed) / span_bytes : 1;
     if (spans > most) {
         /* Panels are of about one size, and give all partitions as many stages if they can. */
-        uint64_t round = pm_divide_up((uint64_t)tile->partitions * stage_columns(format), SPAN_COLUMNS);
+        uint64_t round = pm_divide_up(round_columns, SPAN_COLUMNS);
         if (round > most) round = 1;
         spans = pm_round_up(pm_divide_up(spans, pm_divide_up(spans, most / round * round)), round);
     }
@@ -274,6 +283,8 @@ const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
     const pm_limits *limits = &gpu->base.limits;
     *tiling = (pm_cuda_tiling){0};
     uint32_t sums = tile->rows / BAND_ROWS / tile->row_warps * tile->tokens / 2;
+    if (tile->family == PM_CUDA_GEMV && pm_scheme_is_dense(&job->w.scheme))
+        return "it takes only quantized weights";
     if (tile->family == PM_CUDA_MMA && sums > MOST_PLAIN_SUMS && job->w.scheme.code == PM_CODE_TABLE)
         return "its sums leave too few registers to look codes up";
     if (tile->family == PM_CUDA_WGMMA)

@@ -9,6 +9,7 @@
 /* Each has its file in kernels/. */
 typedef enum pm_cuda_family {
     PM_CUDA_FMA,
+    PM_CUDA_GEMV,
     PM_CUDA_SKINNY,
     PM_CUDA_MMA,
     PM_CUDA_WGMMA

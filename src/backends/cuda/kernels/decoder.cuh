@@ -11,8 +11,6 @@
 
 #include "weights.cuh"
 
-constexpr bool IS_E2M1 = K_CODE == CODE_TABLE && K_TABLE_0 == 0x83828180 && K_TABLE_1 == 0x8c888684 &&
-                         K_TABLE_2 == 0x7d7e7f80 && K_TABLE_3 == 0x74787a7c;
 constexpr bool QUICK = !K_EXACT && (K_CODE == CODE_INTEGER || IS_E2M1);
 constexpr bool CENTERS = !QUICK && K_CODE == CODE_INTEGER && K_HAS_OFFSET;
 

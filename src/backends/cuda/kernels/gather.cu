@@ -18,7 +18,8 @@ KERNEL(ROW_THREADS, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     float factor = factor_of(part, matrix);
     if constexpr (DENSE) {
         for (uint32_t i = threadIdx.x; i < args.k; i += blockDim.x)
-            store_element(K_Y_TYPE, y, i, load_element(DENSE_TYPE, band + row % BAND_ROWS * args.row_bytes, i) * factor);
+            store_element(K_Y_TYPE, y, i, factor * load_element(DENSE_TYPE, band + (uint64_t)(i / STEP_COLUMNS) * BLOCK_BYTES,
+ row % BAND_ROWS * STEP_COLUMNS + i % STEP_COLUMNS));
     } else {
         uint32_t lane = row % BAND_PAIRS * 4 + threadIdx.x % 4;
         bool is_second = row / BAND_PAIRS % 2;

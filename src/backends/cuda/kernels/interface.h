@@ -46,7 +46,7 @@ enum { MOST_PARTS = 4 };
 typedef struct pm_cuda_arguments {
     pm_cuda_part parts[MOST_PARTS];
     uint64_t band_bytes;
-    uint64_t row_bytes; /* of dense weights */
+    uint64_t row_bytes; /* of unpacked weights */
     pm_cuda_rows x, ids;
     /* x in 16 bits with one row for each item, as the kernels for prompts read it. It is x itself,
      * or else a prepared copy with an f32 for each row that undoes its prescale. */
@@ -98,6 +98,9 @@ SHARED_FUNCTION uint32_t stage_bytes(pm_cuda_format format) {
 
 /* A panel of x is converted in spans of this many columns, each with a prescale for each token. */
 enum { SPAN_COLUMNS = 256 };
+
+/* A panel's tables have room for so many tokens that its rows stay aligned. */
+SHARED_FUNCTION uint32_t panel_slots(uint32_t tokens) { return divide_up(tokens, 4U) * 4U; }
 
 /* The padding of a panel's rows, and of a token's sums, likewise avoids bank conflicts. */
 enum { PANEL_PADDING = 8, SUMS_PADDING = 4 };

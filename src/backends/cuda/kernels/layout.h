@@ -11,8 +11,7 @@
  *     outer    [pair]                Likewise, as f16, in formats with two levels of scales.
  *
  * After the blocks come the records of scales that cover whole rows, and the band's last 64 bytes
- * are its rows' prescales as f32. A band of dense weights has plain rows in place of the blocks,
- * padded to whole chunks.
+ * are its rows' prescales as f32. A block of dense weights is one step of each row in turn.
  *
  * A lane's 32 codes of a step become the 16 registers of its operand A, each with two f16s.
  * Register i of lane 4 * pair + t is for row pair + 8 * (i % 2) and the columns from

@@ -17,6 +17,8 @@
 constexpr uint32_t WARPS = K_ROW_WARPS * K_PARTITIONS, THREADS = WARPS * LANES;
 constexpr uint32_t WARP_BANDS = K_ROWS / BAND_ROWS / K_ROW_WARPS;
 constexpr uint32_t Y_ROWS = K_ROWS / HALVES;
+// A tile of one token shares its expert with no other item.
+constexpr bool IS_ALONE = K_ITEMS == ITEMS_SCANNED && K_TOKENS == 1;
 constexpr uint32_t HEADER_BYTES = header_bytes(K_TOKENS);
 
 // The rows and tokens of a block.
@@ -38,7 +40,7 @@ static_assert(sizeof(Header) <= HEADER_BYTES);
 DEVICE Header &header() { return *(Header *)shared_memory(); }
 
 DEVICE uint32_t Output::item(uint32_t token) const {
-    return K_ITEMS == ITEMS_IN_ORDER ? first + token : header().items[token];
+    return K_ITEMS == ITEMS_IN_ORDER || IS_ALONE ? first + token : header().items[token];
 }
 
 // ---- The block's tile ----
@@ -80,6 +82,9 @@ struct Tile : Output {
             uint32_t end = min(start + args.matrix_items, args.n * args.batch);
             first = min(start + (index - matrix * args.token_tiles) * K_TOKENS, end);
             count = min(end - first, (uint32_t)K_TOKENS);
+        } else if constexpr (IS_ALONE) {
+            wait_for_earlier_kernels();
+            matrix = expert_of(args, index), first = index, count = 1;
         } else {
             wait_for_earlier_kernels();
             if constexpr (K_ITEMS == ITEMS_LISTED) {
@@ -106,7 +111,7 @@ struct Tile : Output {
 struct WeightRing {
     static constexpr uint32_t SLOT_BYTES = WARP_BANDS * STAGE_BYTES;
     static constexpr uint32_t BYTES = WARPS * K_W_STAGES * SLOT_BYTES;
-    static constexpr uint32_t STRIDE = DENSE ? STAGE_COLUMNS * K_BITS / 8 : STAGE_BYTES;
+    static constexpr uint32_t STRIDE = (K_PACKED ? STAGE_COLUMNS / BLOCK_COLUMNS * BLOCK_BYTES : STAGE_COLUMNS * K_BITS / 8);
     const char *bands[WARP_BANDS];
     const char *sources[WARP_BANDS]; // each band's next stage
     char *slots;
@@ -145,7 +150,7 @@ struct WeightRing {
             uint32_t own_row = at / ACROSS + lane_index() / ACROSS;
             uint32_t own_column = (at % ACROSS + lane_index() % ACROSS) * WIDTH;
             bool exists = row + own_row < rows_left && (int32_t)own_column < columns_left;
-            const char *source = first + own_row * args.row_bytes + own_column * SIZE;
+            const char *source = first + own_row * (K_PACKED ? STEP_COLUMNS * SIZE : args.row_bytes) + own_column * SIZE;
             char *target = stage + own_row * PITCH + own_column * SIZE;
             if (K_W_ALIGNED)
                 copy_async(target, source, exists);
@@ -217,7 +222,7 @@ DEVICE float *claim_sums(uint32_t warp) {
 
 // Writes a band's sums, which are in the registers of mma(), times its rows' unscales.
 DEVICE void put_sums(float *place, uint32_t band, const float *sums, float top, float bottom) {
-    UNROLL for (uint32_t i = 0; i < K_TOKENS / 2; i++)
+    UNROLL for (uint32_t i = 0; 2 * i + 1 < K_TOKENS; i++)
         place[(i / 4 * 8 + i % 2) * SUMS_PITCH + band * BAND_ROWS + i / 2 % 2 * BAND_PAIRS] =
             sums[i] * (i / 2 % 2 ? bottom : top);
 }

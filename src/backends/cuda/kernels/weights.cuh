@@ -20,6 +20,10 @@ constexpr uint32_t RECORD_BYTES = record_bytes(FORMAT);
 
 constexpr uint32_t LOW_BITS = low_field_bits(K_BITS), HIGH_BITS = DENSE ? 0 : K_BITS - LOW_BITS;
 
+// The table of the FP4 formats, whose codes are small floats.
+constexpr bool IS_E2M1 = K_CODE == CODE_TABLE && K_TABLE_0 == 0x83828180 && K_TABLE_1 == 0x8c888684 &&
+                         K_TABLE_2 == 0x7d7e7f80 && K_TABLE_3 == 0x74787a7c;
+
 DEVICE constexpr uint32_t twice(uint32_t half) { return half * 0x00010001; }
 
 // The last place of the f16 2^(10 - bit) is worth 2^-bit. So a code that is put at this bit of its
@@ -80,7 +84,8 @@ struct Codes {
         return K_BITS < 4 ? low : permute(low, permute(TABLE[2], TABLE[3], codes), choices);
     }
 
-    DEVICE void table_values(uint32_t *values) const {
+    // All 16 registers' entries plus 128, as the low bytes of halves with this exponent.
+    DEVICE void table_entries(uint32_t *entries, uint32_t exponent) const {
         constexpr uint32_t PER_NIBBLE = LOW_BITS <= 4 ? 4 / LOW_BITS : 1;
         UNROLL for (uint32_t quarter = 0; quarter < 4; quarter++) {
             uint32_t word = quarter / PER_NIBBLE, field = quarter % PER_NIBBLE;
@@ -90,8 +95,7 @@ struct Codes {
             uint32_t firsts = look_up(codes, choices), seconds = look_up(codes >> 16, choices >> 16);
             UNROLL for (uint32_t nibble = 0; nibble < 4; nibble++) {
                 uint32_t both = permute(firsts, seconds, nibble < 2 ? 0x5410 : 0x7632);
-                values[(4 * word + nibble) * PER_NIBBLE + field] =
-                    half2_sub(spread_bytes(both, nibble % 2, magic(0)), twice(magic(0) + 128));
+                entries[(4 * word + nibble) * PER_NIBBLE + field] = spread_bytes(both, nibble % 2, exponent);
             }
         }
     }
@@ -104,12 +108,13 @@ struct Codes {
 
     // T(code) of all 16 registers, which is exact in f16.
     DEVICE void values(uint32_t *values) const {
-        if (K_CODE == CODE_TABLE) table_values(values);
-        UNROLL for (uint32_t i = 0; K_CODE != CODE_TABLE && i < STEP_REGISTERS; i++) {
+        if (K_CODE == CODE_TABLE) table_entries(values, magic(0));
+        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++) {
             uint32_t bit = bit_of(i % 2);
-            values[i] = K_CODE == CODE_E4M3
-                            ? e4m3_values(i)
-                            : half2_sub(integers(i, magic(bit)), twice(magic(bit) + (K_ZERO << bit)));
+            if (K_CODE == CODE_TABLE) values[i] = half2_sub(values[i], twice(magic(0) + 128));
+            if (K_CODE == CODE_E4M3) values[i] = e4m3_values(i);
+            if (K_CODE == CODE_INTEGER)
+                values[i] = half2_sub(integers(i, magic(bit)), twice(magic(bit) + (K_ZERO << bit)));
         }
     }
 };
