@@ -59,6 +59,29 @@ static void count_tiles(const pm_job *job, const pm_cuda_tile *tile, const pm_cu
     *token_tiles = tile->tokens == 1 ? items : *matrices * (ceil((mean + spread) / tile->tokens) + fmax(1, ceil((mean - spread) / tile->tokens))) / 2;
 }
 
+/* A block neither streams weights nor multiplies while it fills its panel or stores its sums, so
+ * those transfers come on top, like the other kernels'. They run at the L2 cache's rates, which are
+ * these bytes in a clock for each multiprocessor of an H200. */
+static double exposed_seconds(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
+                              const pm_cuda_tiling *tiling) {
+    const double read_rate = 40, write_rate = 12, items = (double)(job->n * job->batch);
+    double x_bytes = items * (double)(job->k * pm_dtype_size(job->x.type));
+    double sums = items * (double)pm_job_rows(job);
+    double partial_bytes = tiling->has_partials ? sums * sizeof(float) * tiling->splits : 0;
+    double x_readers = tile->family < PM_CUDA_MMA ? (double)tiling->row_tiles : tiling->prepares;
+    double written = sums * (double)pm_dtype_size(job->y.type) * tile->cluster_splits + partial_bytes + (double)tiling->sizes.prepared_bytes;
+    return ((x_readers * x_bytes + partial_bytes) / read_rate + written / write_rate) / (gpu->multiprocessors * gpu->clock_hertz);
+}
+
+/* The instructions of one warp, which takes about 400 to find its tile and to leave it. */
+static double warp_instructions(const pm_cuda_tile *tile, const pm_scheme *scheme, double steps) {
+    double bands = (double)tile->rows / BAND_ROWS / tile->row_warps;
+    double multiplying = tile->family == PM_CUDA_FMA     ? 36.0 * tile->tokens + 48
+                         : tile->family == PM_CUDA_WGMMA ? 25
+                                                         : 0.75 * tile->tokens;
+    return 400 + bands * (3.0 * tile->tokens + steps * (decoding_instructions(tile, scheme) + multiplying));
+}
+
 static const char *assess(const pm_device *device, const pm_route *route, const pm_job *job,
                           pm_work *work) {
     const pm_cuda_gpu *gpu = (const pm_cuda_gpu *)device;
@@ -67,65 +90,53 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
     pm_cuda_tiling tiling;
     const char *declined = pm_cuda_tiling_of(gpu, tile, job, &tiling);
     if (declined) return declined;
-    bool has_panels = tile->family < PM_CUDA_MMA, is_fma = tile->family == PM_CUDA_FMA;
-    bool is_wgmma = tile->family == PM_CUDA_WGMMA;
+    bool has_panels = tile->family < PM_CUDA_MMA, is_wgmma = tile->family == PM_CUDA_WGMMA;
     double matrices, token_tiles;
     count_tiles(job, tile, &tiling, &matrices, &token_tiles);
 
     double items = (double)(job->n * job->batch), k = (double)job->k, rows = (double)pm_job_rows(job);
-    double w_bytes = rows * (job->w.packed ? (double)pm_cuda_layout.band_bytes(scheme, job->k) / BAND_ROWS : k * scheme->bits / 8);
-    double x_bytes = items * k * (double)pm_dtype_size(job->x.type);
-    double y_bytes = items * rows * (double)pm_dtype_size(job->y.type);
-    double x_readers = (double)tiling.row_tiles / tile->multicast;
-    /* No weights stream while a block fills its panel, so that time comes on top. */
-    double panel_bytes = has_panels ? x_readers * x_bytes : 0;
-
-    double stage = stage_columns(pm_cuda_format_of(scheme));
-    double stages = ceil(fmin(k, tiling.split_columns) / stage / tile->partitions);
+    double row_bytes = job->w.packed ? (double)pm_cuda_layout.band_bytes(scheme, job->k) / BAND_ROWS : k * scheme->bits / 8;
+    double stage = stage_columns(pm_cuda_format_of(scheme)), columns = fmin(k, tiling.split_columns);
+    double stages = ceil(columns / stage / tile->partitions);
     double blocks = token_tiles * (double)tiling.row_tiles * tiling.splits;
-    double warps = blocks * tile->row_warps * tile->partitions, steps = stages * stage / STEP_COLUMNS;
-    double bands = (double)tile->rows / BAND_ROWS / tile->row_warps;
-    double multiplying = is_fma ? 36.0 * tile->tokens + 48 : is_wgmma ? 25 : 0.75 * tile->tokens;
-    /* A warp takes about 400 instructions to find its tile and to leave it, and 6 for each sum. */
-    double instructions = 400 + bands * (3.0 * tile->tokens + steps * (decoding_instructions(tile, scheme) + multiplying));
+    double instructions = warp_instructions(tile, scheme, stages * stage / STEP_COLUMNS);
+    double lane_ops = blocks * tile->row_warps * tile->partitions * LANES * instructions;
+    double flops = tile->family == PM_CUDA_FMA ? 0 : 2 * blocks * tile->rows * fmax(tile->tokens, 8) * stages * stage * tile->partitions;
     /* Hopper's mma.sync reaches about 0.6 of wgmma's rate, and only wgmma runs beside decoding. */
-    double flops = is_fma ? 0 : 2 * warps * steps * bands * BAND_ROWS * STEP_COLUMNS * fmax(tile->tokens, 8);
     if (gpu->architecture == 90 && !is_wgmma) flops /= 0.6;
-    double hidden = is_wgmma ? fmin(0.7 * LANES * warps * instructions, flops * device->rates.lane_ops / device->rates.matrix_flops) : 0;
-    double panels = has_panels ? ceil(fmin(k, tiling.split_columns) / tiling.panel_columns) : 1;
+    if (is_wgmma) lane_ops -= fmin(0.7 * lane_ops, flops * device->rates.lane_ops / device->rates.matrix_flops);
+    double panels = has_panels ? ceil(columns / tiling.panel_columns) : 1;
     const pm_scratch_sizes *sizes = &tiling.sizes;
     *work = (pm_work){
-        .memory_bytes = matrices * w_bytes + x_bytes + y_bytes,
-        .cache_bytes = token_tiles * w_bytes + (has_panels ? 0 : x_readers * items * k * 2),
-        .lane_ops = LANES * warps * instructions - hidden,
+        .memory_bytes = matrices * rows * row_bytes + items * (k * (double)pm_dtype_size(job->x.type) + rows * (double)pm_dtype_size(job->y.type)),
+        .cache_bytes = token_tiles * rows * row_bytes + (has_panels ? 0 : (double)tiling.row_tiles / tile->multicast * items * k * 2),
+        .lane_ops = lane_ops,
         .matrix_flops = flops,
         .workgroups = blocks,
         .resident = tiling.resident,
         .round_trips = stages / tiling.w_stages + 2 * panels + (tile->cluster_splits > 1) + (job->ids.memory != NULL),
         .serial_ops = instructions,
-        .passes = 1 + (sizes->list_bytes > 0) + (sizes->prepared_bytes > 0) + tiling.has_partials,
-        .side_bytes = (tiling.prepares ? x_bytes + (double)sizes->prepared_bytes : 0) +
-                      (panel_bytes + (tiling.has_partials ? 8 * tiling.splits * items * rows : 0)) *
-                          device->rates.memory_bytes / device->rates.cache_bytes,
+        .passes = 1 + (sizes->list_bytes > 0) + tiling.prepares + tiling.has_partials,
+        .side_bytes = exposed_seconds(gpu, tile, job, &tiling) * device->rates.memory_bytes,
         .scratch_bytes = pm_round_up(sizes->list_bytes + sizes->prepared_bytes, PM_SCRATCH_ALIGNMENT) + sizes->partial_bytes};
     return NULL;
 }
 
-/* What a multiprocessor can do in one clock is from NVIDIA's descriptions of its architectures, and
- * the fractions are what an H200 sustains of that. */
+/* What a multiprocessor can do in one clock is from NVIDIA's descriptions of its architectures. The
+ * times and the overlap are an H200's. */
 static pm_rates rates_of(const pm_cuda_gpu *gpu) {
     double clocks = gpu->multiprocessors * gpu->clock_hertz;
     bool is_for_servers = gpu->architecture % 10 == 0 && gpu->architecture < 120;
     double matrix_flops = gpu->architecture == 80 ? 2048 : is_for_servers ? 4096 : 512;
     return (pm_rates){.cores = gpu->multiprocessors,
                       .memory_bytes = 0.9 * gpu->memory_bytes_per_second,
-                      .cache_bytes = 28 * clocks,
-                      .lane_ops = 0.7 * 128 * clocks,
-                      .matrix_flops = 0.8 * matrix_flops * clocks,
-                      .round_trip_seconds = 0.6e-6,
-                      .serial_op_seconds = 3 / gpu->clock_hertz,
-                      .pass_seconds = gpu->features & PM_FEATURE_DEPENDENT_LAUNCH ? 1.2e-6 : 2e-6,
-                      .overlap = 4};
+                      .cache_bytes = 64 * clocks,
+                      .lane_ops = 128 * clocks,
+                      .matrix_flops = matrix_flops * clocks,
+                      .round_trip_seconds = 0.5e-6,
+                      .serial_op_seconds = 1 / gpu->clock_hertz,
+                      .pass_seconds = gpu->features & PM_FEATURE_DEPENDENT_LAUNCH ? 1e-6 : 2e-6,
+                      .overlap = 1.6};
 }
 
 /* ---- The list ---- */

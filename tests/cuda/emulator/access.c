@@ -70,7 +70,9 @@ static bool is_in_kernel(const void *place) {
 static __attribute__((noinline)) void check(const void *place, size_t bytes, unsigned alignment,
                                             bool writes) {
     uintptr_t address = (uintptr_t)place;
-    if (address - shared_span().start + NEAR_SHARED < running->shared_bytes + 2 * NEAR_SHARED)
+    uintptr_t offset = address - shared_span().start;
+    bool is_near = offset + NEAR_SHARED < running->shared_bytes + 2 * NEAR_SHARED;
+    if (offset < running->shared_bytes || (is_near && !is_allocated(address, bytes)))
         check_shared(place, bytes, alignment);
     else if (is_allocated(address, bytes) || writes || !is_in_kernel(place))
         check_global(place, bytes, alignment, writes);
