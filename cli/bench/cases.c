@@ -41,7 +41,8 @@ problem case_problem(const bench_case *self) {
 bool cases_share_shape(const bench_case *a, const bench_case *b) {
     return strcmp(a->format.name, b->format.name) == 0 && a->m == b->m && a->k == b->k &&
            a->batch == b->batch && a->experts == b->experts && a->used == b->used &&
-           a->x_kind == b->x_kind && a->dtype == b->dtype && case_problem(a).unpacked == case_problem(b).unpacked;
+           a->x_kind == b->x_kind && a->dtype == b->dtype &&
+           case_problem(a).unpacked == case_problem(b).unpacked;
 }
 
 short_text case_batch(const bench_case *self) {

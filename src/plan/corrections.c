@@ -59,8 +59,8 @@ pm_neighbors pm_neighbors_of(const pm_corrections *corrections, const pm_job *jo
     pm_neighbors found = {.corrections = corrections};
     if (!corrections || !corrections->count) return found;
     float here[PM_FEATURES];
-    locate(&job->w.scheme, (double)pm_job_rows(job), (double)job->n, (double)job->k, (double)job->batch,
-           job->ids.memory ? (double)job->w.count : 0, here);
+    locate(&job->w.scheme, (double)pm_job_rows(job), (double)job->n, (double)job->k,
+           (double)job->batch, job->ids.memory ? (double)job->w.count : 0, here);
     for (size_t i = 0; i < corrections->count; i++) {
         /* Starting above 0 keeps the weight of a measured case finite. */
         float square = 0.05f;

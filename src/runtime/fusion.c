@@ -8,15 +8,15 @@ static bool are_equal(const pm_operand *a, const pm_operand *b) {
 static bool can_join(const pm_fusion *fusion, const pm_plan_query *query, const pm_job *job,
                      pm_request request) {
     const pm_job *first = fusion->jobs;
-    if (fusion->count == 0 || fusion->count == PM_MOST_FUSED || pm_job_is_gated(first)) return false;
-    bool is_alike = job->call == first->call && job->w.packed && first->w.packed &&
-                    strcmp(query->key.format, fusion->queries->key.format) == 0 &&
-                    job->n == first->n && job->k == first->k && job->batch == first->batch &&
-                    job->repeat == first->repeat && job->w.count == first->w.count &&
-                    are_equal(&job->x, &first->x) && are_equal(&job->ids, &first->ids) &&
-                    request.precision == fusion->request.precision &&
-                    request.forced == fusion->request.forced &&
-                    request.summation == fusion->request.summation;
+    if (fusion->count == 0 || fusion->count == PM_MOST_FUSED || pm_job_is_gated(first))
+        return false;
+    bool is_alike =
+        job->call == first->call && job->w.packed && first->w.packed &&
+        strcmp(query->key.format, fusion->queries->key.format) == 0 && job->n == first->n &&
+        job->k == first->k && job->batch == first->batch && job->repeat == first->repeat &&
+        job->w.count == first->w.count && are_equal(&job->x, &first->x) &&
+        are_equal(&job->ids, &first->ids) && request.precision == fusion->request.precision &&
+        request.forced == fusion->request.forced && request.summation == fusion->request.summation;
     if (!is_alike) return false;
     if (job->epilogue == PM_EPILOGUE_SILU_GATE)
         return fusion->count == 1 && first->epilogue == PM_EPILOGUE_NONE && job->m == first->m &&

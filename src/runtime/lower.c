@@ -157,7 +157,8 @@ static pm_status append(pm_lowering *lowering, const pm_block *block, const pm_p
     pm_request request = lowering->request;
     request.scratch_bytes = largest_temporary(lowering);
     if (query && lowering->device->backend->fuses)
-        PM_TRY(pm_fusion_add(&lowering->fusion, lowering->planner, query, &job, request, &choice, error));
+        PM_TRY(pm_fusion_add(&lowering->fusion, lowering->planner, query, &job, request, &choice,
+                             error));
     else
         lowering->fusion.count = 0;
 
@@ -167,7 +168,8 @@ static pm_status append(pm_lowering *lowering, const pm_block *block, const pm_p
     summary->seconds += choice.seconds;
     summary->modelled_seconds += choice.modelled_seconds;
     summary->scratch_bytes = pm_max(summary->scratch_bytes, choice.scratch_bytes);
-    if (choice.route && (is_fused || !summary->costliest.route || choice.seconds > summary->costliest.seconds))
+    if (choice.route &&
+        (is_fused || !summary->costliest.route || choice.seconds > summary->costliest.seconds))
         summary->costliest = choice;
     if (lowering->dry) return PM_OK;
     PM_TRY(pm_job_list_append(list, &job, error));

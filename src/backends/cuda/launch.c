@@ -89,7 +89,8 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
     define(main, "CLUSTER_SPLITS", tile->cluster_splits);
     define(main, "PARTIALS", tiling->has_partials);
     if (tile->family >= PM_CUDA_SKINNY)
-        define(main, "EXACT", tile->precision == PM_PRECISION_F16 || pm_scheme_is_dense(&job->w.scheme));
+        define(main, "EXACT",
+               tile->precision == PM_PRECISION_F16 || pm_scheme_is_dense(&job->w.scheme));
     if (tile->family < PM_CUDA_MMA) {
         define_x(main, job);
         return;
@@ -141,7 +142,8 @@ static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cu
     }
     if (tiling.sizes.partial_bytes) {
         uint64_t threads = tiling.partial_rows / (pm_job_is_gated(job) ? 8 : 4);
-        pm_cuda_dispatch *reduce = start(gpu, &phases[PM_PHASE_REDUCE], "reduce.cu", 0, threads, ROW_THREADS);
+        pm_cuda_dispatch *reduce =
+            start(gpu, &phases[PM_PHASE_REDUCE], "reduce.cu", 0, threads, ROW_THREADS);
         reduce->blocks = (uint32_t)(items * pm_divide_up(threads, reduce->threads));
         define_epilogue(reduce, job, true);
         define(reduce, "SPLITS", tiling.splits);
@@ -167,20 +169,21 @@ static pm_cuda_part part_of(const pm_job *job) {
 static pm_cuda_arguments arguments_of(const pm_job *job) {
     const pm_matrices *w = &job->w;
     bool is_static = job->rounding.kind == PM_INPUT_INT8_STATIC;
-    pm_cuda_arguments arguments = {
-        .band_bytes = w->packed ? pm_cuda_layout.band_bytes(&w->scheme, job->k) : BAND_ROWS * w->row_bytes,
-        .row_bytes = w->row_bytes,
-        .x = rows_of(&job->x),
-        .ids = rows_of(&job->ids),
-        .n = (uint32_t)job->n,
-        .k = (uint32_t)job->k,
-        .batch = (uint32_t)job->batch,
-        .matrices = (uint32_t)w->count,
-        .part_count = (uint32_t)job->fused + 1,
-        .gather_first_row = (uint32_t)job->gather.first_row,
-        .gather_rows = (uint32_t)job->gather.rows,
-        .rounding_scale = is_static ? job->rounding.scale : 0,
-        .rounding_zero_point = (float)job->rounding.zero_point};
+    pm_cuda_arguments arguments = {.band_bytes = w->packed
+                                                     ? pm_cuda_layout.band_bytes(&w->scheme, job->k)
+                                                     : BAND_ROWS * w->row_bytes,
+                                   .row_bytes = w->row_bytes,
+                                   .x = rows_of(&job->x),
+                                   .ids = rows_of(&job->ids),
+                                   .n = (uint32_t)job->n,
+                                   .k = (uint32_t)job->k,
+                                   .batch = (uint32_t)job->batch,
+                                   .matrices = (uint32_t)w->count,
+                                   .part_count = (uint32_t)job->fused + 1,
+                                   .gather_first_row = (uint32_t)job->gather.first_row,
+                                   .gather_rows = (uint32_t)job->gather.rows,
+                                   .rounding_scale = is_static ? job->rounding.scale : 0,
+                                   .rounding_zero_point = (float)job->rounding.zero_point};
     for (size_t i = 0; i <= job->fused; i++) arguments.parts[i] = part_of(&job[i]);
     return arguments;
 }
@@ -256,7 +259,8 @@ pm_cuda_arguments pm_cuda_bind(const pm_gpu_step *step, const pm_location *bindi
     }
     if (step->sizes.prepared_bytes) {
         bound.x16.address = at.prepared;
-        bound.token_unscales = bound.x16.address + 2ULL * bound.n * bound.batch * bound.x16.row_stride;
+        bound.token_unscales =
+            bound.x16.address + 2ULL * bound.n * bound.batch * bound.x16.row_stride;
     }
     return bound;
 }

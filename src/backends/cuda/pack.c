@@ -155,7 +155,8 @@ static double largest_dense_weight(const pm_scheme *scheme, const pm_strip *stri
     return pm_f32_from_bits((uint32_t)largest);
 }
 
-/* A bound on the strip's weights, and on all that the kernels hold in f16 while they decode them. */
+/* A bound on the strip's weights, and on all that the kernels hold in f16 while they decode them.
+ */
 static double weight_bound(const pm_scheme *scheme, double code_value, const pm_strip *strip) {
     if (pm_scheme_is_dense(scheme)) return largest_dense_weight(scheme, strip);
     double largest = 0;
@@ -173,7 +174,8 @@ static void limit_prescales(const pm_scheme *scheme, const pm_tile *tile, float 
     for (size_t row = 0; row < BAND_ROWS && scheme->code != PM_CODE_F16; row++) {
         double bound = weight_bound(scheme, code_value, &tile->rows[row]);
         if (bound == 0 || (prescales[row] != 0 && bound * prescales[row] < 0x1p15)) continue;
-        prescales[row] = ldexpf(1, (int)fmin(fmax(14 - logb(bound), lowest_exponent), highest_exponent));
+        prescales[row] =
+            ldexpf(1, (int)fmin(fmax(14 - logb(bound), lowest_exponent), highest_exponent));
     }
 }
 
@@ -187,7 +189,8 @@ static inline void move_tile(const pm_scheme *scheme, uint64_t k, uint64_t colum
     if (is_dense(format)) {
         size_t size = STEP_COLUMNS * format.bits / 8;
         for (size_t i = 0; i < (size_t)divide_up(columns, STEP_COLUMNS) * BAND_ROWS; i++)
-            move(to_band, (char *)tile->rows[i % BAND_ROWS].words + i / BAND_ROWS * size, block + i * size, size);
+            move(to_band, (char *)tile->rows[i % BAND_ROWS].words + i / BAND_ROWS * size,
+                 block + i * size, size);
         return;
     }
     for (uint32_t first = 0; first < columns; first += block_columns(format)) {

@@ -56,7 +56,11 @@ static void count_tiles(const pm_job *job, const pm_cuda_tile *tile, const pm_cu
     *matrices = job->ids.memory ? count * (1 - pow(1 - 1 / count, items))
                                 : ceil(items / (double)tiling->matrix_items);
     double mean = items / *matrices, spread = job->ids.memory ? sqrt(mean) : 0;
-    *token_tiles = tile->tokens == 1 ? items : *matrices * (ceil((mean + spread) / tile->tokens) + fmax(1, ceil((mean - spread) / tile->tokens))) / 2;
+    *token_tiles = tile->tokens == 1 ? items
+                                     : *matrices *
+                                           (ceil((mean + spread) / tile->tokens) +
+                                            fmax(1, ceil((mean - spread) / tile->tokens))) /
+                                           2;
 }
 
 /* A block neither streams weights nor multiplies while it fills its panel or stores its sums, so
@@ -69,8 +73,10 @@ static double exposed_seconds(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
     double sums = items * (double)pm_job_rows(job);
     double partial_bytes = tiling->has_partials ? sums * sizeof(float) * tiling->splits : 0;
     double x_readers = tile->family < PM_CUDA_MMA ? (double)tiling->row_tiles : tiling->prepares;
-    double written = sums * (double)pm_dtype_size(job->y.type) * tile->cluster_splits + partial_bytes + (double)tiling->sizes.prepared_bytes;
-    return ((x_readers * x_bytes + partial_bytes) / read_rate + written / write_rate) / (gpu->multiprocessors * gpu->clock_hertz);
+    double written = sums * (double)pm_dtype_size(job->y.type) * tile->cluster_splits +
+                     partial_bytes + (double)tiling->sizes.prepared_bytes;
+    return ((x_readers * x_bytes + partial_bytes) / read_rate + written / write_rate) /
+           (gpu->multiprocessors * gpu->clock_hertz);
 }
 
 /* The instructions of one warp, which takes about 400 to find its tile and to leave it. */
@@ -79,7 +85,8 @@ static double warp_instructions(const pm_cuda_tile *tile, const pm_scheme *schem
     double multiplying = tile->family == PM_CUDA_FMA     ? 36.0 * tile->tokens + 48
                          : tile->family == PM_CUDA_WGMMA ? 25
                                                          : 0.75 * tile->tokens;
-    return 400 + bands * (3.0 * tile->tokens + steps * (decoding_instructions(tile, scheme) + multiplying));
+    return 400 + bands * (3.0 * tile->tokens +
+                          steps * (decoding_instructions(tile, scheme) + multiplying));
 }
 
 static const char *assess(const pm_device *device, const pm_route *route, const pm_job *job,
@@ -94,31 +101,45 @@ static const char *assess(const pm_device *device, const pm_route *route, const 
     double matrices, token_tiles;
     count_tiles(job, tile, &tiling, &matrices, &token_tiles);
 
-    double items = (double)(job->n * job->batch), k = (double)job->k, rows = (double)pm_job_rows(job);
-    double row_bytes = job->w.packed ? (double)pm_cuda_layout.band_bytes(scheme, job->k) / BAND_ROWS : k * scheme->bits / 8;
-    double stage = stage_columns(pm_cuda_format_of(scheme)), columns = fmin(k, tiling.split_columns);
+    double items = (double)(job->n * job->batch), k = (double)job->k,
+           rows = (double)pm_job_rows(job);
+    double row_bytes = job->w.packed ? (double)pm_cuda_layout.band_bytes(scheme, job->k) / BAND_ROWS
+                                     : k * scheme->bits / 8;
+    double stage = stage_columns(pm_cuda_format_of(scheme)),
+           columns = fmin(k, tiling.split_columns);
     double stages = ceil(columns / stage / tile->partitions);
     double blocks = token_tiles * (double)tiling.row_tiles * tiling.splits;
     double instructions = warp_instructions(tile, scheme, stages * stage / STEP_COLUMNS);
     double lane_ops = blocks * tile->row_warps * tile->partitions * LANES * instructions;
-    double flops = tile->family == PM_CUDA_FMA ? 0 : 2 * blocks * tile->rows * fmax(tile->tokens, 8) * stages * stage * tile->partitions;
+    double flops = tile->family == PM_CUDA_FMA ? 0
+                                               : 2 * blocks * tile->rows * fmax(tile->tokens, 8) *
+                                                     stages * stage * tile->partitions;
     /* Hopper's mma.sync reaches about 0.6 of wgmma's rate, and only wgmma runs beside decoding. */
     if (gpu->architecture == 90 && !is_wgmma) flops /= 0.6;
-    if (is_wgmma) lane_ops -= fmin(0.7 * lane_ops, flops * device->rates.lane_ops / device->rates.matrix_flops);
+    if (is_wgmma)
+        lane_ops -=
+            fmin(0.7 * lane_ops, flops * device->rates.lane_ops / device->rates.matrix_flops);
     double panels = has_panels ? ceil(columns / tiling.panel_columns) : 1;
     const pm_scratch_sizes *sizes = &tiling.sizes;
     *work = (pm_work){
-        .memory_bytes = matrices * rows * row_bytes + items * (k * (double)pm_dtype_size(job->x.type) + rows * (double)pm_dtype_size(job->y.type)),
-        .cache_bytes = token_tiles * rows * row_bytes + (has_panels ? 0 : (double)tiling.row_tiles / tile->multicast * items * k * 2),
+        .memory_bytes =
+            matrices * rows * row_bytes + items * (k * (double)pm_dtype_size(job->x.type) +
+                                                   rows * (double)pm_dtype_size(job->y.type)),
+        .cache_bytes =
+            token_tiles * rows * row_bytes +
+            (has_panels ? 0 : (double)tiling.row_tiles / tile->multicast * items * k * 2),
         .lane_ops = lane_ops,
         .matrix_flops = flops,
         .workgroups = blocks,
         .resident = tiling.resident,
-        .round_trips = stages / tiling.w_stages + 2 * panels + (tile->cluster_splits > 1) + (job->ids.memory != NULL),
+        .round_trips = stages / tiling.w_stages + 2 * panels + (tile->cluster_splits > 1) +
+                       (job->ids.memory != NULL),
         .serial_ops = instructions,
         .passes = 1 + (sizes->list_bytes > 0) + tiling.prepares + tiling.has_partials,
         .side_bytes = exposed_seconds(gpu, tile, job, &tiling) * device->rates.memory_bytes,
-        .scratch_bytes = pm_round_up(sizes->list_bytes + sizes->prepared_bytes, PM_SCRATCH_ALIGNMENT) + sizes->partial_bytes};
+        .scratch_bytes =
+            pm_round_up(sizes->list_bytes + sizes->prepared_bytes, PM_SCRATCH_ALIGNMENT) +
+            sizes->partial_bytes};
     return NULL;
 }
 
@@ -145,8 +166,8 @@ static pm_rates rates_of(const pm_cuda_gpu *gpu) {
  * A split that fills the GPU changes with n, and the bf16 families take no other x. */
 static uint64_t summation_of(const pm_cuda_tile *tile) {
     if (tile->operand == PM_BF16 || tile->fill) return 0;
-    return tile->family | tile->precision << 4 | (uint64_t)tile->partitions << 8 | (uint64_t)tile->cluster_splits << 24 |
-           (uint64_t)tile->partial_splits << 40;
+    return tile->family | tile->precision << 4 | (uint64_t)tile->partitions << 8 |
+           (uint64_t)tile->cluster_splits << 24 | (uint64_t)tile->partial_splits << 40;
 }
 
 static pm_status add_route(pm_cuda_gpu *gpu, const char *name, pm_error *error) {
@@ -154,7 +175,8 @@ static pm_status add_route(pm_cuda_gpu *gpu, const char *name, pm_error *error) 
     pm_cuda_tile *tile = &gpu->tiles[gpu->base.route_count];
     const char *refused = pm_cuda_tile_parse(name, tile, &route->family);
     if (refused)
-        return PM_FAIL(error, PM_ERROR_ARGUMENT, "PACKMUL_CUDA_ROUTES has \"%s\", but %s", name, refused);
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "PACKMUL_CUDA_ROUTES has \"%s\", but %s", name,
+                       refused);
     for (const pm_route *other = gpu->base.routes; other < route; other++) {
         if (strcmp(other->name, name) == 0) return PM_OK;
     }

@@ -38,14 +38,16 @@ static const char *check_tile(const pm_cuda_tile *tile) {
     if (tile->family == PM_CUDA_GEMV && (tile->tokens > 1 || bands > tile->row_warps))
         return "gemv takes one token, and one band for each warp";
     if (tile->family >= PM_CUDA_SKINNY && tile->tokens < 8) return "matrix units take 8 tokens";
-    if ((tile->cluster_splits > 1) + (tile->partial_splits > 1) + (tile->fill > 0) > 1) return "it splits k in two ways";
+    if ((tile->cluster_splits > 1) + (tile->partial_splits > 1) + (tile->fill > 0) > 1)
+        return "it splits k in two ways";
     if (tile->cluster_splits * tile->multicast > LARGEST_CLUSTER) return "its cluster is too large";
     if (reads_x16(tile) && tile->partitions > 1) return "this family has no partitions";
     if (tile->family == PM_CUDA_MMA && (warps % 2 || tile->tokens % pm_max(4ULL * warps, 16)))
         return "its threads cannot copy its tokens evenly";
     if (tile->family == PM_CUDA_WGMMA && warps != WARPGROUP && warps != 2 * WARPGROUP)
         return "it needs one or two warpgroups";
-    if (tile->multicast > 1 && (tile->family != PM_CUDA_WGMMA || tile->tokens % (8 * tile->multicast)))
+    if (tile->multicast > 1 &&
+        (tile->family != PM_CUDA_WGMMA || tile->tokens % (8 * tile->multicast)))
         return "only wgmma multicasts, and at least 8 tokens from each block";
     return NULL;
 }
@@ -58,10 +60,12 @@ const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char 
         i++;
     if (i == PM_COUNT(FAMILIES)) return "it names no family";
     *family = FAMILIES[i].name;
-    *tile = (pm_cuda_tile){FAMILIES[i].family, FAMILIES[i].operand, FAMILIES[i].precision, 0, 0, 1, 1, 1, 1, 1, 0, 1};
+    *tile = (pm_cuda_tile){
+        FAMILIES[i].family, FAMILIES[i].operand, FAMILIES[i].precision, 0, 0, 1, 1, 1, 1, 1, 0, 1};
     static const char LETTERS[] = "xwprcsfm";
-    uint32_t *fields[] = {&tile->tokens, &tile->row_warps, &tile->partitions, &tile->resident,
-                          &tile->cluster_splits, &tile->partial_splits, &tile->fill, &tile->multicast};
+    uint32_t *fields[] = {&tile->tokens,   &tile->row_warps,      &tile->partitions,
+                          &tile->resident, &tile->cluster_splits, &tile->partial_splits,
+                          &tile->fill,     &tile->multicast};
     for (const char *at = name + length; *at;) {
         at += *at == '.';
         const char *letter = *at ? strchr(LETTERS, *at) : NULL;
@@ -138,7 +142,8 @@ static const char *find_items(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
     if (lists && !can_list(gpu, job)) return "it cannot list so many experts";
     tiling->items_mode = lists ? ITEMS_LISTED : ITEMS_SCANNED;
     tiling->token_tiles =
-        lists ? (items + pm_min(items, job->w.count + 1) * (tile->tokens - 1)) / tile->tokens : items;
+        lists ? (items + pm_min(items, job->w.count + 1) * (tile->tokens - 1)) / tile->tokens
+              : items;
     tiling->blocks = tiling->token_tiles;
     if (lists)
         tiling->sizes.list_bytes = pm_round_up(
@@ -149,9 +154,11 @@ static const char *find_items(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
 /* The kernels for prompts read x in place if it is one matrix of their operands' type. */
 static const char *find_x16(const pm_cuda_tile *tile, const pm_job *job, pm_cuda_tiling *tiling) {
     const pm_operand *x = &job->x;
-    pm_code_kind code = job->w.scheme.code, own = tile->operand == PM_F16 ? PM_CODE_F16 : PM_CODE_BF16;
+    pm_code_kind code = job->w.scheme.code,
+                 own = tile->operand == PM_F16 ? PM_CODE_F16 : PM_CODE_BF16;
     if (!pm_cuda_weights_are_aligned(job)) return "its rows of W must be aligned to 16 bytes";
-    if (!job->w.packed && code != own) return "it takes unpacked weights only in its operands' type";
+    if (!job->w.packed && code != own)
+        return "it takes unpacked weights only in its operands' type";
     if (tile->operand == PM_BF16 && x->type != PM_BF16) return "it takes only a bf16 x";
     if (tile->operand == PM_BF16 && pm_scheme_is_dense(&job->w.scheme) && code != own)
         return "it would round plain floats to bf16";
@@ -176,7 +183,8 @@ static uint64_t ring_stage_bytes(const pm_cuda_tile *tile, pm_cuda_format format
 static uint64_t fit_panel(const pm_cuda_tile *tile, const pm_job *job, uint64_t room,
                           pm_cuda_tiling *tiling) {
     pm_cuda_format format = pm_cuda_format_of(&job->w.scheme);
-    uint64_t tokens = pm_min(tile->tokens, job->ids.memory ? job->n * job->batch : tiling->matrix_items);
+    uint64_t tokens =
+        pm_min(tile->tokens, job->ids.memory ? job->n * job->batch : tiling->matrix_items);
     uint64_t fixed = 0, span_bytes = sizeof(float) * tile->tokens * SPAN_COLUMNS;
     if (tile->family != PM_CUDA_FMA) {
         fixed = sizeof(uint64_t) * panel_slots(tile->tokens) + 2 * tokens * PANEL_PADDING;
@@ -186,7 +194,8 @@ static uint64_t fit_panel(const pm_cuda_tile *tile, const pm_job *job, uint64_t 
     enum { MOST_WIDE_STAGES = 4 };
     uint64_t spans = tiling->split_columns / SPAN_COLUMNS, w_bytes = ring_stage_bytes(tile, format);
     uint64_t round_columns = (uint64_t)tile->partitions * stage_columns(format);
-    if (format.bits >= 8 && pm_min(job->k, tiling->split_columns) >= MOST_WIDE_STAGES * round_columns &&
+    if (format.bits >= 8 &&
+        pm_min(job->k, tiling->split_columns) >= MOST_WIDE_STAGES * round_columns &&
         fixed + MOST_WIDE_STAGES * w_bytes + spans * span_bytes <= room)
         tiling->w_stages = MOST_WIDE_STAGES;
     fixed += tiling->w_stages * w_bytes;
@@ -229,7 +238,8 @@ static bool fit_shared(const pm_cuda_tile *tile, const pm_job *job, uint64_t lim
     /* One stage of W is in flight while a warp works on the other. */
     tiling->w_stages = 2;
     uint64_t sums = sizeof(float) * tile->partitions * tile->tokens * (tile->rows + SUMS_PADDING);
-    uint64_t bytes = pm_max(sums, (reads_x16(tile) ? fit_stages : fit_panel)(tile, job, room, tiling));
+    uint64_t bytes =
+        pm_max(sums, (reads_x16(tile) ? fit_stages : fit_panel)(tile, job, room, tiling));
     tiling->shared_bytes = (uint32_t)(header + bytes);
     return bytes <= room;
 }
@@ -237,17 +247,19 @@ static bool fit_shared(const pm_cuda_tile *tile, const pm_job *job, uint64_t lim
 /* A dependent launch takes any free place, also beside its own blocks while other multiprocessors
  * only wait. So no more blocks are resident than an even spread needs, and each claims so much
  * shared memory that no further one fits. */
-static const char *find_residence(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
-                                  pm_cuda_tiling *tiling) {
+static const char *find_residence(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile,
+                                  const pm_job *job, pm_cuda_tiling *tiling) {
     enum { RESERVED_BYTES = 1024 }; /* that the driver keeps for each block */
     uint64_t limit = gpu->base.limits.shared, whole = gpu->shared_per_multiprocessor;
     uint64_t resident = pm_min(tile->resident, pm_divide_up(tiling->blocks, gpu->multiprocessors));
-    while (resident && !fit_shared(tile, job, pm_min(whole / resident - RESERVED_BYTES, limit), tiling))
+    while (resident &&
+           !fit_shared(tile, job, pm_min(whole / resident - RESERVED_BYTES, limit), tiling))
         resident--;
     if (!resident) return "it needs more shared memory than a block may have";
     tiling->resident = (uint32_t)resident;
     if (gpu->features & PM_FEATURE_DEPENDENT_LAUNCH)
-        tiling->shared_bytes = (uint32_t)pm_max(tiling->shared_bytes, pm_min(whole / (resident + 1), limit));
+        tiling->shared_bytes =
+            (uint32_t)pm_max(tiling->shared_bytes, pm_min(whole / (resident + 1), limit));
     return NULL;
 }
 
@@ -272,7 +284,8 @@ static const char *find_splits(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile,
     tiling->blocks *= splits;
     tiling->has_partials = splits > tile->cluster_splits;
     if (tiling->has_partials)
-        tiling->sizes.partial_bytes = sizeof(float) * splits * job->n * job->batch * tiling->partial_rows;
+        tiling->sizes.partial_bytes =
+            sizeof(float) * splits * job->n * job->batch * tiling->partial_rows;
     return NULL;
 }
 
@@ -285,10 +298,12 @@ const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
     uint32_t sums = tile->rows / BAND_ROWS / tile->row_warps * tile->tokens / 2;
     if (tile->family == PM_CUDA_GEMV && pm_scheme_is_dense(&job->w.scheme))
         return "it takes only quantized weights";
-    if (tile->family == PM_CUDA_MMA && sums > MOST_PLAIN_SUMS && job->w.scheme.code == PM_CODE_TABLE)
+    if (tile->family == PM_CUDA_MMA && sums > MOST_PLAIN_SUMS &&
+        job->w.scheme.code == PM_CODE_TABLE)
         return "its sums leave too few registers to look codes up";
     if (tile->family == PM_CUDA_WGMMA)
-        tiling->producer_threads = sums > MOST_PLAIN_SUMS && tile->row_warps > 4 ? 4 * LANES : LANES;
+        tiling->producer_threads =
+            sums > MOST_PLAIN_SUMS && tile->row_warps > 4 ? 4 * LANES : LANES;
     tiling->threads = tile->row_warps * tile->partitions * LANES + tiling->producer_threads;
     if (tiling->threads > limits->threads) return "it needs more threads than a block may have";
     if ((uint64_t)tile->cluster_splits * tile->multicast > limits->workgroups)

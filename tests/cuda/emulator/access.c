@@ -15,7 +15,8 @@ void access_prepare(span all_stacks) {
     memcpy(&arguments, running->parameters[0], sizeof arguments);
     stacks = all_stacks;
     for (size_t i = 0; i < MOST_PARTS; i++)
-        weights[i] = arguments.parts[i].w ? memory_around(arguments.parts[i].w, running->context) : (span){0};
+        weights[i] = arguments.parts[i].w ? memory_around(arguments.parts[i].w, running->context)
+                                          : (span){0};
     recent[0] = recent[1] = (span){0};
 }
 
@@ -55,8 +56,7 @@ void check_global(const void *place, size_t bytes, unsigned alignment, bool writ
            place, recent[0].bytes, (size_t)recent[0].start);
     EXPECT((address & (alignment - 1)) == 0, "misaligned address: %p is no multiple of %u", place,
            alignment);
-    EXPECT(current->has_waited_for_earlier_kernels ||
-               (!writes && is_in_weights(address, bytes)),
+    EXPECT(current->has_waited_for_earlier_kernels || (!writes && is_in_weights(address, bytes)),
            "the thread %s before wait_for_earlier_kernels()",
            writes ? "writes global memory" : "reads more than weights");
 }

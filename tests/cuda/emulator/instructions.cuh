@@ -11,8 +11,8 @@ using int32_t = int;
 
 #define __device__
 #define DEVICE inline
-#define UNROLL
-#define NO_UNROLL
+#define UNROLLED_FOR for
+#define ROLLED_FOR for
 #define KERNEL(THREADS, RESIDENT)                                                                  \
     constexpr uint32_t EMULATED_THREADS = THREADS, EMULATED_RESIDENT = RESIDENT;                   \
     static void run

@@ -28,13 +28,15 @@ struct HalfScales {
 };
 
 DEVICE HalfScales to_half_scales(Scales scales) {
-    constexpr float ROUNDER = 0x1.8p23f, LOWEST = -K_ZERO, HIGHEST = (1 << K_BITS % 16) - 1 - K_ZERO;
+    constexpr float ROUNDER = 0x1.8p23f, LOWEST = -K_ZERO,
+                    HIGHEST = (1 << K_BITS % 16) - 1 - K_ZERO;
     float zeros[2] = {};
-    UNROLL for (uint32_t row = 0; row < 2; row++) {
+    UNROLLED_FOR (uint32_t row = 0; row < 2; row++) {
         float &offset = scales.offset[row], scale = scales.scale[row];
         if (QUICK) offset = (K_ZERO ? offset - K_ZERO * scale : offset) * code_unit(row);
         if (!CENTERS) continue;
-        float nearest = fminf(fmaxf(-offset * quick_reciprocal(scale), LOWEST), HIGHEST) + ROUNDER - ROUNDER;
+        float nearest =
+            fminf(fmaxf(-offset * quick_reciprocal(scale), LOWEST), HIGHEST) + ROUNDER - ROUNDER;
         offset = fmaf(nearest, scale, offset);
         zeros[row] = nearest + (K_ZERO + (1024 >> bit_of(row)));
     }
@@ -55,7 +57,7 @@ template <uint32_t TYPE> struct Decoder {
         uint32_t pair = lane_index() / 4;
         if constexpr (HAS_PRESCALES && K_PACKED) {
             const float *stored = (const float *)(band + args.band_bytes - PRESCALE_BYTES);
-            UNROLL for (uint32_t row = 0; row < 2; row++)
+            UNROLLED_FOR (uint32_t row = 0; row < 2; row++)
                 prescales[row] = stored[pair + row * BAND_PAIRS] * SCALE_LIFT;
         }
         if constexpr (!DENSE && K_GROUP == 0) {
@@ -64,12 +66,14 @@ template <uint32_t TYPE> struct Decoder {
         }
     }
 
-    DEVICE float unscale(uint32_t row) const { return HAS_PRESCALES ? unscale_of(prescales[row] * code_unit(row)) : 1; }
+    DEVICE float unscale(uint32_t row) const {
+        return HAS_PRESCALES ? unscale_of(prescales[row] * code_unit(row)) : 1;
+    }
 
     DEVICE void start_stage(const char *stage) {
         if constexpr (!DENSE && K_GROUP != 0) {
             Records records(stage, lane_index() % STAGE_STEPS, lane_index() / 4);
-            UNROLL for (uint32_t group = 0; group < UNIT_GROUPS; group++)
+            UNROLLED_FOR (uint32_t group = 0; group < UNIT_GROUPS; group++)
                 own[group] = to_half_scales(records.scales(group, prescales));
         }
     }
@@ -91,13 +95,15 @@ template <uint32_t TYPE> struct Decoder {
     DEVICE void decode_quantized(const char *stage, uint32_t step, uint32_t *a) {
         Codes codes(stage, step, lane_index());
         HalfScales groups[UNIT_GROUPS];
-        UNROLL for (uint32_t i = 0; i < UNIT_GROUPS; i++) groups[i] = scales_of(step, i);
+        UNROLLED_FOR (uint32_t i = 0; i < UNIT_GROUPS; i++) groups[i] = scales_of(step, i);
         if (!QUICK && !CENTERS) codes.values(a);
-        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++) {
+        UNROLLED_FOR (uint32_t i = 0; i < STEP_REGISTERS; i++) {
             const HalfScales &group = groups[group_of(i)];
             uint32_t row = i % 2, scale = half2_broadcast(group.scale, row);
             if (QUICK) a[i] = IS_E2M1 ? codes.e2m1_values(i) : codes.integers(i, 0);
-            if (CENTERS) a[i] = half2_sub(codes.integers(i, magic(bit_of(row))), half2_broadcast(group.zero, row));
+            if (CENTERS)
+                a[i] = half2_sub(codes.integers(i, magic(bit_of(row))),
+                                 half2_broadcast(group.zero, row));
             a[i] = K_HAS_OFFSET || (QUICK && K_ZERO)
                        ? half2_fma(a[i], scale, half2_broadcast(group.offset, row))
                        : half2_mul(a[i], scale);
@@ -111,22 +117,22 @@ template <uint32_t TYPE> struct Decoder {
     DEVICE void decode_dense(const char *stage, uint32_t *a) {
         constexpr uint32_t PITCH = dense_pitch(FORMAT);
         uint32_t lane = lane_index();
-        UNROLL for (uint32_t chunk = 0; K_BITS == 16 && chunk < 4; chunk++)
+        UNROLLED_FOR (uint32_t chunk = 0; K_BITS == 16 && chunk < 4; chunk++)
             load_matrices(a + 4 * chunk, stage + lane % 16 * PITCH + lane / 16 * 16 + chunk * 32);
         if (DENSE_TYPE == TYPE) return;
         float2 values[STEP_REGISTERS];
         const char *first = stage + lane / 4 * PITCH + lane % 4 * 8;
-        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
+        UNROLLED_FOR (uint32_t i = 0; i < STEP_REGISTERS; i++)
             values[i] = K_BITS == 16 ? to_floats(DENSE_TYPE, a[i])
                                      : *(const float2 *)(first + i % 2 * 8 * PITCH + i / 2 * 32);
-        UNROLL for (uint32_t row = 0; FINDS_PRESCALES && row < 2; row++) {
+        UNROLLED_FOR (uint32_t row = 0; FINDS_PRESCALES && row < 2; row++) {
             float amax = 0;
-            UNROLL for (uint32_t i = row; i < STEP_REGISTERS; i += 2)
+            UNROLLED_FOR (uint32_t i = row; i < STEP_REGISTERS; i += 2)
                 amax = fmaxf(amax, fmaxf(fabsf(values[i].x), fabsf(values[i].y)));
             amax = fmaxf(amax, warp_xor(amax, 1));
             prescales[row] = prescale_for(fmaxf(amax, warp_xor(amax, 2)));
         }
-        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++)
+        UNROLLED_FOR (uint32_t i = 0; i < STEP_REGISTERS; i++)
             a[i] = to_word(TYPE, values[i].x * prescales[i % 2], values[i].y * prescales[i % 2]);
     }
 

@@ -58,11 +58,11 @@ template <uint32_t TYPE, bool ALIGNED, uint32_t COUNT> struct Elements {
 
     // This only starts the loads, so that a thread can have several runs in flight.
     DEVICE void load(const char *row, uint32_t first, uint32_t end) {
-        UNROLL for (uint32_t &word : words) word = 0;
+        UNROLLED_FOR (uint32_t &word : words) word = 0;
         if constexpr (ALIGNED) {
             if (first < end) load_words<BYTES>(words, row + (uint64_t)first * size_of(TYPE));
         } else {
-            UNROLL for (uint32_t i = 0; i < COUNT; i++)
+            UNROLLED_FOR (uint32_t i = 0; i < COUNT; i++)
                 if (first + i < end) words[i] = as_bits(load_element(TYPE, row, first + i));
         }
     }
@@ -76,7 +76,7 @@ template <uint32_t TYPE, bool ALIGNED, uint32_t COUNT> struct Elements {
     // A NaN does not count.
     DEVICE float amax() const {
         float largest = 0;
-        UNROLL for (uint32_t i = 0; i < COUNT; i++) largest = fmaxf(largest, fabsf((*this)[i]));
+        UNROLLED_FOR (uint32_t i = 0; i < COUNT; i++) largest = fmaxf(largest, fabsf((*this)[i]));
         return largest;
     }
 
@@ -85,7 +85,7 @@ template <uint32_t TYPE, bool ALIGNED, uint32_t COUNT> struct Elements {
         static_assert(COUNT == 8);
         if (ALIGNED && type == TYPE) return {words[0], words[1], words[2], words[3]};
         uint32_t out[4];
-        UNROLL for (uint32_t i = 0; i < 4; i++)
+        UNROLLED_FOR (uint32_t i = 0; i < 4; i++)
             out[i] = to_word(type, (*this)[2 * i] * prescale, (*this)[2 * i + 1] * prescale);
         return {out[0], out[1], out[2], out[3]};
     }
@@ -100,8 +100,8 @@ DEVICE float prescale_for(float amax) {
 // The reciprocal of a prescale. That of 0, which a band has until it is written, is finite.
 DEVICE float unscale_of(float prescale) { return as_float(0x7f000000 - as_bits(prescale)); }
 
-// The largest of all threads' values, none of which is negative. It uses a word of shared memory for
-// each warp.
+// The largest of all threads' values, none of which is negative. It uses a word of shared memory
+// for each warp.
 DEVICE float block_max(float value) {
     uint32_t *warps = (uint32_t *)shared_memory(), largest = warp_max(as_bits(value));
     if (lane_index() == 0) warps[threadIdx.x / LANES] = largest;

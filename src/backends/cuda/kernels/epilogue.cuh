@@ -14,13 +14,14 @@ DEVICE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z 
 // The first part that has rows in this tile.
 DEVICE uint32_t part_of(const pm_cuda_arguments &args, uint32_t row_tile) {
     uint32_t index = 0;
-    UNROLL for (uint32_t i = 1; !K_GATED && i < MOST_PARTS; i++)
+    UNROLLED_FOR (uint32_t i = 1; !K_GATED && i < MOST_PARTS; i++)
         index += i < args.part_count && row_tile >= args.parts[i].first_tile;
     return index;
 }
 
 // `row` counts through all tiles.
-DEVICE float4 *partials_of(const pm_cuda_arguments &args, uint32_t split, uint32_t item, uint32_t row) {
+DEVICE float4 *partials_of(const pm_cuda_arguments &args, uint32_t split, uint32_t item,
+                           uint32_t row) {
     uint64_t line = (uint64_t)split * args.n * args.batch + item;
     return global<float4>(args.partials + (line * args.partial_rows + row) * sizeof(float));
 }
@@ -31,15 +32,16 @@ struct Epilogue {
     uint32_t first_row;
     float factors[HALVES] = {}, biases[HALVES][4] = {};
 
-    DEVICE Epilogue(const pm_cuda_arguments &args, const pm_cuda_part &first, uint32_t matrix, uint32_t row)
+    DEVICE Epilogue(const pm_cuda_arguments &args, const pm_cuda_part &first, uint32_t matrix,
+                    uint32_t row)
         : output((&first)[HALVES - 1]), first_row(row) {
         if (matrix == args.matrices) return;
-        UNROLL for (uint32_t half = 0; half < HALVES; half++) {
+        UNROLLED_FOR (uint32_t half = 0; half < HALVES; half++) {
             const pm_cuda_part &part = (&first)[half];
             factors[half] = factor_of(part, matrix);
             if (!part.bias.address) continue;
             const char *bias = row_of(part.bias, part.bias_type, {0, matrix});
-            UNROLL for (uint32_t i = 0; i < 4; i++)
+            UNROLLED_FOR (uint32_t i = 0; i < 4; i++)
                 biases[half][i] = load_element(part.bias_type, bias, min(row + i, part.m - 1));
         }
     }
@@ -59,7 +61,7 @@ struct Epilogue {
     // There are sums for each half.
     DEVICE void store(Item item, const float4 *sums, const Extra &extra) const {
         float values[4];
-        UNROLL for (uint32_t i = 0; i < 4; i++) {
+        UNROLLED_FOR (uint32_t i = 0; i < 4; i++) {
             values[i] = value_of(sums, HALVES - 1, i);
             if (K_EPILOGUE == EPILOGUE_ADD) values[i] += extra[i];
             if (K_EPILOGUE != EPILOGUE_SILU_GATE && !K_GATED) continue;
@@ -68,7 +70,7 @@ struct Epilogue {
         }
         char *y = row_of(output.y, K_Y_TYPE, item);
         if (!K_Y_ALIGNED) {
-            UNROLL for (uint32_t i = 0; i < 4; i++)
+            UNROLLED_FOR (uint32_t i = 0; i < 4; i++)
                 if (first_row + i < output.m) store_element(K_Y_TYPE, y, first_row + i, values[i]);
         } else if (K_Y_TYPE == TYPE_F32) {
             ((float4 *)y)[first_row / 4] = {values[0], values[1], values[2], values[3]};

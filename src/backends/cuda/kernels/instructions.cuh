@@ -11,10 +11,11 @@ using uint64_t = unsigned long long;
 using int32_t = int;
 
 #define DEVICE __device__ __forceinline__
-#define UNROLL _Pragma("unroll")
-#define NO_UNROLL _Pragma("unroll 1")
+#define UNROLLED_FOR _Pragma("unroll") for
+#define ROLLED_FOR _Pragma("unroll 1") for
 // RESIDENT blocks must fit in a multiprocessor's registers.
-#define KERNEL(THREADS, RESIDENT) extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void run
+#define KERNEL(THREADS, RESIDENT)                                                                  \
+    extern "C" __global__ __launch_bounds__(THREADS, RESIDENT) void run
 #define CONSTANT_ARGUMENT const __grid_constant__
 
 DEVICE char *shared_memory() {
@@ -156,10 +157,11 @@ DEVICE void wait_for_earlier_kernels() {
 
 // If the source does not exist, it is not read and the target becomes zeros.
 DEVICE void copy_async(void *target, const void *source, bool exists) {
-    asm volatile("{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
-                 "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(target)),
-                 "l"(source), "r"((uint32_t)exists)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred absent; setp.eq.u32 absent, %2, 0;"
+        "cp.async.cg.shared.global [%0], [%1], 16, absent; }" ::"r"(shared_address(target)),
+        "l"(source), "r"((uint32_t)exists)
+        : "memory");
 }
 
 DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
@@ -222,19 +224,20 @@ DEVICE void barrier_arrive(uint64_t *barrier, uint32_t rank) {
 
 // Arrives, and keeps the phase open until bulk copies have brought this many bytes.
 DEVICE void barrier_expect(uint64_t *barrier, uint32_t bytes) {
-    asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(
-                     shared_address(barrier)),
-                 "r"(bytes)
-                 : "memory");
+    asm volatile(
+        "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(barrier)),
+        "r"(bytes)
+        : "memory");
 }
 
 // Waits for the end of the phase with this parity. A new barrier is in a phase of parity 0, and
 // counts as having ended one of parity 1.
 DEVICE void barrier_wait(uint64_t *barrier, uint32_t parity) {
-    asm volatile("{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
-                 "@!done bra AGAIN; }" ::"r"(shared_address(barrier)),
-                 "r"(parity)
-                 : "memory");
+    asm volatile(
+        "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;"
+        "@!done bra AGAIN; }" ::"r"(shared_address(barrier)),
+        "r"(parity)
+        : "memory");
 }
 
 // A CUtensorMap.
@@ -254,10 +257,11 @@ DEVICE void copy_box(void *target, const TensorMap *map, uint32_t column, uint32
 // The same, to the target and the barrier of each block of the cluster whose bit is in `ranks`.
 DEVICE void copy_box(void *target, const TensorMap *map, uint32_t column, uint32_t row,
                      uint64_t *barrier, uint16_t ranks) {
-    asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
-                 ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
-                 "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "h"(ranks)
-                 : "memory");
+    asm volatile(
+        "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes"
+        ".multicast::cluster [%0], [%1, {%2, %3}], [%4], %5;" ::"r"(shared_address(target)),
+        "l"(map), "r"(column), "r"(row), "r"(shared_address(barrier)), "h"(ranks)
+        : "memory");
 }
 
 // ---- Matrix instructions of a warpgroup, which is four warps (sm_90a) ----
@@ -310,9 +314,9 @@ template <uint32_t PENDING> DEVICE void wgmma_wait() {
     if constexpr (TOKENS == N && !BF16) WGMMA_OF(N, "f16")
 
 // Starts to add to the sums, for each of the four warps, the product of its own 16 x 16 operand and
-// the columns from 16 * chunk of `tile`. That has TOKENS rows of 64 columns in the 128-byte swizzle:
-// piece p of 16 bytes of row r lies at 128 * r + 16 * (p ^ r % 8), from a multiple of 1024. The
-// registers are those of mma(), with four sums for every 8 tokens.
+// the columns from 16 * chunk of `tile`. That has TOKENS rows of 64 columns in the 128-byte
+// swizzle: piece p of 16 bytes of row r lies at 128 * r + 16 * (p ^ r % 8), from a multiple of
+// 1024. The registers are those of mma(), with four sums for every 8 tokens.
 template <uint32_t TOKENS, bool BF16>
 DEVICE void wgmma(float *sums, uint32_t *a, const void *tile, uint32_t chunk) {
     constexpr uint64_t SWIZZLE_128 = 1ULL << 62, EIGHT_ROWS_APART = 1024ULL / 16 << 32;

@@ -5,7 +5,7 @@
 #include "elements.cuh"
 
 DEVICE uint32_t sum_up_to_lane(uint32_t value) {
-    UNROLL for (uint32_t distance = 1; distance < LANES; distance *= 2) {
+    UNROLLED_FOR (uint32_t distance = 1; distance < LANES; distance *= 2) {
         uint32_t other = warp_read(value, (lane_index() - distance) % LANES);
         if (lane_index() >= distance) value += other;
     }
@@ -20,7 +20,8 @@ KERNEL(1024, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     for (uint32_t bin = threadIdx.x; bin < bins; bin += blockDim.x) counters[bin] = 0;
     block_sync();
     wait_for_earlier_kernels();
-    _Pragma("unroll 4") for (uint32_t item = threadIdx.x; item < items; item += blockDim.x)
+#pragma unroll 4
+    for (uint32_t item = threadIdx.x; item < items; item += blockDim.x)
         shared_add(&counters[expert_of(args, item)], 1);
     block_sync();
 
@@ -32,14 +33,18 @@ KERNEL(1024, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
             uint32_t end = items_before + sum_up_to_lane(count);
             uint32_t tiles_end = tiles_before + sum_up_to_lane(tile_count);
             if (bin < bins) counters[bin] = end - count;
-            for (uint32_t first = end - count, i = tiles_end - tile_count; first < end; first += size)
+            for (uint32_t first = end - count, i = tiles_end - tile_count; first < end;
+                 first += size)
                 tiles[i++] = {bin, first, min(end - first, size)};
-            items_before = warp_read(end, LANES - 1), tiles_before = warp_read(tiles_end, LANES - 1);
+            items_before = warp_read(end, LANES - 1),
+            tiles_before = warp_read(tiles_end, LANES - 1);
         }
         if (threadIdx.x == 0) counters[bins] = tiles_before;
     }
     block_sync();
-    for (uint32_t i = counters[bins] + threadIdx.x; i < args.token_tiles; i += blockDim.x) tiles[i] = {};
-    _Pragma("unroll 4") for (uint32_t item = threadIdx.x; item < items; item += blockDim.x)
+    for (uint32_t i = counters[bins] + threadIdx.x; i < args.token_tiles; i += blockDim.x)
+        tiles[i] = {};
+#pragma unroll 4
+    for (uint32_t item = threadIdx.x; item < items; item += blockDim.x)
         global<uint32_t>(args.list)[shared_add(&counters[expert_of(args, item)], 1)] = item;
 }

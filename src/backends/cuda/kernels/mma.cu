@@ -1,6 +1,6 @@
-// A product with many tokens, on mma.sync and cp.async, for every GPU from sm_80 on. x is in 16 bits
-// with one row for each item. Each warp decodes its own bands once, and multiplies them by all the
-// tile's tokens.
+// A product with many tokens, on mma.sync and cp.async, for every GPU from sm_80 on. x is in 16
+// bits with one row for each item. Each warp decodes its own bands once, and multiplies them by all
+// the tile's tokens.
 //
 //   K_OPERAND_TYPE   f16 or bf16
 //   K_X_STAGES       steps of x in shared memory
@@ -30,8 +30,9 @@ struct InputRing {
 
     DEVICE void fill(const pm_cuda_arguments &args) {
         static_assert(THREADS % 64 == 0 && K_TOKENS % (THREADS / 8) == 0);
-        UNROLL for (uint32_t token = 0; token < K_TOKENS; token += THREADS / 8)
-            copy_async(slots + filled + token * 128, source + (uint64_t)(2 * token) * args.x16.row_stride,
+        UNROLLED_FOR (uint32_t token = 0; token < K_TOKENS; token += THREADS / 8)
+            copy_async(slots + filled + token * 128,
+                       source + (uint64_t)(2 * token) * args.x16.row_stride,
                        columns_left > 0 && (int32_t)token < tokens_left);
         commit_copies();
         source += 2 * STEP_COLUMNS, columns_left -= STEP_COLUMNS;
@@ -51,36 +52,39 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     char *x_slots = shared_memory() + HEADER_BYTES;
     InputRing inputs(args, tile, x_slots);
     WeightRing ring(args, tile, x_slots + K_X_STAGES * X_STAGE_BYTES, warp);
-    NO_UNROLL for (uint32_t i = 0; i < K_W_STAGES - 1; i++) ring.fill(args);
+    ROLLED_FOR (uint32_t i = 0; i < K_W_STAGES - 1; i++) ring.fill(args);
     Decoder<K_OPERAND_TYPE> decoders[WARP_BANDS];
-    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) decoders[band].open(args, ring.bands[band]);
+    UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
+        decoders[band].open(args, ring.bands[band]);
     wait_for_earlier_kernels();
-    NO_UNROLL for (uint32_t i = 0; i < K_X_STAGES - 1; i++) inputs.fill(args);
+    ROLLED_FOR (uint32_t i = 0; i < K_X_STAGES - 1; i++) inputs.fill(args);
     if (K_UNSCALES) load_token_unscales(args, tile);
 
     float sums[WARP_BANDS][K_TOKENS / 2] = {};
     uint32_t x_slot = 0;
-    NO_UNROLL for (uint32_t left = divide_up(tile.end_column - tile.first_column, STAGE_COLUMNS); left > 0; left--) {
+    ROLLED_FOR (uint32_t left = divide_up(tile.end_column - tile.first_column, STAGE_COLUMNS);
+                left > 0; left--) {
         const char *stage = ring.take();
-        NO_UNROLL for (uint32_t step = 0; step < STAGE_STEPS; step++) {
+        ROLLED_FOR (uint32_t step = 0; step < STAGE_STEPS; step++) {
             wait_for_copies<K_X_STAGES - 2>();
             block_sync();
             if (step == 0) {
                 ring.fill(args);
-                UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
+                UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
                     decoders[band].start_stage(stage + band * STAGE_BYTES);
             }
             inputs.fill(args);
             uint32_t a[WARP_BANDS][STEP_REGISTERS];
-            UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
+            UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
                 decoders[band].decode(stage + band * STAGE_BYTES, step, a[band]);
             // One load has a chunk of 16 tokens.
             const char *row = x_slots + x_slot + (lane / 16 * 8 + lane % 8) * 128;
-            UNROLL for (uint32_t chunk = 0; chunk < 4; chunk++) {
-                UNROLL for (uint32_t token = 0; token < K_TOKENS; token += 16) {
+            UNROLLED_FOR (uint32_t chunk = 0; chunk < 4; chunk++) {
+                UNROLLED_FOR (uint32_t token = 0; token < K_TOKENS; token += 16) {
                     uint32_t b[4];
-                    load_matrices(b, row + token * 128 + ((2 * chunk + lane / 8 % 2) ^ lane % 8) * 16);
-                    UNROLL for (uint32_t j = 0; j < 2 * WARP_BANDS; j++)
+                    load_matrices(b,
+                                  row + token * 128 + ((2 * chunk + lane / 8 % 2) ^ lane % 8) * 16);
+                    UNROLLED_FOR (uint32_t j = 0; j < 2 * WARP_BANDS; j++)
                         mma<K_OPERAND_TYPE == TYPE_BF16>(sums[j / 2] + token / 2 + j % 2 * 4,
                                                          a[j / 2] + 4 * chunk, b + j % 2 * 2);
                 }
@@ -90,7 +94,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     }
 
     float *place = claim_sums(warp);
-    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
+    UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
         put_sums(place, band, sums[band], decoders[band].unscale(0), decoders[band].unscale(1));
     finish_tile<K_UNSCALES>(args);
 }

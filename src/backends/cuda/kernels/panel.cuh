@@ -16,8 +16,12 @@ struct Panel {
     using Run = Elements<K_X_TYPE, K_X_ALIGNED, 8>;
     // Converting x is bound by the loads' latency, so they get as many registers as are free.
     static constexpr uint32_t REGISTERS = 65536 / (THREADS * K_RESIDENT);
-    static constexpr uint32_t FREE_BYTES = REGISTERS >= 128 && K_TOKENS < 32 ? 192 : REGISTERS >= 80 ? 128 : 64;
-    static constexpr uint32_t TOGETHER = !K_X_ALIGNED ? 1 : FREE_BYTES / sizeof(Run) < 8 ? FREE_BYTES / sizeof(Run) : 8;
+    static constexpr uint32_t FREE_BYTES = REGISTERS >= 128 && K_TOKENS < 32 ? 192
+                                           : REGISTERS >= 80                 ? 128
+                                                                             : 64;
+    static constexpr uint32_t TOGETHER = !K_X_ALIGNED                   ? 1
+                                         : FREE_BYTES / sizeof(Run) < 8 ? FREE_BYTES / sizeof(Run)
+                                                                        : 8;
     uint64_t *sources; // [SLOTS]
     float *unscales;   // [span][SLOTS]
     char *rows;
@@ -33,27 +37,35 @@ struct Panel {
     }
 
     // Those of the span that holds the panel's column `at`.
-    DEVICE const float *unscales_at(uint32_t at) const { return unscales + at / SPAN_COLUMNS * SLOTS; }
+    DEVICE const float *unscales_at(uint32_t at) const {
+        return unscales + at / SPAN_COLUMNS * SLOTS;
+    }
 
     // All threads call this together. A warp's task is one span of one token.
     DEVICE void load(const Tile &tile, uint32_t first, uint32_t end, uint32_t warp) const {
         uint32_t spans = divide_up(end - first, SPAN_COLUMNS), own = 8 * lane_index();
         // Multiplying by this divides such small numbers exactly.
         uint32_t tasks = tile.count * spans, reciprocal = (1U << 31) / spans + 1;
-        auto token_of = [=](uint32_t task) { return (uint32_t)((uint64_t)task * reciprocal >> 31); };
+        auto token_of = [=](uint32_t task) {
+            return (uint32_t)((uint64_t)task * reciprocal >> 31);
+        };
         block_sync();
-        NO_UNROLL for (uint32_t next = warp; next < tasks; next += TOGETHER * WARPS) {
+        ROLLED_FOR (uint32_t next = warp; next < tasks; next += TOGETHER * WARPS) {
             Run runs[TOGETHER];
-            UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
+            UNROLLED_FOR (uint32_t i = 0; i < TOGETHER; i++) {
                 uint32_t task = next + i * WARPS, token = token_of(task);
                 if (task < tasks)
-                    runs[i].load(global<char>(sources[token]), first + (task - token * spans) * SPAN_COLUMNS + own, end);
+                    runs[i].load(global<char>(sources[token]),
+                                 first + (task - token * spans) * SPAN_COLUMNS + own, end);
             }
-            UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
-                uint32_t task = next + i * WARPS, token = token_of(task), span = task - token * spans;
+            UNROLLED_FOR (uint32_t i = 0; i < TOGETHER; i++) {
+                uint32_t task = next + i * WARPS, token = token_of(task),
+                         span = task - token * spans;
                 if (task >= tasks) break;
-                float prescale = SCALES_X ? prescale_for(as_float(warp_max(as_bits(runs[i].amax())))) : 1;
-                *(uint4 *)(rows + token * pitch + 2 * (span * SPAN_COLUMNS + own)) = runs[i].to_16_bits(TYPE_F16, prescale);
+                float prescale =
+                    SCALES_X ? prescale_for(as_float(warp_max(as_bits(runs[i].amax())))) : 1;
+                *(uint4 *)(rows + token * pitch + 2 * (span * SPAN_COLUMNS + own)) =
+                    runs[i].to_16_bits(TYPE_F16, prescale);
                 if (SCALES_X && own == 0) unscales[span * SLOTS + token] = unscale_of(prescale);
             }
         }

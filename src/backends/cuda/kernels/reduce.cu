@@ -1,5 +1,5 @@
-// Adds the partial sums of a split k in order, and applies the epilogue. A thread takes four rows of
-// y for one item.
+// Adds the partial sums of a split k in order, and applies the epilogue. A thread takes four rows
+// of y for one item.
 #include "epilogue.cuh"
 
 KERNEL(ROW_THREADS, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
@@ -17,7 +17,8 @@ KERNEL(ROW_THREADS, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     Epilogue::Extra extra = epilogue.load_extra(item);
     // Loads from all splits are in flight together, since the time is their latency.
     float4 sums[HALVES] = {};
-    UNROLL for (uint32_t i = 0; i < K_SPLITS * HALVES; i++)
-        sums[i % HALVES] = sums[i % HALVES] + *partials_of(args, i / HALVES, index, first + i % HALVES * y_rows);
+    UNROLLED_FOR (uint32_t i = 0; i < K_SPLITS * HALVES; i++)
+        sums[i % HALVES] =
+            sums[i % HALVES] + *partials_of(args, i / HALVES, index, first + i % HALVES * y_rows);
     epilogue.store(item, sums, extra);
 }

@@ -14,7 +14,8 @@ KERNEL(1024, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
         // The 255 intervals span the token's range, widened to hold 0.
         constexpr float DEGENERATE_SCALE = 0.1f, SMALLEST_SCALE = 6.1e-5f;
         float below = 0, above = 0;
-        _Pragma("unroll 8") for (uint32_t i = threadIdx.x; i < args.k; i += blockDim.x) {
+#pragma unroll 8
+        for (uint32_t i = threadIdx.x; i < args.k; i += blockDim.x) {
             float value = load_element(K_X_TYPE, x, i);
             below = fmaxf(below, -value), above = fmaxf(above, value);
         }
@@ -22,10 +23,13 @@ KERNEL(1024, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
         block_sync();
         scale = (block_max(fabsf(above)) + below) / 255;
         if (as_bits(1 / scale) == 0x7f800000) scale = DEGENERATE_SCALE;
-        if (scale < SMALLEST_SCALE) below = rounded_product(below, SMALLEST_SCALE / scale), scale = SMALLEST_SCALE;
+        if (scale < SMALLEST_SCALE)
+            below = rounded_product(below, SMALLEST_SCALE / scale), scale = SMALLEST_SCALE;
         zero_point = rintf(clamp_to_int8(-128 + below / scale));
     }
     float inverse = 1 / scale;
-    _Pragma("unroll 8") for (uint32_t i = threadIdx.x; i < args.k; i += blockDim.x)
-        y[i] = scale * (clamp_to_int8(rintf(load_element(K_X_TYPE, x, i) * inverse) + zero_point) - zero_point);
+#pragma unroll 8
+    for (uint32_t i = threadIdx.x; i < args.k; i += blockDim.x)
+        y[i] = scale * (clamp_to_int8(rintf(load_element(K_X_TYPE, x, i) * inverse) + zero_point) -
+                        zero_point);
 }

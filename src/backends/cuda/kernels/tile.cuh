@@ -51,18 +51,20 @@ DEVICE void scan_ids(const pm_cuda_arguments &args, uint32_t own) {
     uint32_t items = args.n * args.batch, lane = lane_index(), matrix = expert_of(args, own);
     uint32_t experts[MOST_SCANNED_ITEMS / LANES], before = 0, count = 0;
     if (items > MOST_SCANNED_ITEMS) items = 0, count = 1, header().items[0] = own;
-    UNROLL for (uint32_t i = 0; i < MOST_SCANNED_ITEMS / LANES; i++)
+    UNROLLED_FOR (uint32_t i = 0; i < MOST_SCANNED_ITEMS / LANES; i++)
         experts[i] = i * LANES + lane < items ? expert_of(args, i * LANES + lane) : ~0U;
-    UNROLL for (uint32_t i = 0; i < MOST_SCANNED_ITEMS / LANES; i++) {
+    UNROLLED_FOR (uint32_t i = 0; i < MOST_SCANNED_ITEMS / LANES; i++) {
         if (i * LANES >= items) break;
         uint32_t item = i * LANES + lane;
         bool joins = experts[i] == matrix && item >= own;
-        uint32_t joiners = warp_ballot(joins), at = count + count_bits(joiners & ((1U << lane) - 1));
+        uint32_t joiners = warp_ballot(joins),
+                 at = count + count_bits(joiners & ((1U << lane) - 1));
         if (joins && at < K_TOKENS) header().items[at] = item;
         count += count_bits(joiners);
         before += count_bits(warp_ballot(experts[i] == matrix && item < own));
     }
-    if (lane == 0) header().entry = {matrix, own, before % K_TOKENS ? 0 : min(count, (uint32_t)K_TOKENS)};
+    if (lane == 0)
+        header().entry = {matrix, own, before % K_TOKENS ? 0 : min(count, (uint32_t)K_TOKENS)};
 }
 
 struct Tile : Output {
@@ -98,7 +100,8 @@ struct Tile : Output {
             if constexpr (K_ITEMS == ITEMS_SCANNED) (pm_cuda_tile_entry &)*this = header().entry;
         }
         first_column = min(split * args.split_columns, args.k);
-        end_column = matrix == args.matrices ? first_column : min(first_column + args.split_columns, args.k);
+        end_column =
+            matrix == args.matrices ? first_column : min(first_column + args.split_columns, args.k);
         if (threadIdx.x == 0) header().output = *this;
         if (!K_PACKED) wait_for_earlier_kernels();
     }
@@ -111,46 +114,55 @@ struct Tile : Output {
 struct WeightRing {
     static constexpr uint32_t SLOT_BYTES = WARP_BANDS * STAGE_BYTES;
     static constexpr uint32_t BYTES = WARPS * K_W_STAGES * SLOT_BYTES;
-    static constexpr uint32_t STRIDE = (K_PACKED ? STAGE_COLUMNS / BLOCK_COLUMNS * BLOCK_BYTES : STAGE_COLUMNS * K_BITS / 8);
+    static constexpr uint32_t STRIDE =
+        (K_PACKED ? STAGE_COLUMNS / BLOCK_COLUMNS * BLOCK_BYTES : STAGE_COLUMNS * K_BITS / 8);
     const char *bands[WARP_BANDS];
     const char *sources[WARP_BANDS]; // each band's next stage
     char *slots;
     int32_t columns_left; // from the next stage to the tile's end
     uint32_t rows_left, filled = 0, used = 0;
 
-    DEVICE WeightRing(const pm_cuda_arguments &args, const Tile &tile, char *memory, uint32_t warp) {
+    DEVICE WeightRing(const pm_cuda_arguments &args, const Tile &tile, char *memory,
+                      uint32_t warp) {
         slots = memory + warp * K_W_STAGES * SLOT_BYTES;
         uint32_t own_row = warp % K_ROW_WARPS * WARP_BANDS * BAND_ROWS, m = args.parts[tile.part].m;
         rows_left = m - min(tile.first_row + own_row % Y_ROWS, m);
         uint32_t column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
         columns_left = rows_left ? tile.end_column - column : 0;
-        UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
+        UNROLLED_FOR (uint32_t i = 0; i < WARP_BANDS; i++) {
             uint32_t row = own_row + i * BAND_ROWS;
             const pm_cuda_part &part = args.parts[K_GATED ? row / Y_ROWS : tile.part];
             uint32_t band = min(tile.first_row + row % Y_ROWS, m - 1) / BAND_ROWS;
-            bands[i] = global<char>(part.w + min(tile.matrix, args.matrices - 1) * part.matrix_bytes + band * args.band_bytes);
-            sources[i] = bands[i] + (uint64_t)(column / STAGE_COLUMNS) * STRIDE + (DENSE ? 0 : 16 * lane_index());
+            bands[i] =
+                global<char>(part.w + min(tile.matrix, args.matrices - 1) * part.matrix_bytes +
+                             band * args.band_bytes);
+            sources[i] = bands[i] + (uint64_t)(column / STAGE_COLUMNS) * STRIDE +
+                         (DENSE ? 0 : 16 * lane_index());
         }
     }
 
     DEVICE void copy_blocks(char *stage, const char *source) const {
         uint32_t columns = columns_left > 0 ? min((uint32_t)columns_left, STAGE_COLUMNS) : 0;
         uint32_t bytes = divide_up(columns, BLOCK_COLUMNS) * BLOCK_BYTES, own = 16 * lane_index();
-        UNROLL for (uint32_t at = 0; at < STAGE_BYTES; at += 16 * LANES) {
+        UNROLLED_FOR (uint32_t at = 0; at < STAGE_BYTES; at += 16 * LANES) {
             if (at + 16 * LANES <= STAGE_BYTES || at + own < STAGE_BYTES)
                 copy_async(stage + own + at, source + at,
                            BLOCK_BYTES == STAGE_BYTES ? columns_left > 0 : at + own < bytes);
         }
     }
 
-    DEVICE void copy_rows(const pm_cuda_arguments &args, char *stage, const char *first, uint32_t row) const {
+    DEVICE void copy_rows(const pm_cuda_arguments &args, char *stage, const char *first,
+                          uint32_t row) const {
         constexpr uint32_t SIZE = size_of(DENSE_TYPE), PITCH = dense_pitch(FORMAT);
         constexpr uint32_t WIDTH = K_W_ALIGNED ? 16 / SIZE : 1, ACROSS = STEP_COLUMNS / WIDTH;
-        _Pragma("unroll 8") for (uint32_t at = 0; at < BAND_ROWS * ACROSS; at += LANES) {
+#pragma unroll 8
+        for (uint32_t at = 0; at < BAND_ROWS * ACROSS; at += LANES) {
             uint32_t own_row = at / ACROSS + lane_index() / ACROSS;
             uint32_t own_column = (at % ACROSS + lane_index() % ACROSS) * WIDTH;
             bool exists = row + own_row < rows_left && (int32_t)own_column < columns_left;
-            const char *source = first + own_row * (K_PACKED ? STEP_COLUMNS * SIZE : args.row_bytes) + own_column * SIZE;
+            const char *source = first +
+                                 own_row * (K_PACKED ? STEP_COLUMNS * SIZE : args.row_bytes) +
+                                 own_column * SIZE;
             char *target = stage + own_row * PITCH + own_column * SIZE;
             if (K_W_ALIGNED)
                 copy_async(target, source, exists);
@@ -163,7 +175,7 @@ struct WeightRing {
 
     // Starts to copy the warp's next stage, over the oldest. The caller commits the copies.
     DEVICE void fill(const pm_cuda_arguments &args) {
-        UNROLL for (uint32_t i = 0; i < WARP_BANDS; i++) {
+        UNROLLED_FOR (uint32_t i = 0; i < WARP_BANDS; i++) {
             char *stage = slots + filled + i * STAGE_BYTES;
             if constexpr (DENSE)
                 copy_rows(args, stage, sources[i], i * BAND_ROWS % Y_ROWS);
@@ -184,7 +196,7 @@ struct WeightRing {
 
     // These three are for a kernel whose only groups of copies are the ring's.
     DEVICE void start(const pm_cuda_arguments &args) {
-        NO_UNROLL for (uint32_t i = 0; i < K_W_STAGES; i++) fill(args), commit_copies();
+        ROLLED_FOR (uint32_t i = 0; i < K_W_STAGES; i++) fill(args), commit_copies();
     }
 
     DEVICE const char *acquire() {
@@ -222,7 +234,7 @@ DEVICE float *claim_sums(uint32_t warp) {
 
 // Writes a band's sums, which are in the registers of mma(), times its rows' unscales.
 DEVICE void put_sums(float *place, uint32_t band, const float *sums, float top, float bottom) {
-    UNROLL for (uint32_t i = 0; 2 * i + 1 < K_TOKENS; i++)
+    UNROLLED_FOR (uint32_t i = 0; 2 * i + 1 < K_TOKENS; i++)
         place[(i / 4 * 8 + i % 2) * SUMS_PITCH + band * BAND_ROWS + i / 2 % 2 * BAND_PAIRS] =
             sums[i] * (i / 2 % 2 ? bottom : top);
 }
@@ -230,7 +242,7 @@ DEVICE void put_sums(float *place, uint32_t band, const float *sums, float top, 
 DEVICE float4 add_up_sums(uint32_t token, uint32_t row) {
     const float *first = (const float *)(shared_memory() + HEADER_BYTES) + token * SUMS_PITCH + row;
     float4 total = {};
-    UNROLL for (uint32_t i = 0; i < K_CLUSTER_SPLITS * K_PARTITIONS; i++) {
+    UNROLLED_FOR (uint32_t i = 0; i < K_CLUSTER_SPLITS * K_PARTITIONS; i++) {
         const float4 *place = (const float4 *)(first + i % K_PARTITIONS * K_TOKENS * SUMS_PITCH);
         float4 part;
         if constexpr (K_CLUSTER_SPLITS > 1)
@@ -253,30 +265,34 @@ template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args) 
     uint32_t own_row = threadIdx.x % ACROSS * 4, row = tile.first_row + own_row;
     uint32_t token = (threadIdx.x + (K_CLUSTER_SPLITS > 1 ? tile.split * THREADS : 0)) / ACROSS;
     uint32_t count = row < args.parts[tile.part].m ? tile.count : 0;
-    Epilogue epilogue(args, args.parts[tile.part], K_PARTIALS || token >= count ? args.matrices : tile.matrix, row);
+    Epilogue epilogue(args, args.parts[tile.part],
+                      K_PARTIALS || token >= count ? args.matrices : tile.matrix, row);
     if constexpr (K_CLUSTER_SPLITS > 1)
         cluster_sync();
     else
         threads_sync<THREADS>();
-    NO_UNROLL for (; token < count; token += TOGETHER * STRIDE) {
+    ROLLED_FOR (; token < count; token += TOGETHER * STRIDE) {
         Item items[TOGETHER];
         Epilogue::Extra extras[TOGETHER];
         float4 sums[TOGETHER][HALVES];
-        UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
+        UNROLLED_FOR (uint32_t i = 0; i < TOGETHER; i++) {
             uint32_t own = min(token + i * STRIDE, count - 1);
             items[i] = split_item(args, tile.item(own));
-            if (!K_PARTIALS && token + i * STRIDE < count) extras[i] = epilogue.load_extra(items[i]);
+            if (!K_PARTIALS && token + i * STRIDE < count)
+                extras[i] = epilogue.load_extra(items[i]);
             float unscale = UNSCALES ? header().unscales[own] : 1;
-            UNROLL for (uint32_t half = 0; half < HALVES; half++) {
+            UNROLLED_FOR (uint32_t half = 0; half < HALVES; half++) {
                 float4 sum = add_up_sums(own, own_row + half * Y_ROWS);
-                sums[i][half] = {sum.x * unscale, sum.y * unscale, sum.z * unscale, sum.w * unscale};
+                sums[i][half] = {sum.x * unscale, sum.y * unscale, sum.z * unscale,
+                                 sum.w * unscale};
             }
         }
-        UNROLL for (uint32_t i = 0; i < TOGETHER; i++) {
+        UNROLLED_FOR (uint32_t i = 0; i < TOGETHER; i++) {
             if (token + i * STRIDE >= count) break;
             if (!K_PARTIALS) epilogue.store(items[i], sums[i], extras[i]);
-            UNROLL for (uint32_t half = 0; K_PARTIALS && half < HALVES; half++)
-                *partials_of(args, tile.split, tile.item(token + i * STRIDE), tile.row_tile * K_ROWS + half * Y_ROWS + own_row) = sums[i][half];
+            UNROLLED_FOR (uint32_t half = 0; K_PARTIALS && half < HALVES; half++)
+                *partials_of(args, tile.split, tile.item(token + i * STRIDE),
+                             tile.row_tile * K_ROWS + half * Y_ROWS + own_row) = sums[i][half];
         }
     }
     // A block's shared memory must stay while the others of its cluster may still address it.
@@ -285,7 +301,7 @@ template <bool UNSCALES> DEVICE void finish_tile(const pm_cuda_arguments &args) 
 
 // For a prepared x, all THREADS call this before claim_sums().
 DEVICE void load_token_unscales(const pm_cuda_arguments &args, const Tile &tile) {
-    UNROLL for (uint32_t first = 0; first < K_TOKENS; first += THREADS) {
+    UNROLLED_FOR (uint32_t first = 0; first < K_TOKENS; first += THREADS) {
         uint32_t token = first + threadIdx.x;
         if (token < tile.count)
             header().unscales[token] = global<float>(args.token_unscales)[tile.first + token];

@@ -7,7 +7,9 @@
 #define FORMAT (pm_cuda_format{K_CODE, K_BITS, K_SCALE, K_GROUP, K_HAS_OFFSET})
 
 constexpr bool DENSE = is_dense(FORMAT);
-constexpr uint32_t DENSE_TYPE = K_CODE == CODE_F32 ? TYPE_F32 : K_CODE == CODE_F16 ? TYPE_F16 : TYPE_BF16;
+constexpr uint32_t DENSE_TYPE = K_CODE == CODE_F32   ? TYPE_F32
+                                : K_CODE == CODE_F16 ? TYPE_F16
+                                                     : TYPE_BF16;
 constexpr uint32_t STAGE_COLUMNS = stage_columns(FORMAT), STAGE_BYTES = stage_bytes(FORMAT);
 constexpr uint32_t STAGE_STEPS = STAGE_COLUMNS / STEP_COLUMNS;
 constexpr uint32_t BLOCK_COLUMNS = block_columns(FORMAT), BLOCK_BYTES = block_bytes(FORMAT);
@@ -21,8 +23,9 @@ constexpr uint32_t RECORD_BYTES = record_bytes(FORMAT);
 constexpr uint32_t LOW_BITS = low_field_bits(K_BITS), HIGH_BITS = DENSE ? 0 : K_BITS - LOW_BITS;
 
 // The table of the FP4 formats, whose codes are small floats.
-constexpr bool IS_E2M1 = K_CODE == CODE_TABLE && K_TABLE_0 == 0x83828180 && K_TABLE_1 == 0x8c888684 &&
-                         K_TABLE_2 == 0x7d7e7f80 && K_TABLE_3 == 0x74787a7c;
+constexpr bool IS_E2M1 = K_CODE == CODE_TABLE && K_TABLE_0 == 0x83828180 &&
+                         K_TABLE_1 == 0x8c888684 && K_TABLE_2 == 0x7d7e7f80 &&
+                         K_TABLE_3 == 0x74787a7c;
 
 DEVICE constexpr uint32_t twice(uint32_t half) { return half * 0x00010001; }
 
@@ -62,7 +65,8 @@ struct Codes {
         uint32_t word = index * LOW_BITS / 16, bit = bit_of(index % 2);
         uint32_t shift = index * LOW_BITS % 16 - bit;
         if (K_BITS == 8) return spread_bytes(words[word], shift / 8, exponent);
-        uint32_t low = and_or(words[word] >> shift, twice(((1 << LOW_BITS) - 1) << bit), twice(exponent));
+        uint32_t low =
+            and_or(words[word] >> shift, twice(((1 << LOW_BITS) - 1) << bit), twice(exponent));
         if (HIGH_BITS == 0) return low;
         return and_or(high_fields(word, shift, LOW_BITS),
                       twice(((1 << HIGH_BITS) - 1) << (bit + LOW_BITS)), low);
@@ -87,15 +91,19 @@ struct Codes {
     // All 16 registers' entries plus 128, as the low bytes of halves with this exponent.
     DEVICE void table_entries(uint32_t *entries, uint32_t exponent) const {
         constexpr uint32_t PER_NIBBLE = LOW_BITS <= 4 ? 4 / LOW_BITS : 1;
-        UNROLL for (uint32_t quarter = 0; quarter < 4; quarter++) {
+        UNROLLED_FOR (uint32_t quarter = 0; quarter < 4; quarter++) {
             uint32_t word = quarter / PER_NIBBLE, field = quarter % PER_NIBBLE;
-            uint32_t codes = words[word] >> field * LOW_BITS & ((1 << LOW_BITS) - 1 & 7) * 0x11111111;
-            if (HIGH_BITS) codes = and_or(high_fields(word, field * LOW_BITS, 2), 0x44444444, codes);
+            uint32_t codes =
+                words[word] >> field * LOW_BITS & ((1 << LOW_BITS) - 1 & 7) * 0x11111111;
+            if (HIGH_BITS)
+                codes = and_or(high_fields(word, field * LOW_BITS, 2), 0x44444444, codes);
             uint32_t choices = and_or(words[word] >> 1, 0x44444444, 0x32103210);
-            uint32_t firsts = look_up(codes, choices), seconds = look_up(codes >> 16, choices >> 16);
-            UNROLL for (uint32_t nibble = 0; nibble < 4; nibble++) {
+            uint32_t firsts = look_up(codes, choices),
+                     seconds = look_up(codes >> 16, choices >> 16);
+            UNROLLED_FOR (uint32_t nibble = 0; nibble < 4; nibble++) {
                 uint32_t both = permute(firsts, seconds, nibble < 2 ? 0x5410 : 0x7632);
-                entries[(4 * word + nibble) * PER_NIBBLE + field] = spread_bytes(both, nibble % 2, exponent);
+                entries[(4 * word + nibble) * PER_NIBBLE + field] =
+                    spread_bytes(both, nibble % 2, exponent);
             }
         }
     }
@@ -109,7 +117,7 @@ struct Codes {
     // T(code) of all 16 registers, which is exact in f16.
     DEVICE void values(uint32_t *values) const {
         if (K_CODE == CODE_TABLE) table_entries(values, magic(0));
-        UNROLL for (uint32_t i = 0; i < STEP_REGISTERS; i++) {
+        UNROLLED_FOR (uint32_t i = 0; i < STEP_REGISTERS; i++) {
             uint32_t bit = bit_of(i % 2);
             if (K_CODE == CODE_TABLE) values[i] = half2_sub(values[i], twice(magic(0) + 128));
             if (K_CODE == CODE_E4M3) values[i] = e4m3_values(i);
@@ -131,7 +139,8 @@ DEVICE constexpr uint32_t group_of(uint32_t index) { return index * UNIT_GROUPS 
 
 // A pair's records for one unit.
 struct Records {
-    static constexpr uint32_t BYTES = UNIT_GROUPS * RECORD_BYTES, OUTER = outer_record_bytes(FORMAT);
+    static constexpr uint32_t BYTES = UNIT_GROUPS * RECORD_BYTES,
+                              OUTER = outer_record_bytes(FORMAT);
     uint32_t words[divide_up(BYTES, 4)], outer[2];
 
     // For scales of whole rows, `blocks` is where the band's blocks end, and `step` is 0.
@@ -151,8 +160,9 @@ struct Records {
             return as_float(byte < 2 ? 0x00200000 << byte : (byte - 1) << 23) * multiplier;
         if (K_SCALE == SCALE_E4M3)
             return half2_to_floats((byte & 0x80) << 8 | (byte & 0x7f) << 7).x * 256 * multiplier;
-        float2 both = has_outer(FORMAT) ? half2_to_floats(outer[is_offset])
-                                        : to_floats(K_SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, word);
+        float2 both = has_outer(FORMAT)
+                          ? half2_to_floats(outer[is_offset])
+                          : to_floats(K_SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16, word);
         float value = (row ? both.y : both.x) * multiplier;
         if (!has_outer(FORMAT)) return value;
         if (K_SCALE == SCALE_UINT4) byte = is_offset ? byte >> 4 : byte & 15;
@@ -163,7 +173,7 @@ struct Records {
     // They are exact, if the rows' multipliers are powers of two.
     DEVICE Scales scales(uint32_t group, const float *multipliers) const {
         Scales scales = {};
-        UNROLL for (uint32_t row = 0; row < 2; row++) {
+        UNROLLED_FOR (uint32_t row = 0; row < 2; row++) {
             scales.scale[row] = number(group, row, false, multipliers[row]);
             if (K_HAS_OFFSET) scales.offset[row] = number(group, row, true, multipliers[row]);
         }

@@ -28,7 +28,7 @@ struct Slot {
 DEVICE void produce(const Tile &tile, const TensorMap *map, uint32_t steps, uint32_t first_rank) {
     uint32_t token = blockIdx.x % K_MULTICAST * (K_TOKENS / K_MULTICAST);
     Slot slot;
-    NO_UNROLL for (uint32_t step = 0; step < steps; step++, slot.advance()) {
+    ROLLED_FOR (uint32_t step = 0; step < steps; step++, slot.advance()) {
         uint64_t *full = &header().full[slot.index];
         uint32_t column = tile.first_column + step * STEP_COLUMNS;
         barrier_wait(&header().empty[slot.index], slot.parity ^ 1);
@@ -45,32 +45,35 @@ using Decoders = Decoder<K_OPERAND_TYPE>[WARP_BANDS];
 using Sums = float[WARP_BANDS][K_TOKENS / 2];
 
 DEVICE void pin(Sums &sums) {
-    UNROLL for (auto &band : sums) {
-        UNROLL for (float &sum : band) pin(sum);
+    UNROLLED_FOR (auto &band : sums) {
+        UNROLLED_FOR (float &sum : band) pin(sum);
     }
 }
 
 // There is at least one step. The compiler would wait after every wgmma if any other instruction
 // could write the sums between the first and the last.
-DEVICE void multiply(const pm_cuda_arguments &args, WeightRing &ring, Decoders &decoders, uint32_t steps, uint32_t first_rank, Sums &sums) {
+DEVICE void multiply(const pm_cuda_arguments &args, WeightRing &ring, Decoders &decoders,
+                     uint32_t steps, uint32_t first_rank, Sums &sums) {
     uint32_t a[2][WARP_BANDS][STEP_REGISTERS], last_index = 0, lane = lane_index(), done = 0;
     Slot slot;
     pin(sums);
-    NO_UNROLL do {
+#pragma unroll 1
+    do {
         const char *stage;
-        UNROLL for (uint32_t i = 0; i < LOOP_STEPS; i++) {
+        UNROLLED_FOR (uint32_t i = 0; i < LOOP_STEPS; i++) {
             uint32_t step = i % STAGE_STEPS;
             if (step == 0) stage = ring.acquire();
-            UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) {
+            UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++) {
                 if (step == 0) decoders[band].start_stage(stage + band * STAGE_BYTES);
                 decoders[band].decode(stage + band * STAGE_BYTES, step, a[i % 2][band]);
-                UNROLL for (uint32_t &word : a[i % 2][band]) pin(word);
+                UNROLLED_FOR (uint32_t &word : a[i % 2][band]) pin(word);
             }
             barrier_wait(&header().full[slot.index], slot.parity);
             wgmma_begin();
-            UNROLL for (uint32_t j = 0; j < 4 * WARP_BANDS; j++) {
+            UNROLLED_FOR (uint32_t j = 0; j < 4 * WARP_BANDS; j++) {
                 uint32_t chunk = j / WARP_BANDS, band = j % WARP_BANDS;
-                wgmma<K_TOKENS, K_OPERAND_TYPE == TYPE_BF16>(sums[band], a[i % 2][band] + 4 * chunk, slot.tile(), chunk);
+                wgmma<K_TOKENS, K_OPERAND_TYPE == TYPE_BF16>(sums[band], a[i % 2][band] + 4 * chunk,
+                                                             slot.tile(), chunk);
             }
             wgmma_commit();
             if (step == STAGE_STEPS - 1) ring.release(args);
@@ -89,23 +92,26 @@ DEVICE void multiply(const pm_cuda_arguments &args, WeightRing &ring, Decoders &
     pin(sums);
 }
 
-DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t steps, uint32_t first_rank, uint32_t warp) {
+DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t steps,
+                    uint32_t first_rank, uint32_t warp) {
     WeightRing ring(args, tile, shared_memory() + HEADER_BYTES + K_X_STAGES * X_STAGE_BYTES, warp);
     ring.start(args);
     Decoders decoders;
-    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++) decoders[band].open(args, ring.bands[band]);
+    UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
+        decoders[band].open(args, ring.bands[band]);
     wait_for_earlier_kernels();
     if (K_UNSCALES) load_token_unscales(args, tile);
     Sums sums = {};
     if (steps > 0) multiply(args, ring, decoders, steps, first_rank, sums);
 
     float *place = claim_sums(warp);
-    UNROLL for (uint32_t band = 0; band < WARP_BANDS; band++)
+    UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
         put_sums(place, band, sums[band], decoders[band].unscale(0), decoders[band].unscale(1));
     finish_tile<K_UNSCALES>(args);
 }
 
-KERNEL(THREADS + K_PRODUCER_THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args, CONSTANT_ARGUMENT TensorMap map) {
+KERNEL(THREADS + K_PRODUCER_THREADS, K_RESIDENT)
+(CONSTANT_ARGUMENT pm_cuda_arguments args, CONSTANT_ARGUMENT TensorMap map) {
     start_next_kernel();
     const Tile tile(args);
     if (tile.count == 0) return;
@@ -118,7 +124,8 @@ KERNEL(THREADS + K_PRODUCER_THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_argum
         cluster_sync();
     else
         block_sync();
-    uint32_t steps = divide_up(tile.end_column - tile.first_column, LOOP_STEPS * STEP_COLUMNS) * LOOP_STEPS;
+    uint32_t steps =
+        divide_up(tile.end_column - tile.first_column, LOOP_STEPS * STEP_COLUMNS) * LOOP_STEPS;
     uint32_t first_rank = K_CLUSTER_SPLITS > 1 ? tile.split * K_MULTICAST : 0, warp = warp_index();
     // Three warpgroups start with 168 registers each, which leaves 232 for two if one keeps 40.
     constexpr bool MOVES_REGISTERS = K_PRODUCER_THREADS > LANES;
