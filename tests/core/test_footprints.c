@@ -50,7 +50,7 @@ static void small_views_are_judged_exactly(void **state) {
 static void huge_interleaved_views_are_told_apart(void **state) {
     (void)state;
     const uint64_t rows = INT32_MAX, row = 6144;
-    pm_footprint q = {"q", NULL, 0, 4096, {rows, 1000, 1}, {row, row * rows, 0}}, k = q;
+    pm_footprint q = {"q", NULL, 0, 4096, {rows, 1000, 1}, {row, row * rows, 0}, 0}, k = q;
     k.start = 4096;
     k.run = 1024;
     assert_false(pm_footprints_overlap(&q, &k));

@@ -52,11 +52,18 @@ def unreached(result):
 def test_no_route_spills_or_warns(check, emulator, nvrtc, target):
     card, weights = TARGETS[target]
     real = {"nvrtc": emulator / "verbose_nvrtc.so", "libraries": [nvrtc.parent], "cards": card}
-    results = [check(f"--case tiles/long --type {weights} -n 19", **real)]
-    if rest := unreached(results[0]) - {"gather"}:
-        line = f"--case types/x-bf16 --type {weights} -n 35 --route {','.join(rest)}"
-        results.append(check(line, **real))
-        assert not rest & unreached(results[1])
+    # Many tiles on one multiprocessor leave each block the fewest registers. The routes that
+    # split k to fill the GPU need few tiles, and those for bf16 another x.
+    results = [check(f"--case tiles/long --type {weights} -n 500", multiprocessors=1, **real)]
+    rest = unreached(results[0]) - {"gather"}
+    for line, multiprocessors in [
+        (f"--case tiles/long --type {weights} -n 3", 12),
+        ("--case tiles/long,types/x-bf16 --type q4_K -n 3,500", 2),
+    ]:
+        result = check(f"{line} --route {','.join(rest)}", multiprocessors=multiprocessors, **real)
+        results.append(result)
+        rest &= unreached(result)
+    assert not rest
     results.append(check(f"--quick --case {PASSES} -n 300", **real))
     logs = [log for result in results for log in logs_of(result)]
     assert len(logs) >= len(json.loads(results[0].stdout)["routes"])
@@ -75,5 +82,7 @@ def test_a_spill_is_noticed(check, emulator, nvrtc, monkeypatch):
     route = "mma.128x128.w4.r8"
     monkeypatch.setenv("PACKMUL_CUDA_ROUTES", route)
     real = {"nvrtc": emulator / "verbose_nvrtc.so", "libraries": [nvrtc.parent]}
-    logs = logs_of(check(f"--case tiles/long --type q4_K -n 19 --route {route}", **real))
+    logs = logs_of(
+        check(f"--case tiles/long --type q4_K -n 1100 --route {route}", multiprocessors=1, **real)
+    )
     assert any("spill stores" in fault for log in logs for fault in faults_of(log))

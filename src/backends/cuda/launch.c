@@ -39,7 +39,7 @@ static void define_x(pm_cuda_dispatch *dispatch, const pm_job *job) {
     define(dispatch, "X_ALIGNED", pm_cuda_is_aligned(job, &job->x, job->k, 8));
 }
 
-/* A kernel that leaves partial sums is the same for all that `finishes` would tell apart. */
+/* A kernel that only leaves partial sums does not finish, and so serves every type and epilogue. */
 static void define_epilogue(pm_cuda_dispatch *dispatch, const pm_job *job, bool finishes) {
     const pm_job *last = job + job->fused;
     bool is_gated = pm_job_is_gated(job), is_aligned = finishes;

@@ -64,4 +64,9 @@ bool pm_cuda_is_aligned(const pm_job *job, const pm_operand *operand, uint64_t l
                         uint64_t count);
 bool pm_cuda_weights_are_aligned(const pm_job *job);
 
+/* work.c. The first is each route's `assess`. */
+const char *pm_cuda_assess(const pm_device *device, const pm_route *route, const pm_job *job,
+                           pm_work *work);
+pm_rates pm_cuda_rates_of(const pm_cuda_gpu *gpu);
+
 #endif

@@ -6,7 +6,8 @@
 //           2^-16 or less of their row's largest. That is far within the int8 precision.
 // K_EXACT:  A small weight is the difference of S * T and O, and would inherit their errors. So
 //           the code that is nearest to a weight of zero is subtracted first, which is exact, and
-//           each weight's error is in proportion to that weight. It takes a third more time.
+//           each weight's error is in proportion to that weight. It takes a third more
+//           instructions.
 #pragma once
 
 #include "weights.cuh"

@@ -31,7 +31,7 @@ struct Output : pm_cuda_tile_entry {
 struct Header {
     uint64_t full[MOST_X_STAGES], empty[MOST_X_STAGES];
     pm_cuda_tile_entry entry;
-    Output output; // It waits here, since the main loop needs all registers.
+    Output output; // It waits here for the epilogue, since the main loop needs all registers.
     uint32_t items[K_TOKENS];
     float unscales[K_TOKENS];
 };
@@ -114,8 +114,9 @@ struct Tile : Output {
 struct WeightRing {
     static constexpr uint32_t SLOT_BYTES = WARP_BANDS * STAGE_BYTES;
     static constexpr uint32_t BYTES = WARPS * K_W_STAGES * SLOT_BYTES;
+    // The bytes from a stage to the next in global memory.
     static constexpr uint32_t STRIDE =
-        (K_PACKED ? STAGE_COLUMNS / BLOCK_COLUMNS * BLOCK_BYTES : STAGE_COLUMNS * K_BITS / 8);
+        K_PACKED ? STAGE_COLUMNS / BLOCK_COLUMNS * BLOCK_BYTES : STAGE_COLUMNS * K_BITS / 8;
     const char *bands[WARP_BANDS];
     const char *sources[WARP_BANDS]; // each band's next stage
     char *slots;
