@@ -291,16 +291,13 @@ static const char *find_splits(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile,
 
 const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
                               pm_cuda_tiling *tiling) {
-    /* With more sums in each thread, registers are scarce: two warpgroups need those of a third. */
+    /* Two warpgroups with more sums in each thread need the registers of a third. */
     enum { MOST_PLAIN_SUMS = 64 };
     const pm_limits *limits = &gpu->base.limits;
     *tiling = (pm_cuda_tiling){0};
     uint32_t sums = tile->rows / BAND_ROWS / tile->row_warps * tile->tokens / 2;
     if (tile->family == PM_CUDA_GEMV && pm_scheme_is_dense(&job->w.scheme))
         return "it takes only quantized weights";
-    if (tile->family == PM_CUDA_MMA && sums > MOST_PLAIN_SUMS &&
-        job->w.scheme.code == PM_CODE_TABLE)
-        return "its sums leave too few registers to look codes up";
     if (tile->family == PM_CUDA_WGMMA)
         tiling->producer_threads =
             sums > MOST_PLAIN_SUMS && tile->row_warps > 4 ? 4 * LANES : LANES;

@@ -88,6 +88,8 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
                         mma<K_OPERAND_TYPE == TYPE_BF16>(sums[j / 2] + token / 2 + j % 2 * 4,
                                                          a[j / 2] + 4 * chunk, b + j % 2 * 2);
                 }
+                // This keeps the compiler from loading so far ahead that it runs out of registers.
+                warp_sync();
             }
             x_slot = InputRing::after(x_slot);
         }

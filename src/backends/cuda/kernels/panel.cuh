@@ -16,9 +16,7 @@ struct Panel {
     using Run = Elements<K_X_TYPE, K_X_ALIGNED, 8>;
     // Converting x is bound by the loads' latency, so they get as many registers as are free.
     static constexpr uint32_t REGISTERS = 65536 / (THREADS * K_RESIDENT);
-    static constexpr uint32_t FREE_BYTES = REGISTERS >= 128 && K_TOKENS < 32 ? 192
-                                           : REGISTERS >= 80                 ? 128
-                                                                             : 64;
+    static constexpr uint32_t FREE_BYTES = REGISTERS >= 128 ? 256 : REGISTERS >= 80 ? 128 : 96;
     static constexpr uint32_t TOGETHER = !K_X_ALIGNED                   ? 1
                                          : FREE_BYTES / sizeof(Run) < 8 ? FREE_BYTES / sizeof(Run)
                                                                         : 8;
@@ -53,10 +51,11 @@ struct Panel {
         ROLLED_FOR (uint32_t next = warp; next < tasks; next += TOGETHER * WARPS) {
             Run runs[TOGETHER];
             UNROLLED_FOR (uint32_t i = 0; i < TOGETHER; i++) {
-                uint32_t task = next + i * WARPS, token = token_of(task);
-                if (task < tasks)
-                    runs[i].load(global<char>(sources[token]),
-                                 first + (task - token * spans) * SPAN_COLUMNS + own, end);
+                // A task past the last loads nothing, but defines its registers, which frees them
+                // for the main loop.
+                uint32_t task = next + i * WARPS, token = token_of(task < tasks ? task : 0);
+                uint32_t column = first + (task - token * spans) * SPAN_COLUMNS + own;
+                runs[i].load(global<char>(sources[token]), column, task < tasks ? end : 0);
             }
             UNROLLED_FOR (uint32_t i = 0; i < TOGETHER; i++) {
                 uint32_t task = next + i * WARPS, token = token_of(task),
