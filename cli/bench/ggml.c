@@ -27,7 +27,7 @@ static const struct {
     {"dotprod", "DOTPROD"},
     {"i8mm", "MATMUL_INT8"},
     {"integer_dot", "int dot"},
-    {"matrix", "*coopmat*"},
+    {"matrix", "*coopmat*,ARCHS"}, /* Its CUDA back end always uses tensor cores. */
 };
 
 /* An installed ggml may have no run path, and then finds its own parts only if they are loaded. */

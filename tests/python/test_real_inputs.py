@@ -22,7 +22,15 @@ ROWS, TOKENS = 64, 24
 RELEASE = Path(os.environ["PACKMUL_TEST_RELEASE"]) / "packmul"
 PLAIN_FLOATS = ("f32", "f16", "bf16")
 ROUNDING_KERNELS = ("vector_i8", "tiled_i8", "direct", "matrix_f16")
+CUDA_ROUNDING_KERNELS = ("gemv", "skinny", "skinny_exact", "wgmma")
+CUDA_LIBRARIES = ":".join(str(RELEASE.parent / "tests/cuda" / each) for each in ("driver", "nvrtc"))
+CUDA_EMULATOR = (
+    {} if os.environ.get("PACKMUL_TEST_GPU") == "cuda" else {"LD_LIBRARY_PATH": CUDA_LIBRARIES}
+)
 BOUNDS = {"f32": 1e-5, "f16": 1e-3, "int8": 2e-2}
+needs_cuda = pytest.mark.skipif(
+    not (RELEASE.parent / "tests/cuda").exists(), reason="the emulator needs x86-64 Linux"
+)
 
 
 @pytest.fixture(scope="module")
@@ -55,7 +63,9 @@ def command(device, *arguments):
     if device == "metal":
         result = emulation.emulate(os.environ["PACKMUL"], *words)
     else:
-        result = subprocess.run([RELEASE, *words], capture_output=True, text=True, check=False)
+        env = os.environ | (CUDA_EMULATOR if device == "cuda" else {})
+        words = [RELEASE, *words]
+        result = subprocess.run(words, capture_output=True, text=True, check=False, env=env)
     assert result.returncode == 0, result.stderr
     assert "Vulkan validation" not in result.stderr
     return json.loads(result.stdout)
@@ -93,21 +103,25 @@ def test_rounding_in_plain_blocks_would_fail_on_them(layers):
     assert error(*layers["model.layers.12.self_attn.v_proj"], 16) > BOUNDS["int8"]
 
 
-@pytest.mark.parametrize("name", accuracy.FORMATS)
 @pytest.mark.parametrize(
-    "device", ["cpu", "vulkan", pytest.param("metal", marks=emulation.needs_emulator)]
+    ("device", "name"),
+    [(device, name) for device in ("cpu", "vulkan") for name in accuracy.FORMATS]
+    + [pytest.param("metal", name, marks=emulation.needs_emulator) for name in accuracy.FORMATS]
+    + [pytest.param("cuda", name, marks=needs_cuda) for name in ("q4_K", "mlx_affine8", "f32")],
 )
 def test_routes(layers, cpu, device, name, tmp_path, request):
     """Emulated GPUs are slow to compile, so they take one format on all routes and the others on
     one route of each kernel that rounds."""
     gpu = request.getfixturevalue("gpu") if device == "vulkan" else None
     emulated = device == "metal" or (gpu is not None and gpu.device.kind == "software_gpu")
+    emulated = emulated or (device == "cuda" and bool(CUDA_EMULATOR))
+    kernels = CUDA_ROUNDING_KERNELS if device == "cuda" else ROUNDING_KERNELS
     trials = []
     for title, (matrix, x) in layers.items():
         layer = Layer(matrix, x, name, cpu, tmp_path / title)
         routes = layer.routes(device) if layer.weight.format == name else []
         if emulated and name != "q8_0":
-            routes = {r["family"]: r for r in routes if r["family"] in ROUNDING_KERNELS}.values()
+            routes = {r["family"]: r for r in routes if r["family"] in kernels}.values()
         trials += [(title, layer, route) for route in routes]
     assert trials
 
