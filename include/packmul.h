@@ -477,7 +477,7 @@ PM_API pm_status pm_recording_create(pm_context *context, pm_recording **recordi
 PM_API pm_status pm_record_product(pm_recording *recording, const pm_product *product,
                                    pm_error *error);
 /* Products of which none writes what another reads or writes, such as Q, K and V. They may run side
- * by side, and those with the same x prepare it once. */
+ * by side or in one launch, and those with the same x prepare it once. */
 PM_API pm_status pm_record_products(pm_recording *recording, const pm_product *const *products,
                                     size_t count, pm_error *error);
 PM_API pm_status pm_record_gather(pm_recording *recording, const pm_gather *gather,

@@ -24,107 +24,119 @@ static uint64_t band_bytes(const pm_scheme *scheme, uint64_t k) {
            PRESCALE_BYTES;
 }
 
-/* ---- Codes ---- */
+/* The functions below move data either way. They are inlined with their direction and their sizes
+ * as constants, which makes them several times faster. */
+#define SPECIALIZED static inline __attribute__((always_inline))
 
-/* A step's words as [word][pair][half of the pair's four lanes]. A register's codes for those lanes
- * are then eight consecutive columns, which the compiler moves as one vector. */
-enum { RUN = 8 };
-typedef uint16_t step_halves[8][BAND_PAIRS][RUN];
-
-/* Some bits of a register's codes, and where in a lane's words they lie. */
-typedef struct field {
-    uint32_t word, shift, first_bit, mask;
-} field;
-
-static void find_fields(uint32_t bits, uint32_t index, field *low, field *high) {
-    uint32_t width = low_field_bits(bits), word = index * width / 16, shift = index * width % 16;
-    *low = (field){word, shift, 0, (1U << width) - 1};
-    *high = (field){high_field_word(bits, word), shift + high_field_shift(bits, word), width,
-                    (1U << (bits - width)) - 1};
-}
-
-static uint8_t *run_of(pm_tile *tile, uint32_t step, uint32_t index, uint32_t pair) {
-    return &tile->rows[pair + index % 2 * BAND_PAIRS].codes[step * STEP_COLUMNS + index / 2 * RUN];
-}
-
-static void move_field(bool to_band, field place, uint8_t *restrict codes,
-                       uint16_t *restrict halves) {
-    for (size_t i = 0; i < RUN && to_band; i++)
-        halves[i] |= (uint16_t)((codes[i] >> place.first_bit & place.mask) << place.shift);
-    for (size_t i = 0; i < RUN && !to_band; i++)
-        codes[i] |= (uint8_t)((halves[i] >> place.shift & place.mask) << place.first_bit);
-}
-
-static void move(bool to_band, void *own, void *place, size_t size) {
+SPECIALIZED void move(bool to_band, void *own, void *place, size_t size) {
     memcpy(to_band ? place : own, to_band ? own : place, size);
 }
 
-static void move_planes(uint32_t bits, bool to_band, step_halves halves, char *planes) {
+/* ---- Codes ---- */
+
+/* One word of each of a pair's four lanes. A register's codes in them are 8 consecutive columns. */
+typedef uint16_t lane_halves __attribute__((vector_size(16)));
+typedef uint8_t run_codes __attribute__((vector_size(8)));
+
+SPECIALIZED void move_words(uint32_t bits, bool to_band, lane_halves *words, size_t pair,
+                            char *planes) {
     size_t first = first_plane_words(bits);
-    for (size_t word = 0; word < bits; word++) {
-        size_t stride = word < first ? first : bits - first;
-        char *place = planes + 4 * (word < first ? word : LANES * first + word - first);
-        for (size_t lane = 0; lane < LANES; lane++)
-            move(to_band, (char *)halves[word] + 4 * lane, place + 4 * lane * stride, 4);
+#pragma GCC unroll 32
+    for (size_t i = 0; i < 4 * (size_t)bits; i++) {
+        size_t word = i / 4, lane = 4 * pair + i % 4;
+        size_t at = word < first ? lane * first + word
+                                 : LANES * first + lane * (bits - first) + word - first;
+        move(to_band, (char *)&words[word] + i % 4 * 4, planes + 4 * at, 4);
     }
 }
 
-static inline void move_step(uint32_t bits, bool to_band, pm_tile *tile, uint32_t step,
-                             char *planes) {
-    step_halves halves = {{{0}}};
-    if (!to_band) move_planes(bits, false, halves, planes);
-    for (uint32_t index = 0; index < STEP_REGISTERS; index++) {
-        field low, high;
-        find_fields(bits, index, &low, &high);
-        for (uint32_t pair = 0; pair < BAND_PAIRS; pair++) {
-            uint8_t *codes = run_of(tile, step, index, pair);
-            move_field(to_band, low, codes, halves[low.word][pair]);
-            if (high.mask) move_field(to_band, high, codes, halves[high.word][pair]);
+SPECIALIZED void move_pair(uint32_t bits, bool to_band, pm_tile *tile, size_t column, size_t pair,
+                           char *planes) {
+    uint32_t width = low_field_bits(bits);
+    uint16_t low_mask = (uint16_t)((1U << width) - 1),
+             high_mask = (uint16_t)((1U << (bits - width)) - 1);
+    lane_halves words[8] = {{0}};
+    if (!to_band) move_words(bits, false, words, pair, planes);
+#pragma GCC unroll 16
+    for (uint32_t i = 0; i < STEP_REGISTERS; i++) {
+        uint8_t *own = &tile->rows[pair + (size_t)i % 2 * BAND_PAIRS]
+                            .codes[column + i / 2 * sizeof(run_codes)];
+        uint32_t word = i * width / 16, shift = i * width % 16;
+        lane_halves *low = &words[word],
+                    *high = high_mask ? &words[high_field_word(bits, word)] : low;
+        uint32_t high_shift = shift + high_field_shift(bits, word);
+        run_codes run;
+        if (to_band) {
+            memcpy(&run, own, sizeof run);
+            lane_halves codes = __builtin_convertvector(run, lane_halves);
+            *low |= (codes & low_mask) << shift;
+            *high |= (codes >> width & high_mask) << high_shift;
+        } else {
+            lane_halves codes = (*low >> shift & low_mask) | (*high >> high_shift & high_mask)
+                                                                 << width;
+            run = __builtin_convertvector(codes, run_codes);
+            memcpy(own, &run, sizeof run);
         }
     }
-    if (to_band) move_planes(bits, true, halves, planes);
+    if (to_band) move_words(bits, true, words, pair, planes);
+}
+
+SPECIALIZED void move_step(uint32_t bits, bool to_band, pm_tile *tile, size_t column,
+                           char *planes) {
+    for (size_t pair = 0; pair < BAND_PAIRS; pair++) {
+        switch (bits) {
+        case 1: move_pair(1, to_band, tile, column, pair, planes); break;
+        case 2: move_pair(2, to_band, tile, column, pair, planes); break;
+        case 3: move_pair(3, to_band, tile, column, pair, planes); break;
+        case 4: move_pair(4, to_band, tile, column, pair, planes); break;
+        case 5: move_pair(5, to_band, tile, column, pair, planes); break;
+        case 6: move_pair(6, to_band, tile, column, pair, planes); break;
+        default: move_pair(8, to_band, tile, column, pair, planes); break;
+        }
+    }
 }
 
 /* ---- Scales ---- */
 
-static void move_number(bool to_band, uint32_t *number, char *place, size_t size) {
-    if (size == 1) move(to_band, number, place, 1);
-    if (size == 2) move(to_band, number, place, 2);
-    if (size == 4) move(to_band, number, place, 4);
-}
-
-static void move_record(pm_cuda_format format, bool to_band, pm_tile *tile, uint32_t pair,
-                        uint32_t group, char *record) {
-    size_t size = scale_bytes(format);
-    for (size_t row = 0; row < 2; row++) {
-        pm_strip *strip = &tile->rows[pair + row * BAND_PAIRS];
-        uint32_t *scale = &strip->scales[group], *offset = &strip->offsets[group];
-        if (format.scale != SCALE_UINT4) {
-            move_number(to_band, scale, record + row * size, size);
-            if (format.has_offset) move_number(to_band, offset, record + (2 + row) * size, size);
-        } else if (to_band) {
-            record[row] = (char)(*scale | *offset << 4);
-        } else {
-            *scale = (uint8_t)record[row] & 15;
-            *offset = (uint8_t)record[row] >> 4;
+/* Those of one unit, which has `count` groups from `first` on. `size` is that of one scale. */
+SPECIALIZED void move_unit(pm_cuda_format format, size_t size, bool to_band, pm_tile *tile,
+                           size_t first, size_t count, char *records) {
+    size_t bytes = record_bytes(format);
+    for (size_t row = 0; row < BAND_ROWS; row++) {
+        uint32_t *scales = tile->rows[row].scales + first,
+                 *offsets = tile->rows[row].offsets + first;
+        char *place = records + row % BAND_PAIRS * count * bytes + row / BAND_PAIRS * size;
+        for (size_t i = 0; i < count; i++, place += bytes) {
+            if (format.scale != SCALE_UINT4) {
+                move(to_band, &scales[i], place, size);
+                if (format.has_offset) move(to_band, &offsets[i], place + 2 * size, size);
+            } else if (to_band) {
+                *place = (char)(scales[i] | offsets[i] << 4);
+            } else {
+                scales[i] = (uint8_t)*place & 15, offsets[i] = (uint8_t)*place >> 4;
+            }
         }
     }
 }
 
-/* Those of the block that starts at the tile's column `first`. */
-static void move_scales(pm_cuda_format format, bool to_band, pm_tile *tile, uint32_t first,
-                        char *block) {
-    uint32_t groups = format.group ? block_columns(format) / format.group : 0;
-    uint32_t unit_groups = format.group ? unit_columns(format) / format.group : 1;
-    char *record = block + records_at(format);
-    for (uint32_t unit = 0; unit < groups; unit += unit_groups) {
-        for (uint32_t pair = 0; pair < BAND_PAIRS; pair++) {
-            for (uint32_t i = 0; i < unit_groups; i++, record += record_bytes(format))
-                move_record(format, to_band, tile, pair, first / format.group + unit + i, record);
-        }
-    }
+SPECIALIZED void move_records(pm_cuda_format format, bool to_band, pm_tile *tile, size_t first,
+                              size_t count, char *records) {
+    if (scale_bytes(format) == 1) move_unit(format, 1, to_band, tile, first, count, records);
+    if (scale_bytes(format) == 2) move_unit(format, 2, to_band, tile, first, count, records);
+    if (scale_bytes(format) == 4) move_unit(format, 4, to_band, tile, first, count, records);
+}
+
+/* Those of the block that starts at the tile's column `column`. */
+SPECIALIZED void move_scales(pm_cuda_format format, bool to_band, pm_tile *tile, size_t column,
+                             char *block) {
+    size_t groups = block_columns(format) / format.group,
+           count = unit_columns(format) / format.group;
+    for (size_t group = 0; group < groups; group += count)
+        move_records(format, to_band, tile, column / format.group + group, count,
+                     block + records_at(format) + group * BAND_PAIRS * record_bytes(format));
+    char *outers = block + outer_at(format);
     for (size_t row = 0; row < BAND_ROWS && has_outer(format); row++) {
-        char *outer = record + row % BAND_PAIRS * outer_record_bytes(format) + row / BAND_PAIRS * 2;
+        char *outer = outers + row % BAND_PAIRS * outer_record_bytes(format) + row / BAND_PAIRS * 2;
         move(to_band, &tile->rows[row].outer_scale, outer, 2);
         if (format.has_offset) move(to_band, &tile->rows[row].outer_offset, outer + 4, 2);
     }
@@ -147,20 +159,36 @@ static double largest_code_value(const pm_scheme *scheme) {
 
 static double largest_dense_weight(const pm_scheme *scheme, const pm_strip *strip) {
     int32_t largest = 0;
+    bool is_f32 = scheme->bits == 32;
     for (size_t i = 0; i < PM_TILE_COLUMNS; i++) {
-        uint32_t bits = scheme->bits == 32 ? strip->words[i] : (uint32_t)strip->halves[i] << 16;
+        uint32_t bits = is_f32 ? strip->words[i] : (uint32_t)strip->halves[i] << 16;
         int32_t size = (int32_t)(bits & 0x7fffffff);
         largest = size > largest && size < 0x7f800000 ? size : largest;
     }
     return pm_f32_from_bits((uint32_t)largest);
 }
 
+static double two_level_bound(const pm_scheme *scheme, double code_value, const pm_strip *strip,
+                              uint32_t groups) {
+    double outer = fabsf(pm_f16_to_f32(strip->outer_scale)) * code_value, largest = 0;
+    double outer_offset = scheme->has_offset ? fabsf(pm_f16_to_f32(strip->outer_offset)) : 0;
+    int sign = scheme->scale == PM_SCALE_INT8 ? 0x80 : 0;
+    for (uint32_t i = 0; i < groups; i++) {
+        double size =
+            outer * abs(((int)strip->scales[i] ^ sign) - sign) + outer_offset * strip->offsets[i];
+        largest = size > largest ? size : largest;
+    }
+    return larger_finite(0, largest);
+}
+
 /* A bound on the strip's weights, and on all that the kernels hold in f16 while they decode them.
  */
 static double weight_bound(const pm_scheme *scheme, double code_value, const pm_strip *strip) {
     if (pm_scheme_is_dense(scheme)) return largest_dense_weight(scheme, strip);
+    uint32_t groups = PM_TILE_COLUMNS / pm_scheme_strip_group(scheme);
+    if (pm_scheme_has_two_levels(scheme)) return two_level_bound(scheme, code_value, strip, groups);
     double largest = 0;
-    for (uint32_t group = 0; group < PM_TILE_COLUMNS / pm_scheme_strip_group(scheme); group++)
+    for (uint32_t group = 0; group < groups; group++)
         largest = larger_finite(largest, fabsf(pm_strip_scale(scheme, strip, group)) * code_value +
                                              fabsf(pm_strip_offset(scheme, strip, group)));
     return largest;
@@ -181,8 +209,8 @@ static void limit_prescales(const pm_scheme *scheme, const pm_tile *tile, float 
 
 /* ---- Tiles ---- */
 
-static inline void move_tile(const pm_scheme *scheme, uint64_t k, uint64_t column, bool to_band,
-                             pm_tile *tile, char *band) {
+SPECIALIZED void move_tile(const pm_scheme *scheme, uint64_t k, uint64_t column, bool to_band,
+                           pm_tile *tile, char *band) {
     pm_cuda_format format = pm_cuda_format_of(scheme);
     uint32_t columns = (uint32_t)pm_min(k - column, PM_TILE_COLUMNS);
     char *block = band + blocks_bytes(format, (uint32_t)column);
@@ -195,14 +223,13 @@ static inline void move_tile(const pm_scheme *scheme, uint64_t k, uint64_t colum
     }
     for (uint32_t first = 0; first < columns; first += block_columns(format)) {
         for (uint32_t step = 0; step < block_columns(format) / STEP_COLUMNS; step++)
-            move_step(format.bits, to_band, tile, first / STEP_COLUMNS + step,
+            move_step(format.bits, to_band, tile, first + step * STEP_COLUMNS,
                       block + (size_t)step * step_bytes(format));
-        move_scales(format, to_band, tile, first, block);
+        if (format.group) move_scales(format, to_band, tile, first, block);
         block += block_bytes(format);
     }
-    for (uint32_t pair = 0; pair < BAND_PAIRS && !format.group; pair++)
-        move_record(format, to_band, tile, pair, 0,
-                    band + blocks_bytes(format, (uint32_t)k) + (size_t)pair * record_bytes(format));
+    if (!format.group)
+        move_records(format, to_band, tile, 0, 1, band + blocks_bytes(format, (uint32_t)k));
 }
 
 static void pack(const pm_scheme *scheme, uint64_t k, uint64_t column, const pm_tile *tile,

@@ -12,10 +12,10 @@ static const char LISTED[] =
     "fma.16x4,fma.16x1.p8.r3,fma.32x4.w2.p4.r2,fma.128x16.w4.r2,fma.128x16.w4.f2,"
 
     "gemv.16x1.p8.r4,gemv.32x1.w2.p4.r4,gemv.32x1.w2.p8.r2,gemv.64x1.w4.p2.r4,gemv.64x1.w4.r8,"
-    "gemv.128x1.w8.r4,gemv.32x1.w2.p4.r3.c2,gemv.64x1.w4.p2.f2,"
+    "gemv.128x1.w8.r4,gemv.64x1.w4.p2.f2,"
 
     "skinny.16x8.p8.r4,skinny.32x8.w2.p4.r4,skinny.64x8.w4.p2.r4,skinny.64x8.w4.r6,"
-    "skinny.128x8.w8.r3,skinny.32x8.w2.p4.r3.c2,skinny.32x8.w2.p4.f2,skinny.64x8.w4.p2.f2,"
+    "skinny.128x8.w8.r3,skinny.32x8.w2.p4.f2,skinny.64x8.w4.p2.f2,"
     "skinny.128x8.w8.f2,skinny.64x16.w4.p2.r2,skinny.128x16.w8.f2,skinny.256x16.w16.f1,"
     "skinny.128x32.w8.r2,skinny.128x32.w8.f2,"
     "skinny_exact.16x8.p8.r3,skinny_exact.64x8.w4.p2.r3,skinny_exact.128x8.w8.f2,"
