@@ -3,7 +3,7 @@
 //
 // Quick:    Integers are masked where they lie, which makes them subnormal f16s, and one
 //           multiply-add gives two weights. S and O are each rounded to f16, and the weights to
-//           2^-16 or less of their row's largest. That is far within the int8 precision.
+//           2^-14 or less of their row's largest. That is far within the int8 precision.
 // K_EXACT:  A small weight is the difference of S * T and O, and would inherit their errors. So
 //           the code that is nearest to a weight of zero is subtracted first, which is exact, and
 //           each weight's error is in proportion to that weight. It takes a third more
