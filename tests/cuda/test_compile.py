@@ -26,7 +26,7 @@ WARNING = re.compile(r"^ptxas (?:warning|.*\(C\d+\)|.*Performance Loss).*", re.M
 
 @pytest.fixture(scope="module")
 def nvrtc():
-    found = list(Path(os.environ["PACKMUL_TOOLS"]).glob("nvrtc/lib/*/*/nvidia/*/lib/libnvrtc.so.*"))
+    found = list(Path(os.environ["PACKMUL_TOOLS"]).glob("cuda/lib/*/*/nvidia/*/lib/libnvrtc.so.*"))
     if not found:
         pytest.skip("NVRTC is missing; run scripts/setup test")
     return found[0]
