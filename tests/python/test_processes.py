@@ -6,6 +6,10 @@ import sys
 from pathlib import Path
 from textwrap import dedent
 
+import pytest
+
+EMULATOR = Path(os.environ["PACKMUL_TEST_RELEASE"], "tests/cuda")
+
 PRELUDE = """
 import os, signal, sys, threading, warnings
 import packmul
@@ -100,6 +104,35 @@ def test_a_child_is_refused_its_parents_gpu(gpu):
         check(weight)
     """
     assert "'spawn'" in run(script, gpu.device.id)
+
+
+@pytest.mark.skipif(not EMULATOR.exists(), reason="the emulator needs x86-64 Linux")
+def test_auto_takes_cuda(monkeypatch):
+    """The emulator ends the process with an error if a rule is broken or an object is leaked."""
+    monkeypatch.setenv("LD_LIBRARY_PATH", f"{EMULATOR}/driver:{EMULATOR}/nvrtc", prepend=":")
+    script = """
+        import pickle
+        def refused():
+            try:
+                check(weight)
+            except RuntimeError as error:
+                print(error, flush=True)
+            os._exit(0)
+        print(context.device.id, flush=True)
+        check(pickle.loads(pickle.dumps(weight)))
+        assert_close(packmul.gather(weight, [5, 1]), values[[5, 1]])
+        step, resident = packmul.Recording(context), packmul.asarray(x, context=context)
+        y = packmul.matmul(resident, weight, precision="f32", recording=step)
+        for factor in 1, 2, 3:  # From the second run on, it is a graph.
+            resident[...] = factor * x
+            step.run()
+            assert_close(y.numpy(), factor * expected)
+        in_child(refused)
+        packmul.set_default_context(None)
+        del context, weight, step, resident, y
+    """
+    device, refusal = run(script, "auto").splitlines()
+    assert device == "cuda:0" and "'spawn'" in refusal
 
 
 def test_exit_with_live_objects_and_a_busy_daemon(context):

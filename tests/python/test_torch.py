@@ -1,14 +1,19 @@
 """packmul.torch, against PyTorch's own layers with the dequantized weights."""
 
 import copy
+import hashlib
 import io
+import json
+import pickle
 import subprocess
 import sys
+from pathlib import Path
 
+import gguf
 import pytest
 import safetensors.torch
 import torch
-from reference import BOUNDS, assert_close
+from reference import BOUNDS, assert_close, q8_0
 from torch import nn
 
 import packmul
@@ -32,6 +37,7 @@ class Tiny(nn.Module):
         return self.head(self.body(self.embed(ids)))
 
 
+CHECKPOINTS = Path(__file__).parents[1] / "files/checkpoints"
 IDS = torch.tensor([[1, 49, 7], [0, 7, 20]])
 
 
@@ -110,6 +116,27 @@ def test_unusual_inputs(cpu):
         layer(x.int())
 
 
+def test_a_weight_reads_as_a_tensor_and_refuses_writes(cpu):
+    packed, values = q8_0(cpu, 8, 32)
+    weight, x = Linear(packed).weight, torch.linspace(-1, 1, 32)
+    for y in weight @ x, x @ weight.T, nn.functional.linear(x, weight), weight.data.mv(x):
+        assert_close(y, values @ x.numpy())
+    assert_close(weight[2:4], values[2:4])
+    for write in (
+        lambda: nn.init.zeros_(weight),
+        lambda: nn.init.normal_(weight),
+        lambda: weight.data.mul_(2),
+        lambda: weight.data.__setitem__(0, x),
+        lambda: torch.add(x, x, out=weight),
+    ):
+        with pytest.raises(packmul.UnsupportedError, match="packed as q8_0"):
+            write()
+
+
+def test_a_layer_of_8_bit_floats_is_left_alone():
+    assert not swap_linears(nn.Sequential(nn.Linear(32, 32).to(torch.float8_e4m3fn)))
+
+
 def test_gradients_reach_inputs_and_biases():
     model = Tiny()
     floats = swapped_pair(model)
@@ -132,6 +159,48 @@ def test_state_dict():
     state["body.1.weight.shape"] = torch.tensor([64, 40])
     with pytest.raises(RuntimeError, match=r"(?s)head.weight.data.*\(64, 40\) there"):
         target.load_state_dict(state)
+
+
+def test_a_state_dict_of_the_first_release():
+    """That release saved Tiny(1) with these layers' formats, and its result at precision f32."""
+    state = safetensors.torch.load_file(Path(__file__).with_name("released_state.safetensors"))
+    expected, model = state.pop("result"), Tiny(2)
+    swap_linears(model, precision="f32")
+    model.load_state_dict(state)
+    formats = [model.body[i].weight.packed.format for i in (0, 1, 3)]
+    assert formats == ["mlx_affine4_g32_f16", "et_q4gsw_g32", "et_int8"]
+    assert model.head.weight.packed.format == "q4_0"
+    assert_same(model(IDS), expected)
+
+
+@pytest.mark.parametrize("format", ["q4_K", "q5_K", "q6_K", "iq4_nl", "iq4_xs", "mxfp4", "nvfp4"])
+def test_swapping_to_ggmls_other_formats(format):
+    # A tenth more than the error of evenly spaced levels that span six standard deviations.
+    bound = 1.1 * 6 / (2 ** {"q5_K": 5, "q6_K": 6}.get(format, 4) - 1) / 12**0.5
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(256, 16, bias=False)), torch.randn(3, 256)
+    original = model[0].weight.detach().normal_()
+    assert swap_linears(model, format, precision="f32") == {"0": format}
+    blocks = model.state_dict()["0.weight.data"].numpy().reshape(16, -1)
+    values = gguf.dequantize(blocks, gguf.GGMLQuantizationType[format.upper()])
+    assert_close(values, original, bound)
+    assert_close(model(x), x.numpy() @ values.T)
+
+
+@pytest.mark.parametrize("folder", sorted(CHECKPOINTS.iterdir()), ids=lambda folder: folder.name)
+def test_layers_from_quantized_checkpoints(folder, cpu):
+    """The digests are of the values that each checkpoint's own library gives."""
+    expected = json.loads((folder / "values.json").read_text())
+    model = packmul.open(folder, context=cpu)
+    assert len(model) > 0
+    for name, weight in model.items():
+        values = packmul.dequantize(pickle.loads(pickle.dumps(weight)).to(cpu)) + 0
+        assert hashlib.sha256(values.tobytes()).hexdigest() == expected[name]["sha256"], name
+        if weight.ndim == 2:
+            layer = Linear(packmul.Weight.random("f32", weight.shape, context=cpu), precision="f32")
+            layer.load_state_dict(Linear(weight).state_dict())
+            x = torch.linspace(-1, 2, weight.shape[1])
+            assert_close(layer(x), values @ x.numpy())
 
 
 def test_a_side_scale_is_a_part_of_the_state(cpu):

@@ -1,9 +1,14 @@
 """Real models with packed layers, against the same models with the dequantized weights."""
 
+import copy
+import pickle
 import runpy
 from pathlib import Path
+from types import SimpleNamespace
 
+import peft
 import pytest
+import safetensors.torch
 import torch
 from reference import relative_error
 from transformers import (
@@ -90,3 +95,157 @@ def test_gpt2s_transposed_layers_and_tied_head():
         round_as_q8_0(weight if name == "lm_head" else weight.T)
     ids = torch.arange(12).reshape(2, 6)
     assert relative_error(packed(ids).logits, floats(ids).logits) < 1e-5
+
+
+IDS = torch.arange(12).reshape(2, 6)
+SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
+HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
+MIXTURE = HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2}
+ARCHITECTURES = {
+    "llama": HEADS | {"tie_word_embeddings": True},
+    "mamba": {"time_step_rank": 32},
+    "mixtral": MIXTURE,
+    "qwen3_moe": MIXTURE | {"moe_intermediate_size": 32},
+    "gpt_oss": MIXTURE,
+}
+
+
+def tiny(kind, seed=0, **settings):
+    torch.manual_seed(seed)
+    config = AutoConfig.for_model(kind, **SIZES | ARCHITECTURES[kind] | settings)
+    model = AutoModelForCausalLM.from_config(config).eval()
+    for name, parameter in model.named_parameters():
+        if name.endswith("proj_bias"):
+            parameter.normal_(std=0.1)
+    return model
+
+
+def tiny_pair(kind, **settings):
+    """A packed model, and a float one with the same values."""
+    packed, floats = tiny(kind, **settings), tiny(kind, **settings)
+    for name in packmul.torch.swap_linears(packed, "q8_0", precision="f32"):
+        if ".experts." in name:
+            for matrix in floats.get_parameter(name):
+                round_as_q8_0(matrix.T if kind == "gpt_oss" else matrix)
+        elif "embed" not in name:
+            round_as_q8_0(floats.get_submodule(name).weight)
+    return packed, floats
+
+
+@pytest.mark.parametrize("kind", ARCHITECTURES)
+def test_architectures_give_their_logits_and_gradients(kind):
+    packed, floats = tiny_pair(kind)
+    assert not [name for name, _ in packed.named_parameters() if name.endswith("_proj")]
+    assert relative_error(packed(IDS).logits, floats(IDS).logits) < 1e-5
+    with torch.enable_grad():
+        inputs = [torch.linspace(-1, 1, 384).reshape(1, 6, 64).requires_grad_() for _ in range(2)]
+        for model, x in zip((packed, floats), inputs, strict=True):
+            model(inputs_embeds=x, labels=IDS[:1], use_cache=False).loss.backward()
+    assert relative_error(inputs[0].grad, inputs[1].grad) < 1e-5
+
+    other = tiny(kind, seed=1)
+    packmul.torch.swap_linears(other, precision="f32")
+    other.load_state_dict(tiny(kind).state_dict())
+    assert torch.equal(pickle.loads(pickle.dumps(other))(IDS).logits, packed(IDS).logits)
+
+
+def test_experts_are_chosen_as_linear_layers_and_compile():
+    model = tiny("gpt_oss")
+    formats = {(192, 64): "q4_0", (64, 96): "q8_0"}
+    swapped = packmul.torch.swap_linears(model, lambda _, layer: formats.get(layer.weight.shape))
+    name = "model.layers.0.mlp.experts"
+    assert swapped == {f"{name}.gate_up_proj": "q4_0", f"{name}.down_proj": "q8_0"}
+    experts = model.get_submodule(name)
+    inputs = torch.randn(6, 64), IDS.T % 4, torch.rand(6, 2)
+    compiled = torch.compile(experts, backend="aot_eager", fullgraph=True)
+    assert torch.equal(compiled(*inputs), experts(*inputs))
+
+
+def test_experts_that_stay_in_floats_are_named():
+    model = tiny("mixtral")
+    model.model.layers[0].mlp.experts.scales = torch.nn.Parameter(torch.ones(4))
+    with pytest.warns(UserWarning, match="MixtralExperts stays in floats"):
+        packmul.torch.swap_linears(model)
+
+
+@pytest.mark.parametrize("kind", ["llama", "mixtral"])
+def test_a_saved_model_loads_exactly_or_is_refused(kind, tmp_path):
+    model = tiny(kind)
+    packmul.torch.swap_linears(model, "q4_0")
+    copy.deepcopy(model).save_pretrained(tmp_path)
+    for loader in AutoModelForCausalLM, type(model):
+        with pytest.raises(ValueError, match="packed by packmul.*swap_linears"):
+            loader.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
+    again = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).eval()
+    packmul.torch.swap_linears(again)
+    again.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
+    assert torch.equal(again(IDS).logits, model(IDS).logits)
+
+
+def test_a_model_with_one_swapped_part_is_refused_too(tmp_path, caplog):
+    model = tiny("llama")
+    packmul.torch.swap_linears(model.model.layers[0].mlp)
+    model.save_pretrained(tmp_path)
+    with pytest.raises(RuntimeError, match="the above report"):
+        AutoModelForCausalLM.from_pretrained(tmp_path)
+    assert "up_proj.weight.packed_by_packmul" in caplog.text
+
+
+def test_a_quantized_model_is_refused():
+    model = tiny("llama")
+    settings = SimpleNamespace(quant_method="compressed-tensors")
+    model.hf_quantizer = SimpleNamespace(quantization_config=settings)
+    with pytest.raises(packmul.UnsupportedError, match="by compressed-tensors"):
+        packmul.torch.swap_linears(torch.nn.Sequential(model))
+    assert type(model.lm_head) is torch.nn.Linear
+
+
+def test_the_footprint_counts_a_tied_weight_once():
+    packed, floats = tiny_pair("llama")
+    weights = sum(parameter.numel() for parameter in floats.parameters() if parameter.ndim == 2)
+    expected = floats.get_memory_footprint() - 4 * weights + weights // 32 * 34
+    assert expected <= packed.get_memory_footprint() < 1.05 * expected
+
+
+def test_resizing_the_embeddings_works_or_changes_nothing():
+    packed, floats = tiny_pair("llama", tie_word_embeddings=False)
+    packed.resize_token_embeddings(100)
+    assert packed(IDS).logits.shape[-1] == 100
+    assert relative_error(packed(IDS).logits[..., :96], floats(IDS).logits) < 1e-5
+
+    packed, floats = tiny_pair("llama")
+    packed.resize_token_embeddings(96)
+    with pytest.raises(packmul.UnsupportedError, match="resize embeddings in the float model"):
+        packed.resize_token_embeddings(100)
+    assert packed.lm_head.weight is packed.model.embed_tokens.weight
+    assert relative_error(packed(IDS).logits, floats(IDS).logits) < 1e-5
+
+
+@pytest.mark.parametrize("swap_first", [True, False])
+def test_lora_trains_saves_and_loads(swap_first, tmp_path):
+    def with_lora(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(r=32, target_modules="all-linear"))
+
+    packed, floats = tiny_pair("llama")
+    model, floats = with_lora(packed if swap_first else tiny("llama")), with_lora(floats)
+    if not swap_first:
+        packmul.torch.swap_linears(model, precision="f32")
+    assert model.get_nb_trainable_parameters()[0] == floats.get_nb_trainable_parameters()[0]
+    assert isinstance(model.model.model.layers[0].mlp.up_proj.base_layer, packmul.torch.Linear)
+    before = model(IDS).logits
+    for network in model, floats:
+        optimizer = torch.optim.SGD(network.parameters(), lr=1)
+        with torch.enable_grad():
+            network(IDS, labels=IDS).loss.backward()
+        optimizer.step()
+    assert relative_error(model(IDS).logits, before) > 1e-2
+    assert relative_error(model(IDS).logits, floats(IDS).logits) < 1e-5
+
+    model.save_pretrained(tmp_path)
+    again = peft.PeftModel.from_pretrained(tiny_pair("llama")[0], tmp_path)
+    assert torch.equal(again(IDS).logits, model(IDS).logits)
+    for safe_merge in False, True:
+        with pytest.raises(packmul.UnsupportedError, match="merge adapters .* in the float model"):
+            again.merge_and_unload(safe_merge=safe_merge)
+    assert torch.equal(again(IDS).logits, model(IDS).logits)

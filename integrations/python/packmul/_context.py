@@ -54,7 +54,7 @@ class Context:
 
     Args:
         device: "auto", "cpu", "cuda[:N]", "vulkan[:N]" or "metal". The default is $PACKMUL_DEVICE,
-            or else "auto": the best real GPU, or else the CPU.
+            or else "auto": the best real GPU, on "cuda" if it can be, or else the CPU.
         threads: For packing and CPU products. The default is PyTorch's number if it has been
             imported, else $OMP_NUM_THREADS, else the usable cores.
         disable: Features to leave unused, such as ["matrix"].

@@ -110,7 +110,10 @@ class Model(Mapping[str, Weight]):
 
 
 def open(path: str | os.PathLike[str], *, context: Context | None = None) -> Model:
-    """Opens a GGUF file, a safetensors file or index, or a folder such as MLX's.
+    """Opens a GGUF file, a safetensors file or index, or a model's folder.
+
+    A folder may hold floats, or a checkpoint of MLX, GPTQ, AWQ, compressed-tensors, FP8, ModelOpt
+    or gpt-oss. A quantized layer is the one weight NAME.weight, whatever its parts are called.
 
     Only the headers and side scales are read. If a file is written to while the model is open,
     loading a weight from it raises BadFileError.

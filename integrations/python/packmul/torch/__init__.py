@@ -2,8 +2,8 @@
 
     packmul.torch.swap_linears(model, "q4_0")
 
-They run through the custom operators packmul::linear and packmul::embedding, so they work under
-torch.compile. Gradients reach inputs and biases, but not the packed weights.
+They run through custom operators such as packmul::linear, so they work under torch.compile.
+Gradients reach inputs and biases, but not the packed weights.
 """
 
 from packmul.torch._layers import Embedding, Linear

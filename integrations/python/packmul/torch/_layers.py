@@ -10,28 +10,43 @@ from packmul.torch import _operators
 from packmul.torch._packed import PackedWeight, to_state
 
 
-class _PackedLayer(torch.nn.Module):
-    def __init__(self, weight: packmul.Weight | PackedWeight) -> None:
-        super().__init__()
-        self.weight = weight if isinstance(weight, PackedWeight) else PackedWeight(weight)
-        self._floats_are_transposed = False
+class PackedLayer(torch.nn.Module):
+    _floats_are_transposed = False
+
+    def __init__(self, **weights: PackedWeight) -> None:
+        # The constructors of nn.Linear and nn.Embedding would allocate floats.
+        torch.nn.Module.__init__(self)
+        for name, weight in weights.items():
+            self.add_module(name, weight)
 
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *rest: Any) -> None:
-        """Also takes the float weight of the layer that this one replaced, and quantizes it."""
-        floats = state_dict.pop(f"{prefix}weight", None)
-        if floats is not None:
-            floats = floats.detach().T if self._floats_are_transposed else floats.detach()
-            old = self.weight.packed
-            new = packmul.quantize(floats, old.format, context=old.context)
-            state_dict.update(to_state(new, f"{prefix}weight."))
+        """Also takes the float weights of the layer that this one replaced, and quantizes them."""
+        for name, weight in self.named_children():
+            if not isinstance(weight, PackedWeight):
+                continue
+            floats = state_dict.pop(prefix + name, None)
+            if floats is not None and floats.ndim > 1:
+                floats = floats.detach().mT if self._floats_are_transposed else floats.detach()
+                new = packmul.quantize(floats, weight.packed.format, context=weight.packed.context)
+                state_dict.update(to_state(new, f"{prefix}{name}."))
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
 
-class Linear(_PackedLayer):
+def _matrix(weight: packmul.Weight | PackedWeight) -> PackedWeight:
+    weight = weight if isinstance(weight, PackedWeight) else PackedWeight(weight)
+    if len(weight.shape) != 2:
+        raise ValueError(f"the weight is {weight.packed.shape}; a layer takes a matrix (m, k)")
+    return weight
+
+
+# Libraries of adapters, such as PEFT, recognize layers by the classes of torch.nn.
+class Linear(PackedLayer, torch.nn.Linear):
     """torch.nn.Linear with a packed weight (out_features, in_features).
 
     `precision` and `batch_invariant` are those of packmul.matmul, and may be changed later.
     """
+
+    weight: PackedWeight
 
     def __init__(
         self,
@@ -41,7 +56,7 @@ class Linear(_PackedLayer):
         precision: packmul.Precision = "int8",
         batch_invariant: bool = False,
     ) -> None:
-        super().__init__(weight)
+        super().__init__(weight=_matrix(weight))
         self.out_features, self.in_features = self.weight.shape
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
             bias = torch.nn.Parameter(torch.as_tensor(bias), requires_grad=False)
@@ -71,11 +86,16 @@ class Linear(_PackedLayer):
         )
 
 
-class Embedding(_PackedLayer):
+class Embedding(PackedLayer, torch.nn.Embedding):
     """torch.nn.Embedding with a packed weight (num_embeddings, embedding_dim)."""
 
+    weight: PackedWeight
+    padding_idx = max_norm = None
+    norm_type = 2.0
+    scale_grad_by_freq = sparse = False
+
     def __init__(self, weight: packmul.Weight | PackedWeight) -> None:
-        super().__init__(weight)
+        super().__init__(weight=_matrix(weight))
         self.num_embeddings, self.embedding_dim = self.weight.shape
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:

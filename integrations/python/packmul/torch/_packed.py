@@ -2,9 +2,10 @@
 
 import secrets
 import weakref
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.utils._pytree import tree_map_only
 
 import packmul
 from packmul._context import resolve
@@ -66,21 +67,24 @@ def _from_state(state: dict[str, torch.Tensor], context: packmul.Context) -> pac
 class PackedWeight(torch.nn.Module):
     """The `weight` of a packed layer. Layers that share one are tied.
 
+    Code that reads it as a tensor gets a copy of its values, and writing to it raises
+    UnsupportedError.
+
     Attributes:
-        packed: The packmul.Weight (m, k).
+        packed: The packmul.Weight (m, k), or a stack of experts.
         shape, dtype, device: As a tensor's, for code that asks a layer's weight for them. `dtype`
             follows `module.to`, and is the type of an Embedding's output.
     """
 
     _REQUIRED = ("format", "shape", "data")
     _OPTIONAL = ("scales", "offsets", "global_scale", "matrix_scales")
+    _LABEL = "packed_by_packmul"
     _sample: torch.Tensor
+    requires_grad = False
 
     def __init__(self, packed: packmul.Weight, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         require_weight(packed, "weight")
-        if packed.ndim != 2:
-            raise ValueError(f"the weight is {packed.shape}; a layer takes a matrix (m, k)")
         self.packed = packed
         self.shape = torch.Size(packed.shape)
         self.register_buffer("_sample", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
@@ -101,6 +105,46 @@ class PackedWeight(torch.nn.Module):
     def device(self) -> torch.device:
         return torch.device("cpu")
 
+    def size(self, dim: int | None = None) -> torch.Size | int:
+        return self.shape if dim is None else self.shape[dim]
+
+    def _values(self) -> torch.Tensor:
+        ids = torch.arange(self.shape[:-1].numel(), device="cpu").reshape(self.shape[:-1])
+        rows: torch.Tensor = torch.ops.packmul.embedding(ids, self._key, self.shape[-1], self.dtype)
+        return rows
+
+    def _refuse_writing(self, *_: object, **__: object) -> NoReturn:
+        raise packmul.UnsupportedError(
+            f"this weight is packed as {self.packed.format}, so it cannot be changed in place: "
+            "merge adapters or resize embeddings in the float model, and then call swap_linears"
+        )
+
+    __setitem__ = __iadd__ = __isub__ = __imul__ = __itruediv__ = _refuse_writing
+    # A copy here would swallow `weight.data += change`.
+    data = property(lambda self: self, _refuse_writing)
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_") or not hasattr(torch.Tensor, name):
+            return super().__getattr__(name)
+        return self._refuse_writing if name.endswith("_") else getattr(self._values(), name)
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        return self._values()[index]
+
+    def __matmul__(self, other: torch.Tensor) -> torch.Tensor:
+        return self._values() @ other
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any, kwargs: Any = None) -> Any:
+        kwargs, name = kwargs or {}, function.__name__
+        in_place = name.endswith("_") and not name.endswith("__")
+        # The functions of torch.nn.init pass their target by name.
+        target = (args[0] if args else kwargs.get("tensor")) if in_place else kwargs.get("out")
+        if isinstance(target, cls):
+            target._refuse_writing()
+        args, kwargs = tree_map_only(cls, cls._values, (args, kwargs))
+        return function(*args, **kwargs)
+
     def extra_repr(self) -> str:
         return f"{self.packed.format}, on {self.packed.context.device.id}"
 
@@ -109,6 +153,11 @@ class PackedWeight(torch.nn.Module):
         self._register()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
+        # A float model's loader makes up a weight that is missing, but refuses one of the wrong
+        # shape. It then lists the keys that it did not expect, so one of those gives the cause.
+        if prefix:
+            destination[prefix[:-1]] = torch.zeros(1, dtype=torch.uint8)
+        destination[prefix + self._LABEL] = torch.ones(1, dtype=torch.uint8)
         destination.update(to_state(self.packed, prefix))
 
     def _load_from_state_dict(
@@ -122,7 +171,7 @@ class PackedWeight(torch.nn.Module):
         error_msgs: list[str],
     ) -> None:
         state = {k.removeprefix(prefix): v for k, v in state_dict.items() if k.startswith(prefix)}
-        known = self._REQUIRED + self._OPTIONAL
+        known = (*self._REQUIRED, *self._OPTIONAL, self._LABEL)
         unexpected_keys += [prefix + name for name in state if name not in known]
         if missing := [prefix + name for name in self._REQUIRED if name not in state]:
             missing_keys += missing

@@ -1,7 +1,8 @@
 """Replacing a model's linear layers."""
 
 import sys
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias
 
 import torch
@@ -9,6 +10,8 @@ from torch import nn
 
 import packmul
 from packmul._arguments import precision_code
+from packmul.torch import _transformers
+from packmul.torch._experts import Experts, stacks_of
 from packmul.torch._layers import Embedding, Linear
 from packmul.torch._packed import PackedWeight, context_for_torch
 
@@ -20,17 +23,36 @@ def _is_conv1d(module: nn.Module) -> bool:
     return type(module) is getattr(sys.modules.get("transformers.pytorch_utils"), "Conv1D", None)
 
 
-def _is_plain(module: nn.Module) -> bool:
+def _is_plain(module: nn.Module, weights: Iterable[str] = ("weight",)) -> bool:
     """Whether a replacement would lose nothing, such as a hook that computes the weight."""
     hooks = (module._forward_pre_hooks, module._forward_hooks, module._backward_hooks)
+    tensors: list[Any] = [getattr(module, name, None) for name in weights]
     return (
         not any(hooks)
         and not module._backward_pre_hooks
         and "forward" not in vars(module)
-        and type(module.weight) is nn.Parameter
-        and module.weight.is_floating_point()
-        and module.weight.numel() > 0
+        and all(
+            # Floats of 8 bits mean nothing without the scales that lie beside them.
+            type(weight) is nn.Parameter
+            and weight.is_floating_point()
+            and weight.element_size() > 1
+            and weight.numel() > 0
+            for weight in tensors
+        )
     )
+
+
+def _adapters(model: nn.Module) -> set[nn.Module]:
+    """The modules that PEFT trains, and those whose parameters it adapts in place."""
+    found: set[nn.Module] = set()
+    for module in model.modules():
+        names = getattr(type(module), "adapter_layer_names", ())
+        for name, child in module.named_children():
+            if name in names or (name == "prompt_encoder" and hasattr(module, "peft_config")):
+                found.update(child.modules())
+            elif names and "parameter_name" in vars(module):
+                found.add(child)
+    return found
 
 
 def _matrix(module: Any) -> torch.Tensor:
@@ -49,6 +71,31 @@ def _fitting_format(
     return next((option.name for option in options if k % option.k_multiple == 0), None)
 
 
+def _formats_of_experts(
+    name: str, module: Any, choice: Choice, fallback: str | None
+) -> dict[str, str]:
+    """By stack, or none at all. `choice` is shown each stack's first expert, as an nn.Linear."""
+    formats = {}
+    for stack in stacks_of(module):
+        first = getattr(module, stack).detach()[0]
+        layer = nn.Linear(1, 1, bias=False, device="meta")
+        layer.weight = nn.Parameter(first.T if module.is_transposed else first)
+        layer.out_features, layer.in_features = layer.weight.shape
+        if not (format := _fitting_format(f"{name}.{stack}", layer, choice, fallback)):
+            return {}
+        formats[stack] = format
+    return formats
+
+
+def _holds_unknown_experts(module: nn.Module) -> bool:
+    return (
+        "Expert" in type(module).__name__
+        and not stacks_of(module)
+        and not isinstance(module, Experts)
+        and any(parameter.ndim > 1 for parameter in module.parameters(recurse=False))
+    )
+
+
 class _Packer:
     """Makes the replacements, and packs a weight that several layers share once."""
 
@@ -56,16 +103,16 @@ class _Packer:
         self._context = context
         self._packed: dict[tuple[int, bool, str], PackedWeight] = {}
 
-    def pack(self, name: str, module: nn.Module, format: str) -> PackedWeight:
-        key = (id(module.weight), _is_conv1d(module), format)
+    def pack(self, name: str, weight: torch.Tensor, transposed: bool, format: str) -> PackedWeight:
+        key = (id(weight), transposed, format)
         if key not in self._packed:
-            matrix = _matrix(module)
+            values = weight.detach().mT if transposed else weight.detach()
             try:
-                weight = packmul.quantize(matrix, format, context=self._context)
+                packed = packmul.quantize(values, format, context=self._context)
             except Exception as error:
                 error.add_note(f"while packing {name}; the model is unchanged")
                 raise
-            self._packed[key] = PackedWeight(weight, matrix.dtype)
+            self._packed[key] = PackedWeight(packed, weight.dtype)
         return self._packed[key]
 
     def tied_to(self, module: nn.Module) -> PackedWeight | None:
@@ -96,37 +143,55 @@ def swap_linears(
 ) -> dict[str, str]:
     """Replaces each nn.Linear and transformers Conv1D by a packed Linear, in place.
 
-    Shared weights stay shared, and an nn.Embedding that is tied to a packed layer becomes an
-    Embedding over the same weight. Subclasses and layers with hooks are left alone. After an
-    exception the model is unchanged.
+    The experts of transformers' models are packed too. Shared weights stay shared, and an
+    nn.Embedding that is tied to a packed layer becomes an Embedding over the same weight.
+    Subclasses, layers with hooks and PEFT's adapters are left alone. A model that another library
+    has quantized raises UnsupportedError. After an exception the model is unchanged.
 
     Args:
         format: One that packmul.quantize makes, or a function of a layer's name and module that
-            returns one, or None to leave that layer alone.
+            returns one, or None to leave that layer alone. Each stack of experts is shown to it
+            as an nn.Linear, and None for one leaves the other alone too.
         fallback: For layers whose in_features the format does not divide. The default takes any.
             With None they are left alone.
         precision, batch_invariant: As in packmul.matmul.
-        context: The default is the CPU, with PyTorch's present number of threads.
+        context: The default is the CPU, with PyTorch's present number of threads. With a GPU's,
+            such as Context("cuda"), tensors stay on the CPU and each layer copies them.
 
     Returns:
-        The format of each replaced module, by name.
+        The format of each replaced layer and stack of experts, by name.
     """
     if type(model) is nn.Linear or _is_conv1d(model):
         raise TypeError("a layer cannot be replaced in place: put it in an nn.Sequential")
     precision_code(precision)
-    packer = _Packer(context_for_torch(context))
-    replacements: dict[nn.Module, Linear | Embedding] = {}
+    _transformers.require_floats(model)
+    packer, adapters = _Packer(context_for_torch(context)), _adapters(model)
+    candidates = {name: part for name, part in model.named_modules() if part not in adapters}
+    if unknown := {type(m).__name__ for m in candidates.values() if _holds_unknown_experts(m)}:
+        warnings.warn(
+            f"{', '.join(sorted(unknown))} stays in floats: packmul packs only the experts that "
+            "use transformers' experts interface",
+            stacklevel=2,
+        )
+    replacements: dict[nn.Module, Linear | Embedding | Experts] = {}
     module: Any
-    for name, module in model.named_modules():
+    for name, module in candidates.items():
         is_linear = (type(module) is nn.Linear or _is_conv1d(module)) and _is_plain(module)
         if is_linear and (chosen := _fitting_format(name, module, format, fallback)):
-            weight = packer.pack(name, module, chosen)
+            weight = packer.pack(name, module.weight, _is_conv1d(module), chosen)
             layer = Linear(
                 weight, module.bias, precision=precision, batch_invariant=batch_invariant
             )
             layer._floats_are_transposed = _is_conv1d(module)
             replacements[module] = layer
-    for module in model.modules():
+        elif name and stacks_of(module) and _is_plain(module, stacks_of(module)):
+            stacks = {
+                stack: packer.pack(name, getattr(module, stack), module.is_transposed, chosen)
+                for stack, chosen in _formats_of_experts(name, module, format, fallback).items()
+            }
+            if stacks:
+                replacements[module] = Experts(module, stacks, precision, batch_invariant)
+    for module in candidates.values():
         if tied := packer.tied_to(module):
             replacements[module] = Embedding(tied)
 
@@ -135,6 +200,9 @@ def swap_linears(
         if module in replacements:
             parent, _, child = name.rpartition(".")
             setattr(model.get_submodule(parent), child, replacements[module].train(module.training))
-            swapped[name] = replacements[module].weight.packed.format
+            for part, packed in replacements[module].named_children():
+                if isinstance(packed, PackedWeight):
+                    swapped[name if part == "weight" else f"{name}.{part}"] = packed.packed.format
     _leave_fused_paths(model)
+    _transformers.adapt(model)
     return swapped
