@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from reference import BOUNDS, assert_close, q8_0
 from torch import nn
+from torch.fx.experimental.proxy_tensor import make_fx
 
 import packmul
 import packmul.torch
@@ -242,6 +243,18 @@ def test_the_operators_pass_opcheck(cpu):
     key = layer.weight._key
     torch.library.opcheck(torch.ops.packmul.linear, (x, key, bias, 40, "f32", False))
     torch.library.opcheck(torch.ops.packmul.embedding, (IDS % 40, key, 256, torch.float16))
+
+
+def test_tracers_and_transforms_see_the_operator(cpu):
+    weight, values = q8_0(cpu, 8, 32)
+    layer, (example, x) = Linear(weight, precision="f32"), torch.randn(2, 3, 32)
+    for function in make_fx(layer)(example), torch.jit.trace(layer, example), torch.vmap(layer):
+        assert_close(function(x), x.numpy() @ values.T)
+    assert_close(layer(torch._neg_view(x)), -x.numpy() @ values.T)
+    assert layer(x.to("meta")).is_meta
+    with torch.autograd.profiler.profile() as profile:
+        layer(x)
+    assert "packmul::linear" in [event.name for event in profile.function_events]
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.enable_grad])

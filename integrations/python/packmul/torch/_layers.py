@@ -69,13 +69,21 @@ class Linear(PackedLayer, torch.nn.Linear):
 
     # The argument has the name that it has in torch.nn.
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        bias = self.bias
+        # Module's own search for an attribute takes a tenth of a small layer's time.
+        weight, parameters = self._modules["weight"], self._parameters
+        bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
         needs_gradient = torch.is_grad_enabled() and (
             input.requires_grad or (bias is not None and bias.requires_grad)
         )
+        if not needs_gradient and _operators.is_plain_call(input, bias):
+            direct = _operators.by_address(
+                input, weight.packed, bias, self.precision, self.batch_invariant
+            )
+            if direct is not None:
+                return direct
         linear = _operators.DifferentiableLinear.apply if needs_gradient else _operators.linear
         y: torch.Tensor = linear(
-            input, self.weight._key, bias, self.out_features, self.precision, self.batch_invariant
+            input, weight._key, bias, self.out_features, self.precision, self.batch_invariant
         )
         return y
 

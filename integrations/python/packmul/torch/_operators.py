@@ -1,5 +1,6 @@
 """The custom operators. They name a weight by its key, as an operator takes no Python object."""
 
+import functools
 import warnings
 from typing import Any
 
@@ -7,7 +8,7 @@ import torch
 
 import packmul
 from packmul import _geometry
-from packmul._arguments import precision_code
+from packmul._arguments import Shape, precision_code
 from packmul._library import native
 from packmul.torch._packed import weight_of
 
@@ -24,9 +25,8 @@ embedding = torch.ops.packmul.embedding.default
 _TYPE_CODES = {torch.float32: 0, torch.float16: 1, torch.bfloat16: 2}
 
 
-def _check_threads(context: packmul.Context) -> None:
-    ours, theirs = context._threads, torch.get_num_threads()
-    if ours != theirs and ours and min(ours, theirs) > 1:
+def _warn_of_threads(ours: int | None, theirs: int) -> None:
+    if ours and min(ours, theirs) > 1:
         warnings.warn(
             f"PyTorch uses {theirs} threads and this packed layer {ours}, so OpenMP may restart "
             "threads for every layer; call torch.set_num_threads before packing",
@@ -35,29 +35,63 @@ def _check_threads(context: packmul.Context) -> None:
         )
 
 
-def _by_address(
+@functools.lru_cache(maxsize=1024)
+def _layout(x: torch.Size, weight: Shape) -> tuple[Shape, _geometry.Geometry] | None:
+    return _geometry.plain(tuple(x), weight) if x[-1:] == weight[1:] else None
+
+
+def by_address(
     x: torch.Tensor,
     weight: packmul.Weight,
     bias: torch.Tensor | None,
     precision: str,
     invariant: bool,
-) -> torch.Tensor:
-    """On the CPU. For a small layer, a trip through DLPack would take longer than the product."""
-    _check_threads(weight._context)
-    m, k = weight._shape
-    shape, geometry = _geometry.plain(x.shape, (m, k))
-    x, y = x.contiguous(), x.new_empty(shape)
-    code, n, bias_row = _TYPE_CODES[x.dtype], geometry[0], None
+) -> torch.Tensor | None:
+    """The product, or None unless the CPU can take the tensors as they are.
+
+    For a small layer, a trip through DLPack would take longer than the product.
+    """
+    context, (m, k) = weight._context, weight._shape
+    code, layout, bias_row = _TYPE_CODES.get(x.dtype), _layout(x.shape, weight._shape), None
+    if code is None or layout is None or context._pool is not None:
+        return None
     if bias is not None:
+        if bias.dtype not in _TYPE_CODES or bias.shape != (m,):
+            return None
         bias = bias.contiguous()
         bias_row = bias.data_ptr(), _TYPE_CODES[bias.dtype], m, 1
-    rows = (x.data_ptr(), code, k, n), (y.data_ptr(), code, m, n), bias_row, None, None, None
-    settings = 0, 0, precision_code(precision), invariant, (0, 0.0, 0)
-    if n:
-        native.multiply(
-            weight._context._handle, None, weight._handle, None, rows, geometry, *settings
-        )
+    if context._threads != (threads := torch.get_num_threads()):
+        _warn_of_threads(context._threads, threads)
+    shape, geometry = layout
+    x, y = x.contiguous(), x.new_empty(*shape)
+    if n := geometry[0]:
+        rows = (x.data_ptr(), code, k, n), (y.data_ptr(), code, m, n), bias_row, None, None, None
+        settings = 0, 0, precision_code(precision), invariant, (0, 0.0, 0)
+        native.multiply(context._handle, None, weight._handle, None, rows, geometry, *settings)
     return y
+
+
+def is_plain_call(x: torch.Tensor, bias: torch.Tensor | None) -> bool:
+    """Whether the dispatcher, which costs more than a small product, would only pass it on.
+
+    Tracers, transforms and the profiler must see the operator, and other tensors have no address.
+    """
+    return (
+        not torch.compiler.is_compiling()
+        and type(x) is torch.Tensor
+        and x.is_cpu
+        and x.layout is torch.strided
+        and not (x.is_nested or x.is_neg())
+        and (bias is None or (type(bias) is torch.nn.Parameter and bias.is_cpu))
+        and not (
+            torch._C._len_torch_dispatch_stack()
+            or torch._C._is_torch_function_mode_enabled()
+            or torch._C._are_functorch_transforms_active()
+            or torch._C._is_tracing()
+            or torch.autograd.forward_ad._current_level >= 0
+            or torch.autograd.profiler._is_profiler_enabled
+        )
+    )
 
 
 @torch.library.impl("packmul::linear", "cpu", lib=_library)
@@ -70,13 +104,8 @@ def _linear(
     invariant: bool,
 ) -> torch.Tensor:
     weight = weight_of(key)
-    if (
-        weight._context._pool is None
-        and x.dtype in _TYPE_CODES
-        and x.shape[-1:] == weight._shape[1:]
-        and (bias is None or (bias.dtype in _TYPE_CODES and bias.shape == weight._shape[:1]))
-    ):
-        return _by_address(x, weight, bias, precision, invariant)
+    if (direct := by_address(x, weight, bias, precision, invariant)) is not None:
+        return direct
     if not x.is_floating_point():
         raise TypeError(f"the input is {x.dtype}; it must hold floats")
     y: torch.Tensor = packmul.matmul(
