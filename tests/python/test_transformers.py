@@ -249,3 +249,10 @@ def test_lora_trains_saves_and_loads(swap_first, tmp_path):
         with pytest.raises(packmul.UnsupportedError, match="merge adapters .* in the float model"):
             again.merge_and_unload(safe_merge=safe_merge)
     assert torch.equal(again(IDS).logits, model(IDS).logits)
+
+
+def test_a_layer_that_peft_trains_whole_stays_in_floats():
+    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
+    model = peft.get_peft_model(tiny("llama", tie_word_embeddings=False), settings)
+    packmul.torch.swap_linears(model)
+    assert model.model.lm_head.modules_to_save["default"].weight.requires_grad
