@@ -9,7 +9,8 @@ enum { COMPUTE_SHADER_STAGE = 0x800 };
 typedef void *look_up(void *handle, const char *name);
 
 static look_up *real_device_function;
-static unsigned dispatches, barriers;
+static unsigned dispatches;
+unsigned barriers; /* A test in the same process reads it. */
 
 static void (*real_dispatch)(void *, unsigned, unsigned, unsigned);
 static void dispatch(void *commands, unsigned x, unsigned y, unsigned z) {

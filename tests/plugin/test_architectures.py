@@ -47,6 +47,7 @@ ONLY = {
     "test_split_by_tensors": ("qwen35moe", "gpt-oss", "bloom"),
     "test_build_9222": ("kimi-linear", "mamba2"),
     "test_partly_on_the_gpu": ("qwen35moe", "minimax-m3"),
+    "test_on_a_driver_with_faulty_subgroups": ("qwen35moe",),
 }
 IS_SPREAD = "PACKMUL_TEST_ARCHITECTURES" not in os.environ
 CHOSEN = os.environ.get("PACKMUL_TEST_ARCHITECTURES") or f"^({'|'.join(SPREAD)})$"
@@ -196,6 +197,19 @@ def test_a_synthetic_model(logits, tmp_path, preset, options):
     assert_has_worked(output, "Packmul0")
     print(relative_error(actual, expected))
     assert relative_error(actual, expected) < INT8
+
+
+def test_on_a_driver_with_faulty_subgroups(logits, model, tmp_path):
+    source = Path(__file__).with_name("miscompiling_driver.c")
+    faulty = GPU | {
+        "VK_DRIVER_FILES": str(wrap_driver(tmp_path / "driver.json", source)),
+        "PACKMUL_TEST_MISCOMPILE": "add",
+        "XDG_CACHE_HOME": str(tmp_path),  # The library saves its own verdicts there.
+    }
+    expected = stock(logits, model, "flash=1")
+    actual, output = logits.of(model, "flash=1", device=faulty)
+    assert "Packmul0 fails the self-check of RMS_NORM" in output
+    assert_close(actual, expected, FLOAT)
 
 
 def test_packed_weights_on_the_cpu(logits, quantized):

@@ -5,9 +5,11 @@ They are compared with the CPU back end of the newest ggml, since older ones lac
 
 import ctypes
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
+from compiler import wrap_driver
 from ggml_api import Type, call, cpu_device, load_plugin
 from op_checks import (
     EXACT,
@@ -346,6 +348,30 @@ ATTENTION = {
 def test_attention(devices, name, device):
     _, bound, build = ATTENTION[name]
     assert_matches_ggml(devices[device], build, bound)
+
+
+def test_sinks_are_not_overwritten_while_splits_are_combined(tmp_path, monkeypatch):
+    """lavapipe runs dispatches in turn, so only the count of barriers shows a race."""
+    driver = wrap_driver(tmp_path / "driver.json", Path(__file__).with_name("counting_driver.c"))
+    monkeypatch.setenv("VK_DRIVER_FILES", str(driver))
+    monkeypatch.setenv("PACKMUL_GGML_DIR", str(newest() / "bin"))
+    gpu = load_plugin(tmp_path / "plugin.so", **GPU)
+    barriers = ctypes.c_uint.in_dll(ctypes.CDLL(str(driver.with_suffix(".so"))), "barriers")
+
+    def barriers_with(changes_sinks):
+        def build(g):
+            sinks, other = (g.cache((2,), Type.F32) for _ in range(2))
+            k, v = (g.cache((1, 64, 32)) for _ in range(2))
+            y = g.flash_attn_ext(g.input((2, 1, 32)), k, v, None, 0.2, 0.0, 0.0)
+            call("flash_attn_ext_add_sinks", y, sinks)
+            return y, g.scale_inplace(sinks if changes_sinks else other, 2.0)
+
+        before = barriers.value
+        evaluate(gpu, build)
+        return barriers.value - before
+
+    barriers_with(False)  # The self-check has barriers of its own.
+    assert barriers_with(True) == barriers_with(False) + 1
 
 
 @pytest.mark.parametrize("lanes", [4, 16])

@@ -168,6 +168,12 @@ bool attention_supports(const capabilities *caps, const ggml_tensor *node) {
     return self.rows && self.blocks <= MAX_GRID && k->ne[2] * node->ne[3] <= MAX_GRID;
 }
 
+bool attention_uses_matrix_units(const capabilities *caps, const ggml_tensor *node) {
+    return make_plan(caps, node).shader == SHADER_ATTENTION_COOPMAT;
+}
+
+const ggml_tensor *attention_sinks(const ggml_tensor *node) { return node->src[SINKS]; }
+
 bool attention_is_split(const capabilities *caps, const ggml_tensor *node) {
     return make_plan(caps, node).splits > 1;
 }

@@ -5,6 +5,10 @@
 
 #include "dispatch.h"
 
+bool attention_uses_matrix_units(const capabilities *caps, const ggml_tensor *node);
+/* NULL if it has none. Of the node's sources, the second dispatch reads only these. */
+const ggml_tensor *attention_sinks(const ggml_tensor *node);
+
 /* With splits, the first dispatch writes up to workspace_bytes to `partials`, and a second one
  * combines them. */
 bool attention_supports(const capabilities *caps, const ggml_tensor *node);

@@ -82,3 +82,21 @@ uint32_t cover_elements(dispatch *self, const ggml_tensor *covered, uint32_t vec
     set_grid(self, divide_up(count, self->kernel.constants[THREADS]));
     return (uint32_t)count;
 }
+
+static void write_launch(void *user, void *commands) {
+    const launch *self = user;
+    const vulkan_functions *vk = &self->gpu->vk;
+    vk->CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, self->pipeline);
+    vk->CmdPushConstants(commands, self->gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
+                         sizeof self->arguments, &self->arguments);
+    vk->CmdDispatch(commands, self->grid[0], self->grid[1], self->grid[2]);
+}
+
+pm_status launch_prepare(launch *self, gpu *own, const dispatch *step, pm_vulkan_dispatches *call,
+                         pm_error *error) {
+    *self = (launch){.gpu = own, .arguments = step->arguments};
+    memcpy(self->grid, step->grid, sizeof self->grid);
+    *call =
+        (pm_vulkan_dispatches){.struct_size = sizeof *call, .write = write_launch, .user = self};
+    return pipeline_for(own, &step->kernel, &self->pipeline, error);
+}

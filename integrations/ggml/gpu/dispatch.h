@@ -15,6 +15,14 @@ typedef struct dispatch {
     double operations; /* of arithmetic, where they outweigh the bytes */
 } dispatch;
 
+/* A dispatch with its pipeline, which the library has us write into its command buffer. */
+typedef struct launch {
+    const gpu *gpu;
+    VkPipeline pipeline;
+    any_arguments arguments;
+    uint32_t grid[3];
+} launch;
+
 /* Whether 32 bits hold its strides and the count of its elements. True for NULL. */
 bool is_addressable(const ggml_tensor *tensor);
 /* The quantized types of blocks.glsl. */
@@ -49,5 +57,9 @@ dispatch start_dispatch(const capabilities *caps, const char *name, shader which
 void set_grid(dispatch *self, uint64_t workgroups);
 /* It gives each thread vec_size elements, and returns the count of threads that have work. */
 uint32_t cover_elements(dispatch *self, const ggml_tensor *covered, uint32_t vec_size);
+
+/* Fills in a launch, and the call that records it. The launch must outlive the recording. */
+pm_status launch_prepare(launch *self, gpu *own, const dispatch *step, pm_vulkan_dispatches *call,
+                         pm_error *error);
 
 #endif

@@ -3,6 +3,7 @@
 #include "declined.h"
 #include "fusion.h"
 #include "program.h"
+#include "self_check.h"
 #include "uploads.h"
 
 static pm_status open_gpu(device *own, pm_error *error) {
@@ -18,6 +19,7 @@ static void close_gpu(device *own) {
     programs_clear(own);
     if (own->gpu->workspace) storage_destroy(own->gpu->workspace);
     uploads_close(own->gpu);
+    self_check_close(own->gpu);
     vulkan_close(own->gpu);
     free(own->gpu);
     own->gpu = NULL;

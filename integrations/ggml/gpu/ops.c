@@ -1,6 +1,7 @@
 #include "ops.h"
 
-#include "attention.h"
+#include "samples.h"
+#include "self_check.h"
 
 static const op_family *family_of(const ggml_tensor *node) {
     static const op_family *const families[OP_COUNT] = {[OP_DUP] = &copy_family,
@@ -31,11 +32,13 @@ static const op_family *family_of(const ggml_tensor *node) {
     return elementwise_variant(node) != ABSENT ? &elementwise_family : &plain_family;
 }
 
-static bool supports_attention(device *own, const ggml_tensor *node) {
+static bool has_trusted_kernel(device *own, const ggml_tensor *node) {
     if (!device_enter(own)) return false;
-    bool supported = attention_supports(&own->gpu->caps, node);
+    capabilities caps = own->gpu->caps;
+    bool is_trusted = op_of(node) == OP_FLASH_ATTN_EXT ? self_check_attention(own, node, &caps)
+                                                       : self_check_passes(own, &caps, node);
     device_leave(own);
-    return supported;
+    return is_trusted;
 }
 
 /* A model's quantized weights are packed, and only the library reads them so. Unpacking one for
@@ -59,8 +62,8 @@ bool op_has_kernel(device *own, const ggml_tensor *node) {
         if (!is_addressable(i < 0 ? node : node->src[i])) return false;
     }
     if (reads_a_packed_weight(node)) return false;
-    if (op_of(node) == OP_FLASH_ATTN_EXT) return supports_attention(own, node);
-    return family_of(node)->supports(node);
+    if (op_of(node) != OP_FLASH_ATTN_EXT && !family_of(node)->supports(node)) return false;
+    return !has_samples(node) || has_trusted_kernel(own, node);
 }
 
 /* ggml's scheduler sends most declined nodes to the CPU with fewer copies than our fallback makes,

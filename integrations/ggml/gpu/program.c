@@ -3,14 +3,7 @@
 #include "attention.h"
 #include "common/fallback.h"
 #include "fusion.h"
-
-/* A dispatch with its pipeline, which the library has us write into its command buffer. */
-typedef struct launch {
-    const gpu *gpu;
-    VkPipeline pipeline;
-    any_arguments arguments;
-    uint32_t grid[3];
-} launch;
+#include "self_check.h"
 
 /* All of a graph that its recording depends on. */
 typedef struct cache_key {
@@ -101,15 +94,6 @@ static pm_status add_product(builder *self, const product *step, const accesses 
     return PM_OK;
 }
 
-static void write_launch(void *user, void *commands) {
-    const launch *self = user;
-    const vulkan_functions *vk = &self->gpu->vk;
-    vk->CmdBindPipeline(commands, VK_PIPELINE_BIND_POINT_COMPUTE, self->pipeline);
-    vk->CmdPushConstants(commands, self->gpu->layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
-                         sizeof self->arguments, &self->arguments);
-    vk->CmdDispatch(commands, self->grid[0], self->grid[1], self->grid[2]);
-}
-
 /* It takes the rates of a small GPU, since the library cuts submissions by it. */
 static double estimate_seconds(const dispatch *step, const accesses *touched) {
     const double bytes_a_second = 5e10, operations_a_second = 1e12;
@@ -127,18 +111,11 @@ static double estimate_seconds(const dispatch *step, const accesses *touched) {
 
 static pm_status add_dispatch(builder *self, const dispatch *step, const accesses *touched,
                               pm_error *error) {
-    gpu *own = self->recorder.device->gpu;
-    launch *added = self->next_launch++;
-    *added = (launch){.gpu = own, .arguments = step->arguments};
-    memcpy(added->grid, step->grid, sizeof added->grid);
-    TRY(pipeline_for(own, &step->kernel, &added->pipeline, error));
-    pm_vulkan_dispatches call = {
-        .struct_size = sizeof call,
-        .write = write_launch,
-        .user = added,
-        .name = step->name,
-        .estimated_seconds = estimate_seconds(step, touched),
-        .flags = is_independent(&self->of_dispatches, touched) ? PM_DISPATCHES_INDEPENDENT : 0};
+    pm_vulkan_dispatches call;
+    TRY(launch_prepare(self->next_launch++, self->recorder.device->gpu, step, &call, error));
+    call.name = step->name;
+    call.estimated_seconds = estimate_seconds(step, touched);
+    call.flags = is_independent(&self->of_dispatches, touched) ? PM_DISPATCHES_INDEPENDENT : 0;
     return pm_vulkan_record_dispatches(self->recorder.recording, &call, error);
 }
 
@@ -146,14 +123,18 @@ static pm_status add_attention(builder *self, const ggml_tensor *node, accesses 
                                pm_error *error) {
     const gpu *own = self->recorder.device->gpu;
     range partials = {own->workspace->base, own->workspace->base + own->caps.workspace_bytes};
-    dispatch step = attention_dispatch(&own->caps, node, partials.first);
-    if (!attention_is_split(&own->caps, node)) return add_dispatch(self, &step, touched, error);
+    capabilities caps;
+    if (!self_check_attention(self->recorder.device, node, &caps))
+        return FAIL(error, PM_ERROR_UNSUPPORTED, "no kernel takes the node \"%s\"", node->name);
+    dispatch step = attention_dispatch(&caps, node, partials.first);
+    if (!attention_is_split(&caps, node)) return add_dispatch(self, &step, touched, error);
     touched->list->bytes = partials;
     TRY(add_dispatch(self, &step, touched, error));
     touched->count = 0;
     add_access(touched, range_of(node), true);
     add_access(touched, partials, false);
-    step = attention_reduce_dispatch(&own->caps, node, partials.first);
+    if (attention_sinks(node)) add_access(touched, range_of(attention_sinks(node)), false);
+    step = attention_reduce_dispatch(&caps, node, partials.first);
     return add_dispatch(self, &step, touched, error);
 }
 

@@ -1,23 +1,9 @@
 /* RoPE, with the norm before it and the write to the KV cache after it. */
+#include "rope.h"
+
 #include "ops.h"
 
 #include <math.h>
-
-/* The indices of op_params. */
-enum {
-    PARAM_N_DIMS = 1,
-    PARAM_MODE,
-    PARAM_NO_TRUNC,
-    PARAM_N_CTX_ORIG,
-    PARAM_FREQ_BASE,
-    PARAM_FREQ_SCALE,
-    PARAM_EXT_FACTOR,
-    PARAM_ATTN_FACTOR,
-    PARAM_BETA_FAST,
-    PARAM_BETA_SLOW,
-    PARAM_SECTIONS,
-    PARAM_OFFSET = PARAM_SECTIONS + SECTION_COUNT
-};
 
 static bool has_sections(const ggml_tensor *node) {
     int32_t mode = node->op_params[PARAM_MODE];

@@ -91,6 +91,7 @@ typedef struct uploads {
 
 typedef struct pipeline pipeline;
 typedef struct program program;
+typedef struct verdict verdict;
 
 typedef struct gpu {
     pm_vulkan_device handles;
@@ -101,6 +102,7 @@ typedef struct gpu {
     char declined_ops[256]; /* that the user has been told of */
     VkPipelineLayout layout;
     pipeline *pipelines;
+    verdict *verdicts; /* of the self-check */
     uploads uploads;
     program *programs; /* the last used first */
     /* Graphs take turns, so all recordings and attention's splits share it. It is NULL until the
