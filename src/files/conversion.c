@@ -1,6 +1,5 @@
 #include "files/conversion.h"
 
-#include "files/file.h"
 #include "formats/arrays.h"
 
 #include <stdlib.h>

@@ -58,14 +58,6 @@ pm_status pm_file_find(const pm_file *file, const char *name, size_t *index, pm_
                    pm_show(name).text, closest);
 }
 
-const pm_mapping *pm_file_mapping(const pm_file *file, const void *start) {
-    for (size_t i = 0; i < file->mapping_count; i++) {
-        const pm_mapping *mapping = &file->mappings[i];
-        if ((uintptr_t)start - (uintptr_t)mapping->bytes < mapping->size) return mapping;
-    }
-    return NULL;
-}
-
 static pm_status check_unchanged(const pm_file *file, const pm_tensor *tensor, pm_error *error) {
     const pm_bytes arrays[] = {tensor->data, tensor->scales, tensor->offsets};
     for (size_t i = 0; i < PM_COUNT(arrays); i++) {

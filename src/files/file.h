@@ -2,10 +2,7 @@
 #ifndef PM_FILES_FILE_H
 #define PM_FILES_FILE_H
 
-#include "files/mapping.h"
-
-/* The one of the model's files that holds the byte at `start`, or NULL. */
-const pm_mapping *pm_file_mapping(const pm_file *file, const void *start);
+#include "files/model.h"
 
 /* As pm_file_source(), but the model keeps no arrays that it had to convert. They lie in
  * *converted, which the caller frees. */

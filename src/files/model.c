@@ -17,6 +17,14 @@ static void *with_room(void *items, size_t count, size_t *capacity, size_t item_
     return items;
 }
 
+const pm_mapping *pm_file_mapping(const pm_file *file, const void *start) {
+    for (size_t i = 0; i < file->mapping_count; i++) {
+        const pm_mapping *mapping = &file->mappings[i];
+        if ((uintptr_t)start - (uintptr_t)mapping->bytes < mapping->size) return mapping;
+    }
+    return NULL;
+}
+
 pm_status pm_model_map(pm_file *file, const char *path, pm_mapping *mapping, pm_error *error) {
     if (file->mapping_count == PM_MOST_SHARDS)
         return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "'%s' is past the limit of %d files in a model",

@@ -82,6 +82,8 @@ struct pm_file {
 
 /* Maps `path` for as long as the model lives. `mapping` is a copy of the model's own. */
 pm_status pm_model_map(pm_file *file, const char *path, pm_mapping *mapping, pm_error *error);
+/* The one of the model's files that holds the byte at `start`, or NULL. */
+const pm_mapping *pm_file_mapping(const pm_file *file, const void *start);
 
 /* Passes `status` on, and says which shard it is if that was not found. */
 pm_status pm_as_shard(pm_status status, uint64_t number, uint64_t count, pm_error *error);

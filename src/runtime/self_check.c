@@ -23,6 +23,8 @@ static pm_trial_form miniature(const pm_plan_key *key, const pm_job *job) {
                         shorten(key->k, LONG_K, LONG_K / 2) % format.k_multiple == 0;
     if (whole_blocks) form.key.k = shorten(key->k, LONG_K, LONG_K / 2);
     form.key.m = shorten(job->m, FEW_ROWS, PM_TILE_ROWS);
+    /* The verdict holds for all later products, so a thin one must not leave most lanes untried. */
+    if (form.key.m < FEW_ROWS / 2) form.key.m += FEW_ROWS;
     form.key.batch = pm_min(job->batch, FEW_MATRICES);
     form.key.matrices = key->kind == PM_PLAN_EXPERTS ? FEW_MATRICES : form.key.batch;
     return form;

@@ -93,7 +93,8 @@ static pm_status wait_for(pm_device *device, pm_replay *replay, double *seconds,
     for (const pm_job *job = own->jobs; job < own->jobs + own->count; job++) {
         mock_route *route = &mock.routes[job->route - routes];
         float *y = (float *)((char *)job->y.memory->host + job->y.offset);
-        if (route->wrong) y[(job->n - 1) * job->y.row_stride + job->m - 1] += 0.1f;
+        if (route->wrong && job->m > route->most_right_m)
+            y[(job->n - 1) * job->y.row_stride + job->m - 1] += 0.1f;
         route->runs++;
         *seconds += seconds_of(route->actual, job);
     }

@@ -17,7 +17,8 @@ typedef struct mock_route {
     mock_cost estimate, actual;
     uint64_t most_n; /* it declines more; 0: no limit */
     bool wrong;
-    size_t runs; /* of its jobs */
+    uint64_t most_right_m; /* a wrong route is still right up to this many rows */
+    size_t runs;           /* of its jobs */
 } mock_route;
 
 typedef struct mock_state {

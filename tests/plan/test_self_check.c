@@ -24,9 +24,15 @@ static void a_wrong_family_is_never_chosen_and_each_context_says_so(void **state
         assert_int_equal(mock.routes[VECTOR].runs, 1);
         assert_non_null(strstr(mock.warnings, "miscomputes the vector routes"));
         assert_non_null(strstr(mock.warnings, "Mock GPU; driver mock 1.0"));
-        assert_non_null(strstr(mock.warnings, "route=vector format=q8_0 m=20 n=1 k=32"));
+        assert_non_null(strstr(mock.warnings, "route=vector format=q8_0 m=84 n=1 k=32"));
         assert_string_equal(strchr(mock.warnings, '\n'), "\n");
     }
+}
+
+static void a_thin_first_product_does_not_vouch_for_a_family(void **state) {
+    mock.routes[VECTOR].wrong = true;
+    mock.routes[VECTOR].most_right_m = MOCK_M;
+    assert_int_equal(mock_choice(mock_open(state), 1, 0).index, MATRIX);
 }
 
 static void a_forced_route_still_runs_and_is_marked(void **state) {
@@ -55,6 +61,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {
         ON_MOCK(a_family_is_checked_once_when_it_is_first_chosen),
         ON_MOCK(a_wrong_family_is_never_chosen_and_each_context_says_so),
+        ON_MOCK(a_thin_first_product_does_not_vouch_for_a_family),
         ON_MOCK(a_forced_route_still_runs_and_is_marked),
         ON_MOCK(with_no_right_route_a_product_fails),
     };

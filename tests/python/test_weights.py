@@ -229,7 +229,7 @@ def test_devices_are_the_commands():
     listed = json.loads(subprocess.check_output([os.environ["PACKMUL"], "devices", "--json"]))
     ours = [vars(d) | {"features": list(d.features)} for d in packmul.devices()]
     for device in ours + listed["devices"]:
-        device["note"] = device["note"] or ""
+        device.update({name: device[name] or "" for name in ("note", "architecture")})
     assert ours == listed["devices"]
 
 

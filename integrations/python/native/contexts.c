@@ -2,11 +2,12 @@
 
 static PyObject *describe_device(const pm_device_info *device) {
     return Py_BuildValue(
-        "{s:O&,s:O&,s:O&,s:O&,s:O&,s:O&,s:K,s:i,s:I,s:O}", "id", text_or_none, device->id,
+        "{s:O&,s:O&,s:O&,s:O&,s:O&,s:O&,s:K,s:i,s:I,s:O,s:O&}", "id", text_or_none, device->id,
         "backend", text_or_none, device->backend, "name", text_or_none, device->name, "driver",
         text_or_none, device->driver, "features", text_or_none, device->features, "note",
         text_or_none, device->note, "memory_bytes", device->memory_bytes, "kind", (int)device->kind,
-        "subgroup_size", device->subgroup_size, "usable", device->usable ? Py_True : Py_False);
+        "subgroup_size", device->subgroup_size, "usable", device->usable ? Py_True : Py_False,
+        "architecture", text_or_none, device->architecture);
 }
 
 PLAIN_FUNCTION(list_devices) {

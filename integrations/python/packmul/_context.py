@@ -28,6 +28,7 @@ class DeviceInfo:
     features: tuple[str, ...]
     usable: bool
     note: str
+    architecture: str = ""
 
 
 def _device_info(fields: dict[str, Any]) -> DeviceInfo:
