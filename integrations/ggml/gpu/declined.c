@@ -1,6 +1,6 @@
 #include "declined.h"
 
-#include "ops.h"
+#include "support.h"
 
 /* The embedding, and the layers that the user keeps off the GPU, are on the CPU with stock too. */
 static bool reads_a_weight_elsewhere(device *own, const ggml_tensor *node) {

@@ -1,5 +1,7 @@
 #include "fusion.h"
 
+#include "support.h"
+
 /* The node that computes what a view shows, or the leaf that holds it. */
 static const ggml_tensor *origin_of(const ggml_tensor *tensor) {
     while (is_empty_op(tensor) && op_of(tensor) != OP_NONE) tensor = tensor->src[0];

@@ -4,6 +4,7 @@
 #include "fusion.h"
 #include "program.h"
 #include "self_check.h"
+#include "support.h"
 #include "uploads.h"
 
 static pm_status open_gpu(device *own, pm_error *error) {

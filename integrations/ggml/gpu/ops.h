@@ -1,4 +1,4 @@
-/* Which of ggml's ops have a kernel on the GPU, and their dispatches. */
+/* The families of kernels for ggml's ops, and their dispatches. */
 #ifndef PLUGIN_OPS_H
 #define PLUGIN_OPS_H
 
@@ -38,9 +38,8 @@ extern const op_family elementwise_family, plain_family, copy_family, concat_fam
     norm_family, softmax_family, sort_family, scan_family, rope_family, ssm_conv_family,
     ssm_scan_family, delta_net_family, indexer_family, top_k_mask_family;
 
-bool op_has_kernel(device *own, const ggml_tensor *node);
-bool op_must_be_accepted(device *own, const ggml_tensor *node);
-/* For any fusion but a product, a weight's rows or attention. */
+/* Both are for anything but a product, a weight's rows or attention. */
+bool op_is_supported(const ggml_tensor *node);
 dispatch op_dispatch(const capabilities *caps, const fusion *fused);
 /* The VARIANT of elementwise.comp that computes the node, or ABSENT. */
 uint32_t elementwise_variant(const ggml_tensor *node);

@@ -4,6 +4,7 @@
 #include "common/fallback.h"
 #include "fusion.h"
 #include "self_check.h"
+#include "support.h"
 
 /* All of a graph that its recording depends on. */
 typedef struct cache_key {
