@@ -103,6 +103,7 @@ HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
 MIXTURE = HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2}
 ARCHITECTURES = {
     "llama": HEADS | {"tie_word_embeddings": True},
+    "gpt2": {"num_attention_heads": 2, "bos_token_id": 0, "eos_token_id": 0},
     "mamba": {"time_step_rank": 32},
     "mixtral": MIXTURE,
     "qwen3_moe": MIXTURE | {"moe_intermediate_size": 32},
@@ -127,8 +128,9 @@ def tiny_pair(kind, **settings):
         if ".experts." in name:
             for matrix in floats.get_parameter(name):
                 round_as_q8_0(matrix.T if kind == "gpt_oss" else matrix)
-        elif "embed" not in name:
-            round_as_q8_0(floats.get_submodule(name).weight)
+        elif "embed" not in name and "wte" not in name:
+            weight = floats.get_submodule(name).weight
+            round_as_q8_0(weight.T if ".c_" in name else weight)
     return packed, floats
 
 
@@ -251,8 +253,48 @@ def test_lora_trains_saves_and_loads(swap_first, tmp_path):
     assert torch.equal(again(IDS).logits, model(IDS).logits)
 
 
+@pytest.mark.parametrize(
+    ("kind", "target", "whole"),
+    [
+        ("llama", "q_proj", "lm_head"),
+        ("llama", "q_proj", "mlp"),
+        ("gpt2", "c_attn", "c_fc"),
+        ("gpt2", "c_attn", "wte"),
+    ],
+)
+def test_peft_trains_a_whole_layer_that_was_packed(kind, target, whole, tmp_path):
+    def trained(model):
+        torch.manual_seed(1)
+        settings = peft.LoraConfig(
+            target_modules=[target], modules_to_save=[whole], fan_in_fan_out=kind == "gpt2"
+        )
+        model = peft.get_peft_model(model, settings)
+        with torch.enable_grad():
+            model(IDS, labels=IDS).loss.backward()
+        torch.optim.SGD(model.parameters(), lr=0.1).step()
+        return model
+
+    model, floats = map(trained, tiny_pair(kind))
+    assert model.get_nb_trainable_parameters()[0] == floats.get_nb_trainable_parameters()[0]
+    assert relative_error(model(IDS).logits, floats(IDS).logits) < 1e-5
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    for base in tiny_pair(kind):
+        again = peft.PeftModel.from_pretrained(base, tmp_path)
+        assert relative_error(again(IDS).logits, floats(IDS).logits) < 1e-5
+
+
+def test_peft_is_told_that_it_cannot_train_packed_experts_whole():
+    settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["experts"])
+    with pytest.raises(packmul.UnsupportedError, match="add the adapter before swap_linears"):
+        peft.get_peft_model(tiny_pair("qwen3_moe")[0], settings)
+
+
 def test_a_layer_that_peft_trains_whole_stays_in_floats():
     settings = peft.LoraConfig(target_modules=["q_proj"], modules_to_save=["lm_head"])
     model = peft.get_peft_model(tiny("llama", tie_word_embeddings=False), settings)
     packmul.torch.swap_linears(model)
     assert model.model.lm_head.modules_to_save["default"].weight.requires_grad
+    # A second adapter starts from a copy of the original.
+    model.add_adapter("second", settings)
+    model.set_adapter("second")
+    assert model.model.lm_head.modules_to_save["second"].weight.requires_grad

@@ -10,7 +10,7 @@ from torch import nn
 
 import packmul
 from packmul._arguments import precision_code
-from packmul.torch import _transformers
+from packmul.torch import _peft, _transformers
 from packmul.torch._experts import Experts, stacks_of
 from packmul.torch._layers import Embedding, Linear
 from packmul.torch._packed import PackedWeight, context_for_torch
@@ -40,19 +40,6 @@ def _is_plain(module: nn.Module, weights: Iterable[str] = ("weight",)) -> bool:
             for weight in tensors
         )
     )
-
-
-def _adapters(model: nn.Module) -> set[nn.Module]:
-    """The modules that PEFT trains, and those whose parameters it adapts in place."""
-    found: set[nn.Module] = set()
-    for module in model.modules():
-        names = getattr(type(module), "adapter_layer_names", ())
-        for name, child in module.named_children():
-            if name in names or (name == "prompt_encoder" and hasattr(module, "peft_config")):
-                found.update(child.modules())
-            elif names and "parameter_name" in vars(module):
-                found.add(child)
-    return found
 
 
 def _matrix(module: Any) -> torch.Tensor:
@@ -165,7 +152,7 @@ def swap_linears(
         raise TypeError("a layer cannot be replaced in place: put it in an nn.Sequential")
     precision_code(precision)
     _transformers.require_floats(model)
-    packer, adapters = _Packer(context_for_torch(context)), _adapters(model)
+    packer, adapters = _Packer(context_for_torch(context)), _peft.trained_modules(model)
     candidates = {name: part for name, part in model.named_modules() if part not in adapters}
     if unknown := {type(m).__name__ for m in candidates.values() if _holds_unknown_experts(m)}:
         warnings.warn(
