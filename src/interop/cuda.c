@@ -38,13 +38,7 @@ pm_status pm_cuda_get_buffer(const pm_buffer *buffer, uint64_t *address, pm_erro
     PM_REQUIRE(buffer, error);
     PM_REQUIRE(address, error);
     PM_TRY(check_cuda(buffer->context, error));
-    PM_TRY(pm_buffer_check_real(buffer, "buffer", error));
-    if (buffer->piece_count != 1)
-        return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
-                       "the buffer's %" PRIu64 " bytes lie in %zu allocations; only a buffer of 1 "
-                       "to %" PRIu64 " bytes has one address",
-                       buffer->size, buffer->piece_count,
-                       buffer->context->device->limits.allocation);
+    PM_TRY(pm_buffer_check_one_piece(buffer, "has one address", error));
     *address = pm_cuda_backend.export_memory(buffer->pieces[0]).address;
     return PM_OK;
 }

@@ -45,13 +45,7 @@ pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buffer, uin
                                uint64_t *address, pm_error *error) {
     PM_REQUIRE(buffer, error);
     PM_TRY(check_vulkan(buffer->context, error));
-    PM_TRY(pm_buffer_check_real(buffer, "buffer", error));
-    if (buffer->piece_count != 1)
-        return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
-                       "the buffer's %" PRIu64 " bytes lie in %zu allocations; only a buffer of 1 "
-                       "to %" PRIu64 " bytes is one VkBuffer",
-                       buffer->size, buffer->piece_count,
-                       buffer->context->device->limits.allocation);
+    PM_TRY(pm_buffer_check_one_piece(buffer, "is one VkBuffer", error));
     pm_native_memory native = pm_vulkan_backend.export_memory(buffer->pieces[0]);
     if (vk_buffer) *vk_buffer = native.handle;
     if (offset) *offset = native.offset;

@@ -123,6 +123,16 @@ pm_status pm_buffer_check_real(const pm_buffer *buffer, const char *name, pm_err
                    name);
 }
 
+pm_status pm_buffer_check_one_piece(const pm_buffer *buffer, const char *benefit, pm_error *error) {
+    PM_TRY(pm_buffer_check_real(buffer, "buffer", error));
+    if (buffer->piece_count == 1) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
+                   "the buffer's %" PRIu64 " bytes lie in %zu allocations; only a buffer of 1 "
+                   "to %" PRIu64 " bytes %s",
+                   buffer->size, buffer->piece_count, buffer->context->device->limits.allocation,
+                   benefit);
+}
+
 uint64_t pm_buffer_size(const pm_buffer *buffer) { return buffer ? buffer->size : 0; }
 
 static pm_status check_transfer(const pm_buffer *buffer, uint64_t offset, const void *data,

@@ -24,6 +24,9 @@ pm_status pm_buffer_import(pm_context *context, pm_native_memory native, uint64_
 /* Refuses a placeholder, which the message calls `name`. */
 pm_status pm_buffer_check_real(const pm_buffer *buffer, const char *name, pm_error *error);
 
+/* That the buffer is real and one allocation. `benefit` ends the message with what that gives. */
+pm_status pm_buffer_check_one_piece(const pm_buffer *buffer, const char *benefit, pm_error *error);
+
 /* The bytes from `offset` to where a full piece would end. */
 static inline uint64_t pm_buffer_room(const pm_buffer *buffer, uint64_t offset) {
     return buffer->piece_bytes - offset % buffer->piece_bytes;
