@@ -1,14 +1,12 @@
 /* A Vulkan driver that is the one it is linked with, and prints at exit how many dispatches, and
  * barriers between dispatches, were written into command buffers. */
-#include <dlfcn.h>
+#include "wrapping_driver.h"
+
 #include <stdio.h>
 #include <string.h>
 
 enum { COMPUTE_SHADER_STAGE = 0x800 };
 
-typedef void *look_up(void *handle, const char *name);
-
-static look_up *real_device_function;
 static unsigned dispatches;
 unsigned barriers; /* A test in the same process reads it. */
 
@@ -32,17 +30,8 @@ __attribute__((destructor)) static void report(void) {
     if (dispatches) fprintf(stderr, "%u dispatches and %u barriers\n", dispatches, barriers);
 }
 
-static void *device_function(void *device, const char *name) {
-    void *real = real_device_function(device, name);
+static void *replace(const char *name, void *real) {
     if (strcmp(name, "vkCmdDispatch") == 0) return real_dispatch = real, (void *)dispatch;
     if (strcmp(name, "vkCmdPipelineBarrier") == 0) return real_barrier = real, (void *)barrier;
     return real;
-}
-
-look_up vk_icdGetInstanceProcAddr;
-void *vk_icdGetInstanceProcAddr(void *handle, const char *name) {
-    void *real = ((look_up *)dlsym(RTLD_NEXT, "vk_icdGetInstanceProcAddr"))(handle, name);
-    if (!real || strcmp(name, "vkGetDeviceProcAddr") != 0) return real;
-    real_device_function = (look_up *)real;
-    return (void *)device_function;
 }

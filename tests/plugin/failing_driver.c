@@ -1,14 +1,11 @@
 /* A Vulkan driver that is the one it is linked with, until $PACKMUL_TEST_FAIL names a failure. */
-#include <dlfcn.h>
+#include "wrapping_driver.h"
+
 #include <stdbool.h>
 #include <stdlib.h>
 #include <string.h>
 
 enum { OUT_OF_DEVICE_MEMORY = -2, DEVICE_LOST = -4 };
-
-typedef void *look_up(void *handle, const char *name);
-
-static look_up *real_device_function;
 
 static bool fails_with(const char *failure) {
     const char *wanted = getenv("PACKMUL_TEST_FAIL");
@@ -26,17 +23,8 @@ static int allocate(void *device, const void *info, const void *callbacks, void 
                                 : real_allocate(device, info, callbacks, memory);
 }
 
-static void *device_function(void *device, const char *name) {
-    void *real = real_device_function(device, name);
+static void *replace(const char *name, void *real) {
     if (strcmp(name, "vkQueueSubmit") == 0) return real_submit = real, (void *)submit;
     if (strcmp(name, "vkAllocateMemory") == 0) return real_allocate = real, (void *)allocate;
     return real;
-}
-
-look_up vk_icdGetInstanceProcAddr;
-void *vk_icdGetInstanceProcAddr(void *handle, const char *name) {
-    void *real = ((look_up *)dlsym(RTLD_NEXT, "vk_icdGetInstanceProcAddr"))(handle, name);
-    if (!real || strcmp(name, "vkGetDeviceProcAddr") != 0) return real;
-    real_device_function = (look_up *)real;
-    return (void *)device_function;
 }

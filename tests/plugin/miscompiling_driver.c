@@ -1,6 +1,7 @@
 /* A Vulkan driver that is the one it is linked with, but gets the instruction wrong that
  * $PACKMUL_TEST_MISCOMPILE names. */
-#include <dlfcn.h>
+#include "wrapping_driver.h"
+
 #include <stdbool.h>
 #include <stdint.h>
 #include <stdlib.h>
@@ -11,8 +12,6 @@ enum { HEADER_WORDS = 5, OP_F_ADD = 129, OP_NO_LINE = 317, OP_MATRIX_MUL_ADD = 4
 enum { OP_SHUFFLE = 345, OP_SHUFFLE_XOR = 346, OP_GROUP_F_ADD = 350 };
 enum { OP_GROUP_F_MIN = 355, OP_GROUP_F_MAX = 358, OP_GROUP_U_MIN = 354, OP_GROUP_U_MAX = 357 };
 
-typedef void *look_up(void *handle, const char *name);
-
 /* VkShaderModuleCreateInfo. */
 typedef struct module_info {
     int type;
@@ -21,8 +20,6 @@ typedef struct module_info {
     size_t size;
     const uint32_t *code;
 } module_info;
-
-static look_up *real_device_function;
 
 static bool gets_wrong(const char *name) {
     const char *wanted = getenv("PACKMUL_TEST_MISCOMPILE");
@@ -63,16 +60,7 @@ static int create(void *device, const module_info *info, const void *callbacks, 
     return result;
 }
 
-static void *device_function(void *device, const char *name) {
-    void *real = real_device_function(device, name);
+static void *replace(const char *name, void *real) {
     if (strcmp(name, "vkCreateShaderModule") == 0) return real_create = real, (void *)create;
     return real;
-}
-
-look_up vk_icdGetInstanceProcAddr;
-void *vk_icdGetInstanceProcAddr(void *handle, const char *name) {
-    void *real = ((look_up *)dlsym(RTLD_NEXT, "vk_icdGetInstanceProcAddr"))(handle, name);
-    if (!real || strcmp(name, "vkGetDeviceProcAddr") != 0) return real;
-    real_device_function = (look_up *)real;
-    return (void *)device_function;
 }
