@@ -416,10 +416,20 @@ typedef enum pm_product_flag {
     PM_PRODUCT_UNTUNED = 1 << 1 /* the planner goes by its estimates alone */
 } pm_product_flag;
 
-/* y = x * W^T + bias, then times silu(x * gate^T + gate_bias) or plus residual. A view whose buffer
- * is NULL is absent. y must not overlap itself or an input, except that it may be the very same
- * view as `residual`. Sizes and strides are below 2^31 and 2^32. n may be 0, and nothing is done.
- */
+/* How a gate g and the up value v make y. The names and formulas are those of ggml's GLU. */
+typedef enum pm_glu {
+    PM_GLU_SWIGLU = 0,      /* v * g * sigmoid(g) */
+    PM_GLU_GEGLU = 1,       /* v * g * (1 + tanh(sqrt(2 / pi) * (g + 0.044715 * g^3))) / 2 */
+    PM_GLU_GEGLU_ERF = 2,   /* v * g * (1 + erf(g / sqrt(2))) / 2 */
+    PM_GLU_GEGLU_QUICK = 3, /* v * g * sigmoid(1.702 * g) */
+    PM_GLU_REGLU = 4,       /* v * max(g, 0) */
+    PM_GLU_SWIGLU_OAI = 5   /* (v + 1) * g * sigmoid(glu_alpha * g), as in gpt-oss */
+} pm_glu;
+
+/* y = x * W^T + bias, then gated by x * gate^T + gate_bias as `glu` says, or plus residual. A view
+ * whose buffer is NULL is absent. y must not overlap itself or an input, except that it may be the
+ * very same view as `residual`. Sizes and strides are below 2^31 and 2^32. n may be 0, and nothing
+ * is done. */
 typedef struct pm_product {
     size_t struct_size;
     const pm_weight *weight;
@@ -457,6 +467,11 @@ typedef struct pm_product {
 
     const char *route; /* forces a route by name; NULL lets the planner choose */
     uint64_t flags;    /* pm_product_flag bits */
+
+    /* These three need a gate. */
+    pm_glu glu;
+    float glu_limit; /* unless 0, g is first capped at it, and v clamped to plus or minus it */
+    float glu_alpha; /* for PM_GLU_SWIGLU_OAI only; 0 means gpt-oss's 1.702 */
 } pm_product;
 
 /* y[i] = row ids[i] of the weight, exactly if y is f32. An id that names no row gives zeros. */

@@ -19,6 +19,7 @@ const restriction RESTRICTIONS[RESTRICTION_COUNT] = {
 #define SKEWED(dtype) {.type = (dtype), .skew = 1, .gap = 3}
 #define SLOTS(count, used) .experts = (count), .batch = {used}, .y.order = "0r1"
 #define SHARED_SLOTS(count, used) SLOTS(count, used), .x.order = "r1"
+#define GLU(kind) .gated = true, .glu = PM_GLU_##kind
 #define ONES .w_values = W_CONSTANT, .w_size = 1
 #define MATCHED(pattern) .m = 45, .outliers = OUTLIERS_##pattern, .matched = true
 
@@ -198,6 +199,16 @@ const check_case SUITE[] = {
     {"epilogue/gate-y-bf16", KIND_FORM, "q4_K", "1,35", .task = {SMALL, .gated = true, .y.type = PM_BF16}},
     {"epilogue/gate-saturated", KIND_FORM, "q4_K", "1,35",
      .task = {SMALL, .gated = true, .x_size = 300}},
+    /* With x of this size the gates reach from the activations' bends far into their tails. */
+    {"epilogue/geglu", KIND_FORM, "q4_K", "1,35", .task = {SMALL, GLU(GEGLU), .x_size = 8}},
+    {"epilogue/geglu-erf", KIND_FORM, "q4_K", "3", .task = {SMALL, GLU(GEGLU_ERF), .x_size = 8}},
+    {"epilogue/geglu-quick", KIND_FORM, "q4_K", "3", .task = {SMALL, GLU(GEGLU_QUICK), .x_size = 8}},
+    {"epilogue/reglu", KIND_FORM, "q4_K", "3", .task = {SMALL, GLU(REGLU)}},
+    {"epilogue/swiglu-limit", KIND_FORM, "q4_K", "3",
+     .task = {SMALL, GLU(SWIGLU), .glu_limit = 2, .x_size = 8}},
+    {"epilogue/swiglu-oai", KIND_FORM, "q4_K", "1,35",
+     .task = {SMALL, SHARED_SLOTS(5, 4), .id_values = IDS_SOME_INVALID, GLU(SWIGLU_OAI),
+              .glu_limit = 3, .glu_alpha = 1.25f, .bias = BIAS_PER_MATRIX, .x_size = 8}},
     {"shared-x/three-weights", KIND_HARD, "q4_K", "1,35", .task = {.m = 100, .k = 1024},
      .others = WITH_SIBLINGS},
 

@@ -258,6 +258,9 @@ pm_product inputs_product(const inputs *self, const resident *weight, const resi
     }
     if (task->gated) product.gate = gate->packed;
     product.gate_bias = self->gate_bias.view;
+    product.glu = task->glu;
+    product.glu_limit = task->glu_limit;
+    product.glu_alpha = task->glu_alpha;
     product.input_rounding = task->rounding;
     if (task->rounding == PM_INPUT_INT8_STATIC) {
         product.input_scale = task->input_scale;

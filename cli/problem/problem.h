@@ -54,6 +54,8 @@ typedef struct problem {
     bool unpacked;                      /* W is plain floats of the format, laid out as `w` */
     bool fenced;                        /* packed W lies between 0xff bytes, in shared storage */
     bool gated;                         /* its bias is of the same kind as the weight's */
+    pm_glu glu;
+    float glu_limit, glu_alpha;
     bias_kind bias;
     residual_kind residual;
     bool has_matrix_scales; /* of the weight, and of the gate too */

@@ -79,32 +79,70 @@ static expectation multiply(const solver *work, const weight_row *row, uint64_t 
 
 static double sigmoid(double g) { return 1 / (1 + exp(-g)); }
 
-static double silu_slope(double g) { return fabs(sigmoid(g) * (1 + g * sigmoid(-g))); }
+/* Each activation is f(g) = g * share(g), for a distribution function with this density. */
+typedef struct distribution {
+    double share, density;
+} distribution;
 
-/* SiLU's slope is monotonic but for its minimum near -2.4 and its maximum near 2.4. */
-static double steepest_slope(double from, double to) {
-    const double turn = 2.3993572805;
-    return fmax(
-        fmax(silu_slope(from), silu_slope(to)),
-        fmax(silu_slope(fmin(fmax(-turn, from), to)), silu_slope(fmin(fmax(turn, from), to))));
+static distribution logistic(double logit, double logit_slope) {
+    return (distribution){sigmoid(logit), sigmoid(logit) * sigmoid(-logit) * logit_slope};
 }
 
-/* v * silu(g). If the two products are off by dv and dg, the result is off by exactly
- *     dv * silu(g + dg) + v * (silu(g + dg) - silu(g)).
+static distribution distribution_at(const reference *self, double g) {
+    const double pi = 3.14159265358979324, cubic = 0.044715, twice_root = 2 * sqrt(2 / pi);
+    switch (self->glu) {
+    case PM_GLU_GEGLU:
+        return logistic(twice_root * g * (1 + cubic * g * g), twice_root * (1 + 3 * cubic * g * g));
+    case PM_GLU_GEGLU_ERF:
+        return (distribution){erfc(-g / sqrt(2)) / 2, exp(-g * g / 2) / sqrt(2 * pi)};
+    case PM_GLU_REGLU: return (distribution){g >= 0, 0};
+    default: return logistic(self->glu_alpha * g, self->glu_alpha);
+    }
+}
+
+static double slope_at(const reference *self, double g) {
+    distribution at = distribution_at(self, g);
+    return fabs(at.share + g * at.density);
+}
+
+/* The slope is monotonic but for its minimum at -turn and its maximum at turn, the roots of f''.
+ * ReLU's slope only rises, so any turn will do for it. */
+static double steepest_slope(const reference *self, double from, double to) {
+    double turn = self->glu == PM_GLU_GEGLU       ? 1.418504
+                  : self->glu == PM_GLU_GEGLU_ERF ? sqrt(2)
+                                                  : 2.3993572805 / self->glu_alpha;
+    return fmax(fmax(slope_at(self, from), slope_at(self, to)),
+                fmax(slope_at(self, fmin(fmax(-turn, from), to)),
+                     slope_at(self, fmin(fmax(turn, from), to))));
+}
+
+/* v * f(g). If the two products are off by dv and dg, the result is off by exactly
+ *     dv * f(g + dg) + v * (f(g + dg) - f(g)).
  * By the mean value theorem, the difference is at most |dg| times the steepest slope within reach
  * of g. The slope at g would not do: it is 0 at SiLU's minimum, and dg is several units if the gate
- * is in the hundreds. */
-static expectation apply_gate(expectation v, expectation g, double tolerance) {
+ * is in the hundreds. Clamping makes neither dv nor dg larger, and keeps g's reach within the
+ * limit. */
+static expectation apply_glu(const reference *self, expectation v, expectation g,
+                             double tolerance) {
     double reach = ELEMENT_TOLERANCES * tolerance * fmax(g.size, g.predicted) + g.slack;
-    double silu = g.value * sigmoid(g.value);
-    double slope = steepest_slope(g.value - reach, g.value + reach);
-    double by_v = fabs(silu) + reach * slope, by_g = fabs(v.value) * slope;
-    /* In f32 the sigmoid of a gate under -87 is subnormal, and may be flushed. */
-    double underflow = FLT_MIN * (1 + fabs(v.value * g.value));
-    return (expectation){.value = v.value * silu,
-                         .size = fabs(v.value * silu),
+    double limit = self->glu_limit, gate = fmin(g.value, limit);
+    double up = fmax(fmin(v.value, limit), -limit) + (self->glu == PM_GLU_SWIGLU_OAI);
+    double activation = gate * distribution_at(self, gate).share;
+    double slope = steepest_slope(self, fmin(g.value - reach, limit), fmin(g.value + reach, limit));
+    double by_v = fabs(activation) + reach * slope, by_g = fabs(up) * slope;
+    /* In f32 the share of a very negative gate is subnormal, and may be flushed. */
+    double underflow = FLT_MIN * (1 + fabs(up * gate));
+    return (expectation){.value = up * activation,
+                         .size = fabs(up * activation),
                          .predicted = hypot(v.predicted * by_v, g.predicted * by_g),
                          .slack = v.slack * by_v + g.slack * by_g + underflow};
+}
+
+static void set_glu(reference *self, const problem *task) {
+    bool is_steeper = task->glu == PM_GLU_GEGLU_QUICK || task->glu == PM_GLU_SWIGLU_OAI;
+    self->glu = task->glu;
+    self->glu_limit = task->glu_limit > 0 ? task->glu_limit : INFINITY;
+    self->glu_alpha = task->glu_alpha > 0 ? task->glu_alpha : is_steeper ? 1.702 : 1;
 }
 
 static size_t index_of(const reference *self, uint64_t line, uint64_t column) {
@@ -113,7 +151,7 @@ static size_t index_of(const reference *self, uint64_t line, uint64_t column) {
 
 expectation reference_at(const reference *self, uint64_t line, uint64_t column, double tolerance) {
     size_t index = index_of(self, line, column);
-    return self->gates ? apply_gate(self->elements[index], self->gates[index], tolerance)
+    return self->gates ? apply_glu(self, self->elements[index], self->gates[index], tolerance)
                        : self->elements[index];
 }
 
@@ -253,6 +291,7 @@ pm_status reference_make(reference *self, const inputs *data, const matrices *we
     self->elements = calloc(lines, self->per_line * sizeof *self->elements);
     self->gates = task->gated ? calloc(lines, self->per_line * sizeof *self->gates) : NULL;
     if (!self->elements || (task->gated && !self->gates)) return OUT_OF_MEMORY(error);
+    set_glu(self, task);
     if (task->gather) return solve_gather(self, data, weight, error);
     solver work = {.result = self, .data = data, .weights = {weight, task->gated ? gate : NULL}};
     return solve_product(&work, error);

@@ -21,6 +21,8 @@ typedef struct reference {
     uint64_t stride, per_line;
     expectation *elements;
     expectation *gates; /* NULL, or the gate's product for each element */
+    pm_glu glu;
+    double glu_limit, glu_alpha; /* with their defaults filled in */
 } reference;
 
 /* About this many multiplications are a fraction of a second for one core. */

@@ -110,7 +110,7 @@ typedef struct pm_matrices {
 typedef enum pm_job_kind {
     /* For each batch b and token t, with the matrix e = ids ? ids[t][b] : b / repeat:
      *     v = x[b][t] * W[e]^T + bias[e]        or 0 if e names no matrix
-     *     y[b][t] = v, v + extra[b][t] or v * silu(extra[b][t])
+     *     y[b][t] = v, v + extra[b][t] or the GLU of v and the gate extra[b][t]
      * ids[t][b] lies at t * ids.row_stride + b, and bias[e] at e * bias.row_stride. `extra` may
      * be the very same bytes as y, also if their stand-ins differ. */
     PM_JOB_PRODUCT,
@@ -127,7 +127,13 @@ typedef enum pm_job_kind {
     PM_JOB_ENGINE
 } pm_job_kind;
 
-typedef enum pm_epilogue { PM_EPILOGUE_NONE, PM_EPILOGUE_ADD, PM_EPILOGUE_SILU_GATE } pm_epilogue;
+typedef enum pm_epilogue { PM_EPILOGUE_NONE, PM_EPILOGUE_ADD, PM_EPILOGUE_GLU } pm_epilogue;
+
+/* As in pm_product, except that `alpha` also holds PM_GLU_GEGLU_QUICK's factor. */
+typedef struct pm_glu_params {
+    pm_glu kind;
+    float limit, alpha;
+} pm_glu_params;
 
 /* A job's part in the profile. */
 typedef struct pm_profile_entry {
@@ -147,6 +153,7 @@ struct pm_job {
     pm_operand x, y, bias, extra, ids;
     uint64_t repeat;
     pm_epilogue epilogue;
+    pm_glu_params glu; /* zeros without PM_EPILOGUE_GLU */
     /* Counts the calls that recorded the jobs. Within one call, equal operands x or ids hold equal
      * values, so a back end may prepare them once. */
     uint64_t call;
@@ -181,7 +188,7 @@ struct pm_job {
 enum { PM_MOST_FUSED = 4 }; /* with the first */
 
 static inline bool pm_job_is_gated(const pm_job *job) {
-    return job->fused && job[1].epilogue == PM_EPILOGUE_SILU_GATE;
+    return job->fused && job[1].epilogue == PM_EPILOGUE_GLU;
 }
 
 /* The rows of W in the job's launch. */

@@ -163,6 +163,7 @@ pm_job pm_block_job(const pm_block *block) {
         .ids = operand(block, PM_ROLE_IDS),
         .repeat = repeat(block),
         .epilogue = block->epilogue,
+        .glu = block->glu,
         .rounding = {block->rounding, block->rounding_scale, block->rounding_zero_point},
         .x_rounded = block->x_rounded,
     };
@@ -336,6 +337,13 @@ static pm_block block_at(const axes *list, pm_block block, uint64_t index) {
     return block;
 }
 
+static pm_glu_params glu_of(const pm_product *product) {
+    pm_glu_params glu = {product->glu, product->glu_limit, product->glu_alpha};
+    if (glu.alpha == 0 && (glu.kind == PM_GLU_GEGLU_QUICK || glu.kind == PM_GLU_SWIGLU_OAI))
+        glu.alpha = 1.702f;
+    return glu;
+}
+
 /* One token, against the first matrix. */
 static pm_block first_block(const pm_checked *checked) {
     const pm_product *product = &checked->product;
@@ -350,6 +358,7 @@ static pm_block first_block(const pm_checked *checked) {
         .gate = product->gate,
         .matrix_step = 1,
         .epilogue = product->residual.buffer ? PM_EPILOGUE_ADD : PM_EPILOGUE_NONE,
+        .glu = glu_of(product),
         .rounding = product->input_rounding,
         .rounding_scale = product->input_scale,
         .rounding_zero_point = product->input_zero_point,

@@ -40,6 +40,7 @@ typedef struct pm_block {
     uint64_t first_row, first_matrix, matrix_step; /* where in those two its matrices are */
     pm_region regions[PM_ROLES];
     pm_epilogue epilogue;
+    pm_glu_params glu;
     pm_input_rounding rounding;
     float rounding_scale;
     int32_t rounding_zero_point;

@@ -18,7 +18,7 @@ static bool can_join(const pm_fusion *fusion, const pm_plan_query *query, const 
         are_equal(&job->ids, &first->ids) && request.precision == fusion->request.precision &&
         request.forced == fusion->request.forced && request.summation == fusion->request.summation;
     if (!is_alike) return false;
-    if (job->epilogue == PM_EPILOGUE_SILU_GATE)
+    if (job->epilogue == PM_EPILOGUE_GLU)
         return fusion->count == 1 && first->epilogue == PM_EPILOGUE_NONE && job->m == first->m &&
                are_equal(&job->extra, &first->y);
     return !job->waits && job->y.type == first->y.type && job->epilogue == first->epilogue &&

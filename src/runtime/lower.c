@@ -401,9 +401,10 @@ static pm_status lower_gate(pm_lowering *lowering, pm_block block, pm_error *err
     gate.regions[PM_ROLE_Y] = block.regions[PM_ROLE_EXTRA] = held;
     gate.regions[PM_ROLE_GATE_BIAS] = block.regions[PM_ROLE_GATE_BIAS] = (pm_region){0};
     gate.gate = block.gate = NULL;
+    gate.glu = (pm_glu_params){0};
     PM_TRY(lower_regions(lowering, gate, error));
     lowering->waits = true;
-    block.epilogue = PM_EPILOGUE_SILU_GATE;
+    block.epilogue = PM_EPILOGUE_GLU;
     return lower_regions(lowering, block, error);
 }
 

@@ -143,6 +143,10 @@ static pm_status check_combination(const pm_product *product, pm_error *error) {
         problem = "both gate and residual are set; a product takes at most one of them";
     else if (product->gate_bias.buffer && !product->gate)
         problem = "gate_bias is set, but gate is NULL";
+    else if ((product->glu || product->glu_limit != 0) && !product->gate)
+        problem = "glu or glu_limit is set, but gate is NULL";
+    else if (product->glu_alpha != 0 && product->glu != PM_GLU_SWIGLU_OAI)
+        problem = "glu_alpha is set, but glu is not PM_GLU_SWIGLU_OAI";
     return problem ? PM_FAIL(error, PM_ERROR_ARGUMENT, "%s", problem) : PM_OK;
 }
 
@@ -240,6 +244,21 @@ static pm_status check_arithmetic(pm_product *product, pm_error *error) {
     return PM_OK;
 }
 
+static pm_status check_glu(const pm_product *product, pm_error *error) {
+    if ((unsigned)product->glu > PM_GLU_SWIGLU_OAI)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "glu is %d; it must be a pm_glu",
+                       (int)product->glu);
+    if (!(product->glu_limit >= 0))
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "glu_limit is %g; it must be positive, or 0 for no limit",
+                       (double)product->glu_limit);
+    if (!isfinite(product->glu_alpha) || product->glu_alpha < 0)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "glu_alpha is %g; it must be positive and finite, or 0 for the default",
+                       (double)product->glu_alpha);
+    return PM_OK;
+}
+
 static void default_to(uint64_t *stride, uint64_t length) {
     if (*stride == 0) *stride = length;
 }
@@ -302,6 +321,7 @@ pm_status pm_product_check(const pm_context *context, const pm_product *theirs, 
     PM_TRY(check_weights(context, checked, error));
     PM_TRY(check_batches(product, error));
     PM_TRY(check_arithmetic(product, error));
+    PM_TRY(check_glu(product, error));
     PM_TRY(check_token_views(context, checked, error));
     PM_TRY(check_weight_views(context, checked, error));
     pm_accesses *accesses = &checked->accesses;

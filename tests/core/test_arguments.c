@@ -42,6 +42,12 @@ static void wrong_combinations(void **state) {
     REFUSED("gate needs a packed", p.gate = p.weight; p.weight = NULL; p.unpacked = p.x);
     REFUSED("both gate and residual", p.gate = p.weight; p.residual = p.y);
     REFUSED("gate_bias is set, but gate is NULL", p.gate_bias = p.x);
+    REFUSED("glu or glu_limit is set, but gate is NULL", p.glu = PM_GLU_GEGLU);
+    REFUSED("glu or glu_limit is set, but gate is NULL", p.glu_limit = 7);
+    REFUSED("glu is not PM_GLU_SWIGLU_OAI", p.gate = p.weight; p.glu_alpha = 2);
+    REFUSED("glu is 6", p.gate = p.weight; p.glu = (pm_glu)6);
+    REFUSED("glu_limit is -7", p.gate = p.weight; p.glu_limit = -7);
+    REFUSED("glu_alpha is -1", p.gate = p.weight; p.glu = PM_GLU_SWIGLU_OAI; p.glu_alpha = -1);
     REFUSED("gate has m 17, k 32 and count 1", p.gate = zeros(f, M + 1, 1, NULL));
     REFUSED("precision is 4", p.precision = 4);
     REFUSED("input_rounding is 3", p.input_rounding = 3);

@@ -405,7 +405,7 @@ size_t count_kernel_faults(const pm_cpu_kernels *kernels) {
     const pm_dtype types[] = {PM_F32, PM_F16, PM_BF16};
     for (size_t i = 0; i < PM_COUNT(types); i++) {
         check_scheme(t, pm_dense_scheme(types[i]));
-        for (pm_epilogue e = PM_EPILOGUE_NONE; e <= PM_EPILOGUE_SILU_GATE; e++) {
+        for (pm_epilogue e = PM_EPILOGUE_NONE; e <= PM_EPILOGUE_GLU; e++) {
             check_finish(t, e, types[i], PM_TILE_ROWS);
             check_finish(t, e, types[i], 11);
         }

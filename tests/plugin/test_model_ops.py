@@ -374,6 +374,45 @@ def test_sinks_are_not_overwritten_while_splits_are_combined(tmp_path, monkeypat
     assert barriers_with(True) == barriers_with(False) + 1
 
 
+GLUS = {
+    "swiglu_split": (),
+    "geglu_split": (),
+    "geglu_erf_split": (),
+    "geglu_quick_split": (),
+    "reglu_split": (),
+    "swiglu_clamp": (1.0,),
+    "swiglu_oai": (1.25, 1.0),
+}
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_biases_and_each_glu_join_their_products(tmp_path, monkeypatch, capfd, has_experts):
+    monkeypatch.setenv("PACKMUL_GGML_DIR", str(newest() / "bin"))
+    monkeypatch.setenv("PACKMUL_PROFILE", "1")
+    gpu = load_plugin(tmp_path / "plugin.so", **GPU)
+
+    def linear(g, x, ids):
+        if not has_experts:
+            return g.add(g.mul_mat(g.weight((32, 64), Type.F16), x), g.weight((32,)))
+        y = g.mul_mat_id(g.weight((4, 32, 64), Type.F16), x, ids)
+        return g.add_id(y, g.weight((4, 32)), ids)
+
+    def build(g):
+        x = g.scale(g.input((2, 1, 64) if has_experts else (2, 64)), 0.2)
+        ids = indices(g, [[3, 0], [1, 3]]) if has_experts else None
+        return tuple(
+            getattr(g, name)(linear(g, x, ids), linear(g, x, ids), *parameters)
+            for name, parameters in GLUS.items()
+        )
+
+    # ggml rounds x to f16, and has two of the GELUs from tables of f16.
+    assert_matches_ggml(gpu, build, 2 * HALF)
+    profile = capfd.readouterr().err
+    assert "SCALE" in profile
+    assert "GLU" not in profile
+    assert "ADD" not in profile
+
+
 @pytest.mark.parametrize("lanes", [4, 16])
 def test_with_another_subgroup_size(lanes):
     """lavapipe takes its size once in a process. In these kernels, lanes work together."""

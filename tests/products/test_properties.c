@@ -89,6 +89,8 @@ static trial draw_trial(uint64_t seed, const check_case *origin, pm_context *con
     if (!task.gated && one_in(&stream, 3))
         task.residual = one_in(&stream, 2) ? RESIDUAL_APART : RESIDUAL_IN_PLACE;
     draw_values(&stream, &task);
+    if (task.gated) task.glu = (pm_glu)draw(&stream, PM_GLU_SWIGLU_OAI + 1);
+    if (task.gated && one_in(&stream, 3)) task.glu_limit = 0.5f;
     item.task = problem_completed(task);
     return item;
 }

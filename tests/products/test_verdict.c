@@ -21,6 +21,7 @@ typedef struct scene {
     array output;
     float *gate_w;                /* NULL without a gate */
     double (*activation)(double); /* of the gate */
+    double limit, shift;          /* of the up value */
 } scene;
 
 static double silu(double g) { return g / (1 + exp(-g)); }
@@ -34,7 +35,11 @@ static void multiply(scene *self) {
             sum += (double)x[c] * self->w[i % task->m * task->k + c];
             if (self->gate_w) gate += (double)x[c] * self->gate_w[i % task->m * task->k + c];
         }
-        self->y[i] = (float)(self->gate_w ? sum * self->activation(gate) : sum);
+        if (self->limit > 0) {
+            gate = fmin(gate, self->limit);
+            sum = fmax(fmin(sum, self->limit), -self->limit);
+        }
+        self->y[i] = (float)(self->gate_w ? (sum + self->shift) * self->activation(gate) : sum);
     }
 }
 
@@ -315,6 +320,42 @@ static void fails_a_gate_that_is_not_silu(void **state) {
     }
 }
 
+static double tanh_gelu(double g) {
+    return g * (1 + tanh(0.7978845608028654 * (g + 0.044715 * g * g * g))) / 2;
+}
+static double quick_gelu(double g) { return silu(1.702 * g) / 1.702; }
+
+/* The gates stay above -6, since from there on 1 + tanh() cancels even in float64. */
+static void passes_each_glu_and_no_other(void **state) {
+    (void)state;
+    static const struct {
+        pm_glu kind;
+        double (*activation)(double);
+        float limit, shift;
+    } glus[] = {{PM_GLU_SWIGLU, silu, 0, 0},
+                {PM_GLU_SWIGLU, silu, 1, 0},
+                {PM_GLU_GEGLU, tanh_gelu, 0, 0},
+                {PM_GLU_GEGLU_ERF, gelu, 0, 0},
+                {PM_GLU_GEGLU_QUICK, quick_gelu, 0, 0},
+                {PM_GLU_REGLU, relu, 0, 0},
+                {PM_GLU_SWIGLU_OAI, quick_gelu, 0, 1},
+                {PM_GLU_SWIGLU_OAI, quick_gelu, 1, 1}};
+    for (size_t i = 0; i < COUNT_OF(glus); i++) {
+        problem task = {.m = 45, .n = 35, .k = 64, .gated = true, .x_size = 6};
+        task.glu = glus[i].kind;
+        task.glu_limit = glus[i].limit;
+        scene self = scene_make(task, UINT64_MAX);
+        for (size_t j = 0; j < COUNT_OF(glus); j++) {
+            self.activation = glus[j].activation;
+            self.limit = glus[j].limit;
+            self.shift = glus[j].shift;
+            multiply(&self);
+            expect(&self, 1e-5, i == j ? NULL : "token");
+        }
+        scene_release(&self);
+    }
+}
+
 /* No Gaussian element reaches 10, and the smallest outlier is 20 less 30%. */
 static bool is_outlier(float value) { return fabsf(value) > 10; }
 
@@ -389,6 +430,7 @@ int main(void) {
         cmocka_unit_test(fails_a_looser_precision_than_was_claimed),
         cmocka_unit_test(passes_gates_in_the_hundreds_from_rounded_activations),
         cmocka_unit_test(fails_a_gate_that_is_not_silu),
+        cmocka_unit_test(passes_each_glu_and_no_other),
         cmocka_unit_test(scattered_outliers_are_few_large_and_in_the_same_channels),
         cmocka_unit_test(fails_rounding_that_lets_outliers_take_a_blocks_range),
         cmocka_unit_test(holds_outliers_to_the_documented_bounds),

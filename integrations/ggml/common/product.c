@@ -115,7 +115,7 @@ pm_status prepare_tensors(device *own, const ggml_cgraph *graph, pm_error *error
 /* The handles that one call makes, and releases once the recording holds them. */
 typedef struct operands {
     recorder *recorder;
-    pm_buffer *wrapped[MAX_CONCURRENT * 6];
+    pm_buffer *wrapped[MAX_CONCURRENT * 7];
     pm_weight *copies[MAX_CONCURRENT * 2];
     size_t wrapped_count, copy_count;
 } operands;
@@ -210,7 +210,11 @@ static void skip_columns(pm_view *view, uint64_t columns) {
 static pm_status describe_product(operands *self, const product *from, size_t part, pm_product *to,
                                   pm_error *error) {
     const ggml_tensor *node = from->node, *weight = node->src[0];
-    *to = (pm_product){.struct_size = sizeof *to, .precision = precision_of(node)};
+    *to = (pm_product){.struct_size = sizeof *to,
+                       .precision = precision_of(node),
+                       .glu = from->glu,
+                       .glu_limit = from->glu_limit,
+                       .glu_alpha = from->glu_alpha};
     if (reads_packed(self->recorder->device, node)) {
         TRY(weight_of(self, weight, part, &to->weight, error));
     } else {
@@ -223,10 +227,12 @@ static pm_status describe_product(operands *self, const product *from, size_t pa
     TRY(view_of(self, node->src[1], &to->x, error));
     TRY(view_of(self, &y, &to->y, error));
     TRY(view_of(self, from->bias, &to->bias, error));
+    TRY(view_of(self, from->gate_bias, &to->gate_bias, error));
     TRY(view_of(self, from->residual, &to->residual, error));
     uint64_t first_row = part > 0 ? second_part_row(self->recorder->device, node) : 0;
     skip_columns(&to->y, first_row);
     skip_columns(&to->bias, first_row);
+    skip_columns(&to->gate_bias, first_row);
     skip_columns(&to->residual, first_row);
     if (op_of(node) == OP_MUL_MAT_ID) {
         to->batch[0] = (uint64_t)node->ne[1];

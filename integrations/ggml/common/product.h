@@ -8,7 +8,9 @@
 typedef struct product {
     const ggml_tensor *node;
     const ggml_tensor *bias, *residual;
-    const ggml_tensor *gate;   /* a product of the same x, which passes through SiLU */
+    const ggml_tensor *gate, *gate_bias; /* a product of the same x, and its bias */
+    pm_glu glu;
+    float glu_limit, glu_alpha;
     const ggml_tensor *result; /* of its shape, or a CONT of all of its elements in their order */
 } product;
 

@@ -2,6 +2,8 @@
 
 #include "support.h"
 
+#include <math.h>
+
 /* The node that computes what a view shows, or the leaf that holds it. */
 static const ggml_tensor *origin_of(const ggml_tensor *tensor) {
     while (is_empty_op(tensor) && op_of(tensor) != OP_NONE) tensor = tensor->src[0];
@@ -56,19 +58,58 @@ static bool is_one_row(const ggml_tensor *tensor) { return tensor && nrows(tenso
 
 /* ---- Products ---- */
 
-static bool match_gate(device *own, fusion *self, reader *next) {
-    const ggml_tensor *first = self->main, *second = take(next, op_of(first)),
-                      *glu = take(next, OP_GLU);
-    if (!second || !glu || !is_done(next) || elementwise_variant(glu) != SWIGLU ||
-        !fits_a_view(glu))
-        return false;
-    const ggml_tensor *gate = glu->src[0], *up = glu->src[1];
-    self->product = (product){.node = up, .gate = gate, .result = glu};
-    return ((gate == first && up == second) || (gate == second && up == first)) &&
-           up->src[1] == gate->src[1] && up->src[2] == gate->src[2] &&
+/* Takes the ADD of one row, or the ADD_ID of a row for each expert, that follows a product. */
+static product take_bias(reader *next, const ggml_tensor *node) {
+    reader ahead = *next;
+    bool has_experts = op_of(node) == OP_MUL_MAT_ID;
+    const ggml_tensor *add = take(&ahead, has_experts ? OP_ADD_ID : OP_ADD);
+    const ggml_tensor *bias = other_operand(next->fusion, add, node);
+    bool fits = bias && op_of(bias) == OP_NONE &&
+                (has_experts ? add->src[0] == node && add->src[2] == node->src[2] &&
+                                   bias->ne[1] == node->src[0]->ne[2] && nrows(bias) == bias->ne[1]
+                             : is_one_row(bias));
+    if (!fits) return (product){.node = node, .result = node};
+    *next = ahead;
+    return (product){.node = node, .bias = bias, .result = add};
+}
+
+/* In ggml a limit or an alpha of 0 means just that, whereas the library takes it for none. */
+static bool set_glu(product *fused, const ggml_tensor *glu) {
+    enum { ALPHA = 2, LIMIT = 3 };
+    switch (elementwise_variant(glu)) {
+    case SWIGLU: fused->glu = PM_GLU_SWIGLU; return true;
+    case GEGLU: fused->glu = PM_GLU_GEGLU; return true;
+    case GEGLU_ERF: fused->glu = PM_GLU_GEGLU_ERF; return true;
+    case GEGLU_QUICK: fused->glu = PM_GLU_GEGLU_QUICK; return true;
+    case REGLU: fused->glu = PM_GLU_REGLU; return true;
+    case SWIGLU_CLAMP: fused->glu_limit = op_param_f32(glu, LIMIT); return fused->glu_limit > 0;
+    case SWIGLU_OAI:
+        fused->glu = PM_GLU_SWIGLU_OAI;
+        fused->glu_limit = op_param_f32(glu, LIMIT);
+        fused->glu_alpha = op_param_f32(glu, ALPHA);
+        return fused->glu_limit > 0 && fused->glu_alpha > 0 && isfinite(fused->glu_alpha);
+    default: return false;
+    }
+}
+
+static bool can_share_x(device *own, const ggml_tensor *up, const ggml_tensor *gate) {
+    return up->src[1] == gate->src[1] && up->src[2] == gate->src[2] &&
            memcmp(up->op_params, gate->op_params, sizeof up->op_params) == 0 &&
            same_shape(up->src[0], gate->src[0]) && reads_packed(own, up) &&
            reads_packed(own, gate) && second_part_row(own, up) == second_part_row(own, gate);
+}
+
+/* The gate and its up may come in either order. */
+static bool match_gate(device *own, fusion *self, reader *next, const ggml_tensor *node) {
+    product first = self->product, second = take_bias(next, node);
+    const ggml_tensor *glu = take(next, OP_GLU);
+    if (!glu || !is_done(next) || !fits_a_view(glu)) return false;
+    bool gate_is_first = glu->src[0] == first.result;
+    product gate = gate_is_first ? first : second, up = gate_is_first ? second : first;
+    self->product = (product){
+        .node = up.node, .bias = up.bias, .gate = gate.node, .gate_bias = gate.bias, .result = glu};
+    return glu->src[0] == gate.result && glu->src[1] == up.result && set_glu(&self->product, glu) &&
+           can_share_x(own, up.node, gate.node);
 }
 
 /* For one token, the CONT that puts attention's heads side by side moves nothing. */
@@ -77,28 +118,23 @@ static bool match_reshape(fusion *self, const ggml_tensor *cont) {
     return is_reshape_of(cont->src[0], self->main);
 }
 
-static bool match_additions(fusion *self, reader *next) {
-    product *fused = &self->product;
-    for (const ggml_tensor *add; !fused->residual && (add = take(next, OP_ADD));
-         fused->result = add) {
-        const ggml_tensor *term = other_operand(self, add, fused->result);
-        if (is_one_row(term) && op_of(term) == OP_NONE && !fused->bias)
-            fused->bias = term;
-        else if (term && same_shape(term, add))
-            fused->residual = self->replaceable = term;
-        else
-            return false;
-    }
-    return is_done(next);
+static bool match_residual(fusion *self, const ggml_tensor *add) {
+    const ggml_tensor *term = other_operand(self, add, self->product.result);
+    self->product.residual = self->replaceable = term;
+    self->product.result = add;
+    return term && same_shape(term, add);
 }
 
 static bool match_product(device *own, fusion *self) {
     reader next = {self, 1};
-    self->product = (product){.node = self->main, .result = self->main};
-    if (op_of(self->members[1]) == op_of(self->main)) return match_gate(own, self, &next);
+    self->product = take_bias(&next, self->main);
+    if (is_done(&next)) return true;
+    const ggml_tensor *second = take(&next, op_of(self->main));
+    if (second) return match_gate(own, self, &next, second);
     const ggml_tensor *cont = take(&next, OP_CONT);
-    if (cont) return is_done(&next) && match_reshape(self, cont);
-    return op_of(self->main) == OP_MUL_MAT && match_additions(self, &next);
+    if (cont) return is_done(&next) && !self->product.bias && match_reshape(self, cont);
+    return op_of(self->main) == OP_MUL_MAT && match_residual(self, take(&next, OP_ADD)) &&
+           is_done(&next);
 }
 
 /* ---- Norms and RoPE ---- */
@@ -191,7 +227,7 @@ static bool match_expert_sum(fusion *self) {
 /* The most members that a pattern from this node on can have. */
 static size_t longest_pattern(const ggml_tensor *first) {
     static const size_t lengths[OP_COUNT] = {
-        [OP_MUL_MAT] = 3,  [OP_MUL_MAT_ID] = 3, [OP_NORM] = 2,
+        [OP_MUL_MAT] = 5,  [OP_MUL_MAT_ID] = 5, [OP_NORM] = 2,
         [OP_RMS_NORM] = 4, [OP_ROPE] = 2,       [OP_SOFT_MAX] = 6};
     if (op_of(first) == OP_MUL) return min_u64((uint64_t)first->ne[1] + 1, MAX_MEMBERS);
     return lengths[op_of(first)];
@@ -326,8 +362,9 @@ static bool is_leaf(const ggml_tensor *tensor) { return op_of(tensor) == OP_NONE
 /* The nodes that stay together: a product and, if it has one, the ADD of its bias. */
 static int product_length(const ggml_cgraph *graph, int index) {
     const ggml_tensor *next = index + 1 < graph->n_nodes ? graph->nodes[index + 1] : NULL;
-    return next && op_of(next) == OP_ADD && next->src[0] == graph->nodes[index] &&
-                   is_leaf(next->src[1])
+    return next && (op_of(next) == OP_ADD || op_of(next) == OP_ADD_ID) &&
+                   next->src[0] == graph->nodes[index] && is_leaf(next->src[1]) &&
+                   next->src[2] == graph->nodes[index]->src[2]
                ? 2
                : 1;
 }

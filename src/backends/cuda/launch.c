@@ -5,8 +5,11 @@
 #include <stdio.h>
 
 _Static_assert(+TYPE_F32 == PM_F32 && +TYPE_F16 == PM_F16 && +TYPE_BF16 == PM_BF16 &&
-                   +EPILOGUE_ADD == PM_EPILOGUE_ADD && +EPILOGUE_SILU_GATE == PM_EPILOGUE_SILU_GATE,
+                   +EPILOGUE_ADD == PM_EPILOGUE_ADD && +EPILOGUE_GLU == PM_EPILOGUE_GLU,
                "the kernels number types and epilogues as the core does");
+_Static_assert(+GLU_GEGLU == PM_GLU_GEGLU && +GLU_GEGLU_ERF == PM_GLU_GEGLU_ERF &&
+                   +GLU_REGLU == PM_GLU_REGLU && +GLU_SWIGLU_OAI == PM_GLU_SWIGLU_OAI,
+               "the kernels number GLUs as the core does");
 _Static_assert(+MOST_PARTS == PM_MOST_FUSED, "a launch has a part for each job");
 
 /* ---- The macros that specialize a kernel. Each kernel gets only those that it reads. ---- */
@@ -48,6 +51,8 @@ static void define_epilogue(pm_cuda_dispatch *dispatch, const pm_job *job, bool 
         is_aligned = is_aligned && pm_cuda_is_aligned(each, &each->y, each->m, 4) &&
                      (!has_extra || pm_cuda_is_aligned(each, &each->extra, each->m, 4));
     define(dispatch, "GATED", is_gated);
+    define(dispatch, "GLU", finishes ? last->glu.kind : PM_GLU_SWIGLU);
+    define(dispatch, "GLU_LIMITED", finishes && last->glu.limit > 0);
     define(dispatch, "Y_TYPE", finishes ? last->y.type : PM_F32);
     define(dispatch, "EPILOGUE", has_extra ? job->epilogue : PM_EPILOGUE_NONE);
     define(dispatch, "EXTRA_TYPE", has_extra ? job->extra.type : PM_F32);
@@ -183,7 +188,9 @@ static pm_cuda_arguments arguments_of(const pm_job *job) {
                                    .gather_first_row = (uint32_t)job->gather.first_row,
                                    .gather_rows = (uint32_t)job->gather.rows,
                                    .rounding_scale = is_static ? job->rounding.scale : 0,
-                                   .rounding_zero_point = (float)job->rounding.zero_point};
+                                   .rounding_zero_point = (float)job->rounding.zero_point,
+                                   .glu_limit = job[job->fused].glu.limit,
+                                   .glu_alpha = job[job->fused].glu.alpha};
     for (size_t i = 0; i <= job->fused; i++) arguments.parts[i] = part_of(&job[i]);
     return arguments;
 }

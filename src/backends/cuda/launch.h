@@ -7,7 +7,7 @@
 /* One compilation, whose entry point is `run`. Equal bytes mean the same kernel. */
 typedef struct pm_cuda_kernel {
     char file[16];     /* in kernels/ */
-    char defines[496]; /* NAME=VALUE, with a space after each */
+    char defines[528]; /* NAME=VALUE, with a space after each */
 } pm_cuda_kernel;
 
 /* Grids, blocks and clusters have one axis. A grid past the limit on workgroups is launched in

@@ -11,7 +11,14 @@
 /* pm_epilogue */
 #define EPILOGUE_NONE 0U
 #define EPILOGUE_ADD 1U
-#define EPILOGUE_SILU_GATE 2U
+#define EPILOGUE_GLU 2U
+
+/* pm_glu */
+#define GLU_SWIGLU 0U
+#define GLU_GEGLU 1U
+#define GLU_GEGLU_ERF 2U
+#define GLU_REGLU 4U
+#define GLU_SWIGLU_OAI 5U
 
 /* pm_input_rounding */
 #define ROUNDING_PER_TOKEN 1U

@@ -5,8 +5,7 @@
 
 _Static_assert(TYPE_F32 == PM_F32 && TYPE_F16 == PM_F16 && TYPE_BF16 == PM_BF16 &&
                    EPILOGUE_NONE == PM_EPILOGUE_NONE && EPILOGUE_ADD == PM_EPILOGUE_ADD &&
-                   EPILOGUE_SILU_GATE == PM_EPILOGUE_SILU_GATE &&
-                   ROUNDING_PER_TOKEN == PM_INPUT_INT8_PER_TOKEN,
+                   EPILOGUE_GLU == PM_EPILOGUE_GLU && ROUNDING_PER_TOKEN == PM_INPUT_INT8_PER_TOKEN,
                "the kernels number these as the core does");
 
 #define VALUE(constant) dispatch->kernel.constants[constant]
@@ -103,6 +102,9 @@ static void set_output(pm_mtl_dispatch *dispatch, const pm_job *job) {
     set_operand(dispatch, BIND_BIAS, job->bias.memory, job->bias.offset);
     if (job->epilogue == PM_EPILOGUE_NONE) return;
     VALUE(EPILOGUE) = job->epilogue;
+    VALUE(GLU_KIND) = job->glu.kind;
+    dispatch->arguments.glu_limit = job->glu.limit;
+    dispatch->arguments.glu_alpha = job->glu.alpha;
     VALUE(EXTRA_TYPE) = job->extra.type;
     dispatch->arguments.extra_stride = (uint32_t)job->extra.row_stride;
     dispatch->arguments.extra_batch_stride = (uint32_t)job->extra.batch_stride;

@@ -1,4 +1,5 @@
 /* The reference product. One task is one band against a block of tokens. */
+#include "backends/glu.h"
 #include "backends/reference/access.h"
 #include "backends/reference/reference.h"
 #include "core/convert.h"
@@ -70,13 +71,26 @@ static void accumulate(const pm_job *job, const panel *w, item token, double *su
     for (size_t row = 0; row < w->rows; row++) sums[row] += dot(w->values[row], x, padded);
 }
 
+static double apply_glu(pm_glu_params glu, double value, double gate) {
+    if (glu.limit > 0 && gate > glu.limit) gate = glu.limit;
+    if (glu.limit > 0 && fabs(value) > glu.limit) value = copysign(glu.limit, value);
+    switch (glu.kind) {
+    case PM_GLU_SWIGLU: return value * (gate / (1 + exp(-gate)));
+    case PM_GLU_GEGLU: return value * (gate / (1 + exp(-GELU_LOGIT(gate))));
+    case PM_GLU_GEGLU_ERF: return value * gate * erfc(-gate / sqrt(2)) / 2;
+    case PM_GLU_REGLU: return value * (gate < 0 ? 0 : gate);
+    default:
+        return (value + (glu.kind == PM_GLU_SWIGLU_OAI)) * (gate / (1 + exp(-glu.alpha * gate)));
+    }
+}
+
 static void finish(const pm_job *job, item token, uint64_t row, double sum) {
     if (job->bias.memory && token.matrix != NO_MATRIX)
         sum += pm_load_float(job->bias.type, pm_row_at(&job->bias, 0, token.matrix), row);
     if (job->epilogue != PM_EPILOGUE_NONE) {
         double extra =
             pm_load_float(job->extra.type, pm_row_at(&job->extra, token.batch, token.token), row);
-        sum = job->epilogue == PM_EPILOGUE_ADD ? sum + extra : sum * (extra / (1 + exp(-extra)));
+        sum = job->epilogue == PM_EPILOGUE_ADD ? sum + extra : apply_glu(job->glu, sum, extra);
     }
     pm_store_float(job->y.type, pm_row_at(&job->y, token.batch, token.token), row, (float)sum);
 }

@@ -3,9 +3,13 @@
 #include "core/numbers.h"
 
 _Static_assert(TYPE_F32 == PM_F32 && TYPE_F16 == PM_F16 && TYPE_BF16 == PM_BF16 &&
-                   EPILOGUE_ADD == PM_EPILOGUE_ADD && EPILOGUE_SILU_GATE == PM_EPILOGUE_SILU_GATE &&
+                   EPILOGUE_ADD == PM_EPILOGUE_ADD && EPILOGUE_GLU == PM_EPILOGUE_GLU &&
                    ROUNDING_PER_TOKEN == PM_INPUT_INT8_PER_TOKEN,
                "the kernels number these as the core does");
+_Static_assert(GLU_SWIGLU == PM_GLU_SWIGLU && GLU_GEGLU == PM_GLU_GEGLU &&
+                   GLU_GEGLU_ERF == PM_GLU_GEGLU_ERF && GLU_REGLU == PM_GLU_REGLU &&
+                   GLU_SWIGLU_OAI == PM_GLU_SWIGLU_OAI,
+               "the kernels number GLUs as the core does");
 
 static uint32_t helper_threads(const pm_vk_device *device, uint64_t wanted) {
     return (uint32_t)pm_min(wanted, device->base.limits.threads);
@@ -99,6 +103,9 @@ static void set_output(const pm_job *job, pm_vk_dispatch *dispatch) {
     set_plain_output(job, &job->y, dispatch);
     if (job->bias.memory) VALUE(BIAS_TYPE) = job->bias.type;
     VALUE(EPILOGUE) = job->epilogue;
+    VALUE(GLU_KIND) = job->glu.kind;
+    VALUE(GLU_LIMIT) = job->glu.limit > 0 ? pm_f32_bits(job->glu.limit) : 0;
+    VALUE(GLU_ALPHA) = pm_f32_bits(job->glu.alpha);
     if (job->epilogue != PM_EPILOGUE_NONE) VALUE(EXTRA_TYPE) = job->extra.type;
     dispatch->arguments.bias_stride = (uint32_t)job->bias.row_stride;
     dispatch->arguments.extra_stride = (uint32_t)job->extra.row_stride;

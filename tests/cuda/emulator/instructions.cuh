@@ -45,7 +45,7 @@ struct EmulatedIndex {
 INSTRUCTION uint32_t min(uint32_t a, uint32_t b) { return a < b ? a : b; }
 INSTRUCTION uint32_t max(uint32_t a, uint32_t b) { return a > b ? a : b; }
 extern "C" {
-float fabsf(float), rintf(float), expf(float);
+float fabsf(float), rintf(float), expf(float), erfcf(float);
 float fmaxf(float, float), fminf(float, float), fmaf(float, float, float);
 }
 

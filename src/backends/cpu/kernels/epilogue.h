@@ -1,4 +1,4 @@
-/* The epilogue: y = sums * factor + bias, and then plus the residual or times silu(gate).
+/* The epilogue: y = sums * factor + bias, and then plus the residual or through the GLU.
  *
  * Reads:  One token's 16 sums of a band, and its rows of the bias and of `extra`.
  * Writes: That band of y, in y's type, up to row m. */
@@ -6,6 +6,7 @@
 #define PM_BACKENDS_CPU_KERNELS_EPILOGUE_H
 
 #include "backends/cpu/kernels/vectors.h"
+#include "backends/glu.h"
 
 /* e^t for t <= 0, as 2^whole * e^rest, with Taylor's series for the rest. It stops at e^-87. */
 INLINE v_f32 exp_negative(v_f32 t) {
@@ -18,12 +19,29 @@ INLINE v_f32 exp_negative(v_f32 t) {
     return series * (v_f32)(((v_u32)shifted + 127) << 23);
 }
 
-/* value * silu(gate). The exponential comes as its root, twice, so that it does not underflow
- * before the result does. */
-INLINE v_f32 apply_gate(v_f32 value, v_f32 gate) {
-    v_f32 root = exp_negative((v_f32)((v_u32)gate | 0x80000000u) * 0.5f);
-    v_f32 shrink = (v_f32)blend(gate < 0, (v_u32)root, (v_u32)splat_f32(1));
-    return value * shrink * (gate * shrink / (1 + root * root));
+INLINE v_f32 blend_f32(v_i32 condition, v_f32 yes, v_f32 no) {
+    return (v_f32)blend(condition, (v_u32)yes, (v_u32)no);
+}
+
+/* The exponential comes as its root, twice, so that it does not underflow before the result does.
+ */
+INLINE v_f32 apply_glu(const pm_glu_params *glu, v_f32 value, v_f32 gate) {
+    if (glu->limit > 0) {
+        v_f32 limit = splat_f32(glu->limit);
+        gate = blend_f32(gate > limit, limit, gate);
+        value = blend_f32(value > limit, limit, blend_f32(value < -limit, -limit, value));
+    }
+    if (glu->kind == PM_GLU_REGLU) return value * blend_f32(gate < 0, splat_f32(0), gate);
+    if (glu->kind == PM_GLU_SWIGLU_OAI) value += 1;
+    v_f32 size = (v_f32)abs_bits(gate);
+    v_f32 exponent = glu->kind == PM_GLU_SWIGLU      ? size
+                     : glu->kind == PM_GLU_GEGLU     ? GELU_LOGIT(size)
+                     : glu->kind == PM_GLU_GEGLU_ERF ? 0.5f * size * size
+                                                     : glu->alpha * size;
+    v_f32 root = exp_negative(exponent * -0.5f), shrink = blend_f32(gate < 0, root, splat_f32(1));
+    if (glu->kind != PM_GLU_GEGLU_ERF) return value * shrink * (gate * shrink / (1 + root * root));
+    v_f32 node = NORMAL_NODE(size), tail = NORMAL_TAIL(node);
+    return value * shrink * (gate * shrink * blend_f32(gate < 0, tail, 1 - tail * root * root));
 }
 
 INLINE void store_row(pm_dtype type, char *y, const float *values, size_t count) {
@@ -49,7 +67,7 @@ NOINLINE void general_epilogue(const pm_job *job, const pm_token_rows *token, si
         if (token->extra && job->epilogue == PM_EPILOGUE_ADD)
             value += load_f32(extra + i);
         else if (token->extra)
-            value = apply_gate(value, load_f32(extra + i));
+            value = apply_glu(&job->glu, value, load_f32(extra + i));
         store_f32(results + i, value);
     }
     store_row(job->y.type, token->y + first_row * pm_dtype_size(job->y.type), results, rows);

@@ -3,6 +3,7 @@
 //   K_Y_TYPE, K_EPILOGUE, K_EXTRA_TYPE   as in the job
 //   K_Y_ALIGNED   whether y and the epilogue's operand can be moved four elements at a time
 //   K_GATED       whether the first half of a tile's rows are a gate's, and the second its up's
+//   K_GLU, K_GLU_LIMITED   the kind of GLU, and whether it has a limit
 #pragma once
 
 #include "elements.cuh"
@@ -26,15 +27,32 @@ DEVICE float4 *partials_of(const pm_cuda_arguments &args, uint32_t split, uint32
     return global<float4>(args.partials + (line * args.partial_rows + row) * sizeof(float));
 }
 
+// Comparisons apply the limit, so that a NaN stays one.
+DEVICE float apply_glu(float limit, float alpha, float value, float gate) {
+    if (K_GLU_LIMITED) {
+        gate = gate > limit ? limit : gate;
+        value = value > limit ? limit : value < -limit ? -limit : value;
+    }
+    if (K_GLU == GLU_REGLU) return value * (gate < 0 ? 0 : gate);
+    if (K_GLU == GLU_GEGLU_ERF) return value * (0.5f * gate * erfcf(-0.707106781f * gate));
+    if (K_GLU == GLU_SWIGLU_OAI) value += 1;
+    float logit = K_GLU == GLU_SWIGLU  ? gate
+                  : K_GLU == GLU_GEGLU ? 1.59576912f * gate * (1 + 0.044715f * gate * gate)
+                                       : alpha * gate;
+    return value * (gate / (1 + expf(-logit)));
+}
+
 struct Epilogue {
     using Extra = Elements<K_EXTRA_TYPE, K_Y_ALIGNED, 4>;
     const pm_cuda_part &output;
     uint32_t first_row;
+    float glu_limit, glu_alpha;
     float factors[HALVES] = {}, biases[HALVES][4] = {};
 
     DEVICE Epilogue(const pm_cuda_arguments &args, const pm_cuda_part &first, uint32_t matrix,
                     uint32_t row)
-        : output((&first)[HALVES - 1]), first_row(row) {
+        : output((&first)[HALVES - 1]), first_row(row), glu_limit(args.glu_limit),
+          glu_alpha(args.glu_alpha) {
         if (matrix == args.matrices) return;
         UNROLLED_FOR (uint32_t half = 0; half < HALVES; half++) {
             const pm_cuda_part &part = (&first)[half];
@@ -64,9 +82,9 @@ struct Epilogue {
         UNROLLED_FOR (uint32_t i = 0; i < 4; i++) {
             values[i] = value_of(sums, HALVES - 1, i);
             if (K_EPILOGUE == EPILOGUE_ADD) values[i] += extra[i];
-            if (K_EPILOGUE != EPILOGUE_SILU_GATE && !K_GATED) continue;
+            if (K_EPILOGUE != EPILOGUE_GLU && !K_GATED) continue;
             float gate = K_GATED ? value_of(sums, 0, i) : extra[i];
-            values[i] *= gate / (1 + expf(-gate));
+            values[i] = apply_glu(glu_limit, glu_alpha, values[i], gate);
         }
         char *y = row_of(output.y, K_Y_TYPE, item);
         if (!K_Y_ALIGNED) {

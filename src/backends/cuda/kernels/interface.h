@@ -5,9 +5,10 @@
 
 #include "layout.h"
 
-/* These are the values of pm_dtype and of pm_epilogue. */
+/* These are the values of pm_dtype, pm_epilogue and pm_glu. */
 enum { TYPE_F32, TYPE_F16, TYPE_BF16 };
-enum { EPILOGUE_NONE, EPILOGUE_ADD, EPILOGUE_SILU_GATE };
+enum { EPILOGUE_NONE, EPILOGUE_ADD, EPILOGUE_GLU };
+enum { GLU_SWIGLU, GLU_GEGLU, GLU_GEGLU_ERF, GLU_GEGLU_QUICK, GLU_REGLU, GLU_SWIGLU_OAI };
 
 /* An item is one token of one batch or slot, numbered batch * n + token. A tile multiplies items
  * that use the same matrix, and finds them in one of these ways. */
@@ -64,6 +65,7 @@ typedef struct pm_cuda_arguments {
     uint32_t gather_first_row, gather_rows;
     float rounding_scale; /* 0: each token chooses its own */
     float rounding_zero_point;
+    float glu_limit, glu_alpha;
 } pm_cuda_arguments;
 
 /* The most threads in a block of the kernels that reduce, gather and copy; and the runs of 8

@@ -40,8 +40,9 @@
     X(20, SPLIT_K)     /* threadgroups that split k; add_splits adds their sums */ \
     /* ---- The rest. */ \
     X(21, SHUFFLES)    /* 1 if lanes may add their sums by shuffles */ \
-    X(22, OWN_FACTORS) /* 1 if each matrix has its own factor */
-#define CONSTANT_COUNT 23
+    X(22, OWN_FACTORS) /* 1 if each matrix has its own factor */ \
+    X(23, GLU_KIND)    /* with EPILOGUE_GLU: a GLU_ value */
+#define CONSTANT_COUNT 24
 /* clang-format on */
 
 /* Buffer indices. Every kernel has them all. */
@@ -78,9 +79,10 @@ typedef struct Arguments {
     float factor; /* of the weights, or the scale of a static rounding */
     int8_t table[16];
     uint32_t factor_stride;
+    float glu_limit, glu_alpha;
 } Arguments;
 
-static_assert(sizeof(Arguments) == 176, "host and kernels must agree on every field's place");
+static_assert(sizeof(Arguments) == 184, "host and kernels must agree on every field's place");
 
 /* A slot is one of a token's choices of an expert. */
 #define EXPERTS_NONE 0U

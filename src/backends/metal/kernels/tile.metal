@@ -67,9 +67,8 @@ INLINE float apply_epilogue(thread const Call &call, Token token, uint expert, u
     ulong place = row_offset(EXTRA_TYPE, token, args->extra_stride, args->extra_batch_stride);
     float extra = load_float(EXTRA_TYPE, call.extra + place, row);
     if (EPILOGUE == EPILOGUE_ADD) return value + extra;
-    // In this form exp() cannot overflow.
-    float decay = exp(-fabs(extra));
-    return value * (extra * (extra >= 0.0f ? 1.0f : decay) / (1.0f + decay));
+    return apply_glu(GLU_KIND, args->glu_limit > 0.0f, args->glu_limit, args->glu_alpha, value,
+                     extra);
 }
 
 // Stores the sum for one token and one row of the tile. Each split writes to batches of its own.

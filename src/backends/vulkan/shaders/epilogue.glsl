@@ -1,5 +1,7 @@
 // Finds a token's rows of x and y, and stores results through the epilogue: the bias, and then a
-// residual or a SiLU gate.
+// residual or a GLU.
+
+#include "../../glu.h"
 
 // A token is a row of x and of y. With experts, `batch` is the index of one of the token's slots.
 struct Token {
@@ -38,9 +40,8 @@ float apply_epilogue(Token token, uint matrix, uint feature, float value) {
                            arguments.extra_batch_stride);
     float extra = load_float(EXTRA_TYPE, row, feature);
     if (EPILOGUE == EPILOGUE_ADD) return value + extra;
-    // In this form exp() cannot overflow.
-    float decay = exp(-abs(extra));
-    return value * (extra * (extra >= 0 ? 1 : decay) / (1 + decay));
+    return apply_glu(GLU_KIND, GLU_LIMIT != 0, uintBitsToFloat(GLU_LIMIT),
+                     uintBitsToFloat(GLU_ALPHA), value, extra);
 }
 
 // Rows past m are dropped.

@@ -81,8 +81,11 @@
     X(61, K_STEPS)            /* steps in all of k, padded to k blocks, in shallow.comp */ \
     X(62, FACTOR_STRIDE)      /* distance between matrices' factors; 0 if they share one */ \
     X(63, STAGE_CHUNKS)       /* chunks of a token that a warp of vector.comp stages */ \
-    X(64, UNFUSED_F16)        /* 1 if the driver's fma() on f16 rounds its product */
-#define CONSTANT_COUNT 65
+    X(64, UNFUSED_F16)        /* 1 if the driver's fma() on f16 rounds its product */ \
+    X(65, GLU_KIND)           /* with EPILOGUE_GLU: a GLU_ value */ \
+    X(66, GLU_LIMIT)          /* the bits of its limit, as the push constants are full */ \
+    X(67, GLU_ALPHA)          /* the bits of the factor in its sigmoid */
+#define CONSTANT_COUNT 68
 
 /* These are the push constants, which fill exactly the 128 bytes that every device has. Strides
  * count elements. Those of packed weights and of their factors count units of PRESCALE_BYTES, and
