@@ -11,6 +11,17 @@ FUNCTION(create_buffer) {
     return handle_adopt(created, BUFFER, buffer, context.on_gpu);
 }
 
+FUNCTION(create_placeholder) {
+    handle context = {.kind = CONTEXT};
+    Py_ssize_t index;
+    if (!PyArg_ParseTuple(arguments, "O&n", handle_parse, &context, &index)) return NULL;
+    library_call call = {0};
+    pm_buffer *buffer = NULL;
+    bool created =
+        CALL(&call, pm_buffer_placeholder(context.pointer, (size_t)index, &buffer, &call.error));
+    return handle_adopt(created, BUFFER, buffer, context.on_gpu);
+}
+
 FUNCTION(write_buffer) {
     handle buffer = {.kind = BUFFER};
     Py_buffer host;
@@ -34,4 +45,4 @@ FUNCTION(read_buffer) {
 }
 
 PyMethodDef buffer_functions[] = {
-    ENTRY(create_buffer), ENTRY(write_buffer), ENTRY(read_buffer), {0}};
+    ENTRY(create_buffer), ENTRY(create_placeholder), ENTRY(write_buffer), ENTRY(read_buffer), {0}};

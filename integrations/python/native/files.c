@@ -43,18 +43,19 @@ FUNCTION(find_tensor) {
 
 FUNCTION(load_weight) {
     handle context = {.kind = CONTEXT}, file = {.kind = MODEL};
+    PyObject *allocate;
     const char *name;
     library_call call = {.not_found = PyExc_KeyError};
-    if (!PyArg_ParseTuple(arguments, "O&O&yO", handle_parse, &context, handle_parse, &file, &name,
-                          &call.progress))
+    if (!PyArg_ParseTuple(arguments, "O&OO&yO", handle_parse, &context, &allocate, handle_parse,
+                          &file, &name, &call.progress))
         return NULL;
-    pm_weight_options options = PM_INIT(pm_weight_options);
-    options.progress = call_progress;
-    options.progress_user = &call;
-    pm_weight *weight = NULL;
-    bool loaded = CALL(
-        &call, pm_weight_load(context.pointer, file.pointer, name, &options, &weight, &call.error));
-    return handle_adopt(loaded, WEIGHT, weight, context.on_gpu);
+    size_t index;
+    pm_weight_desc desc = PM_INIT(pm_weight_desc);
+    if (!CALL(&call, pm_file_find(file.pointer, name, &index, &call.error)) ||
+        !CALL(&call, pm_file_source(file.pointer, index, &desc, NULL, &call.error)))
+        return NULL;
+    return weight_create(&call, &context, allocate, &desc,
+                         (weight_origin){.file = file.pointer, .tensor = name});
 }
 
 PyMethodDef file_functions[] = {ENTRY(open_file), ENTRY(find_tensor), ENTRY(load_weight), {0}};

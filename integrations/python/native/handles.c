@@ -1,11 +1,10 @@
 /* The library's handles keep each other alive, so capsules may be collected in any order. */
 #include "native.h"
 
-static const char *const NAMES[] = {[CONTEXT] = "packmul.context",
-                                    [MODEL] = "packmul.file",
-                                    [WEIGHT] = "packmul.weight",
-                                    [BUFFER] = "packmul.buffer",
-                                    [RECORDING] = "packmul.recording"};
+static const char *const NAMES[] = {
+    [CONTEXT] = "packmul.context",     [MODEL] = "packmul.file",
+    [WEIGHT] = "packmul.weight",       [BUFFER] = "packmul.buffer",
+    [RECORDING] = "packmul.recording", [PREPARED] = "packmul.prepared"};
 
 /* No GPU driver works across a fork, not even to free something. */
 static bool is_stranded(const handle *self) {
@@ -20,6 +19,7 @@ static void release(handle_kind kind, void *pointer) {
     case WEIGHT: pm_weight_release(pointer); break;
     case BUFFER: pm_buffer_release(pointer); break;
     case RECORDING: pm_recording_release(pointer); break;
+    case PREPARED: pm_prepared_release(pointer); break;
     }
     gate_enter_python(thread);
 }

@@ -43,7 +43,7 @@ bool list_append_new(PyObject *list, PyObject *item);
 
 /* ---- handles.c: the library's handles as capsules ------------------------------------------- */
 
-typedef enum handle_kind { CONTEXT, MODEL, WEIGHT, BUFFER, RECORDING } handle_kind;
+typedef enum handle_kind { CONTEXT, MODEL, WEIGHT, BUFFER, RECORDING, PREPARED } handle_kind;
 
 typedef struct handle {
     void *pointer;
@@ -77,6 +77,17 @@ typedef struct source_arrays {
 pm_source arrays_as_source(const source_arrays *arrays);
 pm_target arrays_as_target(const source_arrays *arrays);
 void arrays_release(source_arrays *arrays);
+
+/* Packs `source`, or else the tensor of a file, and returns (weight, storage). `allocate` is None,
+ * or takes a number of bytes and returns the CUDA tensor that is to hold the weight. */
+typedef struct weight_origin {
+    const pm_source *source;
+    const pm_file *file;
+    const char *tensor;
+} weight_origin;
+
+PyObject *weight_create(library_call *call, const handle *context, PyObject *allocate,
+                        const pm_weight_desc *desc, weight_origin origin);
 
 static inline PyObject *none_if(bool succeeded) { return succeeded ? Py_NewRef(Py_None) : NULL; }
 

@@ -1,26 +1,53 @@
 #include "native.h"
 
-static PyObject *create(const handle *context, const pm_weight_desc *desc,
-                        const pm_source *source) {
-    library_call call = {0};
+/* Returns the tensor from `allocate`, which `buffer` then covers. */
+static PyObject *allocate_storage(library_call *call, pm_context *context, PyObject *allocate,
+                                  const pm_weight_desc *desc, pm_buffer **buffer) {
+    uint64_t bytes;
+    if (!CALL(call, pm_weight_size(context, desc, &bytes, &call->error))) return NULL;
+    PyObject *tensor = PyObject_CallFunction(allocate, "K", bytes);
+    PyObject *number = tensor ? PyObject_CallMethod(tensor, "data_ptr", NULL) : NULL;
+    uint64_t address = number ? PyLong_AsUnsignedLongLong(number) : 0;
+    Py_XDECREF(number);
+    if (PyErr_Occurred() ||
+        !CALL(call, pm_cuda_wrap_buffer(context, address, bytes, buffer, &call->error)))
+        Py_CLEAR(tensor);
+    return tensor;
+}
+
+PyObject *weight_create(library_call *call, const handle *context, PyObject *allocate,
+                        const pm_weight_desc *desc, weight_origin origin) {
     pm_weight_options options = PM_INIT(pm_weight_options);
     options.progress = call_progress;
-    options.progress_user = &call;
+    options.progress_user = call;
+    PyObject *storage = allocate == Py_None ? Py_NewRef(Py_None)
+                                            : allocate_storage(call, context->pointer, allocate,
+                                                               desc, &options.storage);
     pm_weight *weight = NULL;
-    bool created = CALL(
-        &call, pm_weight_create(context->pointer, desc, source, &options, &weight, &call.error));
-    return handle_adopt(created, WEIGHT, weight, context->on_gpu);
+    bool created =
+        storage &&
+        CALL(call, origin.file ? pm_weight_load(context->pointer, origin.file, origin.tensor,
+                                                &options, &weight, &call->error)
+                               : pm_weight_create(context->pointer, desc, origin.source, &options,
+                                                  &weight, &call->error));
+    pm_buffer_release(options.storage);
+    PyObject *capsule = handle_adopt(created, WEIGHT, weight, context->on_gpu);
+    PyObject *both = capsule ? Py_BuildValue("NO", capsule, storage) : NULL;
+    Py_XDECREF(storage);
+    return both;
 }
 
 FUNCTION(create_weight) {
     handle context = {.kind = CONTEXT};
+    PyObject *allocate;
     pm_weight_desc desc;
     source_arrays arrays = {0};
-    if (!PyArg_ParseTuple(arguments, "O&O&|(y*y*y*)", handle_parse, &context, description_parse,
-                          &desc, SOURCE_ARRAYS(arrays)))
+    if (!PyArg_ParseTuple(arguments, "O&OO&|(y*y*y*)", handle_parse, &context, &allocate,
+                          description_parse, &desc, SOURCE_ARRAYS(arrays)))
         return NULL;
     pm_source source = arrays_as_source(&arrays);
-    PyObject *weight = create(&context, &desc, arrays.data.obj ? &source : NULL);
+    weight_origin origin = {.source = arrays.data.obj ? &source : NULL};
+    PyObject *weight = weight_create(&(library_call){0}, &context, allocate, &desc, origin);
     arrays_release(&arrays);
     return weight;
 }

@@ -140,9 +140,9 @@ def place(context: Context, values: Host) -> Array:
 
 
 def to_host(value: Any) -> Any:
-    """An Array's values in host memory. Anything else stays as it is."""
+    """The values of an Array or a CUDA tensor in host memory. Anything else stays as it is."""
     if not isinstance(value, Array):
-        return value
+        return value.cpu() if getattr(value, "is_cuda", False) else value
     if not isinstance(value._memory, Lease):
         return value._memory
     values = np.empty(value._shape, value._dtype)

@@ -3,7 +3,7 @@
 import logging
 import os
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn
 
@@ -64,6 +64,9 @@ class Context:
         tuned: Whether to load the plans that are saved there.
     """
 
+    # packmul.torch sets this to take weights' memory from PyTorch.
+    _allocate: Callable[[int], Any] | None = None
+
     def __init__(
         self,
         device: str | None = None,
@@ -87,6 +90,11 @@ class Context:
         self._device = _device_info(fields)
         # The CPU has none, as it works in NumPy's memory.
         self._pool = None if self._device.kind == "cpu" else Pool(self._handle)
+        # PyTorch's name for the card, if kernels can use its tensors in place.
+        self._card = self._device.id if self._device.backend == "cuda" else None
+        self._placeholders: dict[int, native.Handle] = {}
+        # A prepared product keeps its route, so it is used only while this stays the same.
+        self._plans_version = 0
 
     @property
     def device(self) -> DeviceInfo:
@@ -98,7 +106,13 @@ class Context:
 
     def import_plans(self, text: str, *, any_device: bool = False) -> int:
         """Uses and saves the plans that `text` has for this device, and returns their number."""
-        return native.import_plans(self._handle, text, any_device)
+        count = native.import_plans(self._handle, text, any_device)
+        self._plans_version += 1
+        return count
+
+    def _in_pickles(self) -> "Context | None":
+        """Where its weights come back."""
+        return None
 
     def __repr__(self) -> str:
         return f"<packmul.Context {self._device.id}: {self._device.name}>"

@@ -65,7 +65,7 @@ class Exporter:
         return DLPACK_CPU
 
 
-def _is_instance(value: object, module: str, name: str) -> bool:
+def is_instance(value: object, module: str, name: str) -> bool:
     return isinstance(value, getattr(sys.modules.get(module), name, ()))
 
 
@@ -74,7 +74,7 @@ def _through_dlpack(value: Any, name: str) -> Host:
     try:
         array = np.from_dlpack(importer)
     except (BufferError, RuntimeError) as error:
-        if _is_instance(value, "mlx.core", "array"):
+        if is_instance(value, "mlx.core", "array"):
             return _through_mlx_buffer(value)
         raise TypeError(f"{name} cannot be read as an array on the CPU: {error}") from error
     return array.view(BFLOAT16) if importer.is_bfloat16 else array
@@ -149,12 +149,12 @@ def raw_bytes(value: Any, name: str) -> Host:
 
 def like(model: object, array: Host) -> Any:
     """`array` as an array of the library that `model` comes from, or else as NumPy's."""
-    if _is_instance(model, "torch", "Tensor"):
+    if is_instance(model, "torch", "Tensor"):
         torch = sys.modules["torch"]
         if array.dtype == BFLOAT16:
             return torch.from_numpy(array.view(np.int16)).view(torch.bfloat16)
         return torch.from_numpy(array)
-    if _is_instance(model, "mlx.core", "array"):
+    if is_instance(model, "mlx.core", "array"):
         mlx = sys.modules["mlx.core"]
         # MLX cannot adopt the CPU's memory, so this copies.
         if array.dtype == BFLOAT16:

@@ -71,8 +71,8 @@ class Model(Mapping[str, Weight]):
         if info.problem:
             raise KeyError(f"tensor {name!r} cannot be a weight: {info.problem}")
         context = self.context if context is None else resolve(context)
-        weight = native.load_weight(context._handle, handle, encoded, progress)
-        return adopt(context, weight, info.shape)
+        made = native.load_weight(context._handle, context._allocate, handle, encoded, progress)
+        return adopt(context, *made, info.shape)
 
     def close(self) -> None:
         """Unmaps the file, and lets go of the weights that it has kept."""

@@ -11,6 +11,7 @@ from packmul._context import Context
 from packmul._host import BFLOAT16, FLOAT32, FLOAT_CODES, INT32, DType, Host
 from packmul._library import native
 from packmul._pool import Lease
+from packmul._weight import Weight
 
 Value: TypeAlias = Host | Array
 
@@ -128,6 +129,12 @@ class Operands:
             ):
                 return None
         return rows if _has_plain_rows(rows) else None
+
+    def multiply(self, weight: Weight, product: "native.Product") -> None:
+        native.multiply(self._context._handle, None, product)
+
+    def gather(self, weight: Weight, gather: "native.Gather") -> None:
+        native.gather(self._context._handle, None, gather)
 
     def result(self, model: Any, resident: bool) -> Any:
         """The caller's `out`, or else an array of the same library as `model`."""

@@ -12,7 +12,7 @@ from packmul._array import to_host
 from packmul._context import Context, resolve
 from packmul._formats import Bytes, Description, describe
 from packmul._library import native
-from packmul._weight import Weight, adopt, require_weight
+from packmul._weight import Weight, create, require_weight
 
 _SLAB_WEIGHTS = 1 << 21
 _BAND_ROWS = 16  # Rows are packed in bands, and writing part of one is slow.
@@ -47,16 +47,15 @@ def quantize(values: Any, format: str, *, context: Context | None = None) -> Wei
 
     slabs = _slabs(description)
     if len(slabs) == 1:
-        handle = native.create_weight(context._handle, description, round_slab(slabs[0]))
-        return adopt(context, handle, shape)
-    handle = native.create_weight(context._handle, description)
+        return create(context, description, shape, round_slab(slabs[0]))
+    weight = create(context, description, shape)
     workers = ThreadPoolExecutor(context._threads or os.cpu_count())
     try:
         for slab, arrays in zip(slabs, workers.map(round_slab, slabs), strict=True):
-            native.write_weight(handle, slab.start, slab.stop - slab.start, arrays)
+            native.write_weight(weight._handle, slab.start, slab.stop - slab.start, arrays)
     finally:
         workers.shutdown(cancel_futures=True)
-    return adopt(context, handle, shape)
+    return weight
 
 
 def dequantize(weight: Weight) -> NDArray[np.float32]:

@@ -2,7 +2,6 @@
 
 import threading
 from collections.abc import Callable
-from typing import Any
 
 from packmul._context import Context, resolve
 from packmul._library import native
@@ -30,11 +29,12 @@ class Recording:
         with self._lock:
             return native.run_recording(self._handle)
 
-    def _add(self, record: Callable[..., None], operands: object, *arguments: Any) -> None:
+    def _add(self, record: Callable[..., None], operation: object, *owners: object) -> None:
+        """`owners` hold the memory of the operation's arrays and weights."""
         with self._lock:
             # First, since a Ctrl-C may be raised just after the library has taken the pointers.
-            self._operands.append(operands)
-            record(self._context._handle, self._handle, *arguments)
+            self._operands.append(owners)
+            record(self._context._handle, self._handle, operation)
 
     def __repr__(self) -> str:
         return f"<packmul.Recording on {self._context.device.id}>"

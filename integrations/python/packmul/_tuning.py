@@ -98,14 +98,17 @@ def tune(
     targets = _list_targets(weights)
     distinct = list(dict(map(_describe, targets)).items())
     context = _context_of([weights, *targets]) if context is None else resolve(context)
-    results = native.tune(
-        context._handle,
-        tuple((item, stack_slots if len(shape) > 2 else 0) for item, shape in distinct),
-        np.array(counts, np.uint64),
-        precision_code(precision),
-        seconds,
-        progress,
-    )
+    try:
+        results = native.tune(
+            context._handle,
+            tuple((item, stack_slots if len(shape) > 2 else 0) for item, shape in distinct),
+            np.array(counts, np.uint64),
+            precision_code(precision),
+            seconds,
+            progress,
+        )
+    finally:
+        context._plans_version += 1
     return [
         Plan(
             format=distinct[index][0].format,

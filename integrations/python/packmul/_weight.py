@@ -28,12 +28,23 @@ class Weight:
     on the default context.
     """
 
-    __slots__ = ("__weakref__", "_context", "_description", "_handle", "_nbytes", "_shape")
+    __slots__ = (
+        "__weakref__",
+        "_context",
+        "_description",
+        "_handle",
+        "_nbytes",
+        "_prepared",
+        "_shape",
+        "_storage",
+    )
     _context: Context
     _description: Description
     _handle: "native.Handle"
     _nbytes: int
+    _prepared: dict[object, Any]  # its recent products of tensors
     _shape: Shape
+    _storage: Any  # the tensor that holds it, or None if it has memory of its own
 
     def __init__(self, *_: Any, **__: Any) -> None:
         raise TypeError("make a Weight with packmul.quantize, packmul.open or Weight.from_blocks")
@@ -67,9 +78,7 @@ class Weight:
         if shape is None:
             shape = _sources.shape_of_blocks(format, blocks)
         description, shape = describe(format, shape, global_scale, matrix_scales)
-        context = resolve(context)
-        handle = native.create_weight(context._handle, description, (blocks, scales, offsets))
-        return adopt(context, handle, shape)
+        return create(resolve(context), description, shape, (blocks, scales, offsets))
 
     @staticmethod
     def from_mlx(
@@ -198,7 +207,8 @@ class Weight:
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[object, ...]]:
         blocks, scales = tuple(self.to_blocks()), self.matrix_scales
-        return _rebuild, (self.format, self._shape, self.global_scale, blocks, None, scales)
+        context = self._context._in_pickles()
+        return _rebuild, (self.format, self._shape, self.global_scale, blocks, context, scales)
 
 
 def _rebuild(
@@ -220,8 +230,17 @@ def _rebuild(
     )
 
 
-def adopt(context: Context, handle: "native.Handle", shape: Shape) -> Weight:
+def create(
+    context: Context, description: Description, shape: Shape, *source: tuple[Bytes, Bytes, Bytes]
+) -> Weight:
+    """Without a source, it is all zeros until its rows are written."""
+    made = native.create_weight(context._handle, context._allocate, description, *source)
+    return adopt(context, *made, shape)
+
+
+def adopt(context: Context, handle: "native.Handle", storage: Any, shape: Shape) -> Weight:
     weight = object.__new__(Weight)
+    weight._storage, weight._prepared = storage, {}
     description, weight._nbytes = native.describe_weight(context._handle, handle)
     weight._description = Description(*description)
     weight._context, weight._handle, weight._shape = context, handle, shape

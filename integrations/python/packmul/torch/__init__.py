@@ -1,4 +1,4 @@
-"""Packed layers for PyTorch models on the CPU.
+"""Packed layers for PyTorch models, on the CPU and on CUDA.
 
     packmul.torch.swap_linears(model, "q4_0")
 
@@ -6,11 +6,12 @@ They run through custom operators such as packmul::linear, so they work under to
 Gradients reach inputs and biases, but not the packed weights.
 """
 
+from packmul.torch._devices import context_on
 from packmul.torch._layers import Embedding, Linear
 from packmul.torch._packed import PackedWeight
 from packmul.torch._swap import swap_linears
 
-__all__ = ["Embedding", "Linear", "PackedWeight", "swap_linears"]
+__all__ = ["Embedding", "Linear", "PackedWeight", "context_on", "swap_linears"]
 
 # Pickles then use the public names.
 Embedding.__module__ = Linear.__module__ = PackedWeight.__module__ = __name__

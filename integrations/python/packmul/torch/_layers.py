@@ -6,7 +6,7 @@ import torch
 
 import packmul
 from packmul._arguments import precision_code
-from packmul.torch import _operators
+from packmul.torch import _operators, _products
 from packmul.torch._packed import PackedWeight, to_state
 
 
@@ -59,7 +59,7 @@ class Linear(PackedLayer, torch.nn.Linear):
         super().__init__(weight=_matrix(weight))
         self.out_features, self.in_features = self.weight.shape
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
-            bias = torch.nn.Parameter(torch.as_tensor(bias), requires_grad=False)
+            bias = torch.nn.Parameter(torch.as_tensor(bias, device=self.weight.device), False)
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias is {tuple(bias.shape)}; it must be ({self.out_features},)")
         precision_code(precision)
@@ -72,18 +72,20 @@ class Linear(PackedLayer, torch.nn.Linear):
         # Module's own search for an attribute takes a tenth of a small layer's time.
         weight, parameters = self._modules["weight"], self._parameters
         bias = parameters["bias"] if "bias" in parameters else self.bias  # noqa: SIM401
+        if torch._C._is_any_autocast_enabled():
+            input = _operators.autocast(input)
         needs_gradient = torch.is_grad_enabled() and (
             input.requires_grad or (bias is not None and bias.requires_grad)
         )
         if not needs_gradient and _operators.is_plain_call(input, bias):
-            direct = _operators.by_address(
-                input, weight.packed, bias, self.precision, self.batch_invariant
+            direct = _products.in_place(
+                input, (weight._packed,), (bias,), self.precision, self.batch_invariant
             )
             if direct is not None:
-                return direct
+                return direct[0]
         linear = _operators.DifferentiableLinear.apply if needs_gradient else _operators.linear
         y: torch.Tensor = linear(
-            input, weight._key, bias, self.out_features, self.precision, self.batch_invariant
+            input, weight.key(), bias, self.out_features, self.precision, self.batch_invariant
         )
         return y
 
@@ -109,7 +111,7 @@ class Embedding(PackedLayer, torch.nn.Embedding):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
         rows: torch.Tensor = _operators.embedding(
-            input, weight._key, self.embedding_dim, weight.dtype
+            input, weight.key(), self.embedding_dim, weight.dtype
         )
         return rows
 

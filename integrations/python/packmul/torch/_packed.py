@@ -10,28 +10,28 @@ from torch.utils._pytree import tree_map_only
 import packmul
 from packmul._context import resolve
 from packmul._weight import require_weight
+from packmul.torch._devices import context_on, device_of
 
 _by_key: "weakref.WeakValueDictionary[int, PackedWeight]" = weakref.WeakValueDictionary()
-_cpu_contexts: dict[int, packmul.Context] = {}
+_by_address: "weakref.WeakValueDictionary[int, packmul.Weight]" = weakref.WeakValueDictionary()
 
 
-def context_for_torch(context: packmul.Context | None) -> packmul.Context:
-    """By default the CPU, with as many threads as PyTorch, so that both use one OpenMP team."""
-    if context is not None:
-        return resolve(context)
-    threads = torch.get_num_threads()
-    if threads not in _cpu_contexts:
-        _cpu_contexts[threads] = packmul.Context("cpu", threads=threads)
-    return _cpu_contexts[threads]
+def context_for_torch(
+    context: packmul.Context | None, device: torch.device | str | int = "cpu"
+) -> packmul.Context:
+    """The caller's choice, or else the context on that device."""
+    return context_on(device) if context is None else resolve(context)
 
 
 def weight_of(key: torch.Tensor) -> packmul.Weight:
     try:
+        if key.dtype is torch.uint8:
+            return _by_address[key.data_ptr()]
         return _by_key[int(key.item())].packed
     except KeyError:
         raise RuntimeError(
             "this packed weight is gone: a traced or exported graph works only in its own process, "
-            "and only while its model is alive"
+            "and only while its model is alive and has not moved"
         ) from None
 
 
@@ -52,6 +52,7 @@ def to_state(weight: packmul.Weight, prefix: str) -> dict[str, torch.Tensor]:
 
 
 def _from_state(state: dict[str, torch.Tensor], context: packmul.Context) -> packmul.Weight:
+    state = {name: tensor.cpu() for name, tensor in state.items()}
     return packmul.Weight.from_blocks(
         bytes(state["format"].tolist()).decode(),
         state["data"],
@@ -72,8 +73,8 @@ class PackedWeight(torch.nn.Module):
 
     Attributes:
         packed: The packmul.Weight (m, k), or a stack of experts.
-        shape, dtype, device: As a tensor's, for code that asks a layer's weight for them. `dtype`
-            follows `module.to`, and is the type of an Embedding's output.
+        shape, dtype, device: As a tensor's. `dtype` is the type of an Embedding's output. It and
+            `device` follow `module.to`, which packs the weight anew for another device.
     """
 
     _REQUIRED = ("format", "shape", "data")
@@ -84,18 +85,51 @@ class PackedWeight(torch.nn.Module):
 
     def __init__(self, packed: packmul.Weight, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
-        require_weight(packed, "weight")
-        self.packed = packed
-        self.shape = torch.Size(packed.shape)
         self.register_buffer("_sample", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
         self._register()
+        self.packed = packed
 
     def _register(self) -> None:
         # Random, so that a graph from another process cannot name the wrong weight. A tensor, so
         # that torch.compile takes it as an input, and compiles equal layers once.
         key = secrets.randbits(63)
         _by_key[key] = self
-        self._key = torch.tensor(key, device="cpu")
+        self._host_key = torch.tensor(key, device="cpu")
+
+    @property
+    def packed(self) -> packmul.Weight:
+        return self._packed
+
+    @packed.setter
+    def packed(self, packed: packmul.Weight) -> None:
+        require_weight(packed, "weight")
+        self._hold(packed)
+        self._sample = self._sample.new_empty(0, device=device_of(packed.context))
+
+    def _hold(self, packed: packmul.Weight) -> None:
+        self._packed, self.shape = packed, torch.Size(packed.shape)
+        # A tensor on the host would keep torch.compile from using CUDA graphs, and reading one on
+        # the card would wait. So there the key is the weight's own memory, known by its address.
+        self._key = self._host_key if packed._storage is None else packed._storage
+        if packed._storage is not None:
+            _by_address[packed._storage.data_ptr()] = packed
+
+    def key(self) -> torch.Tensor:
+        """What names the weight to an operator, once it is where its module was sent.
+
+        accelerate sends a module somewhere by replacing its buffers, and calls none of its methods.
+        """
+        if self._sample.device != self._key.device and not self._sample.is_meta:
+            self._move()
+        return self._key
+
+    def _move(self) -> None:
+        self._hold(self._packed.to(context_on(self._sample.device)))
+
+    def _apply(self, *arguments: Any, **options: Any) -> Any:
+        super()._apply(*arguments, **options)
+        self.key()
+        return self
 
     @property
     def dtype(self) -> torch.dtype:
@@ -103,14 +137,15 @@ class PackedWeight(torch.nn.Module):
 
     @property
     def device(self) -> torch.device:
-        return torch.device("cpu")
+        return self._sample.device
 
     def size(self, dim: int | None = None) -> torch.Size | int:
         return self.shape if dim is None else self.shape[dim]
 
     def _values(self) -> torch.Tensor:
-        ids = torch.arange(self.shape[:-1].numel(), device="cpu").reshape(self.shape[:-1])
-        rows: torch.Tensor = torch.ops.packmul.embedding(ids, self._key, self.shape[-1], self.dtype)
+        key = self.key()
+        ids = torch.arange(self.shape[:-1].numel(), device=key.device).reshape(self.shape[:-1])
+        rows: torch.Tensor = torch.ops.packmul.embedding(ids, key, self.shape[-1], self.dtype)
         return rows
 
     def _refuse_writing(self, *_: object, **__: object) -> NoReturn:
@@ -148,9 +183,18 @@ class PackedWeight(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.packed.format}, on {self.packed.context.device.id}"
 
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        del state["_key"], state["_host_key"]
+        state["packed"] = state.pop("_packed")
+        return state
+
     def __setstate__(self, state: dict[str, Any]) -> None:
+        packed = state.pop("packed")
         super().__setstate__(state)
         self._register()
+        self._hold(packed)
+        self.key()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A float model's loader makes up a weight that is missing, but refuses one of the wrong
@@ -179,6 +223,6 @@ class PackedWeight(torch.nn.Module):
             error_msgs.append(f"{prefix[:-1]} is {shape} there, but {self.packed.shape} here")
         else:
             try:
-                self.packed = _from_state(state, self.packed.context)
+                self._hold(_from_state(state, self.packed.context))
             except ValueError as error:
                 error_msgs.append(f"{prefix[:-1]}: {error}")
