@@ -330,6 +330,12 @@ typedef struct pm_weight pm_weight; /* packed, on the device */
 
 #define PM_WEIGHT_ALIGNMENT 128
 
+typedef enum pm_weight_flag {
+    /* With no source, `storage` is not cleared. It holds what an earlier weight of this description
+     * left there, or will be written before its use. */
+    PM_WEIGHT_KEEP_STORAGE = 1 << 0
+} pm_weight_flag;
+
 typedef struct pm_weight_options {
     size_t struct_size;
     /* Keeps the weight in this buffer, in pm_weight_size() bytes from storage_offset, which is a
@@ -338,6 +344,7 @@ typedef struct pm_weight_options {
     uint64_t storage_offset;
     pm_progress_fn progress; /* in rows */
     void *progress_user;
+    uint64_t flags; /* pm_weight_flag bits */
 } pm_weight_options;
 
 /* The bytes that such a weight would take on the device. It allocates nothing. */
@@ -356,6 +363,10 @@ PM_API pm_status pm_weight_load(pm_context *context, const pm_file *file, const 
                                 pm_error *error);
 /* desc->format and desc->matrix_scales live as long as the weight. */
 PM_API pm_status pm_weight_describe(const pm_weight *weight, pm_weight_desc *desc, pm_error *error);
+
+/* The bytes of a band, which is 16 rows of a matrix or its last few. In `storage` the bands follow
+ * each other, and may be copied between a context's weights of the same format and k. */
+PM_API uint64_t pm_weight_band_bytes(const pm_weight *weight);
 
 /* Replaces any rows, in any order; recordings see the new values. `source` holds just these rows.
  * A failure of the device may leave them half written. */
@@ -745,6 +756,14 @@ PM_API pm_status pm_vulkan_get_buffer(const pm_buffer *buffer, uint64_t *vk_buff
  * recording must stay alive and unchanged until the command buffer is reset or freed. It is written
  * whole, so keeping a submission short enough for a watchdog is up to the engine. */
 PM_API pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_error *error);
+
+/* Like pm_weight_write(), but the device does the packing, from the device address `source`, a
+ * multiple of 4. It writes one dispatch, without barriers, into an engine's VkCommandBuffer, and
+ * changes the bound compute pipeline and the push constants. It takes most of ggml's quantized
+ * formats, if m, first_row and row_count are multiples of 16 and k is one of 64. For all else it
+ * gives PM_ERROR_UNSUPPORTED, as a call with no rows and no command buffer finds out. */
+PM_API pm_status pm_vulkan_encode_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
+                                        uint64_t source, void *command_buffer, pm_error *error);
 
 typedef enum pm_dispatches_flag {
     /* If the previous call also recorded dispatches, these need no barrier after them. No call

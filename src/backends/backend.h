@@ -230,6 +230,18 @@ typedef struct pm_layout {
                    pm_tile *tile);
 } pm_layout;
 
+/* Whole bands to pack from rows of self-contained blocks, which lie in the device's memory. */
+typedef struct pm_device_packing pm_device_packing;
+struct pm_device_packing {
+    const char *format; /* tells one `import` from another */
+    pm_scheme scheme;
+    uint64_t k, bands, row_bytes, strip_bytes;
+    uint64_t source, target; /* device addresses */
+    /* Imports one full strip from host memory. */
+    void (*import)(const pm_device_packing *self, const void *bytes, pm_strip *strip);
+    const void *user;
+};
+
 struct pm_backend {
     const char *name;  /* in the ids of its devices */
     const char *title; /* in messages */
@@ -296,6 +308,9 @@ struct pm_backend {
     /* Orders what follows in an engine's queue after all that is in it, where the queue does not do
      * so itself. A back end that has this also runs PM_JOB_ENGINE. */
     void (*barrier)(pm_device *device, void *queue);
+    /* With no bands it needs no queue, and only finds whether it can. */
+    pm_status (*enqueue_packing)(pm_device *device, const pm_device_packing *work, void *queue,
+                                 pm_error *error);
 };
 
 #endif

@@ -41,6 +41,8 @@ pm_status pm_weight_size(const pm_context *context, const pm_weight_desc *desc, 
     return PM_OK;
 }
 
+uint64_t pm_weight_band_bytes(const pm_weight *weight) { return weight ? weight->band_bytes : 0; }
+
 static pm_status check_storage(const pm_context *context, const pm_weight_options *options,
                                uint64_t bytes, pm_error *error) {
     const pm_buffer *storage = options->storage;
@@ -171,12 +173,16 @@ static pm_status create(pm_context *context, const pm_weight_desc *desc,
         PM_TRY(pm_source_read(&shape, shape.count * shape.m, their_source, &source, error));
     pm_weight_options options = PM_INIT(pm_weight_options);
     if (their_options) PM_TRY(PM_READ_STRUCT(pm_weight_options, &options, their_options, error));
+    PM_TRY(pm_flags_check(options.flags, PM_WEIGHT_KEEP_STORAGE, "pm_weight_flag", error));
+    if ((options.flags & PM_WEIGHT_KEEP_STORAGE) && !options.storage)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "PM_WEIGHT_KEEP_STORAGE is set, but storage is NULL");
 
     pm_weight *made;
     PM_TRY(new_weight(context, &shape, &options, &made, error));
     pm_status status = place_parts(made, error);
     if (status == PM_OK) status = write_factors(made, error);
-    if (status == PM_OK)
+    if (status == PM_OK && (their_source || !(options.flags & PM_WEIGHT_KEEP_STORAGE)))
         status = their_source ? pm_weight_fill(made, &source, file, &options, error)
                               : clear_parts(made, error);
     if (status == PM_OK)

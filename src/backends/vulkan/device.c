@@ -119,6 +119,7 @@ static pm_status start(pm_vk_device *device, pm_error *error) {
 static void close_device(pm_device *base) {
     pm_vk_device *device = (pm_vk_device *)base;
     if (device->queue) {
+        pm_vk_pack_tables_close(device);
         pm_vk_pipelines_close(device);
         pm_vk_transfers_close(device);
     }
@@ -217,4 +218,5 @@ const pm_backend pm_vulkan_backend = {.name = "vulkan",
                                       .export_device = export_device,
                                       .import_memory = pm_vk_import_memory,
                                       .export_memory = pm_vk_export_memory,
-                                      .barrier = barrier};
+                                      .barrier = barrier,
+                                      .enqueue_packing = pm_vk_enqueue_packing};

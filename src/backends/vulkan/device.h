@@ -29,6 +29,7 @@ typedef struct pm_vk_stage {
 
 typedef struct pm_vk_pipeline pm_vk_pipeline;
 typedef struct pm_vk_tile pm_vk_tile;
+typedef struct pm_vk_pack_table pm_vk_pack_table;
 
 enum { PM_VK_PIPELINE_BUCKETS = 256 };
 
@@ -55,6 +56,7 @@ typedef struct pm_vk_device {
 
     pm_route *routes;
     pm_vk_tile *tiles;
+    pm_vk_pack_table *_Atomic pack_tables;
 } pm_vk_device;
 
 static inline bool pm_vk_has(const pm_vk_device *device, pm_feature feature) {
@@ -112,8 +114,16 @@ void pm_vk_encode_dispatch(const pm_vk_device *device, VkCommandBuffer commands,
 
 /* probe.c. Finds device->order, or else turns PM_FEATURE_MATRIX off. */
 pm_status pm_vk_probe(pm_vk_device *device, pm_error *error);
+/* Runs one workgroup and waits, with the commands and fence of a stage that nobody else uses. */
+pm_status pm_vk_run_workgroup(pm_vk_device *device, pm_vk_stage *stage, const pm_vk_kernel *kernel,
+                              const pm_vk_arguments *arguments, pm_error *error);
 /* Refuses a device that reads a subnormal f16 as zero. */
 pm_status pm_vk_probe_subnormals(pm_vk_device *device, pm_error *error);
+
+/* packer.c */
+pm_status pm_vk_enqueue_packing(pm_device *base, const pm_device_packing *work,
+                                void *command_buffer, pm_error *error);
+void pm_vk_pack_tables_close(pm_vk_device *device);
 
 /* routes.c. Sets the rates too. */
 pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error);

@@ -24,6 +24,7 @@ typedef enum pm_vk_shader {
     PM_VK_GATHER,
     PM_VK_ROUND,
     PM_VK_PROBE,
+    PM_VK_PACK,
     PM_VK_SHADER_COUNT
 } pm_vk_shader;
 

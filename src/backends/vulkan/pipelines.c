@@ -44,6 +44,8 @@ static const uint32_t vector_f32[] =
 #include "round.spv.inc"
 , probe[] =
 #include "probe.spv.inc"
+, pack[] =
+#include "pack.spv.inc"
 , vector_f32_wide[] =
 #include "vector_f32_wide.spv.inc"
 , vector_i8_wide[] =
@@ -60,6 +62,8 @@ static const uint32_t vector_f32[] =
 #include "gather_wide.spv.inc"
 , round_wide[] =
 #include "round_wide.spv.inc"
+, pack_wide[] =
+#include "pack_wide.spv.inc"
 ;
 /* clang-format on */
 
@@ -87,6 +91,7 @@ static const struct shader {
     [PM_VK_GATHER] = {CODE_OF(gather), false},
     [PM_VK_ROUND] = {CODE_OF(round_input), false},
     [PM_VK_PROBE] = {CODE_OF(probe), true},
+    [PM_VK_PACK] = {CODE_OF(pack), false},
 };
 
 /* Of the shaders that do without 64-bit integers, the variants that hold addresses in them. */
@@ -99,6 +104,7 @@ static const struct shader wide_shaders[PM_VK_SHADER_COUNT] = {
     [PM_VK_FINISH] = {CODE_OF(finish_wide), false},
     [PM_VK_GATHER] = {CODE_OF(gather_wide), false},
     [PM_VK_ROUND] = {CODE_OF(round_wide), false},
+    [PM_VK_PACK] = {CODE_OF(pack_wide), false},
 };
 
 struct pm_vk_pipeline {

@@ -5,9 +5,8 @@
 
 #include <stdio.h>
 
-/* Nothing else runs yet, so it borrows a staging buffer with its commands and fence. */
-static pm_status run_workgroup(pm_vk_device *device, pm_vk_stage *stage, const pm_vk_kernel *kernel,
-                               const pm_vk_arguments *arguments, pm_error *error) {
+pm_status pm_vk_run_workgroup(pm_vk_device *device, pm_vk_stage *stage, const pm_vk_kernel *kernel,
+                              const pm_vk_arguments *arguments, pm_error *error) {
     VkPipeline pipeline;
     PM_TRY(pm_vk_pipeline_for(device, kernel, "the probe", &pipeline, error));
     PM_TRY(pm_vk_begin(device, stage->commands, error));
@@ -36,7 +35,7 @@ pm_status pm_vk_probe_subnormals(pm_vk_device *device, pm_error *error) {
                                  .y = stage->memory.base.address,
                                  .k = 1,
                                  .rounding_qparams = pm_vk_rounding_qparams(step, 0)};
-    PM_TRY(run_workgroup(device, stage, &kernel, &arguments, error));
+    PM_TRY(pm_vk_run_workgroup(device, stage, &kernel, &arguments, error));
     if (sample->y == 3 * step) return PM_OK;
     return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
                    "cannot use %s: its driver flushes subnormal f16 to zero, which would lose the "
@@ -52,8 +51,8 @@ static pm_status run_probe(pm_vk_device *device, pm_vk_stage *stage, pm_error *e
                                          [FRAGMENT_ROWS] = shape.rows,
                                          [FRAGMENT_TOKENS] = shape.tokens,
                                          [FRAGMENT_DEPTH] = shape.depth}};
-    return run_workgroup(device, stage, &kernel,
-                         &(pm_vk_arguments){.y = stage->memory.base.address}, error);
+    return pm_vk_run_workgroup(device, stage, &kernel,
+                               &(pm_vk_arguments){.y = stage->memory.base.address}, error);
 }
 
 static void log_order(const pm_vk_device *device, const char *name,

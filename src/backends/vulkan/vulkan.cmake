@@ -5,10 +5,10 @@ pm_add_shader(packmul_objects fragment SOURCE ${shaders}/fragment.comp DEFINES S
 pm_add_shader(packmul_objects fragment_fenced SOURCE ${shaders}/fragment.comp
               DEFINES STAGED=0 FENCED=1)
 pm_add_shader(packmul_objects fragment_staged SOURCE ${shaders}/fragment.comp DEFINES STAGED=1)
-foreach(name shallow rowwise list prepare finish gather round probe)
+foreach(name shallow rowwise list prepare finish gather round probe pack)
   pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/${name}.comp)
 endforeach()
-foreach(name list finish gather round)
+foreach(name list finish gather round pack)
   pm_add_shader(packmul_objects ${name}_wide SOURCE ${shaders}/${name}.comp
                 DEFINES WIDE_ADDRESSES=1)
 endforeach()
