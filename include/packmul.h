@@ -339,7 +339,11 @@ typedef enum pm_weight_flag {
 typedef struct pm_weight_options {
     size_t struct_size;
     /* Keeps the weight in this buffer, in pm_weight_size() bytes from storage_offset, which is a
-     * multiple of PM_WEIGHT_ALIGNMENT. NULL: in memory of its own. */
+     * multiple of PM_WEIGHT_ALIGNMENT. NULL: in memory of its own.
+     *
+     * With a placeholder and no source, the weight is a stand-in, which lets one prepared product
+     * serve many layers. Each run's span holds the storage of a weight with the same description.
+     */
     pm_buffer *storage;
     uint64_t storage_offset;
     pm_progress_fn progress; /* in rows */
@@ -540,8 +544,8 @@ typedef struct pm_prepared pm_prepared;
 #define PM_SPAN_ALIGNMENT 16
 #define PM_WORKSPACE_ALIGNMENT 64
 
-/* A buffer with no memory and a size of 0. In the views of a prepared product it stands for
- * spans[index] of pm_prepared_enqueue(). The functions on routes accept it too, and no others. */
+/* A buffer with no memory and a size of 0. In the views and weights of a prepared product it stands
+ * for spans[index] of pm_prepared_enqueue(). The functions on routes accept it too. */
 PM_API pm_status pm_buffer_placeholder(pm_context *context, size_t index, pm_buffer **buffer,
                                        pm_error *error);
 

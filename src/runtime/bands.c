@@ -31,6 +31,8 @@ pm_rows pm_band_wanted(const pm_stretch *stretch, uint64_t index) {
 pm_status pm_weight_check_rows(const pm_weight *weight, uint64_t first_row, uint64_t row_count,
                                pm_error *error) {
     PM_REQUIRE(weight, error);
+    if (weight->storage)
+        PM_TRY(pm_buffer_check_real(weight->storage, "the weight's storage", error));
     uint64_t rows = weight->shape.count * weight->shape.m;
     if (first_row <= rows && row_count <= rows - first_row) return PM_OK;
     return PM_FAIL(error, PM_ERROR_ARGUMENT,

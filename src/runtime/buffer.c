@@ -118,8 +118,8 @@ pm_status pm_buffer_placeholder(pm_context *context, size_t index, pm_buffer **b
 pm_status pm_buffer_check_real(const pm_buffer *buffer, const char *name, pm_error *error) {
     if (!buffer->is_placeholder) return PM_OK;
     return PM_FAIL(error, PM_ERROR_ARGUMENT,
-                   "%s is a placeholder, which has no memory and serves only in the views of a "
-                   "prepared product",
+                   "%s is a placeholder, which has no memory and serves only in a prepared "
+                   "product",
                    name);
 }
 

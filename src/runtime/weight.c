@@ -49,16 +49,16 @@ static pm_status check_storage(const pm_context *context, const pm_weight_option
     uint64_t offset = options->storage_offset;
     if (storage->context != context)
         return PM_FAIL(error, PM_ERROR_ARGUMENT, "storage belongs to another context");
-    PM_TRY(pm_buffer_check_real(storage, "storage", error));
     if (offset % PM_WEIGHT_ALIGNMENT != 0)
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "storage_offset is %" PRIu64 "; it must be a multiple of %d", offset,
                        PM_WEIGHT_ALIGNMENT);
-    if (offset > storage->size || bytes > storage->size - offset)
+    uint64_t size = storage->is_placeholder ? INT64_MAX : storage->size;
+    if (offset > size || bytes > size - offset)
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "the weight takes %" PRIu64 " bytes from storage_offset %" PRIu64
                        ", but storage has %" PRIu64 " bytes",
-                       bytes, offset, storage->size);
+                       bytes, offset, size);
     if (bytes > pm_buffer_room(storage, offset))
         return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
                        "storage is made of allocations of %" PRIu64
@@ -178,11 +178,15 @@ static pm_status create(pm_context *context, const pm_weight_desc *desc,
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "PM_WEIGHT_KEEP_STORAGE is set, but storage is NULL");
 
+    bool is_stand_in = options.storage && options.storage->is_placeholder;
+    if (is_stand_in && their_source) return pm_buffer_check_real(options.storage, "storage", error);
+
     pm_weight *made;
     PM_TRY(new_weight(context, &shape, &options, &made, error));
     pm_status status = place_parts(made, error);
-    if (status == PM_OK) status = write_factors(made, error);
-    if (status == PM_OK && (their_source || !(options.flags & PM_WEIGHT_KEEP_STORAGE)))
+    bool keeps_storage = is_stand_in || (options.flags & PM_WEIGHT_KEEP_STORAGE);
+    if (status == PM_OK && !is_stand_in) status = write_factors(made, error);
+    if (status == PM_OK && (their_source || !keeps_storage))
         status = their_source ? pm_weight_fill(made, &source, file, &options, error)
                               : clear_parts(made, error);
     if (status == PM_OK)

@@ -224,6 +224,43 @@ static void every_feature_gives_the_recordings_bits(void **state) {
                         .residual = RESIDUAL_APART});
 }
 
+static void a_stand_in_serves_weights_of_its_description(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    staged stage = scenario_stage(f, plain);
+    pm_weight_desc desc = PM_INIT(pm_weight_desc);
+    pm_target bytes = PM_INIT(pm_target);
+    uint64_t size;
+    ASSERT_OK(f, pm_weight_describe(stage.product.weight, &desc, &f->error));
+    ASSERT_OK(f, pm_source_sizes(&desc, &bytes, &f->error));
+    ASSERT_OK(f, pm_weight_size(f->context, &desc, &size, &f->error));
+    bytes.data = test_malloc(bytes.data_size);
+    ASSERT_OK(f, pm_weight_export(stage.product.weight, 0, desc.m, &bytes, &f->error));
+    pm_source source = {sizeof source, .data = bytes.data, .data_size = bytes.data_size};
+    pm_weight_options second = {sizeof second, fixture_buffer(f, NULL, 2 * size),
+                                .storage_offset = size};
+    pm_weight_options absent = PM_INIT(pm_weight_options);
+    pm_weight *real, *stand_in;
+    ASSERT_OK(f, pm_weight_create(f->context, &desc, &source, &second, &real, &f->error));
+    ASSERT_OK(f, pm_buffer_placeholder(f->context, VIEWS, &absent.storage, &f->error));
+    ASSERT_OK(f, pm_weight_create(f->context, &desc, NULL, &absent, &stand_in, &f->error));
+
+    pm_product product = stage.product;
+    product.weight = stand_in;
+    pm_prepared *prepared = prepare(f, &product, 1);
+    run one = run_of(f, prepared);
+    set_spans(one.spans, product);
+    one.spans[VIEWS] = (pm_span){second.storage, size, size - 1};
+    ASSERT_FAILS(f, perform(f, one), PM_ERROR_ARGUMENT, "are needed");
+    one.spans[VIEWS].size = size;
+    ASSERT_OK(f, perform(f, one));
+    scenario_verify(f, &stage);
+    pm_prepared_release(prepared);
+    pm_weight_release(stand_in);
+    pm_weight_release(real);
+    pm_buffer_release(absent.storage);
+    test_free(bytes.data);
+}
+
 static void low_limits_cut_a_prepared_product(void **state) {
     fixture *f = fixture_open(state, "allocation=8192,workgroups=2,submit=20");
     staged tall = scenario_stage(f, (scenario){"q8_0", .m = 200, .n = 2, .k = 96});
@@ -435,10 +472,21 @@ static void a_placeholder_has_no_memory(void **state) {
     pm_weight *weight;
     pm_weight_desc desc = {sizeof desc, .format = "f32", .m = 1, .k = 1};
     pm_weight_options options = {sizeof options, .storage = placeholder};
-    ASSERT_FAILS(f, pm_weight_create(f->context, &desc, NULL, &options, &weight, &f->error),
+    float value = 0;
+    pm_source source = {sizeof source, .data = &value, .data_size = sizeof value};
+    ASSERT_FAILS(f, pm_weight_create(f->context, &desc, &source, &options, &weight, &f->error),
                  PM_ERROR_ARGUMENT, "storage is a placeholder");
+    ASSERT_OK(f, pm_weight_create(f->context, &desc, NULL, &options, &weight, &f->error));
+    ASSERT_FAILS(f, pm_weight_write(weight, 0, 1, &source, &f->error), PM_ERROR_ARGUMENT,
+                 "storage is a placeholder");
+    ASSERT_FAILS(f, pm_weight_unpack(weight, 0, 1, &value, &f->error), PM_ERROR_ARGUMENT,
+                 "storage is a placeholder");
 
-    pm_product product = scenario_stage(f, plain).product;
+    pm_product product = scenario_stage(f, plain).product, tiny = product;
+    tiny.weight = weight;
+    ASSERT_FAILS(f, pm_multiply(f->context, &tiny, &f->error), PM_ERROR_ARGUMENT,
+                 "weight.buffer is a placeholder");
+    pm_weight_release(weight);
     const pm_product *products = &product;
     product.x.buffer = placeholder;
     ASSERT_FAILS(f, pm_multiply(f->context, &product, &f->error), PM_ERROR_ARGUMENT,
@@ -466,6 +514,7 @@ static void a_placeholder_has_no_memory(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EVERY_DEVICE(every_feature_gives_the_recordings_bits),
+        ON_EVERY_DEVICE(a_stand_in_serves_weights_of_its_description),
         ON_EVERY_DEVICE(low_limits_cut_a_prepared_product),
         ON_CPU(random_forms),
         ON_SPY(random_forms),
