@@ -58,11 +58,7 @@ static void get_tensor(ggml_backend_buffer *buffer, const ggml_tensor *tensor, v
                        size_t offset, size_t size) {
     storage *self = context_of(buffer);
     if (!device_enter(self->device)) return;
-    pm_error error;
-    pm_status status = storage_read(self, part_of(tensor, offset, size), data, &error);
-    /* NaNs, which nobody takes for a result. */
-    if (status != PM_OK) memset(data, 0xff, size);
-    device_note(self->device, status, &error);
+    storage_get_tensor(self, tensor, data, offset, size);
     device_leave(self->device);
 }
 

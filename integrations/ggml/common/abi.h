@@ -112,14 +112,25 @@ typedef struct ggml_backend_buffer_i_v2 {
                        size_t size);
     void (*get_tensor)(ggml_backend_buffer *, const ggml_tensor *, void *data, size_t offset,
                        size_t size);
-    any_function set_tensor_2d, get_tensor_2d, cpy_tensor;
+    void (*set_tensor_2d)(ggml_backend_buffer *, ggml_tensor *, const void *data, size_t offset,
+                          size_t size, size_t count, size_t tensor_stride, size_t data_stride);
+    void (*get_tensor_2d)(ggml_backend_buffer *, const ggml_tensor *, void *data, size_t offset,
+                          size_t size, size_t count, size_t tensor_stride, size_t data_stride);
+    any_function cpy_tensor;
     void (*clear)(ggml_backend_buffer *, uint8_t value);
     any_function reset;
 } ggml_backend_buffer_i_v2;
 
 typedef struct ggml_backend_buffer_i_v3 {
     ggml_backend_buffer_i_v2 older;
-    any_function set_tensor_n, get_tensor_n, cpy_tensor_n;
+    void (*set_tensor_n)(ggml_backend_buffer *, ggml_tensor *const *tensors,
+                         const void *const *data, const size_t *offsets, const size_t *sizes,
+                         size_t count);
+    void (*get_tensor_n)(ggml_backend_buffer *, const ggml_tensor *const *tensors,
+                         void *const *data, const size_t *offsets, const size_t *sizes,
+                         size_t count);
+    bool (*cpy_tensor_n)(ggml_backend_buffer *, const ggml_tensor *const *sources,
+                         ggml_tensor *const *targets, size_t count);
 } ggml_backend_buffer_i_v3;
 
 /* What follows the table in a ggml_backend_buffer. */
@@ -132,17 +143,33 @@ typedef struct buffer_fields {
 
 /* ---- Back ends, devices and their registry ---- */
 
+typedef struct ggml_backend_event {
+    ggml_backend_device *device;
+    void *context;
+} ggml_backend_event;
+
 struct ggml_backend {
     const uint8_t *guid; /* 16 bytes */
     const char *(*get_name)(ggml_backend *);
     void (*free)(ggml_backend *);
-    any_function set_tensor_async, get_tensor_async, set_tensor_2d_async, get_tensor_2d_async,
-        cpy_tensor_async, synchronize;
+    void (*set_tensor_async)(ggml_backend *, ggml_tensor *, const void *data, size_t offset,
+                             size_t size);
+    void (*get_tensor_async)(ggml_backend *, const ggml_tensor *, void *data, size_t offset,
+                             size_t size);
+    void (*set_tensor_2d_async)(ggml_backend *, ggml_tensor *, const void *data, size_t offset,
+                                size_t size, size_t count, size_t tensor_stride,
+                                size_t data_stride);
+    void (*get_tensor_2d_async)(ggml_backend *, const ggml_tensor *, void *data, size_t offset,
+                                size_t size, size_t count, size_t tensor_stride,
+                                size_t data_stride);
+    any_function cpy_tensor_async;
+    void (*synchronize)(ggml_backend *);
     any_function graph_plan_create, graph_plan_free, graph_plan_update, graph_plan_compute;
     int (*graph_compute)(ggml_backend *, ggml_cgraph *);
-    any_function event_record, event_wait;
-    /* It is called before the nodes have memory. Later versions pass a third argument. */
-    void (*graph_optimize)(ggml_backend *, ggml_cgraph *);
+    void (*event_record)(ggml_backend *, ggml_backend_event *);
+    void (*event_wait)(ggml_backend *, ggml_backend_event *);
+    /* It is called before the nodes have memory. Only later versions pass `parameters`. */
+    void (*graph_optimize)(ggml_backend *, ggml_cgraph *, void *parameters);
     ggml_backend_device *device;
     void *context;
 };
@@ -181,9 +208,14 @@ struct ggml_backend_reg {
     void *context;
 };
 
-/* Two functions that get_proc_address may give. The list of buffer types ends with NULL. */
+/* Functions that get_proc_address may give. Their lists end with NULL. */
 #define SET_N_THREADS "ggml_backend_set_n_threads"
 #define GET_EXTRA_BUFTS "ggml_backend_dev_get_extra_bufts"
+#define GET_FEATURES "ggml_backend_get_features"
+typedef struct ggml_backend_feature {
+    const char *name, *value;
+} ggml_backend_feature;
+typedef ggml_backend_feature *ggml_backend_get_features_t(ggml_backend_reg *);
 typedef void ggml_backend_set_n_threads_t(ggml_backend *, int threads);
 typedef ggml_backend_buffer_type **ggml_backend_dev_get_extra_bufts_t(ggml_backend_device *);
 
@@ -191,9 +223,13 @@ typedef ggml_backend_buffer_type **ggml_backend_dev_get_extra_bufts_t(ggml_backe
 
 #define PLUGIN_NAME "Packmul" /* of its registry */
 
+#define STOCK_CUDA "CUDA" /* that of llama.cpp's back end, whose devices we wrap */
+
 /* ggml calls it to load a back end. NULL declines. */
 __attribute__((visibility("default"))) ggml_backend_reg *ggml_backend_init(void);
-/* It stands in front of ggml's own if the plug-in is preloaded: see preload.c. */
+/* These stand in front of ggml's own if the plug-in is preloaded: see preload.c. */
 __attribute__((visibility("default"))) size_t ggml_backend_reg_count(void);
+__attribute__((visibility("default"))) ggml_backend_device *
+ggml_backend_dev_by_name(const char *name);
 
 #endif

@@ -27,18 +27,24 @@ static pm_status open_device(device *self, pm_error *error) {
     options.device = self->id;
     options.log = host_log;
     options.parallel_for = self->kind->parallel_for;
+    self->fuses = !env_is_set("PACKMUL_NO_FUSION");
     TRY(pm_context_open(&options, &self->context, error));
     self->limits = (pm_device_limits)PM_INIT(pm_device_limits);
     TRY(pm_context_limits(self->context, &self->limits, error));
     return self->kind->open ? self->kind->open(self, error) : PM_OK;
 }
 
+pm_status device_open(device *self, pm_error *error) {
+    pm_status status = open_device(self, error);
+    if (status != PM_OK) close_device(self);
+    return status;
+}
+
 bool device_enter(device *self) {
     pthread_mutex_lock(&self->lock);
     pm_error error;
-    if (self->context || open_device(self, &error) == PM_OK) return true;
+    if (self->context || device_open(self, &error) == PM_OK) return true;
     device_log_error(self, &error);
-    close_device(self);
     device_leave(self);
     return false;
 }

@@ -32,7 +32,9 @@ typedef struct device_kind {
     /* Computes the nodes from `*next` up to the first that needs the fallback, which may be that
      * very one, and moves `*next` there. */
     pm_status (*compute)(stream *, const ggml_cgraph *, int *next, pm_error *);
-    void (*optimize)(ggml_backend *, ggml_cgraph *); /* or NULL */
+    void (*optimize)(ggml_backend *, ggml_cgraph *, void *parameters); /* or NULL */
+    /* For a device whose buffers are another back end's; or NULL. See storage_of(). */
+    storage *(*find_storage)(device *, const ggml_tensor *);
 
     /* The rest is NULL for the CPU. All are called with the lock held. */
     pm_status (*open)(device *, pm_error *); /* `close` follows it, also if it fails */
@@ -67,6 +69,7 @@ struct device {
     pthread_mutex_t lock;
     pm_context *context; /* NULL while it is closed */
     pm_device_limits limits;
+    bool fuses;
     size_t users; /* buffers and streams */
     uint64_t allocated_bytes;
     size_t packed_count; /* of weights, in all of its buffers */
@@ -76,6 +79,8 @@ struct device {
     struct gpu *gpu;
 };
 
+/* The lock is held, and the device is closed. It stays so after a failure. */
+pm_status device_open(device *self, pm_error *error);
 /* Locks the device, and opens it if it is closed. If that fails, it is logged and nothing is held.
  */
 bool device_enter(device *self);

@@ -16,15 +16,20 @@ static bool can_be_packed(device *own, const ggml_tensor *weight) {
     return is_whole_weight(weight) && (!is_elsewhere || own->kind->reads_host_memory);
 }
 
-bool product_is_supported(device *own, const ggml_tensor *node) {
-    const ggml_tensor *weight = node->src[0], *x = node->src[1], *ids = node->src[2];
-    if (node->type != GGML_TYPE_F32 || !is_float(x) || weight->ne[0] == 0) return false;
+bool product_fits_the_library(const ggml_tensor *node) {
+    const ggml_tensor *x = node->src[1], *ids = node->src[2];
+    if (node->type != GGML_TYPE_F32 || !is_float(x) || node->src[0]->ne[0] == 0) return false;
     if (nelements(node) > 0 && !(fits_a_view(node) && fits_a_view(x))) return false;
-    if (op_of(node) == OP_MUL_MAT)
-        return has_at_most(node, 2, 4) &&
-               (can_be_packed(own, weight) || (is_float(weight) && fits_a_view(weight)));
-    return has_at_most(node, 3, 4) && can_be_packed(own, weight) && has_contiguous_rows(ids) &&
+    if (op_of(node) == OP_MUL_MAT) return has_at_most(node, 2, 4);
+    return has_at_most(node, 3, 4) && has_contiguous_rows(ids) &&
            (x->ne[1] == 1 || x->ne[1] == ids->ne[0]);
+}
+
+bool product_is_supported(device *own, const ggml_tensor *node) {
+    const ggml_tensor *weight = node->src[0];
+    return product_fits_the_library(node) &&
+           (can_be_packed(own, weight) ||
+            (op_of(node) == OP_MUL_MAT && is_float(weight) && fits_a_view(weight)));
 }
 
 bool gather_is_supported(const ggml_tensor *node) {
@@ -110,71 +115,29 @@ pm_status prepare_tensors(device *own, const ggml_cgraph *graph, pm_error *error
     return PM_OK;
 }
 
-/* ---- Recording ---- */
+/* ---- Describing ---- */
 
-/* The handles that one call makes, and releases once the recording holds them. */
-typedef struct operands {
-    recorder *recorder;
-    pm_buffer *wrapped[MAX_CONCURRENT * 7];
-    pm_weight *copies[MAX_CONCURRENT * 2];
-    size_t wrapped_count, copy_count;
-} operands;
-
-static void release_operands(operands *self) {
-    for (size_t i = 0; i < self->wrapped_count; i++) pm_buffer_release(self->wrapped[i]);
-    for (size_t i = 0; i < self->copy_count; i++) pm_weight_release(self->copies[i]);
+static void set_strides(pm_view *view, const ggml_tensor *tensor) {
+    uint64_t *strides[] = {&view->row_stride, &view->batch_stride[0], &view->batch_stride[1]};
+    for (int axis = 1; axis < GGML_MAX_DIMS; axis++)
+        *strides[axis - 1] =
+            tensor->ne[axis] > 1 ? tensor->nb[axis] / ggml.type_size(tensor->type) : 0;
 }
 
-/* All of the tensor's rows as one weight, which is a copy unless it is packed in one part. */
-static pm_status whole_weight_of(operands *self, const ggml_tensor *tensor,
-                                 const pm_weight **weight, pm_error *error) {
-    device *own = self->recorder->device;
-    const packed_parts *packed = parts_of(own, tensor);
-    if (packed && packed->count == 1) {
-        *weight = packed->parts->weight;
-        return PM_OK;
-    }
-    TRY(storage_pack_copy(own, tensor, &self->copies[self->copy_count], error));
-    *weight = self->copies[self->copy_count++];
-    self->recorder->holds_copies = true;
-    return PM_OK;
-}
-
-static pm_status weight_of(operands *self, const ggml_tensor *tensor, size_t part,
-                           const pm_weight **weight, pm_error *error) {
-    const packed_parts *packed = parts_of(self->recorder->device, tensor);
-    if (!packed) return whole_weight_of(self, tensor, weight, error);
-    *weight = packed->parts[part].weight;
-    return PM_OK;
-}
-
-/* An absent tensor gives an absent view. */
+/* An absent tensor leaves the view absent. */
 static pm_status view_of(operands *self, const ggml_tensor *tensor, pm_view *view,
                          pm_error *error) {
     if (!tensor) return PM_OK;
-    size_t element = ggml.type_size(tensor->type), strides[GGML_MAX_DIMS];
-    for (int axis = 1; axis < GGML_MAX_DIMS; axis++)
-        strides[axis] = tensor->ne[axis] > 1 ? tensor->nb[axis] / element : 0;
-    *view = (pm_view){.row_stride = strides[1],
-                      .batch_stride = {strides[2], strides[3]},
-                      .type = tensor->type == GGML_TYPE_F16    ? PM_F16
-                              : tensor->type == GGML_TYPE_BF16 ? PM_BF16
-                                                               : PM_F32};
-    device *own = self->recorder->device;
-    const storage *home = storage_of(own, tensor);
-    if (home) {
-        view->buffer = home->buffer;
-        view->offset = (uint64_t)(tensor->data - home->base);
-        return PM_OK;
-    }
-    TRY(pm_buffer_wrap(own->context, tensor->data, ggml.nbytes(tensor), &view->buffer, error));
-    self->wrapped[self->wrapped_count++] = view->buffer;
-    return PM_OK;
+    set_strides(view, tensor);
+    view->type = tensor->type == GGML_TYPE_F16    ? PM_F16
+                 : tensor->type == GGML_TYPE_BF16 ? PM_BF16
+                                                  : PM_F32;
+    return self->locate(self, tensor, view, error);
 }
 
 static pm_status ids_of(operands *self, const ggml_tensor *tensor, pm_indices *ids,
                         pm_error *error) {
-    pm_view view;
+    pm_view view = {0};
     TRY(view_of(self, tensor, &view, error));
     *ids = (pm_indices){view.buffer, view.offset, view.row_stride};
     return PM_OK;
@@ -188,48 +151,43 @@ static pm_precision precision_of(const ggml_tensor *node) {
     return least == GGML_PREC_F32 ? PM_PRECISION_F32 : PM_PRECISION_F16;
 }
 
-/* A result that is only reshaped has other axes than the product's node. */
-static ggml_tensor result_of(const product *from) {
-    ggml_tensor y = *from->result;
-    if (op_of(&y) != OP_CONT) return y;
-    memcpy(y.ne, from->node->ne, sizeof y.ne);
-    memcpy(y.nb, from->node->nb, sizeof y.nb);
-    return y;
-}
-
 /* With experts, ggml's axis 1 is the slots and its axis 2 the tokens. */
 static void put_tokens_in_rows(pm_view *view) {
-    *view = (pm_view){
-        view->buffer, view->offset, view->batch_stride[0], {view->row_stride}, view->type};
+    uint64_t slot_stride = view->row_stride;
+    view->row_stride = view->batch_stride[0];
+    view->batch_stride[0] = slot_stride;
+    view->batch_stride[1] = 0;
 }
 
 static void skip_columns(pm_view *view, uint64_t columns) {
     if (view->buffer) view->offset += columns * (view->type == PM_F32 ? 4 : 2);
 }
 
-static pm_status describe_product(operands *self, const product *from, size_t part, pm_product *to,
-                                  pm_error *error) {
+pm_status describe_product(operands *self, const product *from, size_t part, pm_product *to,
+                           pm_error *error) {
     const ggml_tensor *node = from->node, *weight = node->src[0];
-    *to = (pm_product){.struct_size = sizeof *to,
-                       .precision = precision_of(node),
-                       .glu = from->glu,
-                       .glu_limit = from->glu_limit,
-                       .glu_alpha = from->glu_alpha};
-    if (reads_packed(self->recorder->device, node)) {
-        TRY(weight_of(self, weight, part, &to->weight, error));
+    memset(to, 0, sizeof *to);
+    to->struct_size = sizeof *to;
+    to->precision = precision_of(node);
+    to->glu = from->glu;
+    to->glu_limit = from->glu_limit;
+    to->glu_alpha = from->glu_alpha;
+    if (reads_packed(self->device, node)) {
+        TRY(self->find_weight(self, weight, part, &to->weight, error));
     } else {
         TRY(view_of(self, weight, &to->unpacked, error));
         to->unpacked_k = (uint64_t)weight->ne[0];
         to->unpacked_m = (uint64_t)weight->ne[1];
     }
-    if (from->gate) TRY(weight_of(self, from->gate->src[0], part, &to->gate, error));
-    ggml_tensor y = result_of(from);
+    if (from->gate) TRY(self->find_weight(self, from->gate->src[0], part, &to->gate, error));
     TRY(view_of(self, node->src[1], &to->x, error));
-    TRY(view_of(self, &y, &to->y, error));
+    TRY(view_of(self, from->result, &to->y, error));
+    /* A result that is only reshaped has other axes than the product's node. */
+    if (op_of(from->result) == OP_CONT) set_strides(&to->y, node);
     TRY(view_of(self, from->bias, &to->bias, error));
     TRY(view_of(self, from->gate_bias, &to->gate_bias, error));
     TRY(view_of(self, from->residual, &to->residual, error));
-    uint64_t first_row = part > 0 ? second_part_row(self->recorder->device, node) : 0;
+    uint64_t first_row = part > 0 ? second_part_row(self->device, node) : 0;
     skip_columns(&to->y, first_row);
     skip_columns(&to->bias, first_row);
     skip_columns(&to->gate_bias, first_row);
@@ -249,9 +207,73 @@ static pm_status describe_product(operands *self, const product *from, size_t pa
     return PM_OK;
 }
 
+pm_status describe_gather(operands *self, const ggml_tensor *node, pm_gather *to, pm_error *error) {
+    memset(to, 0, sizeof *to);
+    to->struct_size = sizeof *to;
+    to->n = (uint64_t)node->ne[1];
+    TRY(self->find_weight(self, node->src[0], 0, &to->weight, error));
+    TRY(ids_of(self, node->src[1], &to->ids, error));
+    return view_of(self, node, &to->y, error);
+}
+
+/* ---- Recording ---- */
+
+/* The handles that one call makes, and releases once the recording holds them. */
+typedef struct handles {
+    operands base;
+    recorder *recorder;
+    pm_buffer *wrapped[MAX_CONCURRENT * MAX_OPERANDS];
+    pm_weight *copies[MAX_CONCURRENT * 2];
+    size_t wrapped_count, copy_count;
+} handles;
+
+static void release_handles(handles *self) {
+    for (size_t i = 0; i < self->wrapped_count; i++) pm_buffer_release(self->wrapped[i]);
+    for (size_t i = 0; i < self->copy_count; i++) pm_weight_release(self->copies[i]);
+}
+
+/* All of the tensor's rows as one weight, which is a copy unless it is packed in one part. */
+static pm_status find_whole_weight(operands *base, const ggml_tensor *tensor, size_t part,
+                                   const pm_weight **weight, pm_error *error) {
+    (void)part;
+    handles *self = (handles *)base;
+    device *own = base->device;
+    const packed_parts *packed = parts_of(own, tensor);
+    if (packed && packed->count == 1) {
+        *weight = packed->parts->weight;
+        return PM_OK;
+    }
+    TRY(storage_pack_copy(own, tensor, &self->copies[self->copy_count], error));
+    *weight = self->copies[self->copy_count++];
+    self->recorder->holds_copies = true;
+    return PM_OK;
+}
+
+static pm_status find_weight(operands *self, const ggml_tensor *tensor, size_t part,
+                             const pm_weight **weight, pm_error *error) {
+    const packed_parts *packed = parts_of(self->device, tensor);
+    if (!packed) return find_whole_weight(self, tensor, part, weight, error);
+    *weight = packed->parts[part].weight;
+    return PM_OK;
+}
+
+static pm_status locate(operands *base, const ggml_tensor *tensor, pm_view *view, pm_error *error) {
+    handles *self = (handles *)base;
+    const storage *home = storage_of(base->device, tensor);
+    if (home) {
+        view->buffer = home->buffer;
+        view->offset = (uint64_t)(tensor->data - home->base);
+        return PM_OK;
+    }
+    TRY(pm_buffer_wrap(base->device->context, tensor->data, ggml.nbytes(tensor), &view->buffer,
+                       error));
+    self->wrapped[self->wrapped_count++] = view->buffer;
+    return PM_OK;
+}
+
 static pm_status record_part(recorder *self, const product *products, size_t count, size_t part,
                              pm_error *error) {
-    operands made = {.recorder = self};
+    handles made = {{self->device, locate, find_weight}, .recorder = self};
     pm_product described[MAX_CONCURRENT];
     const pm_product *list[MAX_CONCURRENT];
     const ggml_tensor *last_x = NULL;
@@ -260,7 +282,7 @@ static pm_status record_part(recorder *self, const product *products, size_t cou
     for (const product *each = products; each < products + count && status == PM_OK; each++) {
         if (part > 0 && second_part_row(self->device, each->node) == 0) continue;
         pm_product *to = &described[listed];
-        status = describe_product(&made, each, part, to, error);
+        status = describe_product(&made.base, each, part, to, error);
         /* The library prepares x once only if it is in the same buffer. */
         if (listed > 0 && each->node->src[1] == last_x) to->x.buffer = to[-1].x.buffer;
         last_x = each->node->src[1];
@@ -268,7 +290,7 @@ static pm_status record_part(recorder *self, const product *products, size_t cou
     }
     if (status == PM_OK && listed > 0)
         status = pm_record_products(self->recording, list, listed, error);
-    release_operands(&made);
+    release_handles(&made);
     return status;
 }
 
@@ -279,12 +301,10 @@ pm_status record_products(recorder *self, const product *products, size_t count,
 }
 
 pm_status record_gather(recorder *self, const ggml_tensor *node, pm_error *error) {
-    operands made = {.recorder = self};
-    pm_gather gather = {.struct_size = sizeof gather, .n = (uint64_t)node->ne[1]};
-    pm_status status = whole_weight_of(&made, node->src[0], &gather.weight, error);
-    if (status == PM_OK) status = ids_of(&made, node->src[1], &gather.ids, error);
-    if (status == PM_OK) status = view_of(&made, node, &gather.y, error);
+    handles made = {{self->device, locate, find_whole_weight}, .recorder = self};
+    pm_gather gather;
+    pm_status status = describe_gather(&made.base, node, &gather, error);
     if (status == PM_OK) status = pm_record_gather(self->recording, &gather, error);
-    release_operands(&made);
+    release_handles(&made);
     return status;
 }

@@ -9,6 +9,7 @@ struct packed_tensor {
 };
 
 storage *storage_of(device *own, const ggml_tensor *tensor) {
+    if (own->kind->find_storage) return own->kind->find_storage(own, tensor);
     return is_on(own, tensor) ? fields_of(owner_of(tensor)->buffer)->context : NULL;
 }
 
@@ -29,16 +30,29 @@ static void drop_recordings(const storage *self) {
     if (self->device->kind->drop_recordings) self->device->kind->drop_recordings(self->device);
 }
 
-pm_status storage_create(device *own, uint64_t size, storage **created, pm_error *error) {
+/* Without a `base`, it allocates. */
+static pm_status create(device *own, char *base, uint64_t size, storage **created,
+                        pm_error *error) {
     storage *self = calloc(1, sizeof *self);
     if (!self) return NO_MEMORY(error, "a buffer");
     self->device = own;
-    pm_status status = pm_buffer_create(own->context, size, &self->buffer, error);
-    if (status == PM_OK) status = find_base(self, error);
+    self->base = base;
+    pm_status status =
+        base ? pm_cuda_wrap_buffer(own->context, (uintptr_t)base, size, &self->buffer, error)
+             : pm_buffer_create(own->context, size, &self->buffer, error);
+    if (status == PM_OK && !base) status = find_base(self, error);
     own->allocated_bytes += pm_buffer_size(self->buffer);
     if (status == PM_OK) *created = self;
     if (status != PM_OK) storage_destroy(self);
     return status;
+}
+
+pm_status storage_create(device *own, uint64_t size, storage **created, pm_error *error) {
+    return create(own, NULL, size, created, error);
+}
+
+pm_status storage_wrap(device *own, char *base, uint64_t size, storage **created, pm_error *error) {
+    return create(own, base, size, created, error);
 }
 
 static void release_parts(const packed_parts *packed) {
@@ -59,7 +73,7 @@ void storage_destroy(storage *self) {
 
 /* ---- Sizes ---- */
 
-static pm_weight_desc describe(const ggml_tensor *tensor) {
+pm_weight_desc weight_desc_of(const ggml_tensor *tensor) {
     return (pm_weight_desc){.struct_size = sizeof(pm_weight_desc),
                             .format = ggml.formats[tensor->type],
                             .k = (uint64_t)tensor->ne[0],
@@ -76,7 +90,7 @@ bool is_whole_weight(const ggml_tensor *tensor) {
 
 /* 0 for a shape that the library refuses. */
 static uint64_t packed_bytes(const device *own, const ggml_tensor *tensor, int64_t rows) {
-    pm_weight_desc desc = describe(tensor);
+    pm_weight_desc desc = weight_desc_of(tensor);
     desc.m = (uint64_t)rows;
     uint64_t bytes;
     return pm_weight_size(own->context, &desc, &bytes, NULL) == PM_OK ? bytes : 0;
@@ -146,6 +160,10 @@ static packed_tensor *first_overlapping(const storage *self, range place) {
     return found ? &self->packed[index] : NULL;
 }
 
+bool storage_overlaps_packed(const storage *self, range place) {
+    return first_overlapping(self, place);
+}
+
 static void drop(storage *self, packed_tensor *entry) {
     drop_recordings(self);
     release_parts(&entry->packed);
@@ -158,7 +176,7 @@ const packed_parts *storage_find(const storage *self, const ggml_tensor *tensor)
     const packed_tensor *entry = first_overlapping(self, range_of(tensor));
     if (!entry || entry->allocation.first != tensor->data || entry->type != tensor->type)
         return NULL;
-    pm_weight_desc desc = describe(tensor);
+    pm_weight_desc desc = weight_desc_of(tensor);
     bool same =
         desc.m == entry->desc.m && desc.k == entry->desc.k && desc.count == entry->desc.count;
     return same ? &entry->packed : NULL;
@@ -228,6 +246,16 @@ pm_status storage_read(storage *self, range place, void *data, pm_error *error) 
     return PM_OK;
 }
 
+void storage_get_tensor(storage *self, const ggml_tensor *tensor, void *data, size_t offset,
+                        size_t size) {
+    pm_error error;
+    range place = {tensor->data + offset, tensor->data + offset + size};
+    pm_status status = storage_read(self, place, data, &error);
+    /* NaNs, which nobody takes for a result. */
+    if (status != PM_OK) memset(data, 0xff, size);
+    device_note(self->device, status, &error);
+}
+
 static pm_status fill(storage *self, uint64_t offset, uint8_t value, uint64_t size,
                       pm_error *error) {
     enum { PIECE_BYTES = 1 << 20 };
@@ -272,11 +300,13 @@ static pm_status unpack_one(storage *self, packed_tensor *entry, pm_error *error
 /* With `overwritten`, those that lie wholly in `place` are not worth turning back. */
 static pm_status unpack_or_drop(storage *self, range place, bool overwritten, pm_error *error) {
     for (packed_tensor *entry; (entry = first_overlapping(self, place));) {
-        range plain = plain_range(entry);
+        range plain = plain_range(entry), padding = {plain.end, entry->allocation.end};
         if (overwritten && plain.first >= place.first && plain.end <= place.end)
             drop(self, entry);
         else
             TRY(unpack_one(self, entry, error));
+        /* The kernels of llama.cpp's CUDA back end read past the last row, and expect zeros. */
+        TRY(write_plain(self, padding, NULL, 0, error));
     }
     return PM_OK;
 }
@@ -309,7 +339,7 @@ pm_status storage_write(storage *self, range place, const void *data, uint8_t va
 static pm_status create_weight(device *own, const ggml_tensor *tensor, const void *data,
                                const pm_weight_options *options, pm_weight **weight,
                                pm_error *error) {
-    pm_weight_desc desc = describe(tensor);
+    pm_weight_desc desc = weight_desc_of(tensor);
     pm_source source = {
         .struct_size = sizeof source, .data = data, .data_size = ggml.nbytes(tensor)};
     return pm_weight_create(own->context, &desc, &source, options, weight, error);
@@ -320,7 +350,7 @@ static pm_status add_part(device *own, packed_tensor *entry, uint64_t first_row,
     pm_weight_desc desc = entry->desc;
     desc.m = rows;
     packed_part *part = &entry->packed.parts[entry->packed.count];
-    *part = (packed_part){NULL, first_row, rows};
+    *part = (packed_part){NULL, first_row, rows, .is_in_place = options != NULL};
     TRY(pm_weight_create(own->context, &desc, NULL, options, &part->weight, error));
     entry->packed.count++;
     return PM_OK;
@@ -335,7 +365,7 @@ static pm_status create_parts(storage *self, const ggml_tensor *tensor, const vo
     uint64_t rows = entry->desc.m,
              fitting = rows_that_fit(own, tensor, length_of(entry->allocation));
     if (fitting == 0 || fitting == rows) {
-        entry->packed = (packed_parts){{{.rows = rows}}, 1};
+        entry->packed = (packed_parts){{{.rows = rows, .is_in_place = fitting > 0}}, 1};
         return create_weight(own, tensor, data, fitting ? &in_place : NULL,
                              &entry->packed.parts->weight, error);
     }
@@ -350,7 +380,7 @@ pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const v
         .allocation = {tensor->data, tensor->data + allocation_size(self->device, tensor)},
         .row_bytes = row_bytes(tensor),
         .type = tensor->type,
-        .desc = describe(tensor)};
+        .desc = weight_desc_of(tensor)};
     TRY(unpack_or_drop(self, entry.allocation, true, error));
     TRY(finish_writes(self, error));
     packed_tensor *list = realloc(self->packed, (self->packed_count + 1) * sizeof *list);

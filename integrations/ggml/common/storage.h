@@ -14,6 +14,7 @@ typedef struct packed_tensor packed_tensor;
 typedef struct packed_part {
     pm_weight *weight;
     uint64_t first_row, rows;
+    bool is_in_place; /* rather than in memory of its own */
 } packed_part;
 
 /* A packed tensor is larger than a plain one. If ggml has not allocated for that, its last rows are
@@ -36,8 +37,11 @@ struct storage {
 storage *storage_of(device *own, const ggml_tensor *tensor);
 
 pm_status storage_create(device *own, uint64_t size, storage **created, pm_error *error);
+/* The same over another back end's CUDA memory. */
+pm_status storage_wrap(device *own, char *base, uint64_t size, storage **created, pm_error *error);
 void storage_destroy(storage *self);
 
+pm_weight_desc weight_desc_of(const ggml_tensor *tensor);
 /* Whether the library has a format for the tensor, and it is all of a leaf of the graph. */
 bool is_whole_weight(const ggml_tensor *tensor);
 /* For a whole weight: whether we pack it where it lies, rather than into a copy. */
@@ -49,10 +53,14 @@ uint64_t storage_alloc_size(device *own, const ggml_tensor *tensor);
 pm_status storage_write(storage *self, range place, const void *data, uint8_t value,
                         pm_error *error);
 pm_status storage_read(storage *self, range place, void *data, pm_error *error);
+/* For ggml's get_tensor, which returns no status. */
+void storage_get_tensor(storage *self, const ggml_tensor *tensor, void *data, size_t offset,
+                        size_t size);
 /* Writes all of a tensor that can be packed in place, straight in that form. */
 pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const void *data,
                                pm_error *error);
 
+bool storage_overlaps_packed(const storage *self, range place);
 /* Turns whatever is packed there back to ggml's layout. */
 pm_status storage_unpack(storage *self, range place, pm_error *error);
 /* The tensor's parts if it is packed now, or else NULL. They last until the storage changes. */

@@ -79,7 +79,7 @@ static inline float op_param_f32(const ggml_tensor *node, int index) {
 }
 
 /* No op that we have a kernel for has more sources. The slots from here on hold the tensors that
- * keep_alive() in gpu/fusion.c adds. */
+ * keep_alive() in fusion.c adds. */
 enum { MAX_OP_SRC = 7 };
 
 /* Newer versions of ggml give old ops new sources and parameters, which are absent by default. A

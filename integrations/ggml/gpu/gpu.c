@@ -10,7 +10,6 @@
 static pm_status open_gpu(device *own, pm_error *error) {
     own->gpu = calloc(1, sizeof *own->gpu);
     if (!own->gpu) return NO_MEMORY(error, "a device");
-    own->gpu->fuses = !env_is_set("PACKMUL_NO_FUSION");
     TRY(vulkan_open(own, error));
     return uploads_open(own->gpu, error);
 }

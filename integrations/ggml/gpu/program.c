@@ -2,75 +2,25 @@
 
 #include "attention.h"
 #include "common/fallback.h"
+#include "common/graph_key.h"
 #include "fusion.h"
 #include "self_check.h"
 #include "support.h"
-
-/* All of a graph that its recording depends on. */
-typedef struct cache_key {
-    void *bytes;
-    size_t size;
-} cache_key;
 
 struct program {
     program *next;
     uint64_t uid;   /* of the graph that ran it last */
     int first, end; /* its nodes in that graph */
-    cache_key key;
+    graph_key key;
     pm_recording *recording;
     launch *launches;
     bool is_single_use;
 };
 
-/* ---- Dependencies ---- */
-
-/* The library places the barriers, but cannot see into our dispatches. So we tell it which steps
- * are independent. That goes by addresses, since ggml reuses memory with no edge in the graph. */
-
-enum { MAX_ACCESSES = 128 };
-
-typedef struct accesses {
-    struct {
-        range bytes;
-        bool writes;
-    } list[MAX_ACCESSES];
-    size_t count;
-} accesses;
-
-static void add_access(accesses *self, range bytes, bool writes) {
-    self->list[self->count].bytes = bytes;
-    self->list[self->count++].writes = writes;
-}
-
-/* The result comes first. No pattern has more than a few inputs. */
-static void find_accesses(const fusion *fused, accesses *found) {
-    found->count = 0;
-    add_access(found, range_of(fused->result), true);
-    if (fused->second_result) add_access(found, range_of(fused->second_result), true);
-    for (size_t m = 0; m < fused->count; m++) {
-        for (int i = 0; i < MAX_OP_SRC; i++) {
-            const ggml_tensor *source = fused->members[m]->src[i];
-            if (source && !is_inside(fused, source)) add_access(found, range_of(source), false);
-        }
-    }
-}
-
-/* Whether a step is independent of the earlier ones. It then joins them, and otherwise replaces
- * them. */
-static bool is_independent(accesses *earlier, const accesses *step) {
-    bool joins = earlier->count > 0 && earlier->count + step->count <= MAX_ACCESSES;
-    for (size_t i = 0; i < earlier->count && joins; i++) {
-        for (size_t j = 0; j < step->count && joins; j++)
-            joins = !(earlier->list[i].writes || step->list[j].writes) ||
-                    !ranges_overlap(earlier->list[i].bytes, step->list[j].bytes);
-    }
-    if (!joins) earlier->count = 0;
-    for (size_t j = 0; j < step->count; j++) earlier->list[earlier->count++] = step->list[j];
-    return joins;
-}
-
 /* ---- Recording ---- */
 
+/* The library places the barriers, but cannot see into our dispatches. So we tell it which steps
+ * are independent. */
 typedef struct builder {
     recorder recorder;
     launch *next_launch;
@@ -174,7 +124,7 @@ static pm_status program_record(program *self, device *own, const ggml_cgraph *g
                      .next_launch = self->launches};
     for (int i = 0; i < graph->n_nodes; i++) {
         if (!has_work(graph->nodes[i])) continue;
-        fusion fused = fuse(own, graph, i);
+        fusion fused = fuse(own, &gpu_fusions, graph, i);
         TRY(add_fusion(&build, &fused, error));
         i = fused.end - 1;
     }
@@ -197,55 +147,11 @@ enum {
     MAX_SCRATCH_BYTES = 48 << 20 /* that recordings hold beside the shared workspace */
 };
 
-typedef struct tensor_key {
-    const void *data;
-    int64_t type, ne[GGML_MAX_DIMS];
-    size_t nb[GGML_MAX_DIMS];
-} tensor_key;
-
-/* It has no padding, so that it can be compared as bytes. It is followed by its sources' facts. */
-typedef struct node_key {
-    tensor_key own;
-    int32_t op, flags, uses, sources, op_params[OP_PARAM_COUNT];
-} node_key;
-
-static tensor_key key_of(const ggml_tensor *tensor) {
-    tensor_key key = {.data = tensor->data, .type = tensor->type};
-    memcpy(key.ne, tensor->ne, sizeof key.ne);
-    memcpy(key.nb, tensor->nb, sizeof key.nb);
-    return key;
-}
-
-static char *append_node(char *end, const ggml_cgraph *graph, const ggml_tensor *node) {
-    node_key key = {key_of(node), node->op, node->flags, count_uses(graph, node), 0, {0}};
-    memcpy(key.op_params, node->op_params, sizeof key.op_params);
-    char *next = end + sizeof key;
-    for (int i = 0; i < MAX_OP_SRC && !is_empty_op(node); i++) {
-        if (!node->src[i]) continue;
-        tensor_key source = key_of(node->src[i]);
-        memcpy(next, &source, sizeof source);
-        next += sizeof source;
-        key.sources |= 1 << i;
-    }
-    memcpy(end, &key, sizeof key);
-    return next;
-}
-
-static pm_status make_key(const ggml_cgraph *graph, cache_key *made, pm_error *error) {
-    size_t largest_node = sizeof(node_key) + MAX_OP_SRC * sizeof(tensor_key);
-    char *bytes = malloc((size_t)graph->n_nodes * largest_node + 1), *end = bytes;
-    if (!bytes) return NO_MEMORY(error, "a graph's signature");
-    for (int i = 0; i < graph->n_nodes; i++) end = append_node(end, graph, graph->nodes[i]);
-    *made = (cache_key){bytes, (size_t)(end - bytes)};
-    return PM_OK;
-}
-
 /* Takes a program out of the list. With no signature, it goes by the uid and first node. */
-static program *take(gpu *self, uint64_t uid, int first, const cache_key *wanted) {
+static program *take_program(gpu *self, uint64_t uid, int first, const graph_key *wanted) {
     for (program **link = &self->programs; *link; link = &(*link)->next) {
         program *entry = *link;
-        bool is_same = wanted ? entry->key.size == wanted->size &&
-                                    memcmp(entry->key.bytes, wanted->bytes, wanted->size) == 0
+        bool is_same = wanted ? is_same_key(&entry->key, wanted)
                               : uid != 0 && entry->uid == uid && entry->first == first;
         if (!is_same || entry->is_single_use) continue;
         *link = entry->next;
@@ -275,9 +181,9 @@ void programs_clear(device *own) { evict(own->gpu, 0); }
 
 static pm_status find_by_key(device *own, const ggml_cgraph *graph, program **found,
                              pm_error *error) {
-    cache_key wanted;
+    graph_key wanted;
     TRY(make_key(graph, &wanted, error));
-    *found = take(own->gpu, 0, 0, &wanted);
+    *found = take_program(own->gpu, 0, 0, &wanted);
     program *made = *found ? NULL : calloc(1, sizeof *made);
     if (!made) {
         free(wanted.bytes);
@@ -301,7 +207,7 @@ static bool any_has_work(const ggml_cgraph *graph) {
 pm_status programs_find(device *own, const ggml_cgraph *graph, int *next, pm_recording **found,
                         pm_error *error) {
     int first = *next;
-    program *entry = take(own->gpu, graph->uid, first, NULL);
+    program *entry = take_program(own->gpu, graph->uid, first, NULL);
     *found = NULL;
     if (entry) {
         *next = entry->end;

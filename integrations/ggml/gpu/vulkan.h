@@ -97,7 +97,7 @@ typedef struct gpu {
     pm_vulkan_device handles;
     vulkan_functions vk;
     capabilities caps;
-    bool reports_budget, fuses;
+    bool reports_budget;
     bool has_new_graph;     /* ggml's scheduler has split one since we last computed */
     char declined_ops[256]; /* that the user has been told of */
     VkPipelineLayout layout;
