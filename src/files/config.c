@@ -5,6 +5,7 @@
 #include "files/paths.h"
 #include "files/shown.h"
 #include "files/siblings.h"
+#include "files/state_dict.h"
 
 #include <stdio.h>
 #include <string.h>
@@ -122,7 +123,8 @@ pm_status pm_config_apply(pm_file *file, const pm_mapping *config, const char *c
     if (config && pm_json_parse_file(config, &root, &unread) != PM_OK)
         PM_TRY(pm_config_failed(file, &unread, error));
     json_object *quantization = find_quantization(root);
-    pm_status status = pm_mlx_combine(file, quantization, error);
+    pm_status status = pm_state_dict_combine(file, error);
+    if (status == PM_OK) status = pm_mlx_combine(file, quantization, error);
     if (status == PM_OK) status = read_checkpoint(file, quantization, config_path, error);
     if (status == PM_OK) status = check_online_bitnet(file, quantization, error);
     json_object_put(root);

@@ -65,6 +65,14 @@ def seed_safetensors(corpus: Path) -> None:
             "scales": np.ones((2, 1, 1), np.uint8),
             "weight_global_scale": np.arange(1, 3, dtype=np.float32),
         },
+        "saved.weight": {
+            "format": np.frombuffer(b"mlx_nvfp4", np.uint8),
+            "shape": np.array([2, 1, 16]),
+            "data": np.ones(16, np.uint8),
+            "scales": np.ones(2, np.uint8),
+            "global_scale": np.array(2.0),
+            "matrix_scales": np.ones(2, np.float32),
+        },
         "awq": {"qweight": codes.view(np.int32), "scales": half, "bias": half},
         "a.0.own": {"weight": codes, "scales": half, "biases": half, "weight.x_scale": half},
     }

@@ -8,8 +8,8 @@ from types import SimpleNamespace
 
 import peft
 import pytest
-import safetensors.torch
 import torch
+from model_files import ARCHITECTURES, lively, tiny, write_gguf
 from reference import relative_error
 from transformers import (
     AutoConfig,
@@ -98,27 +98,6 @@ def test_gpt2s_transposed_layers_and_tied_head():
 
 
 IDS = torch.arange(12).reshape(2, 6)
-SIZES = {"vocab_size": 96, "hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 1}
-HEADS = {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 32}
-MIXTURE = HEADS | {"num_local_experts": 4, "num_experts_per_tok": 2}
-ARCHITECTURES = {
-    "llama": HEADS | {"tie_word_embeddings": True},
-    "gpt2": {"num_attention_heads": 2, "bos_token_id": 0, "eos_token_id": 0},
-    "mamba": {"time_step_rank": 32},
-    "mixtral": MIXTURE,
-    "qwen3_moe": MIXTURE | {"moe_intermediate_size": 32},
-    "gpt_oss": MIXTURE,
-}
-
-
-def tiny(kind, seed=0, **settings):
-    torch.manual_seed(seed)
-    config = AutoConfig.for_model(kind, **SIZES | ARCHITECTURES[kind] | settings)
-    model = AutoModelForCausalLM.from_config(config).eval()
-    for name, parameter in model.named_parameters():
-        if name.endswith("proj_bias"):
-            parameter.normal_(std=0.1)
-    return model
 
 
 def tiny_pair(kind, **settings):
@@ -176,12 +155,9 @@ def test_a_saved_model_loads_exactly_or_is_refused(kind, tmp_path):
     packmul.torch.swap_linears(model, "q4_0")
     copy.deepcopy(model).save_pretrained(tmp_path)
     for loader in AutoModelForCausalLM, type(model):
-        with pytest.raises(ValueError, match="packed by packmul.*swap_linears"):
+        with pytest.raises(ValueError, match="packed by packmul.*from_pretrained"):
             loader.from_pretrained(tmp_path, ignore_mismatched_sizes=True)
-    again = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(tmp_path)).eval()
-    packmul.torch.swap_linears(again)
-    again.load_state_dict(safetensors.torch.load_file(tmp_path / "model.safetensors"))
-    assert torch.equal(again(IDS).logits, model(IDS).logits)
+    assert torch.equal(packmul.torch.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
 
 
 def test_a_model_with_one_swapped_part_is_refused_too(tmp_path, caplog):
@@ -191,6 +167,7 @@ def test_a_model_with_one_swapped_part_is_refused_too(tmp_path, caplog):
     with pytest.raises(RuntimeError, match="the above report"):
         AutoModelForCausalLM.from_pretrained(tmp_path)
     assert "up_proj.weight.packed_by_packmul" in caplog.text
+    assert torch.equal(packmul.torch.from_pretrained(tmp_path)(IDS).logits, model(IDS).logits)
 
 
 def test_a_quantized_model_is_refused():
@@ -260,6 +237,7 @@ def test_lora_trains_saves_and_loads(swap_first, tmp_path):
         ("llama", "q_proj", "mlp"),
         ("gpt2", "c_attn", "c_fc"),
         ("gpt2", "c_attn", "wte"),
+        ("gemma2", "q_proj", "embed_tokens"),
     ],
 )
 def test_peft_trains_a_whole_layer_that_was_packed(kind, target, whole, tmp_path):
@@ -281,6 +259,61 @@ def test_peft_trains_a_whole_layer_that_was_packed(kind, target, whole, tmp_path
     for base in tiny_pair(kind):
         again = peft.PeftModel.from_pretrained(base, tmp_path)
         assert relative_error(again(IDS).logits, floats(IDS).logits) < 1e-5
+
+
+STACKS = {"target_modules": [], "target_parameters": ["experts.gate_up_proj", "experts.down_proj"]}
+
+
+@pytest.mark.parametrize("order", ["swap, wrap", "wrap, swap", "load, wrap"])
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("gpt_oss", STACKS),
+        ("mixtral", STACKS),
+        # PEFT turns the names that the experts have in a checkpoint into those of the stacks.
+        ("qwen3_moe", {"target_modules": ["q_proj", "gate_proj", "up_proj", "down_proj"]}),
+    ],
+)
+def test_lora_trains_in_packed_experts(kind, targets, order, tmp_path):
+    def with_lora(model):
+        torch.manual_seed(1)
+        return peft.get_peft_model(model, peft.LoraConfig(r=4, **copy.deepcopy(targets)))
+
+    def bases():
+        if order != "load, wrap":
+            return tiny_pair(kind)
+        floats = lively(kind)
+        path = write_gguf(floats, tmp_path / "m.gguf", lambda n: "Q4_0" if "gate" in n else "Q8_0")
+        return packmul.torch.from_pretrained(path, precision="f32"), floats
+
+    packed, floats = bases()
+    model, floats = with_lora(tiny(kind) if order == "wrap, swap" else packed), with_lora(floats)
+    if order == "wrap, swap":
+        packmul.torch.swap_linears(model, precision="f32")
+    assert not [name for name, _ in model.named_parameters() if name.endswith("_proj")]
+    before = model(IDS).logits
+    trained = []
+    for network in model, floats:
+        # B starts at zero, so A gets a gradient only in the second step.
+        for _ in range(2):
+            with torch.enable_grad():
+                network.zero_grad()
+                network(IDS, labels=IDS).loss.backward()
+            torch.optim.SGD(network.parameters(), lr=0.1).step()
+        trained.append({n: p.grad for n, p in network.named_parameters() if p.requires_grad})
+    assert trained[0].keys() == trained[1].keys()
+    assert sum(".experts." in name for name in trained[0]) >= 4
+    assert max(relative_error(trained[0][name], trained[1][name]) for name in trained[0]) < 1e-4
+    assert relative_error(model(IDS).logits, floats(IDS).logits) < 1e-5
+    with model.disable_adapter():
+        assert torch.equal(model(IDS).logits, before)
+
+    model.save_pretrained(tmp_path, save_embedding_layers=False)
+    for base in bases():
+        again = copy.deepcopy(peft.PeftModel.from_pretrained(base, tmp_path))
+        assert relative_error(again(IDS).logits, floats(IDS).logits) < 1e-5
+    with pytest.raises(packmul.UnsupportedError, match="merge adapters .* in the float model"):
+        model.merge_and_unload()
 
 
 def test_peft_is_told_that_it_cannot_train_packed_experts_whole():

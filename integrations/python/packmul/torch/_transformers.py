@@ -13,8 +13,7 @@ import packmul
 from packmul.torch._packed import PackedWeight
 
 _NOT_FOR_FROM_PRETRAINED = (
-    "these weights are packed by packmul, and from_pretrained cannot load them. Make the model "
-    "with from_config, then call packmul.torch.swap_linears and load_state_dict"
+    "these weights are packed by packmul, so load them with packmul.torch.from_pretrained"
 )
 
 
@@ -34,8 +33,23 @@ def require_floats(model: nn.Module) -> None:
             method = quantizer.quantization_config.quant_method
             raise packmul.UnsupportedError(
                 f"the model is already quantized, by {getattr(method, 'value', method)}; "
-                "swap_linears takes a float model, and packmul.open reads quantized checkpoints"
+                "swap_linears takes a float model, and packmul.torch.from_pretrained a checkpoint"
             )
+
+
+def _without_repeats(model: Any, state: dict[str, Any]) -> dict[str, Any]:
+    """transformers knows tied weights by their memory, and each packed one is exported anew."""
+    weights = dict(model.named_modules(remove_duplicate=False))
+    repeats = {
+        target
+        for target, source in model.get_expanded_tied_weights_keys(all_submodels=True).items()
+        if isinstance(weights.get(target), PackedWeight) and weights[target] is weights.get(source)
+    }
+    return {
+        name: tensor
+        for name, tensor in state.items()
+        if name not in repeats and name.rpartition(".")[0] not in repeats
+    }
 
 
 def save_pretrained(
@@ -43,9 +57,12 @@ def save_pretrained(
 ) -> None:
     """Saves the packed state under the model's own names, in a folder that says what it holds."""
     options["save_original_format"] = False
+    only_adapters = getattr(model, "_hf_peft_config_loaded", False)
+    if not only_adapters and len(arguments) < 2:
+        state = options.get("state_dict") or model.state_dict()
+        options["state_dict"] = _without_repeats(model, state)
     type(model).save_pretrained(model, save_directory, *arguments, **options)
     is_main = arguments[0] if arguments else options.get("is_main_process", True)
-    only_adapters = getattr(model, "_hf_peft_config_loaded", False)
     if is_main and not only_adapters and _packed_weights(model):
         # transformers passes over a quant_method that it does not know. It does stop at a name for
         # the weights' file that it cannot use, and quotes that name.
