@@ -72,6 +72,7 @@ static int pick_matrix(run_job *job) {
     narrow(&source->scales, &source->scales_size, request->matrix, count);
     narrow(&source->offsets, &source->offsets_size, request->matrix, count);
     if (job->desc.matrix_scales) job->desc.matrix_scales += request->matrix;
+    if (job->desc.column_order) job->desc.column_order += request->matrix * job->desc.k;
     job->desc.count = 1;
     return STATUS_OK;
 }

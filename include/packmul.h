@@ -251,6 +251,9 @@ typedef struct pm_weight_desc {
     /* [count] numbers, of which each multiplies all the weights of its matrix, in any format. NULL:
      * none. A model's side scales come here, such as those of NVFP4's experts. */
     const float *matrix_scales;
+    /* [count][k], for GPTQ's act-order: column j of a matrix's source is its column
+     * column_order[j]. Products, gathers and f32 values all have the true order. NULL: none. */
+    const uint32_t *column_order;
 } pm_weight_desc;
 
 /* Some rows of a weight in host memory, exactly as the format's own library stores a tensor of that
@@ -278,7 +281,7 @@ PM_API pm_status pm_dequantize(const pm_weight_desc *desc, const pm_source *sour
                                pm_error *error);
 
 /* Rounds f32 [count * m][k] to the nearest values of the format. Not every format can, and desc may
- * have no matrix_scales. */
+ * have neither matrix_scales nor a column_order. */
 PM_API pm_status pm_quantize(const pm_weight_desc *desc, const float *values,
                              const pm_target *target, pm_error *error);
 
@@ -305,9 +308,9 @@ typedef struct pm_tensor_info {
     uint64_t file_bytes;  /* with all its scales and offsets; 0 if the type is unknown */
 } pm_tensor_info;
 
-/* Opens a model. This reads only its headers, side scales and zero points. Once one of its files
- * has been written to, pm_file_source() and pm_weight_load() fail with PM_ERROR_BAD_FILE for the
- * tensors in it. */
+/* Opens a model. This reads only its headers, side scales, zero points and g_idx. Once one of its
+ * files has been written to, pm_file_source() and pm_weight_load() fail with PM_ERROR_BAD_FILE for
+ * the tensors in it. */
 PM_API pm_status pm_file_open(const char *path, pm_file **file, pm_error *error);
 /* A description, such as "GGUF version 3". */
 PM_API const char *pm_file_kind(const pm_file *file);
@@ -365,7 +368,7 @@ PM_API pm_status pm_weight_create(pm_context *context, const pm_weight_desc *des
 PM_API pm_status pm_weight_load(pm_context *context, const pm_file *file, const char *tensor,
                                 const pm_weight_options *options, pm_weight **weight,
                                 pm_error *error);
-/* desc->format and desc->matrix_scales live as long as the weight. */
+/* What desc points to lives as long as the weight. */
 PM_API pm_status pm_weight_describe(const pm_weight *weight, pm_weight_desc *desc, pm_error *error);
 
 /* The bytes of a band, which is 16 rows of a matrix or its last few. In `storage` the bands follow
@@ -376,8 +379,8 @@ PM_API uint64_t pm_weight_band_bytes(const pm_weight *weight);
  * A failure of the device may leave them half written. */
 PM_API pm_status pm_weight_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
                                  const pm_source *source, pm_error *error);
-/* Gives rows back in their source format. With the weight's global_scale and matrix_scales, they
- * have the same values. */
+/* Gives rows back in their source format. With all of the weight's description, they have the same
+ * values. */
 PM_API pm_status pm_weight_export(const pm_weight *weight, uint64_t first_row, uint64_t row_count,
                                   const pm_target *target, pm_error *error);
 /* The exact values of consecutive rows, as f32 [row_count][k] in host memory. */

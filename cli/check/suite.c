@@ -275,6 +275,17 @@ const check_case SUITE[] = {
      .task = {SMALL, .rounding = PM_INPUT_INT8_STATIC, .input_scale = 0.03f,
               .input_zero_point = -21, .bias = BIAS_SHARED}},
 
+    {"act-order/gate", KIND_FORM, "q4_K", "1,35",
+     .task = {SMALL, .has_column_order = true, .gated = true}},
+    {"act-order/experts", KIND_FORM, "q4_K", "5",
+     .task = {SMALL, .has_column_order = true, SHARED_SLOTS(7, 3), .id_values = IDS_SOME_INVALID}},
+    {"act-order/stack", KIND_FORM, "q4_K", "3",
+     .task = {.m = 46, .k = 4352, .has_column_order = true, .batch = {4}, .weight_batch = {2},
+              .x = SKEWED(PM_F16)}},
+    {"act-order/gather", KIND_FORM, "q4_K", "19",
+     .task = {SMALL, .has_column_order = true, .weight_batch = {3}, .gather = true,
+              .id_values = IDS_SOME_INVALID, .y = SKEWED(PM_F32)}},
+
     {"gather/invalid", KIND_FORM, "q4_K", "1,300",
      .task = {SMALL, .weight_batch = {3}, .gather = true, .id_values = IDS_SOME_INVALID,
               .ids.skew = 1, .y = SKEWED(PM_F32)}},

@@ -87,6 +87,20 @@ static pm_status make_scales(matrices *self, uint64_t stream, pm_error *error) {
     return PM_OK;
 }
 
+static pm_status make_order(matrices *self, uint64_t stream, pm_error *error) {
+    uint64_t k = self->desc.k;
+    self->desc.column_order = self->order = calloc(self->desc.count * k, sizeof *self->order);
+    if (!self->order) return OUT_OF_MEMORY(error);
+    for (uint32_t *order = self->order; order < self->order + self->desc.count * k; order += k) {
+        for (uint32_t column = 0; column < k; column++) {
+            uint64_t place = random_next(&stream) % (column + 1);
+            order[column] = order[place];
+            order[place] = column;
+        }
+    }
+    return PM_OK;
+}
+
 /* Along an axis with a stride of 0, all matrices are the first. */
 static void repeat_matrices(const problem *task, char *bytes, size_t size) {
     uint64_t count = problem_matrices(task), inner = task->weight_batch[0];
@@ -184,6 +198,7 @@ pm_status matrices_make(matrices *self, const problem *task, pm_error *error) {
     self->source.offsets_size = target.offsets_size;
 
     if (task->has_matrix_scales) PASS_ON(make_scales(self, task->seed, error));
+    if (task->has_column_order) PASS_ON(make_order(self, task->seed, error));
     if (task->w_values == W_CONSTANT) return fill_constant(task, &target, error);
     PASS_ON(fill_random(task, &self->desc, &target, error));
     if (task->matched) PASS_ON(match_outliers(task, self, &target, error));
@@ -208,6 +223,7 @@ uint64_t matrices_bytes(const matrices *self) {
 void matrices_release(matrices *self) {
     free(self->owned);
     free(self->scales);
+    free(self->order);
     *self = (matrices){0};
 }
 

@@ -8,7 +8,8 @@ typedef struct matrices {
     pm_weight_desc desc;
     pm_source source;
     void *owned;
-    float *scales; /* of the matrices, if they are owned too */
+    float *scales;   /* of the matrices, if they are owned too */
+    uint32_t *order; /* of their columns, likewise */
 } matrices;
 
 /* Like the other `make` functions, it leaves something to release even when it fails. */

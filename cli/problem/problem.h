@@ -59,6 +59,7 @@ typedef struct problem {
     bias_kind bias;
     residual_kind residual;
     bool has_matrix_scales; /* of the weight, and of the gate too */
+    bool has_column_order;  /* likewise, with another for each matrix */
     layout x, y, w, ids, bias_layout, residual_layout;
     pm_precision precision;
 

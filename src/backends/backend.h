@@ -123,6 +123,12 @@ typedef enum pm_job_kind {
     PM_JOB_ROUND,
     /* Copies n rows of k elements, of the same type in x and y, for each batch. */
     PM_JOB_COPY,
+    /* Copies like that, but y[b][t][j] = x[b][t][order[j]]. The order is matrix e of w, which has k
+     * uint32_t and no scheme. Here e = (ids ? ids[t][b] : b) / repeat, or any if that names none.
+     */
+    PM_JOB_PERMUTE,
+    /* The same with y[b][t][order[j]] = x[b][t][j]. */
+    PM_JOB_UNPERMUTE,
     /* An engine's own work, which it appends to the queue itself. The job has no operands. */
     PM_JOB_ENGINE
 } pm_job_kind;
@@ -186,6 +192,9 @@ struct pm_job {
 };
 
 enum { PM_MOST_FUSED = 4 }; /* with the first */
+
+/* For the three kinds of copy: 0 for a plain one, 1 if it permutes, and 2 if it undoes that. */
+static inline uint32_t pm_job_permutation(const pm_job *job) { return job->kind - PM_JOB_COPY; }
 
 static inline bool pm_job_is_gated(const pm_job *job) {
     return job->fused && job[1].epilogue == PM_EPILOGUE_GLU;

@@ -165,6 +165,7 @@ static pm_status combine(pm_layer *layer, pm_layer_reader read, pm_error *error)
     weight->is_checkpoint = true;
     if (weight->elsewhere || !weight->data.size) pm_layer_refuse(layer, "it is empty");
     read(layer);
+    if (layer->lacks_memory) return PM_FAIL_MEMORY(error);
     if (layer->file->lacks_shards)
         pm_layer_refuse(layer,
                         "it may have parts in the model's other shards, which are missing or "

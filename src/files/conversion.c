@@ -7,6 +7,9 @@
 enum { CODES, SCALES, ZEROS, ARRAYS };
 enum { WORD_BITS = 32, WORD_BYTES = 4 };
 
+#define NO_MEMORY(error)                                                                           \
+    PM_FAIL(error, PM_ERROR_HOST_MEMORY, "out of host memory while reading a weight")
+
 /* The nibble of an AWQ word that holds each of its eight rows. */
 static const uint8_t AWQ_NIBBLES[8] = {0, 4, 1, 5, 2, 6, 3, 7};
 
@@ -91,12 +94,49 @@ static void transpose_awq(const uint8_t *from, uint64_t m, uint64_t words, uint8
 
 static void convert_codes(const pm_tensor *tensor, const uint8_t *from, size_t size, uint8_t *to) {
     uint64_t words = row_length(tensor) * tensor->conversion.bits / WORD_BITS;
-    if (tensor->conversion.codes == PM_PACKING_SIGNED_BYTES)
+    if (tensor->conversion.codes == PM_PACKING_NONE)
+        memcpy(to, from, size);
+    else if (tensor->conversion.codes == PM_PACKING_SIGNED_BYTES)
         pm_flip_signs(from, size, to);
     else if (tensor->conversion.codes == PM_PACKING_AWQ)
         transpose_awq(from, matrix_rows(tensor), words, to);
     else
         transpose_gptq(from, matrix_rows(tensor), words, to);
+}
+
+/* One word of each of several rows. All rows have the same order, so they move together. */
+typedef uint32_t word_of_rows __attribute__((vector_size(BLOCK_WORDS * WORD_BYTES), aligned(1)));
+
+/* Puts the codes of up to BLOCK_WORDS rows in the tensor's column_order. */
+static void permute_rows(const pm_tensor *tensor, uint64_t rows, word_of_rows *held,
+                         uint8_t *codes) {
+    uint32_t bits = tensor->conversion.bits, mask = (1u << bits) - 1;
+    uint64_t words = row_length(tensor) * bits / WORD_BITS;
+    for (uint64_t word = 0; word < words; word++) {
+        for (uint64_t row = 0; row < rows; row++)
+            held[word][row] = load_word(codes, row * words + word);
+    }
+    const uint32_t *column = tensor->column_order;
+    for (uint64_t word = 0; word < words; word++) {
+        word_of_rows made = {0};
+        for (uint32_t shift = 0; shift < WORD_BITS; shift += bits) {
+            uint64_t bit = (uint64_t)*column++ * bits;
+            made |= (held[bit / WORD_BITS] >> (uint32_t)(bit % WORD_BITS) & mask) << shift;
+        }
+        for (uint64_t row = 0; row < rows; row++)
+            pm_store_scale(codes, WORD_BYTES, row * words + word, made[row]);
+    }
+}
+
+/* Rows in act-order are whole groups, and so whole words. */
+static pm_status permute_codes(const pm_tensor *tensor, uint8_t *codes, pm_error *error) {
+    uint64_t m = matrix_rows(tensor), bytes = row_length(tensor) * tensor->conversion.bits / 8;
+    word_of_rows *held = calloc(bytes / WORD_BYTES, sizeof *held);
+    if (!held) return NO_MEMORY(error);
+    for (uint64_t first = 0; first < m; first += BLOCK_WORDS)
+        permute_rows(tensor, pm_min(m - first, BLOCK_WORDS), held, codes + first * bytes);
+    free(held);
+    return PM_OK;
 }
 
 static void convert_scales(const pm_tensor *tensor, const uint8_t *from, size_t size, uint8_t *to) {
@@ -137,7 +177,8 @@ static plan make_plan(const pm_tensor *tensor) {
     pm_weight_desc desc = pm_tensor_desc(tensor);
     pm_target sizes = PM_INIT(pm_target);
     if (!how->groups || pm_source_sizes(&desc, &sizes, NULL) != PM_OK) return made;
-    if (how->codes != PM_PACKING_NONE) made.converted[CODES] = sizes.data_size;
+    if (how->codes != PM_PACKING_NONE || tensor->column_order)
+        made.converted[CODES] = sizes.data_size;
     if (how->group_stride > 1 || sizes.scales_size != tensor->scales.size)
         made.converted[SCALES] = sizes.scales_size;
     made.converted[ZEROS] = sizes.offsets_size;
@@ -168,15 +209,14 @@ pm_status pm_convert_tensor(const pm_file *file, const pm_tensor *tensor, void *
     }
     if (!total) return PM_OK;
     uint8_t *result = malloc(total), *copy = calloc(largest, 1);
-    pm_status status = PM_OK;
-    if (!result || !copy)
-        status = PM_FAIL(error, PM_ERROR_HOST_MEMORY, "out of host memory while reading a weight");
+    pm_status status = result && copy ? PM_OK : NO_MEMORY(error);
     for (size_t i = 0, used = 0; i < ARRAYS && status == PM_OK; used += arrays.converted[i++]) {
         if (!arrays.converted[i]) continue;
         status = copy_from_file(file, arrays.stored[i], copy, error);
         if (status == PM_OK) converters[i](tensor, copy, arrays.converted[i], result + used);
     }
     free(copy);
+    if (status == PM_OK && tensor->column_order) status = permute_codes(tensor, result, error);
     if (status == PM_OK)
         *block = result;
     else

@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdarg.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 /* What every library means if its config gives no size of a group or a block. */
 enum { USUAL_BLOCK = 128 };
@@ -199,19 +200,67 @@ bool pm_layer_set_integers(pm_layer *layer, uint64_t group, const char *type) {
     return pm_layer_set_format(layer, kind, group, type);
 }
 
+/* ---- Act-order ------------------------------------------------------------------------------ */
+
+/* The tensor has an integer of `size` bytes for each of k columns. */
+typedef struct group_list {
+    const pm_tensor *tensor;
+    size_t size;
+    uint64_t k;
+} group_list;
+
+static uint64_t group_at(group_list list, uint64_t column) {
+    return pm_load(list.tensor->data.start + column * list.size, list.size);
+}
+
+/* The length of the groups if they follow one another, or else 0. */
+static uint64_t ordered_length(group_list list) {
+    uint64_t length = 1;
+    while (length < list.k && group_at(list, length) == 0) length++;
+    for (uint64_t column = 0; column < list.k; column++)
+        if (group_at(list, column) != column / length) return 0;
+    return length;
+}
+
+/* A stable sort, so that layers with equal lists get equal orders. False if a group overflows. */
+static bool sort_columns(group_list list, uint64_t count, uint32_t *filled, uint32_t *order) {
+    uint64_t length = list.k / count;
+    for (uint64_t column = 0; column < list.k; column++) {
+        uint64_t group = group_at(list, column);
+        if (group >= count || filled[group] == length) return false;
+        order[group * length + filled[group]++] = (uint32_t)column;
+    }
+    return true;
+}
+
+static bool read_act_order(pm_layer *layer, group_list list, uint64_t count) {
+    pm_tensor *weight = layer->weight;
+    if (weight->rank != 2 || list.k > INT32_MAX)
+        return pm_layer_refuse(layer, "it is in act-order, but it is a stack or k is too large");
+    bool is_even = list.k % count == 0;
+    if (is_even) {
+        uint32_t *filled = calloc(count, sizeof *filled);
+        weight->column_order = malloc(list.k * sizeof *weight->column_order);
+        layer->lacks_memory = !filled || !weight->column_order;
+        is_even = !layer->lacks_memory && sort_columns(list, count, filled, weight->column_order);
+        free(filled);
+    }
+    return is_even || pm_layer_refuse(layer,
+                                      "it is in act-order, and '%s' does not divide its %" PRIu64
+                                      " columns into %" PRIu64 " equal groups",
+                                      pm_show(list.tensor->name).text, list.k, count);
+}
+
 bool pm_layer_read_groups(pm_layer *layer, const pm_tensor *list, uint64_t count, uint64_t *group) {
     uint64_t k = pm_tensor_desc(layer->weight).k;
     size_t size = pm_tensor_is(list, "i32") ? 4 : pm_tensor_is(list, "i64") ? 8 : 0;
     if (!size || list->data.size != k * size)
         return pm_layer_refuse(layer, "'%s' is not an integer for each of its %" PRIu64 " columns",
                                pm_show(list->name).text, k);
-    for (*group = 1; *group < k && pm_load(list->data.start + *group * size, size) == 0;) ++*group;
-    for (uint64_t column = 0; column < k; column++) {
-        if (pm_load(list->data.start + column * size, size) != column / *group)
-            return pm_layer_refuse(layer,
-                                   "it is quantized in act-order (desc_act), which packmul does "
-                                   "not read: '%s' scatters each group over the columns",
-                                   pm_show(list->name).text);
+    *group = ordered_length((group_list){list, size, k});
+    if (*group == 0) {
+        *group = k / count;
+        return read_act_order(layer, (group_list){list, size, k}, count);
     }
     if (pm_divide_up(k, *group) == count) return true;
     return pm_layer_refuse(layer, "'%s' does not list its %" PRIu64 " groups",

@@ -10,6 +10,7 @@ typedef struct pm_layer {
     pm_tensor *weight;     /* the tensor with the codes */
     size_t stem;           /* the length of the start of its name that the other parts share */
     pm_tensor *side_scale; /* a factor for each matrix, or NULL */
+    bool lacks_memory;     /* which is why it is refused */
     char problem[512];     /* empty until the layer is refused */
 } pm_layer;
 
@@ -44,7 +45,8 @@ bool pm_layer_set_nvfp4(pm_layer *layer, const pm_tensor *scales);
 bool pm_layer_set_format(pm_layer *layer, const char *kind, uint64_t group, const char *type);
 /* The same for integers, with or without zero points. Those that are all the middle code go. */
 bool pm_layer_set_integers(pm_layer *layer, uint64_t group, const char *type);
-/* Refuses a list of each column's group that is out of order. Otherwise it finds their length. */
+/* Finds the groups' length from g_idx, the list of each column's group. If that is in act-order,
+ * the weight gets the column_order that brings each group together. */
 bool pm_layer_read_groups(pm_layer *layer, const pm_tensor *list, uint64_t count, uint64_t *group);
 
 /* gptq.c */

@@ -153,6 +153,7 @@ void pm_tensor_release(pm_tensor *tensor) {
     free(tensor->name);
     free(tensor->problem);
     free(tensor->matrix_scales);
+    free(tensor->column_order);
     free(tensor->converted);
 }
 
@@ -180,5 +181,6 @@ pm_weight_desc pm_tensor_desc(const pm_tensor *tensor) {
     if (!pm_tensor_volume(tensor, rank > 2 ? rank - 2 : 0, 1, &desc.count)) desc.count = UINT64_MAX;
     desc.global_scale = tensor->global_scale;
     desc.matrix_scales = tensor->matrix_scales;
+    desc.column_order = tensor->column_order;
     return desc;
 }

@@ -52,7 +52,8 @@ typedef struct pm_tensor {
     uint64_t offset; /* from the start of its file's data */
     pm_bytes data, scales, offsets;
     double global_scale;
-    float *matrix_scales; /* owned; NULL if it has no side scale */
+    float *matrix_scales;   /* owned; NULL if it has no side scale */
+    uint32_t *column_order; /* owned; NULL unless it is in act-order */
     size_t side_scale_bytes;
     bool is_checkpoint; /* a reader of checkpoints.h has taken it up */
     pm_conversion conversion;

@@ -104,6 +104,10 @@ pm_status pm_quantize(const pm_weight_desc *desc, const float *values, const pm_
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "pm_quantize() takes no matrix_scales: divide the values by them, and leave "
                        "them out here");
+    if (shape.column_order)
+        return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                       "pm_quantize() takes no column_order: put the values in that order, and "
+                       "leave it out here");
     bool dense = pm_scheme_is_dense(&shape.format.scheme);
     const pm_importer *importer = shape.format.importer;
     if (!dense && !importer->rounder && !importer->is_searched)

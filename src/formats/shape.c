@@ -5,6 +5,7 @@
 #include <inttypes.h>
 #include <math.h>
 #include <stdio.h>
+#include <stdlib.h>
 
 static const double SMALLEST_SCALE = 1e-30, LARGEST_SCALE = 1e30;
 
@@ -68,7 +69,8 @@ pm_status pm_shape_read(const pm_weight_desc *desc, pm_shape *shape, pm_error *e
                      .k = ours.k,
                      .count = ours.count ? ours.count : 1,
                      .global_scale = ours.global_scale,
-                     .matrix_scales = ours.matrix_scales};
+                     .matrix_scales = ours.matrix_scales,
+                     .column_order = ours.column_order};
     PM_TRY(pm_format_parse(ours.format, &read.format, error));
     PM_TRY(check_extents(&read, error));
     PM_TRY(apply_global_scale(&read, error));
@@ -77,14 +79,39 @@ pm_status pm_shape_read(const pm_weight_desc *desc, pm_shape *shape, pm_error *e
     return PM_OK;
 }
 
+pm_status pm_check_column_order(const pm_shape *shape, uint64_t matrix, pm_error *error) {
+    if (!shape->column_order) return PM_OK;
+    const uint32_t *order = shape->column_order + matrix * shape->k;
+    bool *is_listed = calloc(shape->k, sizeof *is_listed);
+    if (!is_listed)
+        return PM_FAIL(error, PM_ERROR_HOST_MEMORY, "out of host memory for a column_order");
+    uint64_t j = 0;
+    while (j < shape->k && order[j] < shape->k && !is_listed[order[j]])
+        is_listed[order[j++]] = true;
+    free(is_listed);
+    if (j == shape->k) return PM_OK;
+    return PM_FAIL(error, PM_ERROR_ARGUMENT,
+                   "column_order[%" PRIu64 "][%" PRIu64 "] is %" PRIu32
+                   ", but a matrix must list each of its %" PRIu64 " columns once",
+                   matrix, j, order[j], shape->k);
+}
+
+static bool ends_before(const pm_weight_desc *theirs, size_t pointer_offset) {
+    return theirs && theirs->struct_size > sizeof theirs->struct_size &&
+           theirs->struct_size < pointer_offset + sizeof(void *);
+}
+
 pm_status pm_desc_write(pm_weight_desc *theirs, const pm_weight_desc *ours, pm_error *error) {
-    enum { END = offsetof(pm_weight_desc, matrix_scales) + sizeof ours->matrix_scales };
-    if (ours->matrix_scales && theirs && theirs->struct_size > sizeof theirs->struct_size &&
-        theirs->struct_size < END)
+    const char *lost = NULL;
+    if (ours->matrix_scales && ends_before(theirs, offsetof(pm_weight_desc, matrix_scales)))
+        lost = "matrix_scales";
+    if (ours->column_order && ends_before(theirs, offsetof(pm_weight_desc, column_order)))
+        lost = "its columns in a column_order";
+    if (lost)
         return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
-                       "the weight has matrix_scales, and this program's pm_weight_desc has no "
-                       "place for them: rebuild it with the packmul.h of version %s",
-                       pm_version());
+                       "the weight has %s, and this program's pm_weight_desc has no place for "
+                       "them: rebuild it with the packmul.h of version %s",
+                       lost, pm_version());
     return PM_WRITE_STRUCT(pm_weight_desc, theirs, ours, error);
 }
 

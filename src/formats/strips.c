@@ -16,6 +16,17 @@ void pm_export_strip(const pm_shape *shape, const pm_strip *strip, pm_place plac
     shape->format.importer->layout->write(shape, strip, place, target);
 }
 
+void pm_place_values(const pm_shape *shape, uint64_t matrix, const pm_strip *strip, uint64_t column,
+                     float *row) {
+    pm_scheme scheme = pm_shape_scheme(shape, matrix);
+    uint32_t columns = pm_strip_columns(shape, (pm_place){.column = column});
+    float stored[PM_TILE_COLUMNS];
+    pm_strip_values(&scheme, strip, columns, shape->column_order ? stored : row + column);
+    if (!shape->column_order) return;
+    const uint32_t *order = shape->column_order + matrix * shape->k + column;
+    for (uint32_t i = 0; i < columns; i++) row[order[i]] = stored[i];
+}
+
 pm_status pm_dequantize(const pm_weight_desc *desc, const pm_source *source, uint64_t first_row,
                         uint64_t row_count, float *values, pm_error *error) {
     pm_shape shape;
@@ -30,14 +41,14 @@ pm_status pm_dequantize(const pm_weight_desc *desc, const pm_source *source, uin
                        row_count, first_row, place.rows);
     if (row_count && !values)
         return PM_FAIL(error, PM_ERROR_ARGUMENT, "the array for the values is NULL");
-    for (place.row = first_row; place.row < first_row + row_count; place.row++) {
-        pm_scheme scheme = pm_shape_scheme(&shape, place.row / shape.m);
+    uint64_t end = first_row + row_count;
+    for (uint64_t matrix = first_row / shape.m; row_count && matrix * shape.m < end; matrix++)
+        PM_TRY(pm_check_column_order(&shape, matrix, error));
+    for (place.row = first_row; place.row < end; place.row++, values += shape.k) {
         for (place.column = 0; place.column < shape.k; place.column += PM_TILE_COLUMNS) {
             pm_strip strip;
-            uint32_t columns = pm_strip_columns(&shape, place);
             pm_import_strip(&shape, &arrays, place, &strip);
-            pm_strip_values(&scheme, &strip, columns, values);
-            values += columns;
+            pm_place_values(&shape, place.row / shape.m, &strip, place.column, values);
         }
     }
     return PM_OK;

@@ -21,6 +21,20 @@ pm_block pm_block_of_rows(pm_job_kind kind, pm_region x, pm_region y, pm_region_
                       .regions = {[PM_ROLE_X] = x, [PM_ROLE_Y] = y}};
 }
 
+pm_block pm_block_permutation(const pm_block *product) {
+    pm_region_size size = pm_block_region(product, PM_ROLE_X);
+    /* Matrices that share an x may each want it in another order. */
+    if (product->matrices > 1) size.batches = product->batch;
+    pm_block block =
+        pm_block_of_rows(PM_JOB_PERMUTE, product->regions[PM_ROLE_X], (pm_region){0}, size);
+    block.weight = product->weight;
+    block.matrices = product->matrices;
+    block.first_matrix = product->first_matrix;
+    block.matrix_step = product->matrix_step;
+    if (product->matrices > 1) block.regions[PM_ROLE_IDS] = product->regions[PM_ROLE_IDS];
+    return block;
+}
+
 pm_region_size pm_block_region(const pm_block *block, pm_role role) {
     pm_region_size size = {block->m, block->n,
                            follows_matrices(role) ? block->matrices : block->batch};
@@ -115,7 +129,7 @@ static pm_operand operand(const pm_block *block, pm_role role) {
 
 static pm_operand listed_factors(const pm_block *block, const pm_part *part) {
     if (!pm_lists_factors(&block->weight->shape)) return (pm_operand){0};
-    uint64_t list = part->offset + pm_part_band_bytes(block->weight, part);
+    uint64_t list = pm_appendix_offset(block->weight, part);
     return (pm_operand){.memory = part->memory,
                         .offset = list + block->first_matrix * PM_FACTOR_BYTES,
                         .row_stride = block->matrix_step * PM_FACTOR_BYTES / sizeof(float),
@@ -135,6 +149,16 @@ static pm_matrices packed_matrices(const pm_block *block) {
         .packed = true,
         .factors = listed_factors(block, part),
     };
+}
+
+static pm_matrices column_orders(const pm_block *block) {
+    const pm_weight *weight = block->weight;
+    uint64_t first = pm_appendix_offset(weight, weight->parts) + weight->appendix.column_order;
+    uint64_t bytes = block->k * sizeof(uint32_t);
+    return (pm_matrices){.memory = weight->parts->memory,
+                         .offset = first + block->first_matrix * bytes,
+                         .matrix_bytes = block->matrix_step * bytes,
+                         .count = block->matrices};
 }
 
 static pm_matrices unpacked_matrices(const pm_block *block) {
@@ -170,7 +194,11 @@ pm_job pm_block_job(const pm_block *block) {
     job.bias.row_stride = job.bias.batch_stride;
     job.bias.batch_stride = 0;
     if (block->regions[PM_ROLE_UNPACKED].buffer) job.w = unpacked_matrices(block);
-    if (block->weight) {
+    if (block->kind == PM_JOB_PERMUTE || block->kind == PM_JOB_UNPERMUTE) {
+        job.w = column_orders(block);
+        /* The ids of a gather count rows. */
+        if (block->kind == PM_JOB_UNPERMUTE) job.repeat = block->weight->shape.m;
+    } else if (block->weight) {
         job.w = packed_matrices(block);
         job.gather.first_row = block->first_row;
         job.gather.rows = block->weight->shape.m;

@@ -54,6 +54,9 @@ static inline pm_region pm_region_of(const pm_view *view) {
 /* A block that makes each row of y from the same row of x. */
 pm_block pm_block_of_rows(pm_job_kind kind, pm_region x, pm_region y, pm_region_size size);
 
+/* The block that puts a product's x in its weight's column_order. It has no y yet. */
+pm_block pm_block_permutation(const pm_block *product);
+
 /* Batches with a stride of 0 count as one. */
 pm_region_size pm_block_region(const pm_block *block, pm_role role);
 /* The elements from a region's first to its last. */

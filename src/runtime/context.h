@@ -9,7 +9,7 @@
 /* The bindings of the workspace, which are the scratch memory and then lowering's temporaries, come
  * before those of the placeholders. */
 enum {
-    PM_TEMPORARIES = 9,
+    PM_TEMPORARIES = 10,
     PM_BINDING_TEMPORARIES = PM_BINDING_SCRATCH + 1,
     PM_BINDING_PLACEHOLDERS = PM_BINDING_TEMPORARIES + PM_TEMPORARIES,
     PM_BINDINGS = PM_BINDING_PLACEHOLDERS + PM_MAX_PLACEHOLDERS

@@ -1,6 +1,7 @@
 /* A block goes through three stages, each of which may cut it and hands the pieces to the next.
  *
- * 1. Rounding x and gating become blocks of their own, whose results go through temporaries.
+ * 1. Rounding x, gating and permuting columns become blocks of their own, whose results go through
+ *    temporaries.
  * 2. A region that crosses from one allocation of a buffer into the next is cut at the boundary,
  *    and what lies right on the boundary is copied to a temporary.
  * 3. Each part of the weight becomes a job with a route, which is cut in halves while it would take
@@ -64,7 +65,8 @@ static pm_region claim_temporary(pm_lowering *lowering, size_t temporary, pm_reg
     *need = pm_max(*need, size.batches * size.rows * size.length * pm_dtype_size(type));
     lowering->waits = true;
     /* The same operand x, or the same ids, are about to hold other values. */
-    if (temporary == PM_ROLE_X || temporary == PM_ROLE_IDS || temporary == PM_TEMPORARY_ROUNDED)
+    if (temporary == PM_ROLE_X || temporary == PM_ROLE_IDS || temporary == PM_TEMPORARY_ROUNDED ||
+        temporary == PM_TEMPORARY_PERMUTED)
         lowering->list->call++;
     return (pm_region){.buffer = &lowering->list->temporaries[temporary].buffer,
                        .row_stride = size.length,
@@ -119,8 +121,11 @@ static pm_plan_key key_of(const pm_lowering *lowering, const pm_block *block) {
 /* Each job counts as the part of a product that it computes. */
 static pm_profile_entry profile_entry(const pm_lowering *lowering, const pm_block *block,
                                       const pm_route *route) {
-    static const char *const chores[] = {
-        [PM_JOB_GATHER] = "(gather)", [PM_JOB_ROUND] = "(round x)", [PM_JOB_COPY] = "(copy)"};
+    static const char *const chores[] = {[PM_JOB_GATHER] = "(gather)",
+                                         [PM_JOB_ROUND] = "(round x)",
+                                         [PM_JOB_COPY] = "(copy)",
+                                         [PM_JOB_PERMUTE] = "(permute x)",
+                                         [PM_JOB_UNPERMUTE] = "(permute y)"};
     const pm_block *whole = &lowering->whole;
     pm_plan_key key = key_of(lowering, block);
     double size = (double)whole->m * (double)whole->n * (double)whole->batch;
@@ -368,22 +373,75 @@ static pm_status lower_regions(pm_lowering *lowering, pm_block block, pm_error *
     }
 }
 
-/* ---- Stage 1: rounding x and gating ---- */
+/* ---- Stage 1: rounding x, gating and permuting ---- */
 
-/* Cuts a block so that the f32 rows of one role fit in a temporary. */
-static pm_status fit_temporary(const pm_lowering *lowering, const pm_block *block, pm_role role,
-                               split_point *split, pm_error *error) {
-    pm_region_size size = pm_block_region(block, role);
+/* Cuts a block so that its f32 rows of this size fit in a temporary. */
+static pm_status fit_rows(const pm_lowering *lowering, const pm_block *block, pm_region_size size,
+                          bool are_outputs, split_point *split, pm_error *error) {
     uint64_t room = largest_temporary(lowering) / sizeof(float) / size.length;
     *split = (split_point){0};
     if (size.batches * size.rows <= room) return PM_OK;
     *split = split_in_half(block, size.batches > 1 ? PM_CUT_BATCH : PM_CUT_TOKENS);
-    if (!split->length && role == PM_ROLE_Y) *split = split_in_half(block, PM_CUT_ROWS);
+    if (!split->length && are_outputs) *split = split_in_half(block, PM_CUT_ROWS);
     return split->length ? PM_OK : row_too_long(lowering, size.length * sizeof(float), error);
 }
 
+static pm_status fit_temporary(const pm_lowering *lowering, const pm_block *block, pm_role role,
+                               split_point *split, pm_error *error) {
+    bool are_outputs = role == PM_ROLE_Y && block->kind == PM_JOB_PRODUCT;
+    return fit_rows(lowering, block, pm_block_region(block, role), are_outputs, split, error);
+}
+
+static bool same_region(const pm_region *a, const pm_region *b) {
+    return a->buffer == b->buffer && a->offset == b->offset && a->type == b->type &&
+           a->row_stride == b->row_stride && a->batch_stride == b->batch_stride;
+}
+
+static bool same_input(const pm_block *a, const pm_block *b) {
+    return a->n == b->n && a->k == b->k && a->batch == b->batch &&
+           same_region(&a->regions[PM_ROLE_X], &b->regions[PM_ROLE_X]);
+}
+
+static const uint32_t *order_of(const pm_block *block, uint64_t index) {
+    uint64_t matrix = block->first_matrix + index * block->matrix_step;
+    return block->weight->shape.column_order + matrix * block->k;
+}
+
+/* GPTQ sorts a layer's columns by its inputs, so Q, K and V usually have equal orders. */
+static bool same_permutation(const pm_block *a, const pm_block *b) {
+    bool same = same_input(a, b) && a->matrices == b->matrices &&
+                same_region(&a->regions[PM_ROLE_IDS], &b->regions[PM_ROLE_IDS]);
+    for (uint64_t i = 0; same && i < a->matrices; i++)
+        same = memcmp(order_of(a, i), order_of(b, i), a->k * sizeof(uint32_t)) == 0;
+    return same;
+}
+
+/* Gives a product its x in the order of its weight's packed columns. */
+static pm_status lower_permuted(pm_lowering *lowering, pm_block block, pm_error *error) {
+    if (!block.weight || !block.weight->shape.column_order)
+        return lower_regions(lowering, block, error);
+    pm_block permutation = pm_block_permutation(&block);
+    pm_region_size size = {block.k, block.n, permutation.batch};
+    split_point split;
+    PM_TRY(fit_rows(lowering, &block, size, false, &split, error));
+    if (split.length) {
+        PM_TRY(lower_permuted(lowering, pm_block_take(&block, split.cut, split.length), error));
+        return lower_permuted(lowering, block, error);
+    }
+    if (!same_permutation(&permutation, &lowering->permuted)) {
+        permutation.regions[PM_ROLE_Y] =
+            claim_temporary(lowering, PM_TEMPORARY_PERMUTED, size, block.regions[PM_ROLE_X].type);
+        PM_TRY(lower_regions(lowering, permutation, error));
+        lowering->waits = true;
+        lowering->permuted = permutation;
+    }
+    block.regions[PM_ROLE_X] = lowering->permuted.regions[PM_ROLE_Y];
+    block.x_rounded = PM_INPUT_AS_IS;
+    return lower_regions(lowering, block, error);
+}
+
 static pm_status lower_gate(pm_lowering *lowering, pm_block block, pm_error *error) {
-    if (!block.gate) return lower_regions(lowering, block, error);
+    if (!block.gate) return lower_permuted(lowering, block, error);
     /* An f32 y holds the gate's result until the product replaces it. */
     pm_region held = block.regions[PM_ROLE_Y];
     split_point split = {0};
@@ -402,19 +460,16 @@ static pm_status lower_gate(pm_lowering *lowering, pm_block block, pm_error *err
     gate.regions[PM_ROLE_GATE_BIAS] = block.regions[PM_ROLE_GATE_BIAS] = (pm_region){0};
     gate.gate = block.gate = NULL;
     gate.glu = (pm_glu_params){0};
-    PM_TRY(lower_regions(lowering, gate, error));
+    PM_TRY(lower_permuted(lowering, gate, error));
     lowering->waits = true;
     block.epilogue = PM_EPILOGUE_GLU;
-    return lower_regions(lowering, block, error);
+    return lower_permuted(lowering, block, error);
 }
 
 static bool same_rounding(const pm_block *a, const pm_block *b) {
-    const pm_region *x = &a->regions[PM_ROLE_X], *other = &b->regions[PM_ROLE_X];
-    return a->n == b->n && a->k == b->k && a->batch == b->batch && a->rounding == b->rounding &&
+    return same_input(a, b) && a->rounding == b->rounding &&
            a->rounding_scale == b->rounding_scale &&
-           a->rounding_zero_point == b->rounding_zero_point && x->buffer == other->buffer &&
-           x->offset == other->offset && x->type == other->type &&
-           x->row_stride == other->row_stride && x->batch_stride == other->batch_stride;
+           a->rounding_zero_point == b->rounding_zero_point;
 }
 
 /* Points the block at its rounded x, which an earlier product of the call may have left there. */
@@ -430,6 +485,7 @@ static pm_status round_input(pm_lowering *lowering, pm_block *block, pm_error *e
         PM_TRY(lower_regions(lowering, rounding, error));
         lowering->waits = true;
         lowering->rounded = rounding;
+        lowering->permuted.n = 0; /* It may have been made from the earlier rounding. */
     }
     if (block->regions[PM_ROLE_X].type == PM_F32) block->x_rounded = block->rounding;
     block->regions[PM_ROLE_X] = lowering->rounded.regions[PM_ROLE_Y];
@@ -464,6 +520,25 @@ pm_status pm_lower_product(pm_lowering *lowering, const pm_checked *checked, pm_
     return pm_product_blocks(checked, lower_whole, lowering, error);
 }
 
+/* Gathers rows as they are packed, and then puts their columns in the true order. */
+static pm_status lower_unpermuted(pm_lowering *lowering, pm_block block, pm_error *error) {
+    split_point split;
+    PM_TRY(fit_temporary(lowering, &block, PM_ROLE_Y, &split, error));
+    if (split.length) {
+        PM_TRY(lower_unpermuted(lowering, pm_block_take(&block, split.cut, split.length), error));
+        return lower_unpermuted(lowering, block, error);
+    }
+    pm_block back = block;
+    back.kind = PM_JOB_UNPERMUTE;
+    back.m = 1;
+    back.regions[PM_ROLE_X] = block.regions[PM_ROLE_Y] =
+        claim_temporary(lowering, PM_TEMPORARY_PERMUTED, pm_block_region(&block, PM_ROLE_Y),
+                        block.regions[PM_ROLE_Y].type);
+    PM_TRY(lower_regions(lowering, block, error));
+    lowering->waits = true;
+    return lower_regions(lowering, back, error);
+}
+
 pm_status pm_lower_gather(pm_lowering *lowering, const pm_gather *gather, pm_error *error) {
     if (gather->n == 0) return PM_OK;
     const pm_shape *shape = &gather->weight->shape;
@@ -480,5 +555,5 @@ pm_status pm_lower_gather(pm_lowering *lowering, const pm_gather *gather, pm_err
         .regions = {[PM_ROLE_Y] = pm_region_of(&gather->y), [PM_ROLE_IDS] = pm_region_of(&ids)},
     };
     lowering->whole = block;
-    return lower_regions(lowering, block, error);
+    return (shape->column_order ? lower_unpermuted : lower_regions)(lowering, block, error);
 }

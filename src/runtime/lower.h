@@ -6,7 +6,7 @@
 #include "runtime/fusion.h"
 
 /* Those below PM_ROLES hold an operand of that role that straddles two allocations. */
-enum { PM_TEMPORARY_ROUNDED = PM_ROLES, PM_TEMPORARY_GATE };
+enum { PM_TEMPORARY_ROUNDED = PM_ROLES, PM_TEMPORARY_PERMUTED, PM_TEMPORARY_GATE };
 _Static_assert(PM_TEMPORARY_GATE + 1 == PM_TEMPORARIES, "each has a binding");
 
 /* Memory that the jobs of all calls share. Jobs point at the stand-in, whose size is the largest
@@ -45,7 +45,8 @@ typedef struct pm_lowering {
     pm_block whole; /* the block before it was cut, which is what plans speak of */
     pm_summary summary;
     pm_fusion fusion;
-    pm_block rounded; /* the rounding whose result PM_TEMPORARY_ROUNDED holds, if its n is not 0 */
+    pm_block rounded;  /* the rounding whose result PM_TEMPORARY_ROUNDED holds, if its n is not 0 */
+    pm_block permuted; /* likewise for PM_TEMPORARY_PERMUTED */
 } pm_lowering;
 
 /* The list must not move afterwards. */

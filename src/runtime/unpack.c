@@ -18,9 +18,8 @@ static void deliver(const unpacking *work, const pm_strip *strip, pm_place place
         pm_export_strip(shape, strip, place, work->target);
         return;
     }
-    pm_scheme scheme = pm_shape_scheme(shape, (work->stretch->wanted.first + place.row) / shape->m);
-    pm_strip_values(&scheme, strip, (uint32_t)pm_min(PM_TILE_COLUMNS, shape->k - place.column),
-                    work->values + place.row * shape->k + place.column);
+    pm_place_values(shape, (work->stretch->wanted.first + place.row) / shape->m, strip,
+                    place.column, work->values + place.row * shape->k);
 }
 
 static void unpack_band(void *argument, size_t index) {

@@ -13,6 +13,7 @@ static void destroy_weight(void *object) {
     pm_release(weight->storage);
     pm_release(weight->context);
     free((void *)weight->shape.matrix_scales);
+    free((void *)weight->shape.column_order);
     free(weight);
 }
 
@@ -20,14 +21,20 @@ static uint64_t band_bytes(const pm_context *context, const pm_shape *shape) {
     return context->device->backend->layout->band_bytes(&shape->format.scheme, shape->k);
 }
 
-static uint64_t factor_bytes(const pm_shape *shape) {
-    return pm_lists_factors(shape) ? shape->count * PM_FACTOR_BYTES : 0;
+static uint64_t order_bytes(const pm_shape *shape) {
+    return shape->column_order ? shape->count * shape->k * sizeof *shape->column_order : 0;
+}
+
+static pm_appendix plan_appendix(const pm_shape *shape) {
+    pm_appendix at = {.column_order = pm_lists_factors(shape) ? shape->count * PM_FACTOR_BYTES : 0};
+    at.end = at.column_order + pm_round_up(order_bytes(shape), PM_FACTOR_BYTES);
+    return at;
 }
 
 /* Rounded up, so that weights may follow each other in one buffer. */
 static uint64_t measure(const pm_context *context, const pm_shape *shape) {
     uint64_t bands = shape->count * pm_divide_up(shape->m, PM_TILE_ROWS);
-    return pm_round_up(bands * band_bytes(context, shape) + factor_bytes(shape),
+    return pm_round_up(bands * band_bytes(context, shape) + plan_appendix(shape).end,
                        PM_WEIGHT_ALIGNMENT);
 }
 
@@ -71,15 +78,15 @@ static pm_status check_storage(const pm_context *context, const pm_weight_option
 /* As few parts as the device's largest allocation allows, of nearly equal heights. */
 static pm_status choose_part_rows(const pm_context *context, const pm_shape *shape, uint64_t *rows,
                                   pm_error *error) {
-    uint64_t limit = context->device->limits.allocation;
+    uint64_t limit = context->device->limits.allocation, appendix = plan_appendix(shape).end;
     uint64_t slice = shape->count * band_bytes(context, shape);
-    if (slice + factor_bytes(shape) > limit)
+    if (slice + appendix > limit)
         return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
                        "%d rows of each of the weight's %" PRIu64 " matrices take %" PRIu64
                        " bytes, which must fit in one allocation of at most %" PRIu64,
-                       PM_TILE_ROWS, shape->count, slice + factor_bytes(shape), limit);
+                       PM_TILE_ROWS, shape->count, slice + appendix, limit);
     uint64_t bands = pm_divide_up(shape->m, PM_TILE_ROWS);
-    uint64_t most_bands = (limit - factor_bytes(shape)) / slice;
+    uint64_t most_bands = (limit - appendix) / slice;
     *rows = pm_divide_up(bands, pm_divide_up(bands, most_bands)) * PM_TILE_ROWS;
     return PM_OK;
 }
@@ -94,7 +101,7 @@ static pm_status place_parts(pm_weight *weight, pm_error *error) {
             part->memory = pm_buffer_piece(weight->storage, weight->storage_offset);
             part->offset = weight->storage_offset % weight->storage->piece_bytes;
         } else {
-            uint64_t bytes = pm_part_band_bytes(weight, part) + factor_bytes(&weight->shape);
+            uint64_t bytes = pm_part_band_bytes(weight, part) + weight->appendix.end;
             PM_TRY(pm_memory_allocate(weight->context, bytes, &part->memory, error));
         }
     }
@@ -110,22 +117,30 @@ static pm_status clear_parts(pm_weight *weight, pm_error *error) {
     return PM_OK;
 }
 
-static pm_status write_factors(const pm_weight *weight, pm_error *error) {
+static pm_status write_appendix(const pm_weight *weight, pm_error *error) {
     const pm_shape *shape = &weight->shape;
-    if (!pm_lists_factors(shape)) return PM_OK;
-    float *list = calloc(shape->count, PM_FACTOR_BYTES);
-    if (!list) return PM_NO_MEMORY(error, "a weight's scales");
-    for (uint64_t i = 0; i < shape->count; i++)
-        list[i * (PM_FACTOR_BYTES / sizeof *list)] = pm_shape_scheme(shape, i).factor;
+    const pm_appendix *at = &weight->appendix;
+    if (at->end == 0) return PM_OK;
+    char *bytes = calloc(1, at->end);
+    if (!bytes) return PM_NO_MEMORY(error, "staging a weight");
+    for (uint64_t i = 0; pm_lists_factors(shape) && i < shape->count; i++)
+        pm_store_float(PM_F32, bytes + i * PM_FACTOR_BYTES, 0, pm_shape_scheme(shape, i).factor);
+    if (shape->column_order)
+        memcpy(bytes + at->column_order, shape->column_order, order_bytes(shape));
     pm_status status = PM_OK;
     for (size_t i = 0; i < weight->part_count && status == PM_OK; i++) {
         const pm_part *part = &weight->parts[i];
-        status = pm_memory_write(weight->context, part->memory,
-                                 part->offset + pm_part_band_bytes(weight, part), list,
-                                 factor_bytes(shape), error);
+        status = pm_memory_write(weight->context, part->memory, pm_appendix_offset(weight, part),
+                                 bytes, at->end, error);
     }
-    free(list);
+    free(bytes);
     return status;
+}
+
+/* NULL if there is no array, or no memory. */
+static void *duplicate(const void *array, size_t size) {
+    void *copy = array ? malloc(size) : NULL;
+    return copy ? memcpy(copy, array, size) : NULL;
 }
 
 /* Its parts are not placed yet. */
@@ -140,17 +155,20 @@ static pm_status new_weight(pm_context *context, const pm_shape *shape,
     }
     size_t part_count = pm_divide_up(shape->m, part_rows);
     pm_weight *made = calloc(1, sizeof *made + part_count * sizeof(pm_part));
-    float *scales = shape->matrix_scales ? malloc(shape->count * sizeof *scales) : NULL;
-    if (!made || (shape->matrix_scales && !scales)) {
+    float *scales = duplicate(shape->matrix_scales, shape->count * sizeof *scales);
+    uint32_t *order = duplicate(shape->column_order, order_bytes(shape));
+    if (!made || (shape->matrix_scales && !scales) || (shape->column_order && !order)) {
         free(made);
         free(scales);
+        free(order);
         return PM_NO_MEMORY(error, "a weight");
     }
-    if (scales) memcpy(scales, shape->matrix_scales, shape->count * sizeof *scales);
     pm_handle_init(&made->handle, destroy_weight);
     made->context = pm_retain(context);
     made->shape = *shape;
     made->shape.matrix_scales = scales;
+    made->shape.column_order = order;
+    made->appendix = plan_appendix(shape);
     made->band_bytes = band_bytes(context, shape);
     made->bytes = bytes;
     made->storage = options->storage ? pm_retain(options->storage) : NULL;
@@ -168,6 +186,8 @@ static pm_status create(pm_context *context, const pm_weight_desc *desc,
     PM_REQUIRE(context, error);
     pm_shape shape;
     PM_TRY(pm_shape_read(desc, &shape, error));
+    for (uint64_t i = 0; shape.column_order && i < shape.count; i++)
+        PM_TRY(pm_check_column_order(&shape, i, error));
     pm_source source;
     if (their_source)
         PM_TRY(pm_source_read(&shape, shape.count * shape.m, their_source, &source, error));
@@ -185,7 +205,7 @@ static pm_status create(pm_context *context, const pm_weight_desc *desc,
     PM_TRY(new_weight(context, &shape, &options, &made, error));
     pm_status status = place_parts(made, error);
     bool keeps_storage = is_stand_in || (options.flags & PM_WEIGHT_KEEP_STORAGE);
-    if (status == PM_OK && !is_stand_in) status = write_factors(made, error);
+    if (status == PM_OK && !is_stand_in) status = write_appendix(made, error);
     if (status == PM_OK && (their_source || !keeps_storage))
         status = their_source ? pm_weight_fill(made, &source, file, &options, error)
                               : clear_parts(made, error);
@@ -228,7 +248,8 @@ pm_status pm_weight_describe(const pm_weight *weight, pm_weight_desc *desc, pm_e
                            .k = shape->k,
                            .count = shape->count,
                            .global_scale = shape->global_scale,
-                           .matrix_scales = shape->matrix_scales};
+                           .matrix_scales = shape->matrix_scales,
+                           .column_order = shape->column_order};
     return pm_desc_write(desc, &ours, error);
 }
 

@@ -8,8 +8,14 @@
 /* From one matrix's factor to the next, as pm_matrices.factors asks. */
 enum { PM_FACTOR_BYTES = 64 };
 
-/* The same rows of every matrix, in one allocation: the first matrix's bands, then the second's. If
- * the weight lists its factors, a copy of the list follows. */
+/* What kernels read besides the bands. Each field counts bytes from the appendix's start, where the
+ * list of factors is, and is a multiple of 64. */
+typedef struct pm_appendix {
+    uint64_t column_order, end;
+} pm_appendix;
+
+/* The same rows of every matrix, in one allocation: the first matrix's bands, then the second's,
+ * and at last a copy of the appendix. */
 typedef struct pm_part {
     pm_memory *memory;
     uint64_t offset;
@@ -20,7 +26,8 @@ typedef struct pm_part {
 struct pm_weight {
     pm_handle handle;
     pm_context *context;
-    pm_shape shape; /* its matrix_scales are the weight's own copy */
+    pm_shape shape; /* what it points to is the weight's own copy */
+    pm_appendix appendix;
     uint64_t band_bytes;
     uint64_t bytes;
     pm_buffer *storage; /* NULL if the parts' memory is the weight's own */
@@ -38,6 +45,11 @@ static inline bool pm_lists_factors(const pm_shape *shape) {
 
 static inline uint64_t pm_part_band_bytes(const pm_weight *weight, const pm_part *part) {
     return weight->shape.count * part->bands * weight->band_bytes;
+}
+
+/* In the part's memory. */
+static inline uint64_t pm_appendix_offset(const pm_weight *weight, const pm_part *part) {
+    return part->offset + pm_part_band_bytes(weight, part);
 }
 
 /* Rows from `first` up to `end`, numbered through the whole stack. */

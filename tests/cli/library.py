@@ -17,6 +17,7 @@ class Desc(ctypes.Structure):
         ("count", ctypes.c_uint64),
         ("global_scale", ctypes.c_double),
         ("matrix_scales", ctypes.c_void_p),
+        ("column_order", ctypes.c_void_p),
     )
 
 

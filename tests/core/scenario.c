@@ -131,5 +131,6 @@ scenario scenario_random(uint64_t seed) {
     plan.bias_layout = random_layout(&seed, false, 3);
     plan.ids = random_layout(&seed, false, 1);
     plan.has_matrix_scales = plan.format && fixture_random(&seed, 3) == 0;
+    plan.has_column_order = plan.format && fixture_random(&seed, 3) == 0;
     return plan;
 }

@@ -113,6 +113,9 @@ static void check_job(const pm_job *job) {
     check_operand(&job->ids, 1, job->n, job->batch);
     check_operand(&job->bias, 1, job->w.count, job->m);
     if (product || job->kind == PM_JOB_GATHER) check_matrices(job);
+    if (job->kind == PM_JOB_PERMUTE || job->kind == PM_JOB_UNPERMUTE)
+        assert_in_range(job->w.offset + (job->w.count - 1) * job->w.matrix_bytes + 4 * job->k, 1,
+                        job->w.memory->size);
     if (product && !job->ids.memory) assert_int_equal(job->repeat * job->w.count, job->batch);
     assert_int_equal(product, job->route != NULL);
     assert_true(job->estimated_seconds > 0);

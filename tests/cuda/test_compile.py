@@ -18,7 +18,7 @@ TARGETS = {
     "sm_120": ("12.0", "q8_0"),
 }
 # These need the kernels that are no products.
-PASSES = "gather/f16,rounding/static,experts/crowded"
+PASSES = "gather/f16,rounding/static,experts/crowded,act-order/gather,act-order/gate"
 NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 # Some warnings come as information with a number, such as that wgmma is serialized.
 WARNING = re.compile(r"^ptxas (?:warning|.*\(C\d+\)|.*Performance Loss).*", re.M)

@@ -3,14 +3,8 @@
 pip install gptqmodel==7.7.0 autoawq==0.2.9 compressed-tensors==0.21.0 nvidia-modelopt==0.49.0 \
     gpt-oss==0.0.9 transformers==5.9.0
 python make_checkpoints.py
-
-values.json has each weight's shape, and a digest of the f32 values that its library decodes from
-the saved tensors. 16-bit scales are widened first, or the library would round the values to them.
 """
 
-import hashlib
-import json
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,6 +12,7 @@ import torch
 from awq.modules.linear.gemm import WQLinear_GEMM
 from awq.quantize.quantizer import AwqQuantizer
 from awq.utils.packing_utils import dequantize_gemm
+from checkpoint_writer import Model, floats
 from compressed_tensors import quantization as ct
 from compressed_tensors.compressors import BaseCompressor
 from compressed_tensors.compressors.nvfp4.helpers import unpack_fp4_from_uint8
@@ -32,37 +27,6 @@ from torch import Tensor
 from transformers import AwqConfig, FineGrainedFP8Config
 from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
-FOLDER = Path(__file__).parent / "checkpoints"
-
-
-class Model:
-    def __init__(self, name: str) -> None:
-        self.folder = FOLDER / name
-        self.folder.mkdir(parents=True, exist_ok=True)
-        self.tensors: dict[str, Tensor] = {}
-        self.values: dict[str, Any] = {}
-
-    def add(self, layer: str, parts: dict[str, Tensor], values: Tensor, joint: str = ".") -> None:
-        self.tensors |= {f"{layer}{joint}{leaf}": part.contiguous() for leaf, part in parts.items()}
-        assert values.dtype == torch.float32
-        # Adding 0 removes the sign of a zero.
-        digest = hashlib.sha256((values + 0).contiguous().numpy().tobytes()).hexdigest()
-        self.values[f"{layer}.weight"] = {"shape": list(values.shape), "sha256": digest}
-
-    def save(self, config: dict[str, Any], name: str = "config.json") -> None:
-        save_file(self.tensors, self.folder / "model.safetensors", {"format": "pt"})
-        whole = {"quantization_config": config} if name == "config.json" else config
-        (self.folder / name).write_text(json.dumps(whole, default=str) + "\n")
-        (self.folder / "values.json").write_text(json.dumps(self.values) + "\n")
-
-
-def floats(*shape: int) -> Tensor:
-    """The first rows have one sign, which gives the lowest and the highest zero point."""
-    values = torch.randn(shape) * 0.05 * torch.rand(*shape[:-1], 1).add(0.2)
-    values[..., 0, :].abs_()
-    values[..., 1, :].abs_().neg_()
-    return values
-
 
 def linear(values: Tensor) -> torch.nn.Linear:
     layer = torch.nn.Linear(*values.shape[::-1], bias=False, dtype=values.dtype)
@@ -70,9 +34,9 @@ def linear(values: Tensor) -> torch.nn.Linear:
     return layer
 
 
-def make_gptq(format: str, layers: dict[str, dict[str, Any]]) -> None:
+def make_gptq(folder: str, format: str, layers: dict[str, dict[str, Any]]) -> None:
     """The scales are those that GPTQ starts from; its search of the codes changes no layout."""
-    model, m, k = Model(format), 32, 256
+    model, m, k = Model(folder), 32, 256
     for name, how in layers.items():
         config = QuantizeConfig(**how, format=format)
         group = config.group_size if config.group_size > 0 else k
@@ -106,6 +70,16 @@ def make_gptq(format: str, layers: dict[str, dict[str, Any]]) -> None:
 
 def gptq(bits: int, group_size: int, sym: bool, desc_act: bool = False) -> dict[str, Any]:
     return {"bits": bits, "group_size": group_size, "sym": sym, "desc_act": desc_act}
+
+
+def make_gptq_act_order() -> None:
+    torch.manual_seed(2)
+    layers = {
+        "sym4": gptq(4, 128, True, True),
+        "zeros4": gptq(4, 32, False, True),
+        "zeros8": gptq(8, 64, False, True),
+    }
+    make_gptq("gptq_act_order", "gptq", layers)
 
 
 def make_awq() -> None:
@@ -229,6 +203,7 @@ if __name__ == "__main__":
     torch.set_grad_enabled(False)
     make_gptq(
         "gptq",
+        "gptq",
         {
             "sym4": gptq(4, 128, True),
             "zeros4": gptq(4, 32, False),
@@ -237,9 +212,10 @@ if __name__ == "__main__":
             "act_order": gptq(2, 128, True, True),
         },
     )
-    make_gptq("gptq_v2", {"zeros4": gptq(4, 128, False), "sym2": gptq(2, 16, True)})
+    make_gptq("gptq_v2", "gptq_v2", {"zeros4": gptq(4, 128, False), "sym2": gptq(2, 16, True)})
     make_awq()
     make_compressed_tensors()
     make_fp8()
     make_modelopt()
     make_gpt_oss()
+    make_gptq_act_order()

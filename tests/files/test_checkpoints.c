@@ -23,8 +23,9 @@ static void check_tensor(fixture *f, const pm_file *file, size_t index, const ch
 }
 
 static void loaded_weights_have_the_sources_values(void **state) {
-    static const char *const folders[] = {"gptq", "gptq_v2",  "awq",    "compressed-tensors",
-                                          "fp8",  "modelopt", "gpt-oss"};
+    static const char *const folders[] = {
+        "gptq",     "gptq_v2", "awq",   "compressed-tensors", "fp8",
+        "modelopt", "gpt-oss", "g_idx", "gptq_act_order"};
     fixture *f = fixture_open(state, NULL);
     for (size_t i = 0; i < sizeof folders / sizeof *folders; i++) {
         char path[4096];

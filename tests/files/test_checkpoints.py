@@ -19,7 +19,14 @@ FORMATS = {
         "zeros4": "uint4_g32_f16",
         "zeros2": "uint2_g64_f16",
         "zeros8": "uint8_row_f16",
+        "act_order": "int2_g128_f16",
     },
+    "gptq_act_order": {
+        "sym4": "int4_g128_f16",
+        "zeros4": "uint4_g32_f16",
+        "zeros8": "uint8_g64_f16",
+    },
+    "g_idx": {"w4": "int4_g128_bf16", "w4_zeros": "uint4_g32_f16", "int8": "int8_g32_f16"},
     "gptq_v2": {"zeros4": "uint4_g128_f16", "sym2": "int2_g16_f16"},
     "awq": {"up": "uint4_g64_f16", "down": "uint4_g64_f16"},
     CT: {
@@ -57,7 +64,7 @@ def test_the_values_are_the_librarys(tmp_path, library):
     tensors = tensors_of(model)
     usable = {name: tensor["format"] for name, tensor in tensors.items() if not tensor["problem"]}
     assert usable == {f"{layer}.weight": name for layer, name in FORMATS[library].items()}
-    assert set(tensors) - set(usable) <= {"act_order.weight", "nvfp4.input_scale"}
+    assert set(tensors) - set(usable) <= {"nvfp4.input_scale"}
     stored = sum(len(data) for _, _, data in Copy(library).tensors.values())
     assert sum(tensor["file_bytes"] for tensor in tensors.values()) == stored
     for layer in FORMATS[library]:
@@ -124,6 +131,7 @@ HARMLESS = {
     ),
     "no g_idx": ("gptq", "zeros4", {"zeros4.g_idx": None}, {}),
     "static groups": ("gptq", "sym4", {}, {"desc_act": True, "static_groups": True}),
+    "act-order unannounced": ("gptq_act_order", "zeros4", {}, {"desc_act": None}),
     "a bias": ("gptq", "sym4", {"sym4.bias": ("F16", [32], bytes(64))}, {}),
     "upper case": ("awq", "down", {}, {"version": "GEMM"}),
     "an unused g_idx": (CT, "w4", {"w4.weight_g_idx": integers([-1] * 384)}, {}),
@@ -153,7 +161,8 @@ ROTATION = {"config_groups": {"v": {"apply": [{"location": "input"}]}}}
 ASYMMETRIC = {"config_groups": {"all": {"weights": {"symmetric": False}}}}
 # The same, and words of the reason.
 REFUSED = {
-    "act-order": ("gptq", "act_order", {}, {}, "act-order (desc_act)"),
+    "unequal groups": ("gptq", "sym4", {"sym4.g_idx": integers([1, 0, 0, 0] * 64)}, {}, "2 equal"),
+    "a negative group": ("gptq", "sym4", {"sym4.g_idx": integers([0, -1] * 128)}, {}, "2 equal"),
     "act-order's list": ("gptq", "sym4", {"sym4.g_idx": None}, {"desc_act": True}, "no .g_idx"),
     "a short list": ("gptq", "sym4", {"sym4.g_idx": integers([0])}, {}, "its 256 columns"),
     "too many groups": ("gptq", "sym4", {"sym4.g_idx": integers(range(256))}, {}, "its 2 groups"),
@@ -171,7 +180,7 @@ REFUSED = {
     "gemv": ("awq", "up", {}, {"version": "gemv"}, "'gemv'"),
     "other groups": ("awq", "up", {}, {"group_size": 32}, "2 scales along 128 columns"),
     "a stranger": ("awq", "up", {"up.rotation": ONE}, {}, "'up.rotation' belongs to it"),
-    "scattered": (CT, "w4", {"w4.weight_g_idx": integers(np.arange(384) % 3)}, {}, "act-order"),
+    "scattered": (CT, "w4", {"w4.weight_g_idx": integers(np.arange(384) % 4)}, {}, "3 equal"),
     "no shape": (CT, "w4", {"w4.weight_shape": None}, {}, "no .weight_shape"),
     "6 bits": (CT, "w4", {"w4.weight_shape": integers([9, 256], "I64")}, {}, "2, 4 or 8 bits"),
     "lost zeros": (

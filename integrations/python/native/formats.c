@@ -4,12 +4,13 @@
 int description_parse(PyObject *tuple, void *target) {
     pm_weight_desc *desc = target;
     *desc = (pm_weight_desc)PM_INIT(pm_weight_desc);
-    const char *scales;
-    Py_ssize_t size;
-    if (!PyArg_ParseTuple(tuple, "sKKKdy#", &desc->format, &desc->count, &desc->m, &desc->k,
-                          &desc->global_scale, &scales, &size))
+    const char *scales, *order;
+    Py_ssize_t size, order_size;
+    if (!PyArg_ParseTuple(tuple, "sKKKdy#y#", &desc->format, &desc->count, &desc->m, &desc->k,
+                          &desc->global_scale, &scales, &size, &order, &order_size))
         return 0;
     if (size > 0) desc->matrix_scales = (const void *)scales;
+    if (order_size > 0) desc->column_order = (const void *)order;
     return 1;
 }
 

@@ -65,7 +65,7 @@ extern PyMethodDef gate_functions[], call_functions[], context_functions[], file
     tuning_functions[], dlpack_functions[];
 
 /* These parse for "O&" too. A description is (format, count, m, k, global_scale,
- * matrix_scales), of which the last is bytes that hold `count` floats or none. */
+ * matrix_scales, column_order), of which the last two are bytes with the whole array or none. */
 int description_parse(PyObject *tuple, void *target);
 
 /* A weight's data, scales and offsets, from three contiguous buffers. */

@@ -64,8 +64,10 @@ FUNCTION(describe_weight) {
         return NULL;
     const char *scales = desc.matrix_scales ? (const char *)desc.matrix_scales : "";
     size_t size = desc.matrix_scales ? desc.count * sizeof(float) : 0;
-    return Py_BuildValue("(sKKKdy#)K", desc.format, desc.count, desc.m, desc.k, desc.global_scale,
-                         scales, (Py_ssize_t)size, bytes);
+    const char *order = desc.column_order ? (const char *)desc.column_order : "";
+    size_t order_size = desc.column_order ? desc.count * desc.k * sizeof(uint32_t) : 0;
+    return Py_BuildValue("(sKKKdy#y#)K", desc.format, desc.count, desc.m, desc.k, desc.global_scale,
+                         scales, (Py_ssize_t)size, order, (Py_ssize_t)order_size, bytes);
 }
 
 FUNCTION(write_weight) {

@@ -57,6 +57,7 @@ class Description(NamedTuple):
     k: int
     global_scale: float
     matrix_scales: bytes  # float32, one for each matrix; or empty
+    column_order: bytes = b""  # uint32, k for each matrix; or empty
 
     @property
     def rows(self) -> int:
@@ -77,11 +78,24 @@ def _scale_bytes(scales: Any, stack: Shape) -> bytes:
     return np.broadcast_to(values.ravel(), math.prod(stack)).tobytes()
 
 
+def _order_bytes(order: Any, stack: Shape, k: int) -> bytes:
+    columns = np.asarray(order)
+    if columns.dtype.kind not in "iu" or columns.shape not in ((k,), (*stack, k)):
+        raise ValueError(
+            f"column_order is {columns.dtype} {columns.shape}; it must be integers in the shape "
+            f"{(*stack, k)}"
+        )
+    if columns.size and not 0 <= columns.min() <= columns.max() < k:
+        raise ValueError(f"column_order must list the columns from 0 to {k - 1}")
+    return np.broadcast_to(columns.astype(np.uint32), (*stack, k)).tobytes()
+
+
 def describe(
     format: str | int,
     shape: Iterable[int],
     global_scale: float | None = None,
     matrix_scales: Any = None,
+    column_order: Any = None,
 ) -> tuple[Description, Shape]:
     """Checks a weight's format and shape."""
     shape = shape_of(shape, 1)
@@ -89,6 +103,7 @@ def describe(
     matrices = size(math.prod(stack), "the number of matrices")
     name = format_info(format).name
     scales = b"" if matrix_scales is None else _scale_bytes(matrix_scales, shape[:-2])
-    description = Description(name, matrices, m, k, float(global_scale or 0), scales)
+    order = b"" if column_order is None else _order_bytes(column_order, shape[:-2], k)
+    description = Description(name, matrices, m, k, float(global_scale or 0), scales, order)
     native.source_sizes(description)
     return description, shape

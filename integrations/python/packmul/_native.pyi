@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 Handle = NewType("Handle", object)
 _Host: TypeAlias = NDArray[Any]
 _Arrays: TypeAlias = tuple[_Host, _Host, _Host]
-_Description: TypeAlias = tuple[str, int, int, int, float, bytes]
+_Description: TypeAlias = tuple[str, int, int, int, float, bytes, bytes]
 _Progress: TypeAlias = Callable[[int, int], object] | None
 Operand: TypeAlias = _Host | tuple[Handle, int, int] | tuple[Handle, int, int, int] | None
 _Allocate: TypeAlias = Callable[[int], Any] | None

@@ -59,6 +59,7 @@ class Weight:
         shape: Iterable[int] | None = None,
         global_scale: float | None = None,
         matrix_scales: Any = None,
+        column_order: Any = None,
         context: Context | None = None,
     ) -> "Weight":
         """Packs a weight from its format's own bytes, which are not needed afterwards.
@@ -70,6 +71,8 @@ class Weight:
             global_scale: Of the whole tensor, for "mlx_nvfp4".
             matrix_scales: What multiplies each matrix, in any format: one number, or an array in
                 the shape of the stack. A GGUF file has them in the tensor NAME.scale.
+            column_order: For GPTQ's act-order, integers (k,) or (..., k): column j of `data` is
+                the weight's column `column_order[j]`.
         """
         given = {"data": data, "scales": scales, "offsets": offsets}
         blocks, scales, offsets = (
@@ -77,7 +80,7 @@ class Weight:
         )
         if shape is None:
             shape = _sources.shape_of_blocks(format, blocks)
-        description, shape = describe(format, shape, global_scale, matrix_scales)
+        description, shape = describe(format, shape, global_scale, matrix_scales, column_order)
         return create(resolve(context), description, shape, (blocks, scales, offsets))
 
     @staticmethod
@@ -171,13 +174,20 @@ class Weight:
         return np.frombuffer(scales, np.float32).reshape(self._shape[:-2]) if scales else None
 
     @property
+    def column_order(self) -> NDArray[np.int32] | None:
+        """Which of the weight's columns each column of its blocks is, in the shape (..., k)."""
+        order, k = self._description.column_order, self._description.k
+        return np.frombuffer(order, np.int32).reshape(*self._shape[:-2], k) if order else None
+
+    @property
     def context(self) -> Context:
         return self._context
 
     def to_blocks(self) -> Blocks:
         """The inverse of `from_blocks`, as flat arrays of bytes.
 
-        They give the same values only with the weight's `global_scale` and `matrix_scales`.
+        They give the same values only with the weight's `global_scale`, `matrix_scales` and
+        `column_order`.
         """
         data, scales, offsets = arrays = self._description.new_arrays()
         native.export_weight(self._handle, self._description.rows, arrays)
@@ -194,6 +204,7 @@ class Weight:
             self.to_blocks(),
             context,
             self.matrix_scales,
+            self.column_order,
         )
 
     def __repr__(self) -> str:
@@ -206,9 +217,9 @@ class Weight:
         return self
 
     def __reduce__(self) -> tuple[Callable[..., "Weight"], tuple[object, ...]]:
-        blocks, scales = tuple(self.to_blocks()), self.matrix_scales
+        blocks, rest = tuple(self.to_blocks()), (self.matrix_scales, self.column_order)
         context = self._context._in_pickles()
-        return _rebuild, (self.format, self._shape, self.global_scale, blocks, context, scales)
+        return _rebuild, (self.format, self._shape, self.global_scale, blocks, context, *rest)
 
 
 def _rebuild(
@@ -218,6 +229,7 @@ def _rebuild(
     blocks: tuple[Bytes, Bytes | None, Bytes | None],
     context: Context | None = None,
     matrix_scales: NDArray[np.float32] | None = None,
+    column_order: NDArray[np.int32] | None = None,
 ) -> Weight:
     """Pickles refer to this function by name."""
     return Weight.from_blocks(
@@ -226,6 +238,7 @@ def _rebuild(
         shape=shape,
         global_scale=global_scale,
         matrix_scales=matrix_scales,
+        column_order=column_order,
         context=context,
     )
 

@@ -213,6 +213,11 @@ static const char *plan(const pm_device *device, const pm_job *job, void *own,
         start(gpu, main, "round.cu", items, pm_divide_up(job->k, 8), MOST_THREADS);
         main->shared_bytes = BLOCK_MAX_BYTES;
         define(main, "X_TYPE", job->x.type);
+    } else if (job->kind != PM_JOB_COPY) {
+        start(gpu, main, "permute.cu", items, pm_divide_up(job->k, 4), MOST_THREADS);
+        define(main, "X_TYPE", job->x.type);
+        define(main, "UNDOES", job->kind == PM_JOB_UNPERMUTE);
+        launch->arguments.gather_rows = (uint32_t)job->repeat;
     } else {
         define(start(gpu, main, "copy.cu", items, job->k, ROW_THREADS), "X_TYPE", job->x.type);
     }

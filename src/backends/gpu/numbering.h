@@ -20,6 +20,10 @@
 #define GLU_REGLU 4U
 #define GLU_SWIGLU_OAI 5U
 
+/* pm_job_permutation() */
+#define PERMUTATION_FORWARD 1U
+#define PERMUTATION_BACK 2U
+
 /* pm_input_rounding */
 #define ROUNDING_PER_TOKEN 1U
 

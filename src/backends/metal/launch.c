@@ -227,7 +227,13 @@ static void plan_rows(const pm_job *job, pm_mtl_dispatch *dispatch) {
     set_x(dispatch, &job->x);
     set_plain_y(dispatch, &job->y);
     set_grid(dispatch, job->n, job->batch, 1);
-    if (job->kind != PM_JOB_ROUND) return;
+    if (job->kind != PM_JOB_ROUND) {
+        VALUE(PERMUTATION) = pm_job_permutation(job);
+        set_ids(dispatch, job);
+        set_operand(dispatch, BIND_W, job->w.memory, job->w.offset);
+        dispatch->arguments.w_matrix_stride = job->w.matrix_bytes;
+        return;
+    }
     VALUE(ROUNDING) = job->rounding.kind;
     dispatch->arguments.factor = job->rounding.scale;
     dispatch->arguments.zero_point = job->rounding.zero_point;
@@ -248,7 +254,7 @@ const char *pm_mtl_launch_plan(const pm_mtl_device *device, const pm_mtl_tile *t
                                const pm_job *job, pm_mtl_launch *launch) {
     memset(launch, 0, sizeof *launch);
     const char *declined = NULL;
-    if (job->kind == PM_JOB_ROUND || job->kind == PM_JOB_COPY)
+    if (job->kind != PM_JOB_PRODUCT && job->kind != PM_JOB_GATHER)
         plan_rows(job, &launch->phases[PM_PHASE_MAIN]);
     else if (job->k > PM_GPU_LONGEST_K)
         declined = "k is beyond 2^25";

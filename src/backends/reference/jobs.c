@@ -71,6 +71,29 @@ static void copy_row(const pm_job *job, size_t index) {
            pm_row_at(&job->x, index / job->n, index % job->n), job->k * pm_dtype_size(job->x.type));
 }
 
+/* It is inlined with a constant `size`, which makes each element one load and one store. */
+static inline void permute(size_t size, const pm_job *job, const char *order, const char *x,
+                           char *y) {
+    bool undoes = job->kind == PM_JOB_UNPERMUTE;
+    for (size_t j = 0, k = job->k; j < k; j++) {
+        uint32_t column;
+        memcpy(&column, order + j * sizeof column, sizeof column);
+        memcpy(y + (undoes ? column : j) * size, x + (undoes ? j : column) * size, size);
+    }
+}
+
+static void permute_row(const pm_job *job, size_t index) {
+    uint64_t batch = index / job->n, token = index % job->n, choice = batch;
+    if (job->ids.memory)
+        choice = (uint32_t)pm_id_at(&job->ids, token * job->ids.row_stride + batch);
+    const char *order = pm_matrix_at(&job->w, pm_min(choice / job->repeat, job->w.count - 1));
+    char *x = pm_row_at(&job->x, batch, token), *y = pm_row_at(&job->y, batch, token);
+    if (job->x.type == PM_F32)
+        permute(sizeof(float), job, order, x, y);
+    else
+        permute(sizeof(uint16_t), job, order, x, y);
+}
+
 size_t pm_reference_tasks(const pm_job *job) {
     if (job->kind == PM_JOB_PRODUCT) return pm_reference_product_tasks(job);
     return job->kind == PM_JOB_GATHER ? job->n : job->n * job->batch;
@@ -83,6 +106,8 @@ void pm_reference_run(const pm_layout *layout, const pm_job *job, size_t task) {
     case PM_JOB_GATHER: gather_row(&running, task); break;
     case PM_JOB_ROUND: round_row(job, task); break;
     case PM_JOB_COPY: copy_row(job, task); break;
+    case PM_JOB_PERMUTE:
+    case PM_JOB_UNPERMUTE: permute_row(job, task); break;
     case PM_JOB_ENGINE: break; /* Only a back end with a queue is given one. */
     }
 }

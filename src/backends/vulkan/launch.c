@@ -363,6 +363,10 @@ static void plan_rows(const pm_vk_device *device, const pm_job *job, pm_vk_dispa
     set_input(job, &job->x, main);
     VALUE(X_ALIGNED) = false;
     set_grid(main, job->n, job->batch, 1);
+    if (job->kind == PM_JOB_ROUND) return;
+    VALUE(PERMUTATION) = pm_job_permutation(job);
+    VALUE(EXPERTS) = job->ids.memory ? EXPERTS_BY_SLOT : EXPERTS_NONE;
+    main->arguments.w_matrix_stride = (uint32_t)(job->w.matrix_bytes / sizeof(uint32_t));
 }
 
 const char *pm_vk_launch_plan(const pm_vk_device *device, const pm_vk_tile *tile, const pm_job *job,

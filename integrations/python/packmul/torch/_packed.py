@@ -48,6 +48,8 @@ def to_state(weight: packmul.Weight, prefix: str) -> dict[str, torch.Tensor]:
         state["global_scale"] = torch.tensor(weight.global_scale, dtype=torch.float64)
     if weight.matrix_scales is not None:
         state["matrix_scales"] = torch.tensor(weight.matrix_scales)
+    if weight.column_order is not None:
+        state["column_order"] = torch.tensor(weight.column_order)
     return {prefix + name: tensor for name, tensor in state.items()}
 
 
@@ -61,6 +63,7 @@ def _from_state(state: dict[str, torch.Tensor], context: packmul.Context) -> pac
         shape=state["shape"].tolist(),
         global_scale=float(state.get("global_scale", 0)),
         matrix_scales=state.get("matrix_scales"),
+        column_order=state.get("column_order"),
         context=context,
     )
 
@@ -78,7 +81,7 @@ class PackedWeight(torch.nn.Module):
     """
 
     _REQUIRED = ("format", "shape", "data")
-    _OPTIONAL = ("scales", "offsets", "global_scale", "matrix_scales")
+    _OPTIONAL = ("scales", "offsets", "global_scale", "matrix_scales", "column_order")
     _LABEL = "packed_by_packmul"
     _sample: torch.Tensor
     requires_grad = False

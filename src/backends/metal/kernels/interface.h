@@ -41,8 +41,9 @@
     /* ---- The rest. */ \
     X(21, SHUFFLES)    /* 1 if lanes may add their sums by shuffles */ \
     X(22, OWN_FACTORS) /* 1 if each matrix has its own factor */ \
-    X(23, GLU_KIND)    /* with EPILOGUE_GLU: a GLU_ value */
-#define CONSTANT_COUNT 24
+    X(23, GLU_KIND)    /* with EPILOGUE_GLU: a GLU_ value */ \
+    X(24, PERMUTATION) /* what copy_rows does to columns: a PERMUTATION_ value */
+#define CONSTANT_COUNT 25
 /* clang-format on */
 
 /* Buffer indices. Every kernel has them all. */

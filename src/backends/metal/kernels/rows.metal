@@ -90,16 +90,28 @@ kernel void round_rows(KERNEL_PARAMETERS) {
     }
 }
 
-// PM_JOB_COPY, which copies rows of X_TYPE from x to y on the same grid.
+INLINE device const uint *find_order(thread const Call &call, Token token) {
+    constant Arguments *args = call.args;
+    uint chosen = token.batch;
+    if (EXPERTS != EXPERTS_NONE) chosen = call.ids[ulong(token.row) * args->ids_stride + chosen];
+    uint expert = min(chosen / args->repeat, args->matrices - 1U);
+    return (device const uint *)(call.w + expert * args->w_matrix_stride);
+}
+
+// PM_JOB_COPY, which copies rows of X_TYPE from x to y on the same grid. With PERMUTATION it is one
+// of the two jobs that permute, whose orders are in W.
 kernel void copy_rows(KERNEL_PARAMETERS) {
     const Call call = THIS_CALL;
     Token token = make_token(call.group.x, call.group.y);
     device const uchar *x = find_x(call, token);
     device uchar *y = find_y(call, token);
+    device const uint *order = PERMUTATION != 0 ? find_order(call, token) : call.ids;
     for (uint column = call.number; column < call.args->k; column += call.threads) {
+        uint source = PERMUTATION == PERMUTATION_FORWARD ? order[column] : column;
+        uint target = PERMUTATION == PERMUTATION_BACK ? order[column] : column;
         if (X_TYPE == TYPE_F32)
-            ((device uint *)y)[column] = ((device const uint *)x)[column];
+            ((device uint *)y)[target] = ((device const uint *)x)[source];
         else
-            ((device ushort *)y)[column] = ((device const ushort *)x)[column];
+            ((device ushort *)y)[target] = ((device const ushort *)x)[source];
     }
 }

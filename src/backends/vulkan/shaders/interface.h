@@ -84,8 +84,9 @@
     X(64, UNFUSED_F16)        /* 1 if the driver's fma() on f16 rounds its product */ \
     X(65, GLU_KIND)           /* with EPILOGUE_GLU: a GLU_ value */ \
     X(66, GLU_LIMIT)          /* the bits of its limit, as the push constants are full */ \
-    X(67, GLU_ALPHA)          /* the bits of the factor in its sigmoid */
-#define CONSTANT_COUNT 68
+    X(67, GLU_ALPHA)          /* the bits of the factor in its sigmoid */ \
+    X(68, PERMUTATION)        /* what round.comp does to columns: a PERMUTATION_ value */
+#define CONSTANT_COUNT 69
 
 /* These are the push constants, which fill exactly the 128 bytes that every device has. Strides
  * count elements. Those of packed weights and of their factors count units of PRESCALE_BYTES, and
