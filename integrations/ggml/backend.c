@@ -1,7 +1,9 @@
 #include "backend.h"
 
+#include "async.h"
 #include "buffer.h"
 #include "common/fallback.h"
+#include "offload.h"
 
 /* ---- ggml_backend_i ---- */
 
@@ -75,6 +77,7 @@ static ggml_backend *init_backend(ggml_backend_device *dev, const char *paramete
                                  .graph_optimize = own->kind->optimize,
                                  .device = dev},
                      .device = own};
+    if (own->kind->queue) async_describe_backend(&self->backend);
     return &self->backend;
 }
 
@@ -117,7 +120,10 @@ static void get_props(ggml_backend_device *dev, ggml_backend_dev_props *props) {
     props->type = self->type;
     /* llama.cpp passes over a device with the id of an earlier one. */
     props->device_id = *self->bus_id && !self->is_repeated ? self->bus_id : NULL;
-    props->async = props->host_buffer = props->buffer_from_host_ptr = props->events = false;
+    props->async = props->events = self->kind->queue != NULL;
+    /* Only llama.cpp's loader reads `host_buffer`. Given it, it would upload each weight in pieces,
+     * which could not be packed as they arrive. */
+    props->host_buffer = props->buffer_from_host_ptr = false;
     if (ggml.has_mmap_support) props->mmap_support = true;
 }
 
@@ -183,4 +189,7 @@ void device_describe(device *self, const device_kind *kind, const pm_device_info
     snprintf(self->id, sizeof self->id, "%s", info->id);
     snprintf(self->description, sizeof self->description, "%s", info->name);
     buffer_type_describe(self);
+    if (!kind->queue) return;
+    async_describe_device(&self->dev);
+    offload_describe(self);
 }

@@ -7,8 +7,7 @@
 
 enum { COMPUTE_SHADER_STAGE = 0x800 };
 
-static unsigned dispatches;
-unsigned barriers; /* A test in the same process reads it. */
+unsigned dispatches, barriers; /* A test in the same process reads them. */
 
 static void (*real_dispatch)(void *, unsigned, unsigned, unsigned);
 static void dispatch(void *commands, unsigned x, unsigned y, unsigned z) {

@@ -48,6 +48,7 @@ ONLY = {
     "test_build_9222": ("kimi-linear", "mamba2"),
     "test_partly_on_the_gpu": ("qwen35moe", "minimax-m3"),
     "test_on_a_driver_with_faulty_subgroups": ("qwen35moe",),
+    "test_two_cards_work_as_a_pipeline": ("gpt-oss",),
 }
 IS_SPREAD = "PACKMUL_TEST_ARCHITECTURES" not in os.environ
 CHOSEN = os.environ.get("PACKMUL_TEST_ARCHITECTURES") or f"^({'|'.join(SPREAD)})$"
@@ -182,6 +183,13 @@ def test_partly_on_the_gpu(logits, model, option):
     expected = stock(logits, model)
     actual, output = logits.of(model, option, device=GPU)
     assert_has_worked(output, "Packmul0")
+    assert_close(actual, expected, FLOAT)
+
+
+def test_two_cards_work_as_a_pipeline(logits, model):
+    expected = stock(logits, model)
+    actual, output = logits.of(model, device=TWO_GPUS)
+    assert "pipeline parallelism enabled" in output
     assert_close(actual, expected, FLOAT)
 
 

@@ -157,6 +157,16 @@ def test_layers_are_split_over_two_contexts(compare, mode):
     assert output.count("packmul profile of") == 2
 
 
+@pytest.mark.parametrize(
+    "options", [("-ncmoe", 2), ("-ncmoe", 2, "--no-mmap"), ("-ngl", 0)], ids=str
+)
+def test_weights_on_the_host_are_sent_for_a_prompt_but_not_for_a_token(compare, options):
+    output = compare("qwen3moe", GPU, *options)
+    assert ("Packmul_Host model buffer" in output) == ("--no-mmap" in options)
+    for_prompt, for_token = re.findall(r"splits = (\d+) \(with bs=63\), (\d+)", output)[-1]
+    assert int(for_prompt) > int(for_token)
+
+
 @pytest.mark.parametrize("architecture", ARCHITECTURES)
 def test_the_cpu_device_takes_the_products(compare, architecture):
     output = compare(architecture, CPU)

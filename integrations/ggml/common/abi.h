@@ -85,7 +85,7 @@ typedef struct ggml_backend_buffer_type_v2 {
     size_t (*get_alignment)(ggml_backend_buffer_type *);
     size_t (*get_max_size)(ggml_backend_buffer_type *);
     size_t (*get_alloc_size)(ggml_backend_buffer_type *, const ggml_tensor *);
-    any_function is_host;
+    bool (*is_host)(ggml_backend_buffer_type *);
     ggml_backend_device *device;
     void *context;
 } ggml_backend_buffer_type_v2;
@@ -97,7 +97,8 @@ typedef struct ggml_backend_buffer_type_v3 {
     size_t (*get_alignment)(ggml_backend_buffer_type *);
     size_t (*get_max_size)(ggml_backend_buffer_type *);
     size_t (*get_alloc_size)(ggml_backend_buffer_type *, const ggml_tensor *);
-    any_function get_alloc_size_n, is_host;
+    any_function get_alloc_size_n;
+    bool (*is_host)(ggml_backend_buffer_type *);
     ggml_backend_device *device;
     void *context;
 } ggml_backend_buffer_type_v3;
@@ -116,7 +117,7 @@ typedef struct ggml_backend_buffer_i_v2 {
                           size_t size, size_t count, size_t tensor_stride, size_t data_stride);
     void (*get_tensor_2d)(ggml_backend_buffer *, const ggml_tensor *, void *data, size_t offset,
                           size_t size, size_t count, size_t tensor_stride, size_t data_stride);
-    any_function cpy_tensor;
+    bool (*cpy_tensor)(ggml_backend_buffer *, const ggml_tensor *source, ggml_tensor *target);
     void (*clear)(ggml_backend_buffer *, uint8_t value);
     any_function reset;
 } ggml_backend_buffer_i_v2;
@@ -162,7 +163,8 @@ struct ggml_backend {
     void (*get_tensor_2d_async)(ggml_backend *, const ggml_tensor *, void *data, size_t offset,
                                 size_t size, size_t count, size_t tensor_stride,
                                 size_t data_stride);
-    any_function cpy_tensor_async;
+    bool (*cpy_tensor_async)(ggml_backend *from, ggml_backend *to, const ggml_tensor *source,
+                             ggml_tensor *target);
     void (*synchronize)(ggml_backend *);
     any_function graph_plan_create, graph_plan_free, graph_plan_update, graph_plan_compute;
     int (*graph_compute)(ggml_backend *, ggml_cgraph *);
@@ -191,10 +193,14 @@ struct ggml_backend_device {
     void (*get_props)(ggml_backend_device *, ggml_backend_dev_props *);
     ggml_backend *(*init_backend)(ggml_backend_device *, const char *parameters);
     ggml_backend_buffer_type *(*get_buffer_type)(ggml_backend_device *);
-    any_function get_host_buffer_type, buffer_from_host_ptr;
+    ggml_backend_buffer_type *(*get_host_buffer_type)(ggml_backend_device *);
+    any_function buffer_from_host_ptr;
     bool (*supports_op)(ggml_backend_device *, const ggml_tensor *);
     bool (*supports_buft)(ggml_backend_device *, ggml_backend_buffer_type *);
-    any_function offload_op, event_new, event_free, event_synchronize;
+    bool (*offload_op)(ggml_backend_device *, const ggml_tensor *);
+    ggml_backend_event *(*event_new)(ggml_backend_device *);
+    void (*event_free)(ggml_backend_device *, ggml_backend_event *);
+    void (*event_synchronize)(ggml_backend_device *, ggml_backend_event *);
     ggml_backend_reg *reg;
     void *context;
 };

@@ -21,6 +21,34 @@ typedef struct stream {
     ggml_backend *fallback;  /* ggml's CPU back end; NULL until a node needs it */
 } stream;
 
+/* A GPU's transfers. They are done in the order of the calls, and in order with its graphs, but in
+ * the background. All are called with the lock held. */
+typedef struct device_queue {
+    /* The caller's bytes are not needed afterwards, unless the device has `may_read_later`. */
+    pm_status (*write)(storage *, uint64_t offset, const void *data, uint64_t size, pm_error *);
+    pm_status (*fill)(storage *, uint64_t offset, uint8_t value, uint64_t size, pm_error *);
+    /* Like `write`, for rows of a packed weight. It gives PM_ERROR_UNSUPPORTED, and does nothing,
+     * where the host has to pack them. */
+    pm_status (*pack)(device *, pm_weight *, uint64_t first_row, uint64_t rows, const void *data,
+                      uint64_t row_bytes, pm_error *);
+    /* The bytes arrive by the next wait, also if this fails. */
+    pm_status (*read)(storage *, uint64_t offset, void *data, uint64_t size, pm_error *);
+    pm_status (*copy)(storage *target, uint64_t target_offset, storage *source,
+                      uint64_t source_offset, uint64_t size, pm_error *);
+    /* Makes the library's own transfers and recordings come after those so far. */
+    pm_status (*flush)(device *, pm_error *);
+    /* Waits for the graphs, and for the transfers that still need a caller's memory. */
+    pm_status (*synchronize)(device *, pm_error *);
+    /* Waits for all transfers. */
+    pm_status (*drain)(device *, pm_error *);
+    /* A mark stands for all work so far. */
+    pm_status (*mark)(device *, uint64_t *number, pm_error *);
+    pm_status (*wait_for_mark)(device *, uint64_t number, pm_error *);
+    /* Host memory that transfers reach without a copy. */
+    pm_status (*pin)(device *, uint64_t size, void **base, pm_error *);
+    void (*unpin)(device *, void *base);
+} device_queue;
+
 /* How the CPU and a GPU differ. */
 typedef struct device_kind {
     pm_parallel_for_fn parallel_for; /* or NULL */
@@ -42,17 +70,17 @@ typedef struct device_kind {
     uint64_t (*free_bytes)(device *);
     /* Lets go of all recorded work, since buffers or weights that it may use are changing. */
     void (*drop_recordings)(device *);
-    /* Whether it has taken on a write, for later. NULL `data` stands for `value` in every byte. */
-    bool (*defer_write)(storage *, uint64_t offset, const void *data, uint8_t value, uint64_t size);
-    pm_status (*finish_writes)(device *, pm_error *);
+    const device_queue *queue; /* NULL if transfers and graphs have finished when they return */
 } device_kind;
+
+typedef union any_buffer_type {
+    ggml_backend_buffer_type_v2 version_2;
+    ggml_backend_buffer_type_v3 version_3;
+} any_buffer_type;
 
 struct device {
     ggml_backend_device dev;
-    union {
-        ggml_backend_buffer_type_v2 version_2;
-        ggml_backend_buffer_type_v3 version_3;
-    } buffer_type;
+    any_buffer_type buffer_type, host_buffer_type;
     const device_kind *kind;
     int type;
     char name[32], id[32], description[256];
@@ -70,7 +98,8 @@ struct device {
     pm_context *context; /* NULL while it is closed */
     pm_device_limits limits;
     bool fuses;
-    size_t users; /* buffers and streams */
+    bool may_read_later; /* set during a write whose bytes last until it is waited for */
+    size_t users;        /* buffers and streams */
     uint64_t allocated_bytes;
     size_t packed_count; /* of weights, in all of its buffers */
     /* ggml's reads and writes return no status. If one fails, all graphs fail with its error until

@@ -54,7 +54,8 @@ static product take_bias(reader *next, const ggml_tensor *node) {
     const ggml_tensor *bias = other_operand(next->fusion, add, node);
     bool fits = bias && op_of(bias) == OP_NONE &&
                 (has_experts ? add->src[0] == node && add->src[2] == node->src[2] &&
-                                   bias->ne[1] == node->src[0]->ne[2] && nrows(bias) == bias->ne[1]
+                                   bias->ne[1] == owner_of(node->src[0])->ne[2] &&
+                                   nrows(bias) == bias->ne[1]
                              : is_one_row(bias));
     if (!fits) return (product){.node = node, .result = node};
     *next = ahead;

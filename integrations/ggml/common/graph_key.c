@@ -1,10 +1,12 @@
 #include "graph_key.h"
 
 #include "fusion.h"
+#include "sent.h"
 
 typedef struct tensor_key {
     const void *data;
-    int64_t type, ne[GGML_MAX_DIMS];
+    int32_t type, is_sent;
+    int64_t ne[GGML_MAX_DIMS];
     size_t nb[GGML_MAX_DIMS];
 } tensor_key;
 
@@ -15,7 +17,7 @@ typedef struct node_key {
 } node_key;
 
 static tensor_key key_of(const ggml_tensor *tensor) {
-    tensor_key key = {.data = tensor->data, .type = tensor->type};
+    tensor_key key = {.data = tensor->data, .type = tensor->type, .is_sent = is_sent(tensor)};
     memcpy(key.ne, tensor->ne, sizeof key.ne);
     memcpy(key.nb, tensor->nb, sizeof key.nb);
     return key;

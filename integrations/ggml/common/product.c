@@ -1,5 +1,7 @@
 #include "product.h"
 
+#include "sent.h"
+
 bool fits_a_view(const ggml_tensor *tensor) {
     size_t element = ggml.type_size(tensor->type);
     for (int axis = 1; axis < GGML_MAX_DIMS; axis++) {
@@ -10,10 +12,23 @@ bool fits_a_view(const ggml_tensor *tensor) {
     return has_contiguous_rows(tensor) && tensor->ne[0] <= INT32_MAX && nrows(tensor) <= INT32_MAX;
 }
 
-/* A GPU would be sent a weight from elsewhere, and would pack it, for every graph. */
+/* A node's first source. llama.cpp's cache of experts shows its products all but the last matrix
+ * of a stack, and since ids choose among them, the whole stack serves as well. */
+static const ggml_tensor *weight_of(const ggml_tensor *node) {
+    const ggml_tensor *view = node->src[0], *stack = owner_of(view);
+    bool is_start = op_of(node) == OP_MUL_MAT_ID && is_empty_op(view) && view->view_offs == 0 &&
+                    is_contiguous(view) && view->ne[0] == stack->ne[0] &&
+                    view->ne[1] == stack->ne[1] && view->ne[3] * stack->ne[3] == 1;
+    return is_start ? stack : view;
+}
+
+/* A weight on another GPU would be sent through the host for every graph. One on the host is sent
+ * only for the nodes that offload_op() asks for. */
 static bool can_be_packed(device *own, const ggml_tensor *weight) {
-    bool is_elsewhere = owner_of(weight)->buffer && !is_on(own, weight);
-    return is_whole_weight(weight) && (!is_elsewhere || own->kind->reads_host_memory);
+    const ggml_backend_buffer *buffer = owner_of(weight)->buffer;
+    return is_whole_weight(weight) &&
+           (!buffer || is_on(own, weight) || own->kind->reads_host_memory ||
+            ggml.buft_is_host(fields_of(buffer)->buft));
 }
 
 bool product_fits_the_library(const ggml_tensor *node) {
@@ -28,7 +43,7 @@ bool product_fits_the_library(const ggml_tensor *node) {
 bool product_is_supported(device *own, const ggml_tensor *node) {
     const ggml_tensor *weight = node->src[0];
     return product_fits_the_library(node) &&
-           (can_be_packed(own, weight) ||
+           (can_be_packed(own, weight_of(node)) ||
             (op_of(node) == OP_MUL_MAT && is_float(weight) && fits_a_view(weight)));
 }
 
@@ -61,7 +76,7 @@ bool reads_packed(device *own, const ggml_tensor *node) {
 }
 
 uint64_t second_part_row(device *own, const ggml_tensor *node) {
-    const packed_parts *packed = parts_of(own, node->src[0]);
+    const packed_parts *packed = parts_of(own, weight_of(node));
     return packed && packed->count > 1 ? packed->parts[1].first_row : 0;
 }
 
@@ -110,7 +125,7 @@ pm_status prepare_tensors(device *own, const ggml_cgraph *graph, pm_error *error
     for (int n = 0; n < graph->n_nodes; n++) {
         const ggml_tensor *node = graph->nodes[n];
         if (has_work(node) && must_be_packed(node))
-            TRY(pack_weight(own, graph, node->src[0], error));
+            TRY(pack_weight(own, graph, weight_of(node), error));
     }
     return PM_OK;
 }
@@ -173,13 +188,13 @@ pm_status describe_product(operands *self, const product *from, size_t part, pm_
     to->glu_limit = from->glu_limit;
     to->glu_alpha = from->glu_alpha;
     if (reads_packed(self->device, node)) {
-        TRY(self->find_weight(self, weight, part, &to->weight, error));
+        TRY(self->find_weight(self, weight_of(node), part, &to->weight, error));
     } else {
         TRY(view_of(self, weight, &to->unpacked, error));
         to->unpacked_k = (uint64_t)weight->ne[0];
         to->unpacked_m = (uint64_t)weight->ne[1];
     }
-    if (from->gate) TRY(self->find_weight(self, from->gate->src[0], part, &to->gate, error));
+    if (from->gate) TRY(self->find_weight(self, weight_of(from->gate), part, &to->gate, error));
     TRY(view_of(self, node->src[1], &to->x, error));
     TRY(view_of(self, from->result, &to->y, error));
     /* A result that is only reshaped has other axes than the product's node. */
@@ -243,9 +258,11 @@ static pm_status find_whole_weight(operands *base, const ggml_tensor *tensor, si
         *weight = packed->parts->weight;
         return PM_OK;
     }
-    TRY(storage_pack_copy(own, tensor, &self->copies[self->copy_count], error));
+    pm_weight **made = &self->copies[self->copy_count];
+    TRY(is_sent(tensor) ? sent_weight(own, tensor, made, error)
+                        : storage_pack_copy(own, tensor, made, error));
     *weight = self->copies[self->copy_count++];
-    self->recorder->holds_copies = true;
+    self->recorder->holds_copies |= !is_sent(tensor);
     return PM_OK;
 }
 

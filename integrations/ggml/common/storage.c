@@ -21,9 +21,15 @@ static pm_status find_base(storage *self, pm_error *error) {
     return PM_OK;
 }
 
-static pm_status finish_writes(const storage *self, pm_error *error) {
-    const device_kind *kind = self->device->kind;
-    return kind->finish_writes ? kind->finish_writes(self->device, error) : PM_OK;
+static const device_queue *queue_of(const storage *self) { return self->device->kind->queue; }
+
+/* It comes before the library reads or writes the memory. */
+static pm_status flush(device *own, pm_error *error) {
+    return own->kind->queue ? own->kind->queue->flush(own, error) : PM_OK;
+}
+
+static pm_status drain(const storage *self, pm_error *error) {
+    return queue_of(self) ? queue_of(self)->drain(self->device, error) : PM_OK;
 }
 
 static void drop_recordings(const storage *self) {
@@ -61,7 +67,7 @@ static void release_parts(const packed_parts *packed) {
 
 void storage_destroy(storage *self) {
     pm_error error;
-    device_note(self->device, finish_writes(self, &error), &error);
+    device_note(self->device, drain(self, &error), &error);
     drop_recordings(self);
     for (size_t i = 0; i < self->packed_count; i++) release_parts(&self->packed[i].packed);
     self->device->packed_count -= self->packed_count;
@@ -223,8 +229,13 @@ static pm_status export_bytes(const packed_tensor *entry, range place, void *dat
     return status;
 }
 
-pm_status storage_read(storage *self, range place, void *data, pm_error *error) {
-    TRY(finish_writes(self, error));
+static pm_status read_plain(storage *self, range place, void *data, pm_error *error) {
+    uint64_t offset = offset_of(self, place.first);
+    return queue_of(self) ? queue_of(self)->read(self, offset, data, length_of(place), error)
+                          : pm_buffer_read(self->buffer, offset, data, length_of(place), error);
+}
+
+pm_status storage_start_read(storage *self, range place, void *data, pm_error *error) {
     for (range part = {.end = place.first}; part.end < place.end;) {
         part = (range){part.end, place.end};
         char *target = (char *)data + (part.first - place.first);
@@ -239,11 +250,18 @@ pm_status storage_read(storage *self, range place, void *data, pm_error *error) 
                                                 : entry->allocation.end;
         }
         if (border < part.end) part.end = border;
+        if (is_packed) TRY(flush(self->device, error));
         TRY(is_packed ? export_bytes(entry, part, target, error)
-                      : pm_buffer_read(self->buffer, offset_of(self, part.first), target,
-                                       length_of(part), error));
+                      : read_plain(self, part, target, error));
     }
     return PM_OK;
+}
+
+pm_status storage_read(storage *self, range place, void *data, pm_error *error) {
+    pm_error later;
+    pm_status status = storage_start_read(self, place, data, error);
+    pm_status arrived = drain(self, status == PM_OK ? error : &later);
+    return status == PM_OK ? arrived : status;
 }
 
 void storage_get_tensor(storage *self, const ggml_tensor *tensor, void *data, size_t offset,
@@ -272,11 +290,12 @@ static pm_status fill(storage *self, uint64_t offset, uint8_t value, uint64_t si
 
 static pm_status write_plain(storage *self, range place, const void *data, uint8_t value,
                              pm_error *error) {
-    const device_kind *kind = self->device->kind;
+    const device_queue *queue = queue_of(self);
     uint64_t offset = offset_of(self, place.first), size = length_of(place);
-    if (size == 0 || (kind->defer_write && kind->defer_write(self, offset, data, value, size)))
-        return PM_OK;
-    TRY(finish_writes(self, error));
+    if (size == 0) return PM_OK;
+    if (queue)
+        return data ? queue->write(self, offset, data, size, error)
+                    : queue->fill(self, offset, value, size, error);
     return data ? pm_buffer_write(self->buffer, offset, data, size, error)
                 : fill(self, offset, value, size, error);
 }
@@ -322,14 +341,35 @@ static bool is_some_rows_of(const packed_tensor *entry, range place) {
            (size_t)(place.first - plain.first) % entry->row_bytes == 0;
 }
 
+pm_status write_packed_rows(device *own, pm_weight *weight, uint64_t first_row, uint64_t rows,
+                            const void *data, uint64_t row_bytes, pm_error *error) {
+    const device_queue *queue = own->kind->queue;
+    pm_status status = queue ? queue->pack(own, weight, first_row, rows, data, row_bytes, error)
+                             : PM_ERROR_UNSUPPORTED;
+    if (status != PM_ERROR_UNSUPPORTED) return status;
+    TRY(flush(own, error));
+    pm_source source = {.struct_size = sizeof source, .data = data, .data_size = rows * row_bytes};
+    return pm_weight_write(weight, first_row, rows, &source, error);
+}
+
+static pm_status write_rows(storage *self, const packed_tensor *entry, range place,
+                            const void *data, pm_error *error) {
+    uint64_t first = (size_t)(place.first - entry->allocation.first) / entry->row_bytes;
+    uint64_t count = length_of(place) / entry->row_bytes;
+    if (entry->packed.count == 1 && entry->packed.parts->is_in_place)
+        return write_packed_rows(self->device, entry->packed.parts->weight, first, count, data,
+                                 entry->row_bytes, error);
+    TRY(flush(self->device, error));
+    return move_rows(entry, first, count, NULL, data, error);
+}
+
 /* Whole rows, such as an expert for llama.cpp's cache of them, go straight into the packed weight.
  * Any other piece may end within a block, so the weight stays plain until it is next used. */
 pm_status storage_write(storage *self, range place, const void *data, uint8_t value,
                         pm_error *error) {
     const packed_tensor *entry = first_overlapping(self, place);
     if (entry && data && is_some_rows_of(entry, place))
-        return move_rows(entry, (size_t)(place.first - entry->allocation.first) / entry->row_bytes,
-                         length_of(place) / entry->row_bytes, NULL, data, error);
+        return write_rows(self, entry, place, data, error);
     TRY(unpack_or_drop(self, place, true, error));
     return write_plain(self, place, data, value, error);
 }
@@ -382,7 +422,7 @@ pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const v
         .type = tensor->type,
         .desc = weight_desc_of(tensor)};
     TRY(unpack_or_drop(self, entry.allocation, true, error));
-    TRY(finish_writes(self, error));
+    TRY(flush(self->device, error));
     packed_tensor *list = realloc(self->packed, (self->packed_count + 1) * sizeof *list);
     if (!list) return NO_MEMORY(error, "a list of weights");
     self->packed = list;

@@ -25,6 +25,8 @@ typedef struct packed_parts {
     size_t count;
 } packed_parts;
 
+enum { BAND_ROWS = 16 }; /* as in pm_weight_band_bytes() */
+
 struct storage {
     device *device;
     pm_buffer *buffer;
@@ -53,12 +55,18 @@ uint64_t storage_alloc_size(device *own, const ggml_tensor *tensor);
 pm_status storage_write(storage *self, range place, const void *data, uint8_t value,
                         pm_error *error);
 pm_status storage_read(storage *self, range place, void *data, pm_error *error);
+/* The same, but the bytes may arrive only by the next wait for the device's queue. */
+pm_status storage_start_read(storage *self, range place, void *data, pm_error *error);
 /* For ggml's get_tensor, which returns no status. */
 void storage_get_tensor(storage *self, const ggml_tensor *tensor, void *data, size_t offset,
                         size_t size);
 /* Writes all of a tensor that can be packed in place, straight in that form. */
 pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const void *data,
                                pm_error *error);
+
+/* Replaces rows of a weight that lies in a storage. The device packs them if it can. */
+pm_status write_packed_rows(device *own, pm_weight *weight, uint64_t first_row, uint64_t rows,
+                            const void *data, uint64_t row_bytes, pm_error *error);
 
 bool storage_overlaps_packed(const storage *self, range place);
 /* Turns whatever is packed there back to ggml's layout. */

@@ -1,5 +1,6 @@
 #include "fusion.h"
 
+#include "common/sent.h"
 #include "support.h"
 
 /* ---- Norms and RoPE ---- */
@@ -114,6 +115,7 @@ void graph_optimize(ggml_backend *backend, ggml_cgraph *graph, void *parameters)
     device *own = ((stream *)backend)->device;
     if (!device_enter(own)) return;
     own->gpu->has_new_graph = true;
+    mark_sent_weights(own, graph);
     optimize_for_fusion(own, &gpu_fusions, graph);
     device_leave(own);
 }

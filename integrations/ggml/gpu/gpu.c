@@ -5,20 +5,20 @@
 #include "program.h"
 #include "self_check.h"
 #include "support.h"
-#include "uploads.h"
+#include "transfers.h"
 
 static pm_status open_gpu(device *own, pm_error *error) {
     own->gpu = calloc(1, sizeof *own->gpu);
     if (!own->gpu) return NO_MEMORY(error, "a device");
     TRY(vulkan_open(own, error));
-    return uploads_open(own->gpu, error);
+    return transfers_open(own, error);
 }
 
 static void close_gpu(device *own) {
     if (!own->gpu) return;
     programs_clear(own);
     if (own->gpu->workspace) storage_destroy(own->gpu->workspace);
-    uploads_close(own->gpu);
+    transfers_close(own->gpu);
     self_check_close(own->gpu);
     vulkan_close(own->gpu);
     free(own->gpu);
@@ -34,13 +34,12 @@ static pm_status run_nodes(device *own, const ggml_cgraph *graph, int *next, pm_
     if (is_start && (is_scheduled || *next < graph->n_nodes))
         report_declined_ops(own, graph, is_scheduled);
     if (!recorded) return PM_OK;
-    device_note(own, uploads_submit(own->gpu, error), error);
+    device_note(own, gpu_queue.flush(own, error), error);
     TRY(device_check(own, error));
-    TRY(pm_recording_submit(recorded, error));
-    return pm_recording_wait(recorded, NULL, error);
+    return pm_recording_submit(recorded, error);
 }
 
-/* The lock is held throughout. The device has one queue, so graphs would take turns anyway. */
+/* It returns once the work is submitted. */
 static pm_status compute(stream *self, const ggml_cgraph *graph, int *next, pm_error *error) {
     device *own = self->device;
     if (!device_enter(own)) return FAIL(error, PM_ERROR_NO_DEVICE, "it is not open");
@@ -58,5 +57,4 @@ const device_kind gpu_kind = {.has_kernel = op_has_kernel,
                               .close = close_gpu,
                               .free_bytes = vulkan_free_bytes,
                               .drop_recordings = programs_clear,
-                              .defer_write = uploads_add,
-                              .finish_writes = uploads_finish};
+                              .queue = &gpu_queue};

@@ -179,6 +179,12 @@ static void evict(gpu *self, size_t most) {
 
 void programs_clear(device *own) { evict(own->gpu, 0); }
 
+/* The queue keeps its order, and a program that has left the list has been waited for. */
+pm_status programs_wait(device *own, pm_error *error) {
+    const program *last = own->gpu->programs;
+    return last ? pm_recording_wait(last->recording, NULL, error) : PM_OK;
+}
+
 static pm_status find_by_key(device *own, const ggml_cgraph *graph, program **found,
                              pm_error *error) {
     graph_key wanted;

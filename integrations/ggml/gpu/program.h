@@ -11,5 +11,6 @@
 pm_status programs_find(device *own, const ggml_cgraph *graph, int *next, pm_recording **found,
                         pm_error *error);
 void programs_clear(device *own);
+pm_status programs_wait(device *own, pm_error *error);
 
 #endif

@@ -224,6 +224,7 @@ pm_status vulkan_open(device *own, pm_error *error) {
                                 .workspace_bytes =
                                     (uint32_t)min_u64(WORKSPACE_BYTES, own->limits.allocation)};
     if (strstr(info.features, "matrix")) find_mma_shape(self);
+    self->is_software = info.kind == PM_DEVICE_SOFTWARE_GPU;
     self->reports_budget = has_extension(self, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
     return create_layout(self, error);
 }

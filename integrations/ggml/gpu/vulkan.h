@@ -17,9 +17,11 @@
     X(CreateComputePipelines) X(DestroyPipeline) \
     X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) \
     X(BeginCommandBuffer) X(EndCommandBuffer) \
-    X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences) \
+    X(CreateFence) X(DestroyFence) X(ResetFences) X(WaitForFences) X(GetFenceStatus) \
+    X(CreateBuffer) X(DestroyBuffer) X(GetBufferMemoryRequirements) X(BindBufferMemory) \
+    X(AllocateMemory) X(FreeMemory) X(MapMemory) \
     X(CmdBindPipeline) X(CmdPushConstants) X(CmdDispatch) X(CmdPipelineBarrier) \
-    X(CmdUpdateBuffer) X(CmdFillBuffer)
+    X(CmdUpdateBuffer) X(CmdFillBuffer) X(CmdCopyBuffer)
 #define DECLARE_FUNCTION(name) PFN_vk##name name;
 typedef struct vulkan_functions { VULKAN_FUNCTIONS(DECLARE_FUNCTION) } vulkan_functions;
 
@@ -80,15 +82,9 @@ typedef struct capabilities {
     uint32_t mma_m, mma_n, mma_k; /* 0 without matrix units */
 } capabilities;
 
-/* Small writes, gathered in one command buffer. */
-typedef struct uploads {
-    VkCommandPool pool;
-    VkCommandBuffer commands;
-    VkFence fence;
-    bool is_open, is_running;
-    uint64_t bytes;
-} uploads;
-
+typedef struct batches batches;
+typedef struct pinned pinned;
+typedef struct transfers transfers;
 typedef struct pipeline pipeline;
 typedef struct program program;
 typedef struct verdict verdict;
@@ -97,13 +93,15 @@ typedef struct gpu {
     pm_vulkan_device handles;
     vulkan_functions vk;
     capabilities caps;
-    bool reports_budget;
+    bool reports_budget, is_software;
     bool has_new_graph;     /* ggml's scheduler has split one since we last computed */
     char declined_ops[256]; /* that the user has been told of */
     VkPipelineLayout layout;
     pipeline *pipelines;
     verdict *verdicts; /* of the self-check */
-    uploads uploads;
+    batches *batches;
+    transfers *transfers;
+    pinned *pinned;
     program *programs; /* the last used first */
     /* Graphs take turns, so all recordings and attention's splits share it. It is NULL until the
      * first graph. */
