@@ -5,7 +5,7 @@ set -eu
 
 export PYTHONPATH="$PACKMUL_TEST_RELEASE/python"
 case "$* $PACKMUL_TEST_LINK_FLAGS" in
-*/test_torch.py* | */test_frameworks.py* | */test_transformers*.py* | */test_real_*.py*)
+*/test_torch*.py* | */test_frameworks.py* | */test_transformers*.py* | */test_real_*.py*)
     exec "$PACKMUL_TOOLS/frameworks/bin/python" "$@"
     ;;
 */test_products.py*-fsanitize=* | */test_weights.py*-fsanitize=*)

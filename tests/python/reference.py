@@ -16,9 +16,11 @@ def normal(*shape: int) -> NDArray[np.float32]:
     return np.random.default_rng(seed).standard_normal(shape).astype(np.float32)
 
 
-def q8_0(context: packmul.Context, *shape: int) -> tuple[packmul.Weight, NDArray[np.float64]]:
+def q8_0(
+    context: packmul.Context, *shape: int, seed: int = 0
+) -> tuple[packmul.Weight, NDArray[np.float64]]:
     """A weight from blocks of an f16 scale and 32 codes, and its values."""
-    random = np.random.default_rng(shape)
+    random = np.random.default_rng((*shape, seed) if seed else shape)
     blocks = np.empty((*shape[:-1], shape[-1] // 32), [("scale", "<f2"), ("codes", "i1", 32)])
     blocks["scale"] = random.uniform(0.001, 0.002, blocks.shape)
     blocks["codes"] = random.integers(-127, 128, blocks["codes"].shape)

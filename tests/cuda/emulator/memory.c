@@ -13,6 +13,7 @@ typedef struct allocation {
 } allocation;
 
 span memory_around(uintptr_t address, const void *owner) {
+    if (emulator_number("HOST_MEMORY", 0)) return (span){1, UINTPTR_MAX - 1};
     span found = {0};
     EACH (allocation, each, OBJECT_MEMORY) {
         if (each->head.owner == owner && each->place.start <= address &&

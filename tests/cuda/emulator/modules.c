@@ -154,6 +154,8 @@ EXPORT(cuLaunchKernelEx, const launch_config *config, module *function, void **p
         memcpy(work->parameters[i], parameters[i], kernel->parameter_bytes[i]);
     }
     stream_add(queue, (operation){.kind = DO_LAUNCH, .work = work, .module = function});
+    /* The host may free its own memory as soon as the call returns. */
+    if (emulator_number("HOST_MEMORY", 0) && !stream_is_capturing(queue)) stream_finish(queue);
     return 0;
 }
 

@@ -17,6 +17,11 @@ from torch.utils._python_dispatch import _disable_current_modes
 from packmul.torch._products import MOST_TOGETHER
 
 
+def _origin(node: Node) -> dict[str, Any]:
+    """Its notes on where it came from, without those on its arguments."""
+    return {name: node.meta[name] for name in ("stack_trace", "custom") if name in node.meta}
+
+
 def _join(layers: list[Node], replaced: list[Node], gated: bool) -> None:
     """Computes `layers` just before the first of `replaced`, whose users get the results."""
     graph, (x, *_, precision, invariant) = layers[0].graph, layers[0].args
@@ -24,10 +29,10 @@ def _join(layers: list[Node], replaced: list[Node], gated: bool) -> None:
     arguments = x, keys, biases, ms, precision, invariant, gated
     with graph.inserting_before(replaced[0]):
         joined = graph.call_function(torch.ops.packmul.linears.default, arguments)
-        joined.meta = replaced[0].meta | {"val": [node.meta["val"] for node in replaced]}
+        joined.meta = _origin(replaced[0]) | {"val": [node.meta["val"] for node in replaced]}
         for index, node in enumerate(replaced):
             result = graph.call_function(operator.getitem, (joined, index))
-            result.meta = dict(node.meta)
+            result.meta = _origin(node) | {"val": node.meta["val"]}
             node.replace_all_uses_with(result)
 
 

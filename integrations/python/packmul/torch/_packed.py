@@ -6,14 +6,16 @@ from typing import Any, NoReturn
 
 import torch
 from torch.utils._pytree import tree_map_only
+from torch.utils.weak import WeakIdKeyDictionary
 
 import packmul
 from packmul._context import resolve
 from packmul._weight import require_weight
 from packmul.torch._devices import context_on, device_of
 
-_by_key: "weakref.WeakValueDictionary[int, PackedWeight]" = weakref.WeakValueDictionary()
-_by_address: "weakref.WeakValueDictionary[int, packmul.Weight]" = weakref.WeakValueDictionary()
+_by_number: "weakref.WeakValueDictionary[int, packmul.Weight]" = weakref.WeakValueDictionary()
+# A key keeps its weight alive, for a backward pass that outlasts the layer.
+_by_key = WeakIdKeyDictionary()
 
 
 def context_for_torch(
@@ -25,9 +27,7 @@ def context_for_torch(
 
 def weight_of(key: torch.Tensor) -> packmul.Weight:
     try:
-        if key.dtype is torch.uint8:
-            return _by_address[key.data_ptr()]
-        return _by_key[int(key.item())].packed
+        return _by_number[key.data_ptr() if key.dtype is torch.uint8 else int(key.item())]
     except KeyError:
         raise RuntimeError(
             "this packed weight is gone: a traced or exported graph works only in its own process, "
@@ -89,15 +89,9 @@ class PackedWeight(torch.nn.Module):
     def __init__(self, packed: packmul.Weight, dtype: torch.dtype = torch.float32) -> None:
         super().__init__()
         self.register_buffer("_sample", torch.empty(0, dtype=dtype, device="cpu"), persistent=False)
-        self._register()
+        # Random, so that a graph from another process cannot name the wrong weight.
+        self._number = secrets.randbits(63)
         self.packed = packed
-
-    def _register(self) -> None:
-        # Random, so that a graph from another process cannot name the wrong weight. A tensor, so
-        # that torch.compile takes it as an input, and compiles equal layers once.
-        key = secrets.randbits(63)
-        _by_key[key] = self
-        self._host_key = torch.tensor(key, device="cpu")
 
     @property
     def packed(self) -> packmul.Weight:
@@ -111,11 +105,16 @@ class PackedWeight(torch.nn.Module):
 
     def _hold(self, packed: packmul.Weight) -> None:
         self._packed, self.shape = packed, torch.Size(packed.shape)
-        # A tensor on the host would keep torch.compile from using CUDA graphs, and reading one on
-        # the card would wait. So there the key is the weight's own memory, known by its address.
-        self._key = self._host_key if packed._storage is None else packed._storage
-        if packed._storage is not None:
-            _by_address[packed._storage.data_ptr()] = packed
+        # The key is a tensor, so that torch.compile takes it as an input, and compiles equal layers
+        # once. One on the host would keep it from using CUDA graphs, and reading one on the card
+        # would wait. So there the key is the weight's own memory, and its number is its address.
+        if packed._storage is None:
+            self._key, number = torch.tensor(self._number, device="cpu"), self._number
+        else:
+            self._key, number = packed._storage.detach(), packed._storage.data_ptr()
+            # A CUDA graph would otherwise be given a copy.
+            torch._dynamo.mark_static_address(self._key, guard=False)
+        _by_number[number] = _by_key[self._key] = packed
 
     def key(self) -> torch.Tensor:
         """What names the weight to an operator, once it is where its module was sent.
@@ -123,7 +122,10 @@ class PackedWeight(torch.nn.Module):
         accelerate sends a module somewhere by replacing its buffers, and calls none of its methods.
         """
         if self._sample.device != self._key.device and not self._sample.is_meta:
-            self._move()
+            move = (
+                torch.compiler.disable(self._move) if torch.compiler.is_compiling() else self._move
+            )
+            move()
         return self._key
 
     def _move(self) -> None:
@@ -188,14 +190,14 @@ class PackedWeight(torch.nn.Module):
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
-        del state["_key"], state["_host_key"]
+        del state["_key"], state["_number"]
         state["packed"] = state.pop("_packed")
         return state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         packed = state.pop("packed")
         super().__setstate__(state)
-        self._register()
+        self._number = secrets.randbits(63)
         self._hold(packed)
         self.key()
 
