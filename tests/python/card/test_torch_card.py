@@ -17,6 +17,7 @@ import packmul
 import packmul.torch
 from packmul.torch import Embedding, Linear, context_on, swap_linears
 
+CHECKPOINTS = Path(__file__).parents[2] / "files/checkpoints"
 EXACT = {"precision": "f32"}
 SMALL = {
     "vocab_size": 512,
@@ -45,7 +46,7 @@ def network():
     model[3].weight = model[0].weight
     floats = copy.deepcopy(model)
     for name in swap_linears(model, "q8_0", **EXACT):
-        floats.get_submodule(name).weight.data.copy_(model.get_submodule(name).weight.float())
+        floats.get_submodule(name).weight.data.copy_(model.get_submodule(name).weight[:])
     return model, floats
 
 
@@ -57,6 +58,11 @@ def language_model(name, **options):
     model = transformers.AutoModelForCausalLM.from_config(config).eval()
     swap_linears(model, "q8_0", **EXACT)
     return model
+
+
+def allocated():
+    gc.collect()
+    return torch.cuda.memory_allocated()
 
 
 def keep_busy():
@@ -77,17 +83,17 @@ IDS = torch.tensor([[1, 95, 7], [0, 7, 20]])
 
 def test_moving_there_and_back():
     model, floats = network()
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     model.to("cuda")
     assert model[0].weight is model[3].weight and model[1].weight.device == model[1].bias.device
     packed = sum(model[i].weight.packed.nbytes for i in (0, 1))
-    assert packed <= torch.cuda.memory_allocated() - before <= packed + 4 * 512
+    assert packed <= allocated() - before <= packed + 4 * 512
     check(model(IDS.cuda()), floats(IDS))
     check(model[1].weight.T, floats[1].weight.T)
     with pytest.raises(RuntimeError, match="input is on cpu, but the packed layer is on cuda:0"):
         model[1](torch.ones(64))
     model.cpu()
-    assert torch.cuda.memory_allocated() == before
+    assert allocated() == before
     check(model(IDS), floats(IDS))
     with pytest.raises(RuntimeError, match="input is on cuda:0, but the packed layer is on cpu"):
         model[1](torch.ones(64).cuda())
@@ -99,29 +105,29 @@ def test_moving_there_and_back():
 def test_copies_and_state():
     (model, floats), file = network(), io.BytesIO()
     torch.save(model.cuda(), file)
-    before = torch.cuda.memory_allocated()
+    before = allocated()
     twin = copy.deepcopy(model)
-    assert torch.cuda.memory_allocated() - before <= 2 * 512
+    assert allocated() - before <= 2 * 512
     for device in "cuda", "cpu":
         loaded = torch.load(io.BytesIO(file.getvalue()), device, weights_only=False)
         assert loaded[1].weight.packed.context is context_on(device)
         check(loaded(IDS.to(device)), floats(IDS))
     state = {name: tensor.cuda() for name, tensor in model.state_dict().items()}
     model.load_state_dict({name: -tensor.cuda() for name, tensor in floats.state_dict().items()})
-    check(model[1].weight.float(), -floats[1].weight)
+    check(model[1].weight[:], -floats[1].weight)
     check(twin(IDS.cuda()), floats(IDS))
     model.load_state_dict(state)
     check(model(IDS.cuda()), floats(IDS))
 
 
-def test_loading_straight_onto_the_card():
-    for folder in (Path(__file__).parents[2] / "files/checkpoints").iterdir():
-        model = packmul.open(folder, context=context_on("cuda"))
-        for name in model:
-            before, weight = torch.cuda.memory_allocated(), model[name]
-            assert torch.cuda.memory_allocated() - before >= weight.nbytes
-            on_cpu = model.load(name, context=context_on("cpu"))
-            assert (packmul.dequantize(weight) == packmul.dequantize(on_cpu)).all()
+@pytest.mark.parametrize("folder", sorted(CHECKPOINTS.iterdir()), ids=lambda folder: folder.name)
+def test_loading_straight_onto_the_card(folder):
+    before, model = allocated(), packmul.open(folder, context=context_on("cuda"))
+    size = sum(weight.nbytes for weight in model.values())
+    assert allocated() - before >= size > 0
+    for name, weight in model.items():
+        on_cpu = model.load(name, context=context_on("cpu"))
+        assert (packmul.dequantize(weight) == packmul.dequantize(on_cpu)).all()
 
 
 def test_a_weight_of_a_plain_context():
