@@ -50,12 +50,16 @@ def network():
     return model, floats
 
 
-def language_model(name, **options):
+def float_model(name):
     import transformers
 
     torch.manual_seed(0)
-    config = getattr(transformers, f"{name}Config")(**SMALL, **options)
-    model = transformers.AutoModelForCausalLM.from_config(config).eval()
+    config = getattr(transformers, f"{name}Config")(**SMALL)
+    return transformers.AutoModelForCausalLM.from_config(config).eval()
+
+
+def language_model(name, device="cpu"):
+    model = float_model(name).to(device)
     swap_linears(model, "q8_0", **EXACT)
     return model
 
@@ -112,7 +116,7 @@ def test_copies_and_state():
         loaded = torch.load(io.BytesIO(file.getvalue()), device, weights_only=False)
         assert loaded[1].weight.packed.context is context_on(device)
         check(loaded(IDS.to(device)), floats(IDS))
-    state = {name: tensor.cuda() for name, tensor in model.state_dict().items()}
+    state = {name: tensor.to("cuda", copy=True) for name, tensor in model.state_dict().items()}
     model.load_state_dict({name: -tensor.cuda() for name, tensor in floats.state_dict().items()})
     check(model[1].weight[:], -floats[1].weight)
     check(twin(IDS.cuda()), floats(IDS))
@@ -253,6 +257,34 @@ def test_generating_with_a_static_cache(name):
         actual = model.generate(prompt.cuda(), cache_implementation="static", **options)
         check(torch.stack(actual.logits), torch.stack(expected.logits), 1e-4)
     assert counters["stats"]["unique_graphs"] and not counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.parametrize("name", ["Llama", "Mixtral"])
+def test_loading_and_swapping_on_the_card(name, tmp_path):
+    def load(*arguments, **options):
+        return packmul.torch.from_pretrained(*arguments, **options, **EXACT)
+
+    def places(model):
+        weights = (part for part in model.modules() if isinstance(part, packmul.torch.PackedWeight))
+        return {weight.packed.context.device.id for weight in weights}
+
+    swapped = language_model(name, "cuda")
+    assert places(swapped) == {"cuda:0"}
+    check(swapped(IDS.cuda()).logits, language_model(name)(IDS).logits, 1e-4)
+
+    float_model(name).save_pretrained(tmp_path / "floats")
+    expected = load(tmp_path / "floats", "q8_0")(IDS).logits
+    on_card = load(tmp_path / "floats", "q8_0", device="cuda")
+    on_card.save_pretrained(tmp_path / "packed")
+    parts = "embed_tokens", "rotary_emb", "layers.0", "norm"
+    split = {f"model.{part}": 0 for part in parts} | {"model.layers.1": "cpu", "lm_head": 0}
+    for model, devices in [
+        (on_card, {"cuda:0"}),
+        (load(tmp_path / "packed", device_map="auto"), {"cuda:0"}),
+        (load(tmp_path / "packed", device_map=split), {"cuda:0", "cpu"}),
+    ]:
+        check(model(IDS.cuda()).logits, expected, 1e-4)
+        assert places(model) == devices
 
 
 def test_lora_trains_on_the_card():
