@@ -67,7 +67,11 @@ def _describe(writer: Any, config: Any, tokenizer: Any) -> None:
         writer.add_tokenizer_model("gpt2")
         writer.add_token_list(sorted(described["vocab"], key=described["vocab"].get))
         writer.add_token_merges([" ".join(pair) for pair in described["merges"]])
+        special = tokenizer.added_tokens_decoder
+        writer.add_token_types([3 if token in special else 1 for token in range(len(tokenizer))])
+        writer.add_bos_token_id(tokenizer.bos_token_id)
         writer.add_eos_token_id(tokenizer.eos_token_id)
+        writer.add_chat_template(tokenizer.chat_template)
     else:
         writer.add_token_list([f"<{token}>" for token in range(config.vocab_size)])
     if config.model_type == "gpt2":

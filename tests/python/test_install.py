@@ -101,6 +101,29 @@ def test_a_product_runs(request, origin, device):
     assert float(output.split()[-1]) < 1e-2
 
 
+def test_the_wheel_generates_text_from_a_real_model_in_three_forms(wheel, tmp_path):
+    frameworks = Path(os.environ["PACKMUL_TOOLS"], "frameworks/bin/python")
+    run(frameworks, "-m", "venv", "--system-site-packages", "--without-pip", tmp_path / "venv")
+    python = tmp_path / "venv/bin/python"
+    run(python, "-m", "pip", "install", "--no-deps", "--no-compile", wheel)
+    run(frameworks, "-B", SOURCE / "tests/python/write_real_model.py", tmp_path)
+    script = """if True:
+        import runpy, sys, packmul
+        assert packmul.__file__.startswith(sys.prefix)
+        for model in sys.argv[2:]:
+            runpy.run_path(sys.argv[1])["main"](["--model", model, "--tokens", "8"])
+    """
+    models = (tmp_path / name for name in ("model.gguf", "mlx", "ct"))
+    output = run(python, "-c", script, SOURCE / "examples/generate.py", *models, OMP_NUM_THREADS="1")
+    # The model has 30 blocks of 7 layers, and a head that is tied to its embedding.
+    assert re.findall(r"Packed layers: (.*)", output) == [
+        "{'q8_0': 212}",
+        "{'mlx_affine6_g64_f32': 212}",
+        "{'q8_0': 2, 'int8_g64_f32': 210}",
+    ]
+    assert output.count("The capital of France is Paris.") == 3, output
+
+
 def test_the_wheel_is_for_any_later_python_and_credits_what_it_holds(wheel):
     version = run(RELEASE / "packmul", "--version").split()[1]
     assert wheel.name.startswith(f"packmul-{version}-cp311-abi3-")

@@ -53,11 +53,11 @@ def test_the_example_answers_and_its_logits_are_right(capsys, monkeypatch):
         AutoConfig.from_pretrained(MODEL)
     except OSError as error:
         pytest.skip(f"{MODEL} cannot be downloaded: {error}")
-    models, swap = [], packmul.torch.swap_linears
+    models, load = [], packmul.torch.from_pretrained
     monkeypatch.setattr(
         packmul.torch,
-        "swap_linears",
-        lambda model, *rest: models.append(model) or swap(model, *rest),
+        "from_pretrained",
+        lambda *arguments, **options: models.append(load(*arguments, **options)) or models[0],
     )
     runpy.run_path(EXAMPLE)["main"](["What is the capital of France?", "--tokens", "10"])
     layers, answer = capsys.readouterr().out.splitlines()[:2]

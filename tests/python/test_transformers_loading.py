@@ -1,7 +1,11 @@
 """from_pretrained, against transformers' own load of the same values as floats."""
 
+import ctypes
+import gc
 import json
 import pickle
+import re
+from pathlib import Path
 
 import model_files
 import pytest
@@ -246,6 +250,28 @@ def test_a_device_map_and_progress(tmp_path, capsys):
         from_pretrained(path, device_map="auto", max_memory={"cpu": room // 2})
     with pytest.raises(ValueError, match="gives lm_head.weight no device"):
         from_pretrained(path, device_map={"model": "cpu"})
+
+
+def test_the_model_is_never_in_floats(tmp_path):
+    def resident(field):
+        return 1024 * int(re.search(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[1])
+
+    def growth(*arguments):
+        gc.collect()
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # This resets the peak.
+        before = resident("VmRSS")
+        return from_pretrained(*arguments) and resident("VmHWM") - before
+
+    sizes = {"hidden_size": 512, "moe_intermediate_size": 256, "num_local_experts": 8}
+    original = lively("qwen3_moe", num_hidden_layers=12, **sizes)
+    original.save_pretrained(tmp_path)
+    path = write_gguf(original, tmp_path / "m.gguf", lambda name: "Q4_0")
+    from_pretrained(path)  # for its imports
+    assert growth(path) < 2 * path.stat().st_size
+    # The tensor in hand is there three times: as loaded, as a slab of rows, and put together.
+    limit = 2 * path.stat().st_size + 3 * max(each.nbytes for each in original.parameters())
+    assert growth(tmp_path, "q4_0") < limit < original.get_memory_footprint() / 2
 
 
 def test_a_saved_folder_holds_a_tied_weight_once_and_packmul_opens_it(tmp_path):
