@@ -33,7 +33,9 @@ def main(arguments: list[str] | None = None) -> None:
         options.model, options.format, device=options.device, dtype=dtype
     )
     weights = (module for _, module in model.named_modules(remove_duplicate=False))
-    formats = (each.packed.format for each in weights if isinstance(each, packmul.torch.PackedWeight))
+    formats = (
+        each.packed.format for each in weights if isinstance(each, packmul.torch.PackedWeight)
+    )
     print("Packed layers:", dict(Counter(formats)))
 
     if (path := Path(options.model)).is_file():

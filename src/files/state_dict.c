@@ -13,7 +13,7 @@
 static const char DATA[] = ".data";
 
 typedef struct parts {
-    const pm_tensor *format, *shape, *scales, *offsets, *global_scale;
+    const pm_tensor *format, *shape, *scales, *offsets, *global_scale, *column_order;
 } parts;
 
 static bool has_part(const pm_layer *layer, const char *suffix, const char *type) {
@@ -29,6 +29,7 @@ static parts take_parts(pm_layer *layer) {
     found.scales = pm_layer_take(layer, ".scales");
     found.offsets = pm_layer_take(layer, ".offsets");
     found.global_scale = pm_layer_take(layer, ".global_scale");
+    found.column_order = pm_layer_take(layer, ".column_order");
     layer->side_scale = pm_layer_take(layer, ".matrix_scales");
     /* These two bytes only make a loader of floats stop, and name the cause. */
     pm_layer_take(layer, ".packed_by_packmul");
@@ -78,6 +79,19 @@ static bool check_arrays(pm_layer *layer, const pm_tensor *weight) {
     return pm_layer_refuse(layer, "its parts do not fit together: %s", reason.message);
 }
 
+/* It is copied, since the file need not align it. Loading checks that it lists each column once. */
+static pm_status read_column_order(pm_tensor *weight, const pm_tensor *order, pm_error *error) {
+    pm_weight_desc desc = pm_tensor_desc(weight);
+    if (!pm_tensor_is(order, "i32") || order->data.size / sizeof(uint32_t) != desc.count * desc.k)
+        return pm_tensor_refuse(weight, error,
+                                "its column_order is not an i32 for each column of each matrix");
+    weight->column_order = malloc(order->data.size);
+    if (!weight->column_order) return PM_FAIL_MEMORY(error);
+    memcpy(weight->column_order, order->data.start, order->data.size);
+    weight->side_scale_bytes += order->data.size;
+    return PM_OK;
+}
+
 /* A refused weight keeps the type and the shape that its data has in the file. */
 static pm_status combine(pm_layer *layer, pm_error *error) {
     pm_tensor *weight = layer->weight;
@@ -99,6 +113,7 @@ static pm_status combine(pm_layer *layer, pm_error *error) {
     }
     *weight = read;
     weight->side_scale_bytes = found.global_scale ? found.global_scale->data.size : 0;
+    if (found.column_order) PM_TRY(read_column_order(weight, found.column_order, error));
     if (!layer->side_scale) return PM_OK;
     return pm_fold_side_scale(layer->file, weight, layer->side_scale, NULL, error);
 }

@@ -35,6 +35,13 @@ def test_a_layer_and_a_scaled_stack(tmp_path):
     assert np.array_equal(dequantize(path, "experts.up.weight"), VALUES * factors[:, None, None])
 
 
+def test_a_column_order(tmp_path):
+    order = np.array([np.roll(np.arange(64), shift) for shift in (1, 5)], np.int32)
+    save_file(parts("a.weight", column_order=order), tmp_path / "model.safetensors")
+    values = dequantize(tmp_path, "a.weight")
+    assert np.array_equal(np.take_along_axis(values, order[:, None], -1), VALUES)
+
+
 def test_a_global_scale(tmp_path):
     # The code 7 is 6, the byte 0x40 is 2, and the global scale counts in 2688ths.
     nvfp4 = {"format": text(b"mlx_nvfp4"), "shape": np.array([1, 16]), "scales": text(b"\x40")}
@@ -63,6 +70,7 @@ def test_the_released_state_dict_opens():
         ({"scales": text(b"1")}, "do not fit together"),
         ({"global_scale": np.ones(1, np.float32)}, "not one f64"),
         ({"matrix_scales": np.ones(3, np.float32)}, "has 3 numbers"),
+        ({"column_order": np.arange(64, dtype=np.int32)}, "an i32 for each column"),
         ({"rotation": np.ones(3, np.float32)}, "'a.weight.rotation' belongs to it"),
     ],
 )

@@ -71,6 +71,7 @@ def seed_safetensors(corpus: Path) -> None:
             "data": np.ones(16, np.uint8),
             "scales": np.ones(2, np.uint8),
             "global_scale": np.array(2.0),
+            "column_order": np.arange(32, dtype=np.int32) % 16,
             "matrix_scales": np.ones(2, np.float32),
         },
         "awq": {"qweight": codes.view(np.int32), "scales": half, "bias": half},

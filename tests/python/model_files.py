@@ -208,18 +208,22 @@ def _words(codes: Tensor, order: list[int]) -> Tensor:
 
 
 def _four_bits(method: str, weight: Tensor) -> tuple[dict[str, Tensor], Tensor]:
-    groups = weight.unflatten(1, (-1, 32))
+    k = weight.shape[1]
+    # In act-order, a group is any 32 columns. Each layer has its own, as they have other inputs.
+    places = torch.randperm(k) if method == "gptq, act-order" else torch.arange(k)
+    groups = weight[:, places.argsort()].unflatten(1, (-1, 32))
     scales = ((groups.amax(-1) - groups.amin(-1)) / 15).half()
     zeros = (-groups.amin(-1) / scales).round().clamp(1, 15)
     codes = (groups / scales[..., None] + zeros[..., None]).round().clamp(0, 15)
-    values = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)
+    values = ((codes - zeros[..., None]) * scales[..., None]).flatten(1)[:, places]
+    codes = codes.flatten(1)[:, places]
     if method == "awq":
         order = [0, 2, 4, 6, 1, 3, 5, 7]
-        parts = {"qweight": _words(codes.flatten(1).T, order), "qzeros": _words(zeros.T, order)}
+        parts = {"qweight": _words(codes.T, order), "qzeros": _words(zeros.T, order)}
     else:
         order = list(range(8))
-        parts = {"qweight": _words(codes.flatten(1), order).T, "qzeros": _words(zeros.T - 1, order)}
-        parts["g_idx"] = torch.arange(weight.shape[1], dtype=torch.int32) // 32
+        parts = {"qweight": _words(codes, order).T, "qzeros": _words(zeros.T - 1, order)}
+        parts["g_idx"] = places.int() // 32
     return parts | {"scales": scales.T}, values
 
 
@@ -250,6 +254,10 @@ def _nvfp4(method: str, weight: Tensor) -> tuple[dict[str, Tensor], Tensor]:
 
 _METHODS: dict[str, tuple[Any, dict[str, Any]]] = {
     "gptq": (_four_bits, {"bits": 4, "group_size": 32, "sym": False, "desc_act": False}),
+    "gptq, act-order": (
+        _four_bits,
+        {"quant_method": "gptq", "group_size": 32, "desc_act": True, "bits": 4},
+    ),
     "awq": (_four_bits, {"bits": 4, "group_size": 32, "zero_point": True, "version": "gemm"}),
     "fp8": (_fp8, {"activation_scheme": "dynamic", "weight_block_size": [32, 32]}),
     "modelopt": (_nvfp4, {"quant_algo": "NVFP4", "group_size": 16}),

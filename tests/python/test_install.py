@@ -114,7 +114,9 @@ def test_the_wheel_generates_text_from_a_real_model_in_three_forms(wheel, tmp_pa
             runpy.run_path(sys.argv[1])["main"](["--model", model, "--tokens", "8"])
     """
     models = (tmp_path / name for name in ("model.gguf", "mlx", "ct"))
-    output = run(python, "-c", script, SOURCE / "examples/generate.py", *models, OMP_NUM_THREADS="1")
+    output = run(
+        python, "-c", script, SOURCE / "examples/generate.py", *models, OMP_NUM_THREADS="1"
+    )
     # The model has 30 blocks of 7 layers, and a head that is tied to its embedding.
     assert re.findall(r"Packed layers: (.*)", output) == [
         "{'q8_0': 212}",

@@ -18,6 +18,7 @@ from transformers import AutoModelForCausalLM
 
 import packmul.torch
 from packmul.torch import PackedWeight, from_pretrained
+from packmul.torch._stored import Source, Stored
 
 IDS = torch.arange(48).reshape(2, 24)
 pytestmark = pytest.mark.filterwarnings("error:.*(are now|stays in) floats")
@@ -131,6 +132,39 @@ def test_a_gguf_of_floats_is_quantized_only_on_request(tmp_path):
     assert set(formats_in(assert_loads_as(path, original, format="q8_0")).values()) == {"q8_0"}
 
 
+def test_whatever_a_conversion_does_to_a_stored_tensor_gives_the_same_values(tmp_path):
+    """The loader runs each model's own conversions, of which these models have only a few."""
+    original, name = lively("qwen3_moe"), "blk.0.ffn_down_exps.weight"
+    source = Source(packmul.open(write_gguf(original, tmp_path / "m.gguf")))
+    values, order = original.model.layers[0].mlp.experts.down_proj, torch.randperm(64)
+    keep_rows = [
+        lambda t: t[1:3, ::2],
+        lambda t: t.flatten(0, 1)[order],
+        lambda t: t.mT.contiguous()[2].T,
+        lambda t: torch.cat(t.chunk(2, 1)[::-1], 1),
+        lambda t: torch.stack(t.unbind(), 1),
+        lambda t: t[0][:, order][order][:, order],
+    ]
+    others = [
+        lambda t: t.mT,
+        lambda t: t[..., :32],
+        lambda t: t.reshape(4, 32, 128),
+        lambda t: t.view(4, 64, 2, 32),
+        lambda t: t.mT[:, order // 2],
+        lambda t: torch.cat([t, t], -1),
+        lambda t: torch.stack([t, t], -1),
+        lambda t: torch.cat([t, t[..., order]]),
+        lambda t: t * 2,
+    ]
+    for convert in keep_rows + others:
+        result = convert(source.tensor(name))
+        packed = isinstance(result, Stored) and result.pack(packmul.torch.context_on("cpu"))
+        assert bool(packed) == (convert in keep_rows)
+        expected = convert(values)
+        assert torch.equal(result, expected)
+        assert not packed or torch.equal(torch.from_numpy(packmul.dequantize(packed)), expected)
+
+
 # ---- Folders -------------------------------------------------------------------------------------
 
 
@@ -148,6 +182,8 @@ def test_mlx(kind, tmp_path):
         ("gptq", "llama", "uint4_g32_f16"),
         ("gptq", "gpt2", "uint4_g32_f16"),
         ("gptq", "mixtral", "uint4_g32_f16"),
+        ("gptq, act-order", "llama", "uint4_g32_f16"),
+        ("gptq, act-order", "qwen3_moe", "uint4_g32_f16"),
         ("awq", "llama", "uint4_g32_f16"),
         ("awq", "qwen3_moe", "uint4_g32_f16"),
         ("fp8", "llama", "fp8_g32_f32"),

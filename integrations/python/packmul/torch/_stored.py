@@ -7,7 +7,7 @@ tensors that record where each of their rows lies, and the rows are packed once 
 
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -28,6 +28,22 @@ _VIEWS = {
     *(_aten.t, _aten.transpose, _aten.permute),
     *(_aten.select, _aten.slice, _aten.split, _aten.split_with_sizes, _aten.unbind),
 }
+
+
+class _MatrixKind(NamedTuple):
+    global_scale: float | None
+    scale: float
+    order: bytes  # of int32
+
+
+def _kinds_in(weight: packmul.Weight) -> Iterator[_MatrixKind]:
+    count, k = math.prod(weight.shape[:-2]), weight.shape[-1]
+    scales, orders = weight.matrix_scales, weight.column_order
+    usual = np.arange(k, dtype=np.int32).tobytes()
+    for matrix in range(count):
+        scale = 1.0 if scales is None else float(scales.flat[matrix])
+        order = usual if orders is None else orders.reshape(count, k)[matrix].tobytes()
+        yield _MatrixKind(weight.global_scale, scale, order)
 
 
 class Source:
@@ -64,11 +80,13 @@ class Stored(torch.Tensor):
     Attributes:
         rows: The address of each row, in the tensor's shape but with 1 for k.
         axis: Which axis is k, counted from the end.
+        columns: Which of a row's weights each column is, if they have been permuted.
     """
 
     source: Source
     rows: torch.Tensor
     axis: int
+    columns: torch.Tensor | None = None
     __torch_function__ = torch._C._disabled_torch_function_impl
 
     def __new__(
@@ -106,7 +124,16 @@ class Stored(torch.Tensor):
         return function(*args, **kwargs)
 
     def _with(self, rows: torch.Tensor, axis: int, dtype: torch.dtype | None = None) -> "Stored":
-        return Stored(self.source, rows, axis, self.shape[self.axis], dtype or self.dtype)
+        result = Stored(self.source, rows, axis, self.shape[self.axis], dtype or self.dtype)
+        result.columns = self.columns
+        return result
+
+    def _permute_columns(self, index: torch.Tensor) -> "Stored | None":
+        if not torch.equal(index.sort().values.long(), torch.arange(self.shape[self.axis])):
+            return None
+        result = self._with(self.rows, self.axis)
+        result.columns = index.long() if self.columns is None else self.columns[index]
+        return result
 
     def _move(self, function: Any, args: Any, kwargs: Any) -> Any:
         """The result, or None unless it consists of whole rows."""
@@ -119,11 +146,15 @@ class Stored(torch.Tensor):
             return self._view(function, args[1:], kwargs)
         if kind is _aten.index and len(args[1]) <= position:
             return self._with(function(self.rows, args[1]), self.axis)
+        if kind is _aten.index and [i is None for i in args[1]] == [True] * position + [False]:
+            return self._permute_columns(args[1][-1])
         if kind in (_aten.cat, _aten.stack):
             result_ndim = self.ndim + (kind is _aten.stack)
             dim = (args[1] if len(args) > 1 else 0) % result_ndim
             are_alike = all(
-                isinstance(each, Stored) and (each.axis, each.shape[each.axis]) == (self.axis, k)
+                isinstance(each, Stored)
+                and (each.axis, each.shape[each.axis]) == (self.axis, k)
+                and each.columns is self.columns
                 for each in args[0]
             )
             if are_alike and dim < result_ndim + self.axis:
@@ -177,6 +208,7 @@ class Stored(torch.Tensor):
                 result[slab_places] = packmul.gather(weight, slab_rows).to(result.dtype)
             if is_kept and name in self.source.packed:
                 self.source.unpacked.add(name)
+        result = result if self.columns is None else result[:, self.columns]
         others = self.rows.squeeze(self.axis).shape
         return result.view(*others, k).movedim(-1, self.axis).contiguous()
 
@@ -190,7 +222,7 @@ class Stored(torch.Tensor):
         infos = self.infos()
         if self.axis != -1 or len({info.format for info in infos}) > 1:
             return None
-        if len(infos) == 1 and infos[0].shape == self.shape:
+        if len(infos) == 1 and infos[0].shape == self.shape and self.columns is None:
             whole = self.source.tensor(infos[0].name)
             if torch.equal(self.rows, whole.rows):
                 return self.source.load(infos[0].name, context)
@@ -198,9 +230,11 @@ class Stored(torch.Tensor):
         return None if infos[0].format.startswith("et_q4gsw") else self._gather(context)
 
     def _gather(self, context: packmul.Context) -> packmul.Weight | None:
-        count, m = self.rows.numel(), self.shape[-2]
+        count, (m, k) = self.rows.numel(), self.shape[-2:]
         arrays: dict[str, NDArray[np.uint8]] = {}
-        factors, global_scales, has_factors = np.ones(count, np.float32), set(), False
+        # Rows can share a matrix only if theirs had the same scales and order of columns.
+        kinds: dict[_MatrixKind, int] = {}
+        kind_of_row = np.empty(count, np.int64)
         for name, place_tensor, row_tensor in self._by_tensor():
             weight, places, rows = self.source.load(name), place_tensor.numpy(), row_tensor.numpy()
             for part, array in weight.to_blocks()._asdict().items():
@@ -209,18 +243,23 @@ class Stored(torch.Tensor):
                     if part not in arrays:
                         arrays[part] = np.empty((count, by_row.shape[1]), np.uint8)
                     arrays[part][places] = by_row[rows]
-            global_scales.add(weight.global_scale)
-            if weight.matrix_scales is not None:
-                factors[places] = weight.matrix_scales.ravel()[rows // weight.shape[-2]]
-                has_factors = True
-        by_matrix = factors.reshape(-1, m)
-        if len(global_scales) > 1 or (by_matrix != by_matrix[:, :1]).any():
+            numbers = np.array([kinds.setdefault(kind, len(kinds)) for kind in _kinds_in(weight)])
+            kind_of_row[places] = numbers[rows // (1, *weight.shape)[-2]]
+        by_matrix, listed = kind_of_row.reshape(-1, m), list(kinds)
+        if len({kind.global_scale for kind in kinds}) > 1 or (by_matrix != by_matrix[:, :1]).any():
             return None
+        matrices = [listed[number] for number in by_matrix[:, 0]]
+        scales = [kind.scale for kind in matrices]
+        orders = np.array([np.frombuffer(kind.order, np.int32) for kind in matrices])
+        if self.columns is not None:
+            orders = self.columns.argsort().numpy()[orders]
+        is_in_order = (orders == np.arange(k)).all()
         return packmul.Weight.from_blocks(
             weight.format,
             **arrays,
             shape=self.shape,
-            global_scale=global_scales.pop(),
-            matrix_scales=by_matrix[:, 0] if has_factors else None,
+            global_scale=weight.global_scale,
+            matrix_scales=None if set(scales) == {1} else np.array(scales, np.float32),
+            column_order=None if is_in_order else orders.reshape(*self.shape[:-2], k),
             context=context,
         )
