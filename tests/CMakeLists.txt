@@ -123,6 +123,16 @@ if(PACKMUL_VULKAN_INCLUDE AND EXISTS ${PACKMUL_TOOLS}/llama.cpp/include/llama.h)
 endif()
 
 include(cuda/emulator.cmake)
+# plugin/test_cuda.py wraps it.
+if(cuda_include AND TARGET cuda_emulator AND EXISTS ${PACKMUL_TOOLS}/llama.cpp/include/llama.h)
+  add_library(stand_in_cuda MODULE plugin/stand_in_cuda.c)
+  set_target_properties(stand_in_cuda PROPERTIES PREFIX lib OUTPUT_NAME ggml-cuda
+                                                 LIBRARY_OUTPUT_DIRECTORY plugin)
+  target_include_directories(stand_in_cuda PRIVATE ${PROJECT_SOURCE_DIR}/integrations/ggml)
+  target_include_directories(stand_in_cuda SYSTEM PRIVATE ${cuda_include})
+  target_link_libraries(stand_in_cuda PRIVATE cuda_emulator_driver -L${PACKMUL_TOOLS}/llama.cpp/bin
+                                              ggml ggml-base)
+endif()
 include(metal/emulator.cmake)
 
 pm_find_tests(py scripts)

@@ -1,7 +1,8 @@
 # libggml-packmul.so, the back end that llama.cpp loads from $GGML_BACKEND_PATH. It holds its own
 # copy of the library, and finds ggml's functions at run time.
 set(plugin ${CMAKE_CURRENT_LIST_DIR})
-file(GLOB plugin_sources CONFIGURE_DEPENDS ${plugin}/*.c ${plugin}/common/*.c)
+file(GLOB plugin_sources CONFIGURE_DEPENDS ${plugin}/*.c ${plugin}/common/*.c
+     ${plugin}/cuda/*.c)
 add_library(ggml_packmul MODULE ${plugin_sources})
 set_target_properties(ggml_packmul PROPERTIES OUTPUT_NAME ggml-packmul C_VISIBILITY_PRESET hidden
                                               LINK_DEPENDS ${plugin}/exports.map)

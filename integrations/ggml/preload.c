@@ -12,6 +12,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <strings.h>
 
 static bool has_tried;
 
@@ -40,14 +41,22 @@ static void load_once(void *library) {
     if (reg_by_name && load && find_plugin(path) && !reg_by_name(PLUGIN_NAME)) load(path);
 }
 
-/* llama.cpp counts its back ends before it loads a model. That is our only chance in a program
- * which opens llama.cpp after it has started, as Python does. Its ggml is then not among the global
- * symbols, but can be found through the caller's library. */
+/* A program may open llama.cpp after it has started, as Python does. Its ggml is then not among the
+ * global symbols, but can be found through the caller's library. */
+static void *open_ggml(const char *symbol, const void *caller) {
+    Dl_info place;
+    if (dlsym(RTLD_NEXT, symbol) || !dladdr(caller, &place)) return RTLD_NEXT;
+    return dlopen(place.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+}
+
+static void close_ggml(void *library) {
+    if (library && library != RTLD_NEXT) dlclose(library);
+}
+
+/* llama.cpp counts its back ends before it loads a model, which is our only chance in such a
+ * program. */
 size_t ggml_backend_reg_count(void) {
-    void *library = RTLD_NEXT;
-    Dl_info caller;
-    if (!dlsym(library, __func__) && dladdr(__builtin_return_address(0), &caller))
-        library = dlopen(caller.dli_fname, RTLD_LAZY | RTLD_NOLOAD);
+    void *library = open_ggml(__func__, __builtin_return_address(0));
     size_t (*their_count)(void) = library ? dlsym(library, __func__) : NULL;
     size_t count = 0;
     if (their_count && their_count != ggml_backend_reg_count) {
@@ -55,8 +64,24 @@ size_t ggml_backend_reg_count(void) {
         if (their_count() > 0) load_once(library);
         count = their_count();
     }
-    if (library && library != RTLD_NEXT) dlclose(library);
+    close_ggml(library);
     return count;
+}
+
+/* A card that we have wrapped also answers to the name that it had, such as CUDA0. */
+ggml_backend_device *ggml_backend_dev_by_name(const char *name) {
+    void *library = open_ggml(__func__, __builtin_return_address(0));
+    ggml_backend_device *(*by_name)(const char *) = library ? dlsym(library, __func__) : NULL;
+    ggml_backend_device *found = NULL;
+    if (by_name && by_name != ggml_backend_dev_by_name && !(found = by_name(name)) &&
+        strncasecmp(name, STOCK_CUDA, strlen(STOCK_CUDA)) == 0) {
+        char ours[32];
+        snprintf(ours, sizeof ours, PLUGIN_NAME "%s", name + strlen(STOCK_CUDA));
+        found = by_name(ours);
+        if (found && strcmp(found->reg->get_name(found->reg), STOCK_CUDA) != 0) found = NULL;
+    }
+    close_ggml(library);
+    return found;
 }
 
 /* ggml's own tools never count, and read $GGML_BACKEND_PATH instead; this serves them if it names

@@ -2,6 +2,7 @@
 #include "backend.h"
 #include "cards.h"
 #include "cpu.h"
+#include "cuda/card.h"
 #include "gpu/gpu.h"
 
 enum { MAX_DEVICES = 16 }; /* llama.cpp's own limit */
@@ -111,11 +112,6 @@ static void offer_all(const pm_device_list *list, pm_device_kind kind) {
 
 static pm_status offer_by_id(const pm_device_list *list, const char *id, int length,
                              pm_error *error) {
-    if (strncmp(id, "cuda", strlen("cuda")) == 0)
-        return FAIL(error, PM_ERROR_UNSUPPORTED,
-                    "PACKMUL_DEVICE names \"%.*s\", but the plug-in has no CUDA kernels, so "
-                    "llama.cpp keeps its own back ends. Unset it to use the card through Vulkan",
-                    length, id);
     for (size_t i = 0; i < pm_device_list_count(list); i++) {
         pm_device_info info = info_at(list, i);
         if (strcmp(info.backend, "vulkan") != 0 || strncmp(info.id, id, (size_t)length) != 0 ||
@@ -127,10 +123,11 @@ static pm_status offer_by_id(const pm_device_list *list, const char *id, int len
         offer(&info);
         return PM_OK;
     }
-    return FAIL(error, PM_ERROR_NO_DEVICE,
-                "PACKMUL_DEVICE names \"%.*s\". It takes auto, cpu, vulkan, or GPUs as `packmul "
-                "devices` lists them, such as vulkan:0,vulkan:1",
-                length, id);
+    return FAIL(
+        error, PM_ERROR_NO_DEVICE,
+        "PACKMUL_DEVICE names \"%.*s\". It takes auto, cpu, cuda, vulkan, or GPUs as `packmul "
+        "devices` lists them, such as vulkan:0,vulkan:1",
+        length, id);
 }
 
 static pm_status choose(const pm_device_list *list, const char *wanted, pm_error *error) {
@@ -162,22 +159,42 @@ static void log_problems(void *user, pm_log_level level, const char *message) {
     if (level != PM_LOG_INFO) host_log(user, level, message);
 }
 
-static pm_status list_devices(pm_error *error) {
-    const char *wanted = getenv("PACKMUL_DEVICE");
+static pm_status list_devices(const char *wanted, pm_error *error) {
     pm_context_options options = {
         .struct_size = sizeof options, .device = "auto", .log = log_problems};
     pm_device_list *list;
     TRY(pm_device_list_create(&options, &list, error));
-    pm_status status = choose(list, wanted && *wanted ? wanted : "auto", error);
+    pm_status status = choose(list, wanted, error);
     pm_device_list_release(list);
     if (status != PM_OK) device_count = 0;
     return status;
 }
 
+/* NULL unless it has a card. */
+static ggml_backend_reg *find_stock_cuda(void) {
+    for (size_t i = 0; i < ggml.dev_count(); i++) {
+        ggml_backend_reg *reg = ggml.dev_get(i)->reg;
+        if (reg && strcmp(reg->get_name(reg), STOCK_CUDA) == 0) return reg;
+    }
+    return NULL;
+}
+
 static pm_status start(const void *caller, pm_error *error) {
     TRY(host_attach(caller, error));
     registry.api_version = ggml.has_alloc_buffer_n ? 3 : 2;
-    if (device_count == 0) TRY(list_devices(error));
+    const char *wanted = getenv("PACKMUL_DEVICE");
+    if (!wanted || !*wanted) wanted = "auto";
+    ggml_backend_reg *stock = find_stock_cuda();
+    if (strncmp(wanted, "cuda", strlen("cuda")) == 0)
+        return stock ? wrap_cards(stock, wanted, error)
+                     : FAIL(error, PM_ERROR_NO_DEVICE,
+                            "PACKMUL_DEVICE asks for CUDA, but llama.cpp's own CUDA back end, "
+                            "which the plug-in wraps, is missing or has no card");
+    /* Stock's cards cannot be both wrapped and kept as they are. */
+    if (stock && device_count == 0 && strcmp(wanted, "auto") == 0 &&
+        !env_is_set("PACKMUL_KEEP_BACKENDS"))
+        return wrap_cards(stock, "cuda", error);
+    if (device_count == 0) TRY(list_devices(wanted, error));
     if (devices->kind == &cpu_kind) {
         offer_for_repacking(devices);
         if (are_named) prefer_to_host_buffers();

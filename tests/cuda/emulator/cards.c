@@ -73,6 +73,7 @@ static unsigned attribute_of(const card *self, int attribute, int device) {
     case 76: return self->architecture % 10;
     case 81: return self->shared_per_multiprocessor;
     case 97: return self->shared_per_block;
+    case 102: return 1; /* VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED */
     default: emulator_fault("the device attribute %d is not emulated", attribute);
     }
 }

@@ -97,13 +97,14 @@ extern const char *driver_function;
 typedef struct stream stream;
 
 typedef struct operation {
-    enum { DO_LAUNCH, DO_COPY, DO_FILL, DO_RECORD, DO_WAIT } kind;
+    enum { DO_LAUNCH, DO_COPY, DO_FILL, DO_RECORD, DO_WAIT, DO_CALL } kind;
     launch *work;          /* malloc'd */
     void *module;          /* of the launch */
     void *target, *staged; /* The second is a malloc'd source. */
     const void *source;
     size_t bytes;
     unsigned char value;
+    void (*function)(void *); /* of the host, which gets `target` */
     struct event *event;
     stream *other;
     uint64_t position; /* in the other stream */

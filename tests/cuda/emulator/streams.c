@@ -12,7 +12,9 @@ typedef QUEUE(operation) operations;
 
 struct stream {
     object head;
-    bool is_blocking, is_capturing;
+    bool is_blocking;
+    stream *origin; /* that began the capture which it is in, or NULL */
+    size_t follows; /* the count of the origin's captured operations that it has waited for */
     operations pending, captured;
     uint64_t finished; /* the count of operations before the pending ones */
     int capture_mode;
@@ -23,7 +25,7 @@ typedef struct event {
     object head;
     bool has_timing, is_captured;
     stream *recorded_in;
-    uint64_t position;
+    uint64_t position; /* in that stream, or among the operations that it has captured */
     double seconds;
 } event;
 
@@ -61,6 +63,7 @@ static void perform(const operation *self) {
     case DO_LAUNCH: launch_run(self); break;
     case DO_COPY: memmove(self->target, self->source, self->bytes); break;
     case DO_FILL: memset(self->target, self->value, self->bytes); break;
+    case DO_CALL: self->function(self->target); break;
     case DO_WAIT: run_until(self->other, self->position); break;
     case DO_RECORD:
         clock_gettime(CLOCK_MONOTONIC, &now);
@@ -90,7 +93,7 @@ stream *stream_at(stream *handle) {
     return owner->default_stream;
 }
 
-bool stream_is_capturing(const stream *self) { return self->is_capturing; }
+bool stream_is_capturing(const stream *self) { return self->origin; }
 
 /* The default stream and the blocking ones wait for each other. */
 static void order_with_default_stream(stream *self) {
@@ -98,7 +101,7 @@ static void order_with_default_stream(stream *self) {
     EACH (stream, each, OBJECT_STREAM) {
         if (each->head.owner != self->head.owner) continue;
         if (self == legacy ? !each->is_blocking : each != legacy || !self->is_blocking) continue;
-        RULE(!each->is_capturing, "the default stream is used while a blocking one captures");
+        RULE(!each->origin, "the default stream is used while a blocking one captures");
         if (each->pending.count)
             *QUEUE_PUSH(self->pending) =
                 (operation){.kind = DO_WAIT, .other = each, .position = end_of(each)};
@@ -106,8 +109,10 @@ static void order_with_default_stream(stream *self) {
 }
 
 void stream_add(stream *self, operation added) {
-    if (self->is_capturing) {
-        *QUEUE_PUSH(self->captured) = added;
+    if (self->origin) {
+        RULE(self->follows == self->origin->captured.count, "a graph's branches are not emulated");
+        *QUEUE_PUSH(self->origin->captured) = added;
+        self->follows++;
         return;
     }
     order_with_default_stream(self);
@@ -119,7 +124,7 @@ void stream_add(stream *self, operation added) {
 }
 
 void stream_finish(stream *self) {
-    RULE(!self->is_capturing, "the stream is capturing");
+    RULE(!self->origin, "the stream is capturing");
     order_with_default_stream(self);
     run_until(self, end_of(self));
 }
@@ -162,6 +167,13 @@ EXPORT(cuCtxSynchronize, void) {
     return entered;
 }
 
+EXPORT(cuLaunchHostFunc, stream *self, void (*function)(void *), void *argument) {
+    ENTER_CONTEXT();
+    stream_add(stream_at(self),
+               (operation){.kind = DO_CALL, .function = function, .target = argument});
+    return 0;
+}
+
 /* ---- Events ---- */
 
 EXPORT(cuEventCreate, event **made, unsigned flags) {
@@ -180,11 +192,14 @@ EXPORT(cuEventDestroy_v2, event *self) {
 
 static void record(event *self, stream *queue, bool is_external) {
     object_at(self, OBJECT_EVENT);
-    RULE(!is_external || queue->is_capturing, "an external record needs a capture");
-    if (queue->is_capturing && !is_external)
-        self->is_captured = true;
-    else
+    RULE(!is_external || queue->origin, "an external record needs a capture");
+    if (!queue->origin || is_external) {
         stream_add(queue, (operation){.kind = DO_RECORD, .event = self});
+        return;
+    }
+    self->is_captured = true;
+    self->recorded_in = queue->origin;
+    self->position = queue->follows;
 }
 
 EXPORT(cuEventRecord, event *self, stream *queue) {
@@ -216,8 +231,15 @@ EXPORT(cuEventSynchronize, event *self) {
 EXPORT(cuStreamWaitEvent, stream *self, event *awaited, unsigned flags) {
     ENTER_CONTEXT();
     self = stream_at(self);
-    RULE(!flags && !self->is_capturing, "a capture of several streams is not emulated");
-    if (!has_happened(awaited))
+    RULE(!flags, "flags are not emulated");
+    object_in_any_context(awaited, OBJECT_EVENT);
+    stream *origin = awaited->is_captured ? awaited->recorded_in : NULL;
+    RULE(!self->origin || self->origin == origin, "the event is not of the stream's capture");
+    if (origin) {
+        RULE(origin->origin == origin, "the event's capture has ended");
+        if (!self->origin || self->follows < awaited->position) self->follows = awaited->position;
+        self->origin = origin;
+    } else if (!has_happened(awaited))
         stream_add(self, (operation){.kind = DO_WAIT,
                                      .other = awaited->recorded_in,
                                      .position = awaited->position});
@@ -238,7 +260,7 @@ EXPORT(cuEventElapsedTime, float *milliseconds, event *start, event *end) {
 void check_capture_mode(void) {
     if (thread_capture_mode == CAPTURE_RELAXED) return;
     EACH (stream, each, OBJECT_STREAM) {
-        if (!each->is_capturing) continue;
+        if (each->origin != each) continue;
         bool is_own = pthread_equal(each->capturer, pthread_self());
         RULE(is_own ? each->capture_mode == CAPTURE_RELAXED
                     : each->capture_mode != CAPTURE_GLOBAL || thread_capture_mode != CAPTURE_GLOBAL,
@@ -259,9 +281,10 @@ EXPORT(cuStreamBeginCapture_v2, stream *self, int mode) {
     ENTER_CONTEXT();
     self = stream_at(self);
     RULE(self != current_context()->default_stream, "the default stream cannot capture");
-    RULE(!self->is_capturing, "the stream is capturing already");
+    RULE(!self->origin, "the stream is capturing already");
     RULE(mode >= CAPTURE_GLOBAL && mode <= CAPTURE_RELAXED, "unknown mode");
-    self->is_capturing = true;
+    self->origin = self;
+    self->follows = 0;
     self->capture_mode = mode;
     self->capturer = pthread_self();
     return 0;
@@ -269,7 +292,7 @@ EXPORT(cuStreamBeginCapture_v2, stream *self, int mode) {
 
 EXPORT(cuStreamIsCapturing, stream *self, int *status) {
     ENTER_CONTEXT();
-    *status = stream_at(self)->is_capturing;
+    *status = stream_is_capturing(stream_at(self));
     return 0;
 }
 
@@ -277,10 +300,13 @@ EXPORT(cuStreamIsCapturing, stream *self, int *status) {
 EXPORT(cuStreamEndCapture, stream *self, graph **made) {
     ENTER_AS(ENTRY_CONTEXT);
     self = stream_at(self);
-    RULE(self->is_capturing, "the stream is not capturing");
+    RULE(self->origin == self, "the stream has begun no capture");
+    RULE(self->follows == self->captured.count, "another stream's work is not joined");
     RULE(self->capture_mode == CAPTURE_RELAXED || pthread_equal(self->capturer, pthread_self()),
          "another thread began the capture");
-    self->is_capturing = false;
+    EACH (stream, each, OBJECT_STREAM) {
+        if (each->origin == self) each->origin = NULL;
+    }
     *made = entered ? NULL : object_new(OBJECT_GRAPH, sizeof **made);
     if (*made)
         (*made)->nodes = self->captured;
@@ -303,7 +329,7 @@ EXPORT(cuGraphInstantiateWithFlags, graph **made, graph *source, unsigned long l
 EXPORT(cuGraphUpload, graph *self, stream *queue) {
     ENTER_CONTEXT();
     object_at(self, OBJECT_RUNNABLE_GRAPH);
-    RULE(!stream_at(queue)->is_capturing, "the stream is capturing");
+    RULE(!stream_at(queue)->origin, "the stream is capturing");
     return 0;
 }
 
@@ -311,7 +337,7 @@ EXPORT(cuGraphLaunch, graph *self, stream *queue) {
     ENTER_CONTEXT();
     object_at(self, OBJECT_RUNNABLE_GRAPH);
     queue = stream_at(queue);
-    RULE(!queue->is_capturing, "the stream is capturing");
+    RULE(!queue->origin, "the stream is capturing");
     for (size_t i = 0; i < self->nodes.count; i++) {
         const operation *node = &self->nodes.entries[i];
         if (node->event) object_at(node->event, OBJECT_EVENT);

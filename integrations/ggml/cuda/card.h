@@ -1,0 +1,46 @@
+/* A device of llama.cpp's own CUDA back end, called "stock" here, whose products the plug-in takes.
+ *
+ * Stock tells its own devices, buffers and back ends by their addresses and GUID. So the plug-in
+ * offers no device of its own, and replaces some entries in the tables of stock's. All of those are
+ * ggml's interface for back ends, and none of stock's contexts is looked into. */
+#ifndef PLUGIN_CUDA_CARD_H
+#define PLUGIN_CUDA_CARD_H
+
+#include "common/storage.h"
+
+typedef struct adopted adopted;
+typedef struct wrapper wrapper;
+
+typedef struct card {
+    device base; /* of which `dev` is stock's table as it was */
+    ggml_backend_device *dev;
+    ggml_backend_buffer_type *buft;
+    ggml_backend_buffer *(*stock_alloc_buffer)(ggml_backend_buffer_type *, size_t size);
+    size_t (*stock_get_alloc_size)(ggml_backend_buffer_type *, const ggml_tensor *);
+    /* Whether stock's pool of scratch memory may free what a captured graph still uses. */
+    bool has_legacy_pool;
+    atomic_bool has_given_up; /* stock then computes everything */
+
+    /* The device's lock guards the rest. */
+    adopted *buffers;    /* those with packed weights */
+    wrapper *wrappers;   /* its back ends */
+    uint64_t epoch;      /* counts the changes to which weights are packed */
+    uint64_t *announced; /* hashes of the names of the weights that a loader has asked about */
+    size_t announced_count;
+} card;
+
+/* Wraps the cards that `wanted` names: "cuda" for all, or a list such as "cuda:0,cuda:2". */
+pm_status wrap_cards(ggml_backend_reg *stock, const char *wanted, pm_error *error);
+
+/* Both are asked only about wrapped cards. */
+card *card_of(const ggml_backend_device *dev);
+card *card_of_buft(const ggml_backend_buffer_type *buft);
+
+/* Locks the card and opens it. If that fails, nothing is held, and the card has given up. */
+bool card_enter(card *self);
+/* Leaves all products to stock from now on, and says why. */
+void card_give_up(card *self, const pm_error *reason);
+/* Whether a loader that will use a wrapped back end has asked for products with this weight. */
+bool is_announced(const card *self, const ggml_tensor *weight);
+
+#endif

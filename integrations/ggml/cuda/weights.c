@@ -1,0 +1,430 @@
+#include "weights.h"
+
+#include "common/product.h"
+#include "wrapper.h"
+
+/* A buffer of stock's that has held packed weights. */
+struct adopted {
+    adopted *next;
+    ggml_backend_buffer *buffer;
+    storage *storage;
+    const char **plain; /* the addresses of weights that are left to stock */
+    size_t plain_count;
+    /* A weight that is arriving in pieces, with a copy of its first bytes. */
+    const char *arriving;
+    char *arrived;
+    size_t arrived_bytes, awaited_bytes;
+};
+
+/* Stock's table, which is the same for all of its buffers. */
+static ggml_backend_buffer_i_v3 stock;
+
+static void free_buffer(ggml_backend_buffer *buffer);
+static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value);
+static void set_tensor(ggml_backend_buffer *buffer, ggml_tensor *tensor, const void *data,
+                       size_t offset, size_t size);
+
+static ggml_backend_buffer_i_v2 *table_of(ggml_backend_buffer *buffer) {
+    return (ggml_backend_buffer_i_v2 *)buffer;
+}
+
+static ggml_backend_buffer *buffer_of(const ggml_tensor *tensor) {
+    return owner_of(tensor)->buffer;
+}
+
+static card *card_of_buffer(const ggml_backend_buffer *buffer) {
+    return card_of_buft(fields_of(buffer)->buft);
+}
+
+static bool is_adopted(ggml_backend_buffer *buffer) {
+    return buffer && table_of(buffer)->free_buffer == free_buffer;
+}
+
+static adopted *find_adopted(const card *self, ggml_backend_buffer *buffer) {
+    adopted *found = is_adopted(buffer) ? self->buffers : NULL;
+    while (found && found->buffer != buffer) found = found->next;
+    return found;
+}
+
+storage *find_storage(device *own, const ggml_tensor *tensor) {
+    const adopted *home = find_adopted((card *)own, buffer_of(tensor));
+    return home ? home->storage : NULL;
+}
+
+/* Stock knows its buffers by their free_buffer. So it no longer copies raw bytes from an adopted
+ * one, and ggml goes through the host instead. */
+static pm_status adopt(card *self, ggml_backend_buffer *buffer, adopted **found, pm_error *error) {
+    *found = find_adopted(self, buffer);
+    if (*found) return PM_OK;
+    adopted *made = calloc(1, sizeof *made);
+    if (!made) return NO_MEMORY(error, "a buffer");
+    pm_status status = storage_wrap(&self->base, stock.older.get_base(buffer),
+                                    fields_of(buffer)->size, &made->storage, error);
+    if (status != PM_OK) {
+        free(made);
+        return status;
+    }
+    made->buffer = buffer;
+    made->next = self->buffers;
+    *found = self->buffers = made;
+    self->base.users++;
+    table_of(buffer)->free_buffer = free_buffer;
+    table_of(buffer)->clear = clear_buffer;
+    table_of(buffer)->cpy_tensor = NULL;
+    return PM_OK;
+}
+
+static void free_buffer(ggml_backend_buffer *buffer) {
+    card *self = card_of_buffer(buffer);
+    pthread_mutex_lock(&self->base.lock);
+    adopted **link = &self->buffers;
+    while ((*link)->buffer != buffer) link = &(*link)->next;
+    adopted *home = *link;
+    *link = home->next;
+    storage_destroy(home->storage);
+    free((void *)home->plain);
+    free(home->arrived);
+    free(home);
+    device_leave_for_good(&self->base);
+    stock.older.free_buffer(buffer);
+}
+
+/* ---- Which weights are ours ---- */
+
+/* Stock is as fast on plain floats. The formats with a codebook of vectors grow by a fifth and
+ * more, so a model that fits with stock might not with us. Padding the last rows to a whole band
+ * costs too little to count. */
+static bool suits_us(card *self, const ggml_tensor *tensor) {
+    if (!is_quantized(tensor) || !is_whole_weight(tensor)) return false;
+    uint64_t rows = (uint64_t)tensor->ne[1];
+    uint64_t padded = ggml.nbytes(tensor) / rows * divide_up(rows, BAND_ROWS) * BAND_ROWS;
+    return can_pack_in_place(&self->base, tensor) &&
+           storage_alloc_size(&self->base, tensor) <= padded + padded / 16;
+}
+
+static bool is_left_to_stock(const adopted *home, const ggml_tensor *weight) {
+    for (size_t i = 0; home && i < home->plain_count; i++) {
+        if (home->plain[i] == weight->data) return true;
+    }
+    return false;
+}
+
+/* A weight in a buffer for results has been copied in for one prompt. */
+static bool is_ours(card *self, const ggml_tensor *weight) {
+    ggml_backend_buffer *buffer = buffer_of(weight);
+    if (self->has_given_up || !buffer || table_of(buffer)->set_tensor != set_tensor ||
+        fields_of(buffer)->buft != self->buft ||
+        fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE)
+        return false;
+    return suits_us(self, weight) && !is_left_to_stock(find_adopted(self, buffer), weight);
+}
+
+static bool is_packed(card *self, const ggml_tensor *weight) {
+    const storage *home = find_storage(&self->base, weight);
+    return home && storage_find(home, weight);
+}
+
+bool takes_node(card *self, const ggml_tensor *node) {
+    const ggml_tensor *weight = node->src[0];
+    if (is_product(node))
+        return is_quantized(weight) && is_ours(self, weight) && product_fits_the_library(node);
+    /* A table that no product reads gains nothing from being packed. */
+    const storage *home = op_of(node) == OP_GET_ROWS ? find_storage(&self->base, weight) : NULL;
+    const packed_parts *packed = home ? storage_find(home, weight) : NULL;
+    return packed && packed->count == 1 && !self->has_given_up && gather_is_supported(node);
+}
+
+static pm_status leave_to_stock(card *self, const ggml_tensor *tensor, range place,
+                                pm_error *error) {
+    adopted *home = find_adopted(self, buffer_of(tensor));
+    if (!home || !storage_overlaps_packed(home->storage, place)) return PM_OK;
+    const char **list = realloc((void *)home->plain, (home->plain_count + 1) * sizeof *list);
+    if (!list) return NO_MEMORY(error, "a list of weights");
+    (home->plain = list)[home->plain_count++] = owner_of(tensor)->data;
+    TRY(wait_for_products(self, error));
+    return storage_unpack(home->storage, place, error);
+}
+
+static pm_status pack_at_first_use(wrapper *user, const ggml_tensor *weight, pm_error *error) {
+    adopted *home;
+    TRY(adopt(user->card, buffer_of(weight), &home, error));
+    user->stock->synchronize(user->stock);
+    TRY(wait_for_products(user->card, error));
+    return storage_pack(home->storage, weight, error);
+}
+
+pm_status prepare_weights(wrapper *user, const ggml_cgraph *graph, pm_error *error) {
+    card *self = user->card;
+    for (int n = 0; n < graph->n_nodes; n++) {
+        const ggml_tensor *node = graph->nodes[n];
+        if (is_product(node) && has_work(node) && !is_packed(self, node->src[0]) &&
+            takes_node(self, node))
+            TRY(pack_at_first_use(user, node->src[0], error));
+    }
+    for (int n = 0; n < graph->n_nodes; n++) {
+        const ggml_tensor *node = graph->nodes[n];
+        for (int i = -1; i < GGML_MAX_SRC && has_work(node); i++) {
+            const ggml_tensor *tensor = i < 0 ? node : node->src[i];
+            if (!tensor || !is_adopted(buffer_of(tensor))) continue;
+            if (i == 0 && is_packed(self, tensor) && takes_node(self, node)) continue;
+            TRY(leave_to_stock(self, tensor, range_of(tensor), error));
+        }
+    }
+    return PM_OK;
+}
+
+/* ---- Writes ---- */
+
+/* `count` pieces of `size` bytes. Without `data`, they are filled with some value. */
+typedef struct transfer {
+    ggml_tensor *tensor;
+    const char *data;
+    size_t offset, size, count, tensor_stride, data_stride;
+    ggml_backend *backend; /* stock's, if it is asynchronous */
+} transfer;
+
+/* Keeps a copy of the pieces, if they go on from where the last ones ended. */
+static bool collect(adopted *home, const transfer *write) {
+    size_t whole = ggml.nbytes(write->tensor);
+    bool continues = home->arriving == write->tensor->data && home->awaited_bytes == whole &&
+                     write->offset == home->arrived_bytes;
+    if (!continues) {
+        free(home->arrived);
+        home->arrived = write->offset == 0 ? malloc(whole) : NULL;
+        home->arriving = home->arrived ? write->tensor->data : NULL;
+        home->arrived_bytes = 0;
+        home->awaited_bytes = whole;
+    }
+    for (size_t i = 0; i < write->count && home->arrived; i++, home->arrived_bytes += write->size)
+        memcpy(home->arrived + home->arrived_bytes, write->data + i * write->data_stride,
+               write->size);
+    return home->arrived_bytes == whole;
+}
+
+static void stop_collecting(adopted *home) {
+    if (!home) return;
+    free(home->arrived);
+    home->arriving = home->arrived = NULL;
+}
+
+/* Packing a weight as it arrives saves reading it back at its first product. Pieces also go to the
+ * card as they are, so that nothing is lost if the rest never comes. */
+static pm_status prepare_write(card *self, const transfer *write, bool *is_done, pm_error *error) {
+    ggml_tensor *tensor = write->tensor;
+    ggml_backend_buffer *buffer = buffer_of(tensor);
+    const char *first = tensor->data + write->offset;
+    TRY(leave_to_stock(
+        self, tensor,
+        (range){first, first + (write->count - 1) * write->tensor_stride + write->size}, error));
+    bool arrives = write->data && (write->count == 1 || write->tensor_stride == write->size) &&
+                   fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
+                   is_announced(self, tensor) && is_ours(self, tensor);
+    if (!arrives) {
+        stop_collecting(find_adopted(self, buffer));
+        return PM_OK;
+    }
+    adopted *home;
+    TRY(adopt(self, buffer, &home, error));
+    bool is_whole = write->size == ggml.nbytes(tensor);
+    *is_done = is_whole || collect(home, write);
+    if (!*is_done) return PM_OK;
+    if (write->backend) write->backend->synchronize(write->backend);
+    pm_status status =
+        storage_write_packed(home->storage, tensor, is_whole ? write->data : home->arrived, error);
+    stop_collecting(home);
+    return status;
+}
+
+/* Whether stock must still carry out the write. */
+static bool needs_stock(transfer write) {
+    ggml_backend_buffer *buffer = buffer_of(write.tensor);
+    bool may_arrive = is_quantized(write.tensor) && table_of(buffer)->set_tensor == set_tensor &&
+                      fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
+    if (!is_adopted(buffer) && !may_arrive) return true;
+    card *self = card_of_buffer(buffer);
+    if (!card_enter(self)) return true;
+    bool is_done = false;
+    pm_error error;
+    device_note(&self->base, prepare_write(self, &write, &is_done, &error), &error);
+    device_leave(&self->base);
+    return !is_done;
+}
+
+static void set_tensor(ggml_backend_buffer *buffer, ggml_tensor *tensor, const void *data,
+                       size_t offset, size_t size) {
+    if (needs_stock((transfer){tensor, data, offset, size, .count = 1}))
+        stock.older.set_tensor(buffer, tensor, data, offset, size);
+}
+
+static void set_tensor_2d(ggml_backend_buffer *buffer, ggml_tensor *tensor, const void *data,
+                          size_t offset, size_t size, size_t count, size_t tensor_stride,
+                          size_t data_stride) {
+    if (needs_stock(
+            (transfer){tensor, data, offset, size, count, tensor_stride, data_stride, NULL}))
+        stock.older.set_tensor_2d(buffer, tensor, data, offset, size, count, tensor_stride,
+                                  data_stride);
+}
+
+static void memset_tensor(ggml_backend_buffer *buffer, ggml_tensor *tensor, uint8_t value,
+                          size_t offset, size_t size) {
+    if (needs_stock((transfer){tensor, NULL, offset, size, .count = 1}))
+        stock.older.memset_tensor(buffer, tensor, value, offset, size);
+}
+
+static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value) {
+    card *self = card_of_buffer(buffer);
+    pthread_mutex_lock(&self->base.lock);
+    adopted *home = find_adopted(self, buffer);
+    stop_collecting(home);
+    range all = {home->storage->base, home->storage->base + fields_of(buffer)->size};
+    pm_error error;
+    device_note(&self->base, storage_write(home->storage, all, NULL, value, &error), &error);
+    device_leave(&self->base);
+}
+
+static void set_tensor_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
+                             size_t offset, size_t size) {
+    ggml_backend *inner = ((wrapper *)backend)->stock;
+    if (needs_stock((transfer){tensor, data, offset, size, .count = 1, .backend = inner}))
+        inner->set_tensor_async(inner, tensor, data, offset, size);
+}
+
+static void set_tensor_2d_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
+                                size_t offset, size_t size, size_t count, size_t tensor_stride,
+                                size_t data_stride) {
+    ggml_backend *inner = ((wrapper *)backend)->stock;
+    if (needs_stock(
+            (transfer){tensor, data, offset, size, count, tensor_stride, data_stride, inner}))
+        inner->set_tensor_2d_async(inner, tensor, data, offset, size, count, tensor_stride,
+                                   data_stride);
+}
+
+/* ---- Reads ---- */
+
+static void get_tensor(ggml_backend_buffer *buffer, const ggml_tensor *tensor, void *data,
+                       size_t offset, size_t size) {
+    if (!is_adopted(buffer)) {
+        stock.older.get_tensor(buffer, tensor, data, offset, size);
+        return;
+    }
+    device *own = &card_of_buffer(buffer)->base;
+    pthread_mutex_lock(&own->lock);
+    storage_get_tensor(find_storage(own, tensor), tensor, data, offset, size);
+    device_leave(own);
+}
+
+static void get_tensor_2d(ggml_backend_buffer *buffer, const ggml_tensor *tensor, void *data,
+                          size_t offset, size_t size, size_t count, size_t tensor_stride,
+                          size_t data_stride) {
+    if (!is_adopted(buffer))
+        stock.older.get_tensor_2d(buffer, tensor, data, offset, size, count, tensor_stride,
+                                  data_stride);
+    for (size_t i = 0; i < count && is_adopted(buffer); i++)
+        get_tensor(buffer, tensor, (char *)data + i * data_stride, offset + i * tensor_stride,
+                   size);
+}
+
+static void get_tensor_2d_async(ggml_backend *backend, const ggml_tensor *tensor, void *data,
+                                size_t offset, size_t size, size_t count, size_t tensor_stride,
+                                size_t data_stride) {
+    ggml_backend *inner = ((wrapper *)backend)->stock;
+    if (!is_adopted(buffer_of(tensor))) {
+        inner->get_tensor_2d_async(inner, tensor, data, offset, size, count, tensor_stride,
+                                   data_stride);
+        return;
+    }
+    inner->synchronize(inner);
+    get_tensor_2d(buffer_of(tensor), tensor, data, offset, size, count, tensor_stride, data_stride);
+}
+
+static void get_tensor_async(ggml_backend *backend, const ggml_tensor *tensor, void *data,
+                             size_t offset, size_t size) {
+    ggml_backend *inner = ((wrapper *)backend)->stock;
+    if (is_adopted(buffer_of(tensor)))
+        get_tensor_2d_async(backend, tensor, data, offset, size, 1, size, size);
+    else
+        inner->get_tensor_async(inner, tensor, data, offset, size);
+}
+
+/* ---- Batches of transfers, whose tensors may lie in other buffers than the one that is called
+ * ----
+ */
+
+static bool any_is_adopted(const ggml_tensor *const *tensors, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (is_adopted(buffer_of(tensors[i]))) return true;
+    }
+    return false;
+}
+
+static void set_tensor_n(ggml_backend_buffer *buffer, ggml_tensor *const *tensors,
+                         const void *const *data, const size_t *offsets, const size_t *sizes,
+                         size_t count) {
+    bool goes_singly = any_is_adopted((const ggml_tensor *const *)tensors, count);
+    if (!goes_singly) stock.set_tensor_n(buffer, tensors, data, offsets, sizes, count);
+    for (size_t i = 0; i < count && goes_singly; i++)
+        set_tensor(buffer_of(tensors[i]), tensors[i], data[i], offsets[i], sizes[i]);
+}
+
+static void get_tensor_n(ggml_backend_buffer *buffer, const ggml_tensor *const *tensors,
+                         void *const *data, const size_t *offsets, const size_t *sizes,
+                         size_t count) {
+    bool goes_singly = any_is_adopted(tensors, count);
+    if (!goes_singly) stock.get_tensor_n(buffer, tensors, data, offsets, sizes, count);
+    for (size_t i = 0; i < count && goes_singly; i++)
+        get_tensor(buffer_of(tensors[i]), tensors[i], data[i], offsets[i], sizes[i]);
+}
+
+static bool cpy_tensor_n(ggml_backend_buffer *buffer, const ggml_tensor *const *sources,
+                         ggml_tensor *const *targets, size_t count) {
+    return !any_is_adopted((const ggml_tensor *const *)targets, count) &&
+           stock.cpy_tensor_n(buffer, sources, targets, count);
+}
+
+/* ---- Wrapping ---- */
+
+/* An optional entry that stock leaves empty stays so. */
+#define REPLACE(table, entry) ((table)->entry = (table)->entry ? (entry) : NULL)
+
+static ggml_backend_buffer *alloc_buffer(ggml_backend_buffer_type *buft, size_t size) {
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    ggml_backend_buffer *buffer = card_of_buft(buft)->stock_alloc_buffer(buft, size);
+    if (!buffer) return NULL;
+    ggml_backend_buffer_i_v2 *table = table_of(buffer);
+    pthread_mutex_lock(&lock);
+    if (!stock.older.free_buffer)
+        memcpy(&stock, table, ggml.has_set_tensor_n ? sizeof stock : sizeof stock.older);
+    pthread_mutex_unlock(&lock);
+    REPLACE(table, set_tensor), REPLACE(table, set_tensor_2d), REPLACE(table, memset_tensor);
+    REPLACE(table, get_tensor), REPLACE(table, get_tensor_2d);
+    if (!ggml.has_set_tensor_n) return buffer;
+    ggml_backend_buffer_i_v3 *newer = (ggml_backend_buffer_i_v3 *)buffer;
+    REPLACE(newer, set_tensor_n), REPLACE(newer, get_tensor_n), REPLACE(newer, cpy_tensor_n);
+    return buffer;
+}
+
+static size_t get_alloc_size(ggml_backend_buffer_type *buft, const ggml_tensor *tensor) {
+    card *self = card_of_buft(buft);
+    size_t size = self->stock_get_alloc_size(buft, tensor);
+    if (!is_quantized(tensor) || !is_whole_weight(tensor) || !card_enter(self)) return size;
+    if (suits_us(self, tensor)) size = max_u64(size, storage_alloc_size(&self->base, tensor));
+    device_leave(&self->base);
+    return size;
+}
+
+#define WRAP_BUFFER_TYPE(table)                                                                    \
+    (self->stock_alloc_buffer = (table)->alloc_buffer, (table)->alloc_buffer = alloc_buffer,       \
+     self->stock_get_alloc_size = (table)->get_alloc_size,                                         \
+     (table)->get_alloc_size = get_alloc_size)
+
+void wrap_buffer_type(card *self) {
+    if (!ggml.has_alloc_buffer_n)
+        WRAP_BUFFER_TYPE((ggml_backend_buffer_type_v2 *)self->buft);
+    else
+        WRAP_BUFFER_TYPE((ggml_backend_buffer_type_v3 *)self->buft);
+}
+
+void wrap_transfers(ggml_backend *backend) {
+    REPLACE(backend, set_tensor_async), REPLACE(backend, set_tensor_2d_async);
+    REPLACE(backend, get_tensor_async), REPLACE(backend, get_tensor_2d_async);
+}

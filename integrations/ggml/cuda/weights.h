@@ -1,0 +1,23 @@
+/* The weights that we pack in place in stock's buffers. To everybody else they keep ggml's layout:
+ * a read turns rows back, and a weight that is changed, or that stock must read, is left to stock
+ * for good. */
+#ifndef PLUGIN_CUDA_WEIGHTS_H
+#define PLUGIN_CUDA_WEIGHTS_H
+
+#include "card.h"
+
+/* Makes room for packing in stock's buffers, and passes their reads and writes through us. */
+void wrap_buffer_type(card *self);
+/* The same for a back end's asynchronous ones. */
+void wrap_transfers(ggml_backend *backend);
+
+/* The lock must be held for the rest. */
+
+storage *find_storage(device *own, const ggml_tensor *tensor);
+/* Whether the node is a product or a lookup that we compute, from a weight that is packed or will
+ * be by prepare_weights(). */
+bool takes_node(card *self, const ggml_tensor *node);
+/* Packs the weights of those nodes, and turns back any that stock reads in this graph. */
+pm_status prepare_weights(wrapper *user, const ggml_cgraph *graph, pm_error *error);
+
+#endif
