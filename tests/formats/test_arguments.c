@@ -85,14 +85,14 @@ static void bad_shapes_are_named(void **state) {
     static const struct {
         pm_weight_desc desc;
         const char *words;
-    } cases[] = {{{0, "q4_0", 0, 32, 0, 0, NULL}, "m is 0"},
-                 {{0, "q4_0", 1, 0, 0, 0, NULL}, "k is 0"},
-                 {{0, "q4_K", 1, 288, 0, 0, NULL}, "q4_K needs a multiple of 256"},
-                 {{0, "f32", 1, 1, 1u << 31, 0, NULL}, "count is 2147483648"},
-                 {{0, "f32", INT32_MAX, INT32_MAX, INT32_MAX, 0, NULL}, "too large"},
-                 {{0, "nvfp4", 1, 64, 0, 2, NULL}, "nvfp4 has none"},
-                 {{0, "mlx_nvfp4", 1, 64, 0, -2, NULL}, "global_scale is -2"},
-                 {{0, "mlx_nvfp4", 1, 64, 0, NAN, NULL}, "global_scale is"}};
+    } cases[] = {{{0, "q4_0", 0, 32, 0, 0, NULL, NULL}, "m is 0"},
+                 {{0, "q4_0", 1, 0, 0, 0, NULL, NULL}, "k is 0"},
+                 {{0, "q4_K", 1, 288, 0, 0, NULL, NULL}, "q4_K needs a multiple of 256"},
+                 {{0, "f32", 1, 1, 1u << 31, 0, NULL, NULL}, "count is 2147483648"},
+                 {{0, "f32", INT32_MAX, INT32_MAX, INT32_MAX, 0, NULL, NULL}, "too large"},
+                 {{0, "nvfp4", 1, 64, 0, 2, NULL, NULL}, "nvfp4 has none"},
+                 {{0, "mlx_nvfp4", 1, 64, 0, -2, NULL, NULL}, "global_scale is -2"},
+                 {{0, "mlx_nvfp4", 1, 64, 0, NAN, NULL, NULL}, "global_scale is"}};
     for (size_t i = 0; i < sizeof cases / sizeof *cases; i++) {
         pm_weight_desc desc = cases[i].desc;
         desc.struct_size = sizeof desc;
