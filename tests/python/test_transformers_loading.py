@@ -256,9 +256,10 @@ def test_a_function_chooses_the_formats_and_sees_the_weights(tmp_path):
 
 def test_the_options_of_transformers_apply(tmp_path):
     path = write_gguf(lively("llama", pad_token_id=0), tmp_path / "m.gguf")
-    with torch.inference_mode():
+    with torch.inference_mode(), torch.device("meta"):
         model = from_pretrained(
             path,
+            device="cpu",
             dtype=torch.bfloat16,
             model_class=transformers.AutoModelForSequenceClassification,
             num_labels=3,
@@ -366,8 +367,9 @@ LAYER = "model.layers.1.mlp"
 def test_a_checkpoint_that_would_be_wrong_is_refused(changes, error, message, tmp_path):
     quantized, _ = write_checkpoint(lively("llama"), tmp_path, "awq")
     change(quantized, **changes)
-    with pytest.raises(error, match=message):
-        from_pretrained(quantized)
+    for model_class in None, AutoModelForCausalLM:
+        with pytest.raises(error, match=message):
+            from_pretrained(quantized, model_class=model_class)
 
 
 def test_what_stays_in_floats_is_right_and_named(tmp_path):

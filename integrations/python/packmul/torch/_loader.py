@@ -82,8 +82,6 @@ def _as_device(place: Any) -> torch.device:
 def _checked_devices(device_map: Any) -> dict[str, torch.device] | str:
     if isinstance(device_map, str) and device_map in _STRATEGIES:
         return device_map
-    if device_map is None:
-        device_map = torch.get_default_device()
     places = device_map if isinstance(device_map, dict) else {"": device_map}
     return {name: _as_device(place) for name, place in places.items()}
 
@@ -331,8 +329,12 @@ def load(
     if request.reader:
         request.reader.check_unused(set(report["unexpected_keys"]))
         _warn_of_floats(request.reader.source)
-    # Another class may add a head, which transformers has reported and leaves to be trained.
-    if model_class is None and (missing := sorted(report["missing_keys"])):
+    missing = sorted(report["missing_keys"])
+    if model_class:
+        # Such a class may add a head, which transformers has reported and leaves to be trained.
+        body = "" if model.base_model is model else f"{model.base_model_prefix}."
+        missing = [name for name in missing if name.startswith(body) and "pooler" not in name]
+    if missing:
         raise packmul.BadFileError(
             f"{path_or_name} lacks {len(missing)} of {kind.__name__}'s weights, "
             f"such as {missing[0]}"

@@ -50,19 +50,21 @@ def from_pretrained(
     for name in format, fallback:
         if isinstance(name, str):
             packmul.format_info(name)
-    if device is not None and options.get("device_map") is not None:
+    places = [each for each in (device, options.pop("device_map", None)) if each is not None]
+    if len(places) > 1:
         raise TypeError("pass either device or device_map")
     request = _loader.Request(
         format=format,
         fallback=fallback,
         precision=precision,
         batch_invariant=batch_invariant,
-        device_map=options.pop("device_map", None) if device is None else device,
+        device_map=places[0] if places else torch.get_default_device(),
         max_memory=options.pop("max_memory", None),
     )
     older_name = options.pop("torch_dtype", None)
-    # A model that is made in inference mode could not be trained afterwards.
-    with torch.inference_mode(False), torch.no_grad():
+    # A model that is made in inference mode could not be trained afterwards. And transformers would
+    # read every weight onto a default device, as floats.
+    with torch.inference_mode(False), torch.no_grad(), torch.device("cpu"):
         return _loader.load(
             os.fspath(path_or_name), gguf_file, model_class, dtype or older_name, request, options
         )
