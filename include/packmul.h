@@ -581,7 +581,8 @@ typedef struct pm_span {
  * needed. The prepared product and all of this memory must stay alive until the run has ended.
  *
  *     CPU     `queue` is NULL, and the run has ended when the call returns.
- *     CUDA    `queue` is a CUstream, which may be NULL or be capturing a graph.
+ *     CUDA    `queue` is a CUstream, which may be NULL or be capturing a graph. The run needs only
+ *             the memory, the weights and the context, so the prepared product may go earlier.
  *     Vulkan  `queue` is a VkCommandBuffer that is being recorded. The run acts as one dispatch
  *             that also writes the workspace: it has no barrier before or after it, and changes the
  *             bound compute pipeline and the push constants.

@@ -3,6 +3,8 @@
 import copy
 import gc
 import io
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager
 from pathlib import Path
@@ -175,6 +177,17 @@ def test_the_current_stream_is_used_without_a_wait():
             y, gradient, direct = step()
         expected = values[11:16] @ values.T
         check(y, expected), check(direct, expected), check(gradient, expected @ values)
+
+
+def test_an_id_out_of_range_fails_as_in_pytorch():
+    script = """if True:
+        import torch, packmul, packmul.torch
+        layer = packmul.torch.Embedding(packmul.Weight.random("q8_0", (96, 256))).cuda()
+        for id in 95, 96:
+            print(layer(torch.tensor([id]).cuda()).cpu().shape, flush=True)
+    """
+    run = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert run.stdout.count("[1, 256]") == 1 and "device-side assert" in run.stderr
 
 
 def test_a_new_weight_waits_for_the_work_that_used_its_memory():

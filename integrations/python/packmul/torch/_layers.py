@@ -59,7 +59,8 @@ class Linear(PackedLayer, torch.nn.Linear):
         super().__init__(weight=_matrix(weight))
         self.out_features, self.in_features = self.weight.shape
         if bias is not None and not isinstance(bias, torch.nn.Parameter):
-            bias = torch.nn.Parameter(torch.as_tensor(bias, device=self.weight.device), False)
+            card = self.weight.device if self.weight.device.type == "cuda" else None
+            bias = torch.nn.Parameter(torch.as_tensor(bias, device=card), requires_grad=False)
         if bias is not None and bias.shape != (self.out_features,):
             raise ValueError(f"bias is {tuple(bias.shape)}; it must be ({self.out_features},)")
         precision_code(precision)

@@ -113,8 +113,12 @@ def _linears(
 
 @torch.library.impl("packmul::embedding", DEVICES, lib=_library)
 def _embedding(ids: torch.Tensor, key: torch.Tensor, k: int, dtype: torch.dtype) -> torch.Tensor:
-    known = dtype if dtype in TYPE_CODES else None
-    rows: torch.Tensor = packmul.gather(weight_beside(ids, key), ids, dtype=known)
+    weight = weight_beside(ids, key)
+    rows: torch.Tensor = packmul.gather(weight, ids, dtype=dtype if dtype in TYPE_CODES else None)
+    if ids.is_cuda:
+        # The kernel gives zeros, which would hide a vocabulary that is too small.
+        in_range = ids.long().clamp(0, weight._description.rows - 1) == ids
+        torch._assert_async(in_range.all(), "an id is out of the packed embedding's range")
     return rows.to(dtype)
 
 

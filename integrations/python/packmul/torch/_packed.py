@@ -109,7 +109,7 @@ class PackedWeight(torch.nn.Module):
         # once. One on the host would keep it from using CUDA graphs, and reading one on the card
         # would wait. So there the key is the weight's own memory, and its number is its address.
         if packed._storage is None:
-            self._key, number = torch.tensor(self._number, device="cpu"), self._number
+            self._key, number = torch.tensor([self._number], device="cpu"), self._number
         else:
             self._key, number = packed._storage.detach(), packed._storage.data_ptr()
             # A CUDA graph would otherwise be given a copy.
