@@ -74,6 +74,12 @@ static pm_cuda_dispatch *start(const pm_cuda_gpu *gpu, pm_cuda_dispatch *dispatc
 
 enum { MOST_THREADS = 1024, BLOCK_MAX_BYTES = 4 * LANES };
 
+static pm_cuda_divisor divisor_of(uint64_t value) {
+    uint32_t shift = 0;
+    while (1ULL << shift < value) shift++;
+    return (pm_cuda_divisor){(uint32_t)pm_divide_up(1ULL << (31 + shift), pm_max(value, 1)), shift};
+}
+
 static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
                       const pm_cuda_tiling *tiling, pm_cuda_dispatch *main) {
     static const char *const FILES[] = {"fma.cu", "gemv.cu", "skinny.cu", "mma.cu", "wgmma.cu"};
@@ -105,7 +111,7 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
     define(main, "UNSCALES", job->x.type != tile->operand);
     if (tile->family != PM_CUDA_WGMMA) return;
     define(main, "PRODUCER_THREADS", tiling->producer_threads);
-    main->box_tokens = tile->tokens / tile->multicast;
+    main->box_tokens = box_tokens(tile->tokens, tile->multicast, tiling->items_mode);
 }
 
 static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cuda_launch *launch) {
@@ -120,6 +126,9 @@ static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cu
     arguments->row_tiles = (uint32_t)tiling.row_tiles;
     arguments->token_tiles = (uint32_t)tiling.token_tiles;
     arguments->splits = tiling.splits;
+    arguments->by_splits = divisor_of(tiling.splits);
+    arguments->by_row_groups = divisor_of(tiling.row_tiles / tile->multicast);
+    arguments->by_token_tiles = divisor_of(tiling.token_tiles);
     arguments->split_columns = tiling.split_columns;
     arguments->panel_columns = tiling.panel_columns;
     arguments->tile_tokens = tile->tokens;
@@ -181,6 +190,7 @@ static pm_cuda_arguments arguments_of(const pm_job *job) {
                                    .x = rows_of(&job->x),
                                    .ids = rows_of(&job->ids),
                                    .n = (uint32_t)job->n,
+                                   .by_n = divisor_of(job->n),
                                    .k = (uint32_t)job->k,
                                    .batch = (uint32_t)job->batch,
                                    .matrices = (uint32_t)w->count,

@@ -41,11 +41,11 @@ static const char *check_tile(const pm_cuda_tile *tile) {
     if ((tile->cluster_splits > 1) + (tile->partial_splits > 1) + (tile->fill > 0) > 1)
         return "it splits k in two ways";
     if (tile->cluster_splits * tile->multicast > LARGEST_CLUSTER) return "its cluster is too large";
-    if (reads_x16(tile) && tile->partitions > 1) return "this family has no partitions";
+    if (tile->family == PM_CUDA_MMA && tile->partitions > 1) return "this family has no partitions";
     if (tile->family == PM_CUDA_MMA && (warps % 2 || tile->tokens % pm_max(4ULL * warps, 16)))
         return "its threads cannot copy its tokens evenly";
-    if (tile->family == PM_CUDA_WGMMA && warps != WARPGROUP && warps != 2 * WARPGROUP)
-        return "it needs one or two warpgroups";
+    if (tile->family == PM_CUDA_WGMMA && (tile->row_warps % WARPGROUP || warps > 6 * WARPGROUP))
+        return "it needs whole warpgroups for its rows, and at most six in all";
     if (tile->multicast > 1 &&
         (tile->family != PM_CUDA_WGMMA || tile->tokens % (8 * tile->multicast)))
         return "only wgmma multicasts, and at least 8 tokens from each block";
@@ -217,7 +217,8 @@ static uint64_t fit_stages(const pm_cuda_tile *tile, const pm_job *job, uint64_t
     uint32_t steps = stage_columns(format) / STEP_COLUMNS;
     /* Stages beyond what hides the latency would only take the place of another block. */
     uint32_t most = tile->family == PM_CUDA_WGMMA ? MOST_X_STAGES : 4;
-    uint64_t w_bytes = ring_stage_bytes(tile, format), x_bytes = 2ULL * tile->tokens * STEP_COLUMNS;
+    uint64_t w_bytes = ring_stage_bytes(tile, format),
+             x_bytes = 2ULL * tile->partitions * tile->tokens * STEP_COLUMNS;
     tiling->x_stages = 2;
     uint64_t used = tiling->w_stages * w_bytes + tiling->x_stages * x_bytes;
     while (tiling->x_stages < most) {
@@ -300,7 +301,7 @@ const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
         return "it takes only quantized weights";
     if (tile->family == PM_CUDA_WGMMA)
         tiling->producer_threads =
-            sums > MOST_PLAIN_SUMS && tile->row_warps > 4 ? 4 * LANES : LANES;
+            sums > MOST_PLAIN_SUMS && tile->row_warps * tile->partitions == 8 ? 4 * LANES : LANES;
     tiling->threads = tile->row_warps * tile->partitions * LANES + tiling->producer_threads;
     if (tiling->threads > limits->threads) return "it needs more threads than a block may have";
     if ((uint64_t)tile->cluster_splits * tile->multicast > limits->workgroups)

@@ -115,9 +115,13 @@ struct Item {
     uint32_t batch, token;
 };
 
+DEVICE uint32_t divide(uint32_t value, pm_cuda_divisor by) {
+    return (uint32_t)((uint64_t)(2 * value) * by.multiplier >> 32) >> by.shift;
+}
+
 DEVICE Item split_item(const pm_cuda_arguments &args, uint32_t item) {
-    if (args.batch == 1) return {0, item};
-    return {item / args.n, item % args.n};
+    uint32_t batch = divide(item, args.by_n);
+    return {batch, item - batch * args.n};
 }
 
 DEVICE char *row_of(const pm_cuda_rows &rows, uint32_t type, Item item) {

@@ -44,6 +44,12 @@ typedef struct pm_cuda_part {
 
 enum { MOST_PARTS = 4 };
 
+/* A number under 2^31 is divided by multiplying with this, and shifting. A real division takes a
+ * chain of twenty instructions, and a block needs several before its first load. */
+typedef struct pm_cuda_divisor {
+    uint32_t multiplier, shift;
+} pm_cuda_divisor;
+
 typedef struct pm_cuda_arguments {
     pm_cuda_part parts[MOST_PARTS];
     uint64_t band_bytes;
@@ -60,6 +66,7 @@ typedef struct pm_cuda_arguments {
     uint32_t part_count, row_tiles, tile_rows, partial_rows;
     uint32_t token_tiles; /* of one matrix if the items are in order, and else of all */
     uint32_t splits, split_columns;
+    pm_cuda_divisor by_n, by_splits, by_row_groups, by_token_tiles;
     uint32_t tile_tokens;
     uint32_t panel_columns; /* of x, which shared memory holds at a time */
     uint32_t gather_first_row, gather_rows;
@@ -80,6 +87,12 @@ enum { MOST_X_STAGES = 8 };
  * bulk copies that follow them need this alignment for their swizzle. */
 SHARED_FUNCTION uint32_t header_bytes(uint32_t tokens) {
     return divide_up(16U * MOST_X_STAGES + 48U + 8U * tokens, 1024U) * 1024U;
+}
+
+/* The tokens of one bulk copy of x. */
+SHARED_FUNCTION uint32_t box_tokens(uint32_t tokens, uint32_t multicast, uint32_t items_mode) {
+    return multicast == 1U && items_mode == ITEMS_LISTED && tokens >= 32U ? tokens / 4U
+                                                                          : tokens / multicast;
 }
 
 /* A stage of W is what a warp copies of one band at a time: 2 to 4 KiB. */

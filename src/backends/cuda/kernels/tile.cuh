@@ -72,14 +72,16 @@ struct Tile : Output {
 
     // All threads of the block make it together. If its count is 0, the block has nothing to do.
     DEVICE explicit Tile(const pm_cuda_arguments &args) {
-        uint32_t block = args.first_block + blockIdx.x, group = block / K_MULTICAST / args.splits;
-        uint32_t row_groups = args.row_tiles / K_MULTICAST, index = group / row_groups;
+        uint32_t block = args.first_block + blockIdx.x;
+        uint32_t group = divide(block / K_MULTICAST, args.by_splits);
+        uint32_t row_groups = args.row_tiles / K_MULTICAST;
+        uint32_t index = divide(group, args.by_row_groups);
         split = block / K_MULTICAST - group * args.splits;
         row_tile = (group - index * row_groups) * K_MULTICAST + block % K_MULTICAST;
         part = part_of(args, row_tile);
         first_row = (row_tile - args.parts[part].first_tile) * Y_ROWS;
         if constexpr (K_ITEMS == ITEMS_IN_ORDER) {
-            matrix = index / args.token_tiles;
+            matrix = divide(index, args.by_token_tiles);
             uint32_t start = matrix * args.matrix_items;
             uint32_t end = min(start + args.matrix_items, args.n * args.batch);
             first = min(start + (index - matrix * args.token_tiles) * K_TOKENS, end);

@@ -8,16 +8,20 @@
 #include "decoder.cuh"
 #include "tile.cuh"
 
-constexpr uint32_t X_STAGE_BYTES = K_TOKENS * STEP_COLUMNS * 2;
+// A stage of x has one step for each partition.
+constexpr uint32_t STEP_BYTES = K_TOKENS * STEP_COLUMNS * 2,
+                   X_STAGE_BYTES = K_PARTITIONS * STEP_BYTES;
 // The registers of two steps take turns, so the main loop is unrolled over an even number.
 constexpr uint32_t LOOP_STEPS = STAGE_STEPS > 2 ? STAGE_STEPS : 2;
-static_assert(K_PARTITIONS == 1 && K_ROW_WARPS % 4 == 0 && K_X_STAGES <= MOST_X_STAGES);
+static_assert(K_ROW_WARPS % 4 == 0 && K_X_STAGES <= MOST_X_STAGES);
 
 // A place in the ring of x, with the parity of its barriers' phase.
 struct Slot {
     uint32_t index = 0, parity = 0;
 
-    DEVICE char *tile() const { return shared_memory() + HEADER_BYTES + index * X_STAGE_BYTES; }
+    DEVICE char *tile(uint32_t partition) const {
+        return shared_memory() + HEADER_BYTES + index * X_STAGE_BYTES + partition * STEP_BYTES;
+    }
 
     DEVICE void advance() {
         if (++index == K_X_STAGES) index = 0, parity ^= 1;
@@ -25,19 +29,31 @@ struct Slot {
 };
 
 // With multicast, each block fetches its share of the tokens for all that use them.
-DEVICE void produce(const Tile &tile, const TensorMap *map, uint32_t steps, uint32_t first_rank) {
+DEVICE void produce(const Tile &tile, const TensorMap *map, uint32_t k, uint32_t steps,
+                    uint32_t first_rank) {
     uint32_t token = blockIdx.x % K_MULTICAST * (K_TOKENS / K_MULTICAST);
+    // An expert's tile is rarely full, and the rows after its own are another's, so they stay out.
+    constexpr uint32_t BOX = box_tokens(K_TOKENS, K_MULTICAST, K_ITEMS);
+    uint32_t boxes = K_MULTICAST > 1 ? K_MULTICAST : divide_up(tile.count, BOX);
     Slot slot;
     ROLLED_FOR (uint32_t step = 0; step < steps; step++, slot.advance()) {
         uint64_t *full = &header().full[slot.index];
-        uint32_t column = tile.first_column + step * STEP_COLUMNS;
         barrier_wait(&header().empty[slot.index], slot.parity ^ 1);
-        barrier_expect(full, X_STAGE_BYTES);
-        if constexpr (K_MULTICAST > 1)
-            copy_box(slot.tile() + token * 128, map, column, tile.first + token, full,
-                     ((1 << K_MULTICAST) - 1) << first_rank);
-        else
-            copy_box(slot.tile(), map, column, tile.first, full);
+        barrier_expect(full, K_PARTITIONS * boxes * BOX * 128);
+        UNROLLED_FOR (uint32_t partition = 0; partition < K_PARTITIONS; partition++) {
+            uint32_t stage = step / STAGE_STEPS * K_PARTITIONS + partition;
+            uint32_t column =
+                tile.first_column + stage * STAGE_COLUMNS + step % STAGE_STEPS * STEP_COLUMNS;
+            // Past k there are zeros, whereas another block's columns might hold an infinity.
+            if (K_PARTITIONS > 1 && column >= tile.end_column) column = divide_up(k, 8) * 8;
+            char *target = slot.tile(partition);
+            if constexpr (K_MULTICAST > 1)
+                copy_box(target + token * 128, map, column, tile.first + token, full,
+                         ((1 << K_MULTICAST) - 1) << first_rank);
+            else
+                ROLLED_FOR (uint32_t at = 0; at < boxes * BOX; at += BOX)
+                    copy_box(target + at * 128, map, column, tile.first + at, full);
+        }
     }
 }
 
@@ -53,7 +69,7 @@ DEVICE void pin(Sums &sums) {
 // There is at least one step. The compiler would wait after every wgmma if any other instruction
 // could write the sums between the first and the last.
 DEVICE void multiply(const pm_cuda_arguments &args, WeightRing &ring, Decoders &decoders,
-                     uint32_t steps, uint32_t first_rank, Sums &sums) {
+                     uint32_t steps, uint32_t first_rank, uint32_t partition, Sums &sums) {
     uint32_t a[2][WARP_BANDS][STEP_REGISTERS], last_index = 0, lane = lane_index(), done = 0;
     Slot slot;
     pin(sums);
@@ -73,7 +89,7 @@ DEVICE void multiply(const pm_cuda_arguments &args, WeightRing &ring, Decoders &
             UNROLLED_FOR (uint32_t j = 0; j < 4 * WARP_BANDS; j++) {
                 uint32_t chunk = j / WARP_BANDS, band = j % WARP_BANDS;
                 wgmma<K_TOKENS, K_OPERAND_TYPE == TYPE_BF16>(sums[band], a[i % 2][band] + 4 * chunk,
-                                                             slot.tile(), chunk);
+                                                             slot.tile(partition), chunk);
             }
             wgmma_commit();
             if (step == STAGE_STEPS - 1) ring.release(args);
@@ -102,7 +118,9 @@ DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t st
     wait_for_earlier_kernels();
     if (K_UNSCALES) load_token_unscales(args, tile);
     Sums sums = {};
-    if (steps > 0) multiply(args, ring, decoders, steps, first_rank, sums);
+    if (steps > 0)
+        multiply(args, ring, decoders, steps, first_rank, K_PARTITIONS > 1 ? warp / K_ROW_WARPS : 0,
+                 sums);
 
     float *place = claim_sums(warp);
     UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
@@ -125,14 +143,15 @@ KERNEL(THREADS + K_PRODUCER_THREADS, K_RESIDENT)
     else
         block_sync();
     uint32_t steps =
-        divide_up(tile.end_column - tile.first_column, LOOP_STEPS * STEP_COLUMNS) * LOOP_STEPS;
+        divide_up(tile.end_column - tile.first_column, K_PARTITIONS * LOOP_STEPS * STEP_COLUMNS) *
+        LOOP_STEPS;
     uint32_t first_rank = K_CLUSTER_SPLITS > 1 ? tile.split * K_MULTICAST : 0, warp = warp_index();
     // Three warpgroups start with 168 registers each, which leaves 232 for two if one keeps 40.
     constexpr bool MOVES_REGISTERS = K_PRODUCER_THREADS > LANES;
     if (warp >= WARPS) {
         if constexpr (MOVES_REGISTERS) give_up_registers<40>();
         wait_for_earlier_kernels();
-        if (threadIdx.x == THREADS) produce(tile, &map, steps, first_rank);
+        if (threadIdx.x == THREADS) produce(tile, &map, args.k, steps, first_rank);
     } else {
         if constexpr (MOVES_REGISTERS) take_registers<232>();
         consume(args, tile, steps, first_rank, warp);
