@@ -345,7 +345,8 @@ typedef struct pm_weight_options {
      * multiple of PM_WEIGHT_ALIGNMENT. NULL: in memory of its own.
      *
      * With a placeholder and no source, the weight is a stand-in, which lets one prepared product
-     * serve many layers. Each run's span holds the storage of a weight with the same description.
+     * serve many layers. Each run's span holds the storage of a weight with the same description,
+     * except that the values of its matrix_scales may differ.
      */
     pm_buffer *storage;
     uint64_t storage_offset;

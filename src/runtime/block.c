@@ -128,7 +128,7 @@ static pm_operand operand(const pm_block *block, pm_role role) {
 }
 
 static pm_operand listed_factors(const pm_block *block, const pm_part *part) {
-    if (!pm_lists_factors(&block->weight->shape)) return (pm_operand){0};
+    if (!block->weight->shape.matrix_scales) return (pm_operand){0};
     uint64_t list = pm_appendix_offset(block->weight, part);
     return (pm_operand){.memory = part->memory,
                         .offset = list + block->first_matrix * PM_FACTOR_BYTES,

@@ -37,12 +37,6 @@ struct pm_weight {
     pm_part parts[];
 };
 
-/* Whether kernels read each matrix's factor from memory. One quantized matrix needs no list, as its
- * scale becomes part of the scheme's factor. */
-static inline bool pm_lists_factors(const pm_shape *shape) {
-    return shape->matrix_scales && (shape->count > 1 || pm_scheme_is_dense(&shape->format.scheme));
-}
-
 static inline uint64_t pm_part_band_bytes(const pm_weight *weight, const pm_part *part) {
     return weight->shape.count * part->bands * weight->band_bytes;
 }
