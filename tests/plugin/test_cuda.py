@@ -27,7 +27,7 @@ from ggml_api import (
     relative_error,
     write,
 )
-from op_checks import assert_matches_ggml, indices
+from op_checks import assert_follows_side_scales, assert_matches_ggml, indices
 from programs import (
     Logits,
     ask,
@@ -210,6 +210,12 @@ def experts(g, kind=Type.Q8_0, down_kind=Type.Q8_0):
 def test_epilogues_join_their_products(device, capfd, build):
     assert_matches_ggml(device, build, 2 * PRODUCT)
     assert counts_in(capfd.readouterr().err)["computed"] == 1, "stock only squares x"
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_side_scales_join_their_products(device, capfd, has_experts):
+    assert_follows_side_scales(device, has_experts)
+    assert counts_in(capfd.readouterr().err)["computed"] == 2, "stock only squares x"
 
 
 def counts_of_runs(device, capfd, build, runs):

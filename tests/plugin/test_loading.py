@@ -127,7 +127,9 @@ def test_the_line_names_the_back_end_that_had_the_card(model):
 def test_without_its_cuda_back_end_llama_cpp_runs_alone(model, device):
     command = [*launcher(), newest() / "bin/llama-bench", "-m", model, *BENCH]
     output = run(*command, PACKMUL_DEVICE=device)
-    assert_one_line(output, r"packmul: the plug-in is not used: .+ own CUDA back end, .+ is missing.+")
+    assert_one_line(
+        output, r"packmul: the plug-in is not used: .+ own CUDA back end, .+ is missing.+"
+    )
     assert "tg1" in output
 
 

@@ -11,6 +11,7 @@ from op_checks import (
     FLOAT,
     HALF,
     INFINITY,
+    assert_follows_side_scales,
     assert_matches_ggml,
     causal_mask,
     evaluate,
@@ -190,6 +191,11 @@ def experts(g):
 )
 def test_product(gpu, build):
     assert_matches_ggml(gpu, build, INT8)
+
+
+@pytest.mark.parametrize("has_experts", [False, True])
+def test_side_scales(gpu, has_experts):
+    assert_follows_side_scales(gpu, has_experts)
 
 
 def attention(tokens, positions, length=32, kind=Type.F16, sequences=1, cap=0.0, masked=True):

@@ -46,20 +46,58 @@ bool is_one_row(const ggml_tensor *tensor) { return tensor && nrows(tensor) == 1
 
 /* ---- Products ---- */
 
-/* Takes the ADD of one row, or the ADD_ID of a row for each expert, that follows a product. */
-static product take_bias(reader *next, const ggml_tensor *node) {
+/* llama.cpp repeats the experts' scales for each token, and then looks up those of its slots. */
+static const ggml_tensor *take_experts_scales(reader *next, const ggml_tensor *node) {
+    const ggml_tensor *repeated = take(next, OP_REPEAT), *picked = take(next, OP_GET_ROWS);
+    const ggml_tensor *scaled = take(next, OP_MUL);
+    if (!repeated || !picked || !scaled) return NULL;
+    const ggml_tensor *column = repeated->src[0], *scales = origin_of(column);
+    bool fits = is_reshape_of(column, scales) && column->ne[1] == nelements(column) &&
+                repeated->ne[0] == 1 && repeated->ne[1] == column->ne[1] &&
+                picked->src[0] == repeated && picked->src[1] == node->src[2] &&
+                scaled->src[0] == node && scaled->src[1] == picked;
+    return fits ? scales : NULL;
+}
+
+/* Takes the MUL by a weight's side scales, if the library can apply them. */
+static product take_scales(device *own, reader *next, const ggml_tensor *node) {
+    reader ahead = *next;
+    const ggml_tensor *weight = node->src[0], *scales = NULL;
+    if (op_of(node) == OP_MUL_MAT_ID) {
+        scales = take_experts_scales(&ahead, node);
+    } else {
+        const ggml_tensor *scaled = take(&ahead, OP_MUL);
+        if (scaled && scaled->src[0] == node && nrows(weight) == weight->ne[1])
+            scales = scaled->src[1];
+    }
+    const ggml_tensor *result = ahead.fusion->members[ahead.taken - 1];
+    bool fits = scales && fits_a_view(result) && op_of(scales) == OP_NONE &&
+                scales->type == GGML_TYPE_F32 && nelements(scales) == weight->ne[2];
+    storage *home = fits ? storage_of(own, weight) : NULL;
+    bool is_scaled = home && storage_scale(home, weight, scales);
+    /* While the nodes have no memory, the weight may not be packed yet, and nothing is computed. */
+    if (!is_scaled && (!fits || node->data)) return (product){.node = node, .result = node};
+    *next = ahead;
+    return (product){.node = node, .is_scaled = is_scaled, .result = result};
+}
+
+/* Takes a product's scales, and then the ADD of one row or the ADD_ID of a row for each expert. */
+static product take_scales_and_bias(device *own, reader *next, const ggml_tensor *node) {
+    product taken = take_scales(own, next, node);
     reader ahead = *next;
     bool has_experts = op_of(node) == OP_MUL_MAT_ID;
     const ggml_tensor *add = take(&ahead, has_experts ? OP_ADD_ID : OP_ADD);
-    const ggml_tensor *bias = other_operand(next->fusion, add, node);
+    const ggml_tensor *bias = other_operand(next->fusion, add, taken.result);
     bool fits = bias && op_of(bias) == OP_NONE &&
-                (has_experts ? add->src[0] == node && add->src[2] == node->src[2] &&
+                (has_experts ? add->src[0] == taken.result && add->src[2] == node->src[2] &&
                                    bias->ne[1] == owner_of(node->src[0])->ne[2] &&
                                    nrows(bias) == bias->ne[1]
                              : is_one_row(bias));
-    if (!fits) return (product){.node = node, .result = node};
+    if (!fits) return taken;
     *next = ahead;
-    return (product){.node = node, .bias = bias, .result = add};
+    taken.bias = bias;
+    taken.result = add;
+    return taken;
 }
 
 /* In ggml a limit or an alpha of 0 means just that, whereas the library takes it for none. */
@@ -95,13 +133,18 @@ static bool can_share_x(device *own, const ggml_tensor *up, const ggml_tensor *g
 
 /* The gate and its up may come in either order. */
 static bool match_gate(device *own, fusion *self, reader *next, const ggml_tensor *node) {
-    product first = self->product, second = take_bias(next, node);
+    product first = self->product, second = take_scales_and_bias(own, next, node);
     const ggml_tensor *glu = take(next, OP_GLU);
     if (!glu || !is_done(next) || !fits_a_view(glu)) return false;
     bool gate_is_first = glu->src[0] == first.result;
     product gate = gate_is_first ? first : second, up = gate_is_first ? second : first;
-    self->product = (product){
-        .node = up.node, .bias = up.bias, .gate = gate.node, .gate_bias = gate.bias, .result = glu};
+    self->product = (product){.node = up.node,
+                              .bias = up.bias,
+                              .gate = gate.node,
+                              .gate_bias = gate.bias,
+                              .is_scaled = up.is_scaled,
+                              .gate_is_scaled = gate.is_scaled,
+                              .result = glu};
     return glu->src[0] == gate.result && glu->src[1] == up.result && set_glu(&self->product, glu) &&
            can_share_x(own, up.node, gate.node);
 }
@@ -121,12 +164,13 @@ static bool match_residual(fusion *self, const ggml_tensor *add) {
 
 static bool match_product(device *own, fusion *self) {
     reader next = {self, 1};
-    self->product = take_bias(&next, self->main);
+    self->product = take_scales_and_bias(own, &next, self->main);
     if (is_done(&next)) return true;
     const ggml_tensor *second = take(&next, op_of(self->main));
     if (second) return match_gate(own, self, &next, second);
     const ggml_tensor *cont = take(&next, OP_CONT);
-    if (cont) return is_done(&next) && !self->product.bias && match_reshape(self, cont);
+    if (cont)
+        return is_done(&next) && self->product.result == self->main && match_reshape(self, cont);
     return op_of(self->main) == OP_MUL_MAT && match_residual(self, take(&next, OP_ADD)) &&
            is_done(&next);
 }
@@ -216,9 +260,10 @@ static bool is_sound(const ggml_cgraph *graph, const fusion *self) {
 
 static size_t longest_pattern(const device *own, const fusion_rules *rules,
                               const ggml_tensor *first) {
-    enum { GATE_AND_UP_WITH_BIASES = 5 };
+    enum { GATE_AND_UP_WITH_BIASES = 5, WITH_SCALES_TOO = 11 };
     if (!own->fuses) return 1;
-    if (is_product(first)) return GATE_AND_UP_WITH_BIASES;
+    if (is_product(first))
+        return first->src[0]->type == GGML_TYPE_NVFP4 ? WITH_SCALES_TOO : GATE_AND_UP_WITH_BIASES;
     return rules->longest_pattern ? rules->longest_pattern(first) : 1;
 }
 
@@ -284,14 +329,19 @@ bool is_independent(accesses *earlier, const accesses *step) {
 
 static bool is_leaf(const ggml_tensor *tensor) { return op_of(tensor) == OP_NONE; }
 
-/* The nodes that stay together: a product and, if it has one, the ADD of its bias. */
+/* The nodes that stay together: a product and, if it has them, its scale's MUL and its bias's ADD.
+ */
 static int product_length(const ggml_cgraph *graph, int index) {
-    const ggml_tensor *next = index + 1 < graph->n_nodes ? graph->nodes[index + 1] : NULL;
-    return next && (op_of(next) == OP_ADD || op_of(next) == OP_ADD_ID) &&
-                   next->src[0] == graph->nodes[index] && is_leaf(next->src[1]) &&
-                   next->src[2] == graph->nodes[index]->src[2]
-               ? 2
-               : 1;
+    int end = index + 1;
+    for (; end < graph->n_nodes; end++) {
+        const ggml_tensor *next = graph->nodes[end];
+        bool is_scale = op_of(next) == OP_MUL && nelements(next->src[1]) == 1;
+        bool is_bias = op_of(next) == OP_ADD || op_of(next) == OP_ADD_ID;
+        if (!(is_scale || is_bias) || next->src[0] != graph->nodes[end - 1] ||
+            !is_leaf(next->src[1]) || next->src[2] != graph->nodes[index]->src[2])
+            break;
+    }
+    return end - index;
 }
 
 /* What an op changes in place is seen by later nodes with no edge in the graph to say so. */
@@ -313,7 +363,10 @@ static int gather_siblings(ggml_cgraph *graph, int index) {
     int end = index + product_length(graph, index);
     for (int i = end; i < graph->n_nodes && i < index + REACH; i++) {
         const ggml_tensor *node = graph->nodes[i];
-        if (may_change_an_input(node)) break;
+        /* The lookup of the experts' scales must stay next to its product. */
+        if (may_change_an_input(node) ||
+            (op_of(first) == OP_MUL_MAT_ID && op_of(node) == OP_REPEAT))
+            break;
         if (op_of(node) != op_of(first) || !is_leaf(node->src[0]) ||
             node->src[1] != first->src[1] || node->src[2] != first->src[2])
             continue;

@@ -188,13 +188,16 @@ pm_status describe_product(operands *self, const product *from, size_t part, pm_
     to->glu_limit = from->glu_limit;
     to->glu_alpha = from->glu_alpha;
     if (reads_packed(self->device, node)) {
-        TRY(self->find_weight(self, weight_of(node), part, &to->weight, error));
+        TRY(self->find_weight(self, weight_of(node), from->is_scaled ? SCALED_PART : part,
+                              &to->weight, error));
     } else {
         TRY(view_of(self, weight, &to->unpacked, error));
         to->unpacked_k = (uint64_t)weight->ne[0];
         to->unpacked_m = (uint64_t)weight->ne[1];
     }
-    if (from->gate) TRY(self->find_weight(self, weight_of(from->gate), part, &to->gate, error));
+    if (from->gate)
+        TRY(self->find_weight(self, weight_of(from->gate),
+                              from->gate_is_scaled ? SCALED_PART : part, &to->gate, error));
     TRY(view_of(self, node->src[1], &to->x, error));
     TRY(view_of(self, from->result, &to->y, error));
     /* A result that is only reshaped has other axes than the product's node. */

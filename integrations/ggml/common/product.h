@@ -9,6 +9,7 @@ typedef struct product {
     const ggml_tensor *node;
     const ggml_tensor *bias, *residual;
     const ggml_tensor *gate, *gate_bias; /* a product of the same x, and its bias */
+    bool is_scaled, gate_is_scaled;      /* by the weight's side scales, before the bias */
     pm_glu glu;
     float glu_limit, glu_alpha;
     const ggml_tensor *result; /* of its shape, or a CONT of all of its elements in their order */

@@ -6,6 +6,7 @@ struct packed_tensor {
     int type;
     pm_weight_desc desc;
     packed_parts packed;
+    range scales; /* of its SCALED_PART; or empty */
 };
 
 storage *storage_of(device *own, const ggml_tensor *tensor) {
@@ -63,6 +64,7 @@ pm_status storage_wrap(device *own, char *base, uint64_t size, storage **created
 
 static void release_parts(const packed_parts *packed) {
     for (size_t i = 0; i < packed->count; i++) pm_weight_release(packed->parts[i].weight);
+    pm_weight_release(packed->parts[SCALED_PART].weight);
 }
 
 void storage_destroy(storage *self) {
@@ -109,9 +111,21 @@ bool can_pack_in_place(device *own, const ggml_tensor *tensor) {
     return bytes > 0 && (is_quantized(tensor) || bytes <= plain + plain / 64);
 }
 
+/* Models have side scales for NVFP4, which the library keeps behind the packed bytes. */
+static uint64_t scaled_bytes(const device *own, const ggml_tensor *tensor) {
+    pm_weight_desc desc = weight_desc_of(tensor);
+    float *scales = tensor->type == GGML_TYPE_NVFP4 ? malloc(desc.count * sizeof *scales) : NULL;
+    for (uint64_t i = 0; scales && i < desc.count; i++) scales[i] = 1;
+    desc.matrix_scales = scales;
+    uint64_t bytes = 0;
+    pm_weight_size(own->context, &desc, &bytes, NULL);
+    free(scales);
+    return bytes;
+}
+
 uint64_t storage_alloc_size(device *own, const ggml_tensor *tensor) {
     bool may_grow = is_whole_weight(tensor) && can_pack_in_place(own, tensor);
-    return max_u64(ggml.nbytes(tensor), may_grow ? packed_bytes(own, tensor, tensor->ne[1]) : 0);
+    return max_u64(ggml.nbytes(tensor), may_grow ? scaled_bytes(own, tensor) : 0);
 }
 
 /* Whoever marks a buffer as one of weights has laid it out by our sizes. In any other, the next
@@ -367,6 +381,7 @@ static pm_status write_rows(storage *self, const packed_tensor *entry, range pla
  * Any other piece may end within a block, so the weight stays plain until it is next used. */
 pm_status storage_write(storage *self, range place, const void *data, uint8_t value,
                         pm_error *error) {
+    storage_forget_scales(self, place);
     const packed_tensor *entry = first_overlapping(self, place);
     if (entry && data && is_some_rows_of(entry, place))
         return write_rows(self, entry, place, data, error);
@@ -460,4 +475,49 @@ pm_status storage_pack_copy(device *own, const ggml_tensor *tensor, pm_weight **
     if (status == PM_OK) status = create_weight(own, tensor, bytes, NULL, copy, error);
     free(bytes);
     return status;
+}
+
+/* ---- Side scales ---- */
+
+static pm_status add_scaled_part(storage *self, packed_tensor *entry, range scales,
+                                 pm_error *error) {
+    pm_weight_desc desc = entry->desc;
+    pm_weight_options options = {.struct_size = sizeof options,
+                                 .storage = self->buffer,
+                                 .storage_offset = offset_of(self, entry->allocation.first),
+                                 .flags = PM_WEIGHT_KEEP_STORAGE};
+    packed_part *part = &entry->packed.parts[SCALED_PART];
+    *part = (packed_part){NULL, 0, desc.m, .is_in_place = true};
+    void *values;
+    pm_status status = read_new(self, scales, &values, error);
+    desc.matrix_scales = values;
+    if (status == PM_OK)
+        status =
+            pm_weight_create(self->device->context, &desc, NULL, &options, &part->weight, error);
+    if (status == PM_OK) entry->scales = scales;
+    free(values);
+    return status;
+}
+
+bool storage_scale(storage *self, const ggml_tensor *weight, const ggml_tensor *scales) {
+    const packed_parts *packed = storage_find(self, weight);
+    if (!packed || weight->type != GGML_TYPE_NVFP4 || storage_of(self->device, scales) != self)
+        return false;
+    packed_tensor *entry = first_overlapping(self, range_of(weight));
+    if (entry->scales.first) return entry->scales.first == scales->data;
+    pm_error error;
+    return packed->count == 1 && packed->parts->is_in_place &&
+           scaled_bytes(self->device, weight) <= length_of(entry->allocation) &&
+           fields_of(scales->buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
+           add_scaled_part(self, entry, range_of(scales), &error) == PM_OK;
+}
+
+void storage_forget_scales(storage *self, range written) {
+    for (packed_tensor *entry = self->packed; entry < self->packed + self->packed_count; entry++) {
+        if (!ranges_overlap(entry->scales, written)) continue;
+        drop_recordings(self);
+        pm_weight_release(entry->packed.parts[SCALED_PART].weight);
+        entry->packed.parts[SCALED_PART].weight = NULL;
+        entry->scales = (range){0};
+    }
 }

@@ -19,9 +19,9 @@ typedef struct packed_part {
 
 /* A packed tensor is larger than a plain one. If ggml has not allocated for that, its last rows are
  * a second part, in memory of their own. */
-enum { MAX_PARTS = 2 };
+enum { MAX_PARTS = 2, SCALED_PART = MAX_PARTS };
 typedef struct packed_parts {
-    packed_part parts[MAX_PARTS];
+    packed_part parts[MAX_PARTS + 1]; /* For the last, see storage_scale(). */
     size_t count;
 } packed_parts;
 
@@ -73,6 +73,11 @@ bool storage_overlaps_packed(const storage *self, range place);
 pm_status storage_unpack(storage *self, range place, pm_error *error);
 /* The tensor's parts if it is packed now, or else NULL. They last until the storage changes. */
 const packed_parts *storage_find(const storage *self, const ggml_tensor *tensor);
+/* Whether the weight's SCALED_PART is now all of it, with each matrix multiplied by its number in
+ * `scales`. A weight takes only the first scales that it is asked for, and keeps them until
+ * storage_forget_scales() is told of a write to their bytes. */
+bool storage_scale(storage *self, const ggml_tensor *weight, const ggml_tensor *scales);
+void storage_forget_scales(storage *self, range written);
 /* Packs, in place, a tensor that can be. */
 pm_status storage_pack(storage *self, const ggml_tensor *tensor, pm_error *error);
 /* Packs a whole weight into memory of its own. It may also be in host memory. */

@@ -83,7 +83,8 @@ static pm_status find_stand_in(binder *self, pm_weight_desc desc, size_t index, 
     for (*found = self->catalog->stand_ins; *found; *found = (*found)->next) {
         const pm_weight_desc *known = &(*found)->desc;
         if ((*found)->index == index && known->format == desc.format && known->m == desc.m &&
-            known->k == desc.k && known->count == desc.count)
+            known->k == desc.k && known->count == desc.count &&
+            !known->matrix_scales == !desc.matrix_scales)
             return PM_OK;
     }
     stand_in *made = *found = malloc(sizeof *made);
@@ -109,7 +110,10 @@ static pm_status find_weight(operands *base, const ggml_tensor *tensor, size_t p
     if (packed) {
         *weight = packed->parts[part].weight;
         if (!packed->parts[part].is_in_place) return PM_OK;
-        desc.m = packed->parts[part].rows;
+        pm_weight_desc own = PM_INIT(pm_weight_desc);
+        TRY(pm_weight_describe(*weight, &own, error));
+        desc.m = own.m;
+        desc.matrix_scales = own.matrix_scales;
     }
     size_t index;
     stand_in *found;
@@ -124,10 +128,14 @@ static pm_status find_weight(operands *base, const ggml_tensor *tensor, size_t p
 
 static bool can_fuse(device *own, const ggml_tensor *node) {
     if (is_product(node)) return takes_node((card *)own, node);
-    return node->type == GGML_TYPE_F32 && ((op_of(node) == OP_ADD && has_at_most(node, 2, 0) &&
-                                            is_float(node->src[0]) && is_float(node->src[1])) ||
-                                           (op_of(node) == OP_ADD_ID && has_at_most(node, 3, 0)) ||
-                                           (op_of(node) == OP_GLU && has_at_most(node, 2, 4)));
+    return node->type == GGML_TYPE_F32 &&
+           ((op_of(node) == OP_ADD && has_at_most(node, 2, 0) && is_float(node->src[0]) &&
+             is_float(node->src[1])) ||
+            (op_of(node) == OP_MUL && has_at_most(node, 2, 0)) ||
+            (op_of(node) == OP_REPEAT && has_at_most(node, 1, 0)) ||
+            (op_of(node) == OP_GET_ROWS && has_at_most(node, 2, 0)) ||
+            (op_of(node) == OP_ADD_ID && has_at_most(node, 3, 0)) ||
+            (op_of(node) == OP_GLU && has_at_most(node, 2, 4)));
 }
 
 static const fusion_rules rules = {.has_kernel = can_fuse};

@@ -213,9 +213,9 @@ static pm_status prepare_write(card *self, const transfer *write, bool *is_done,
     ggml_tensor *tensor = write->tensor;
     ggml_backend_buffer *buffer = buffer_of(tensor);
     const char *first = tensor->data + write->offset;
-    TRY(leave_to_stock(
-        self, tensor,
-        (range){first, first + (write->count - 1) * write->tensor_stride + write->size}, error));
+    range place = {first, first + (write->count - 1) * write->tensor_stride + write->size};
+    TRY(leave_to_stock(self, tensor, place, error));
+    if (is_adopted(buffer)) storage_forget_scales(find_storage(&self->base, tensor), place);
     bool arrives = write->data && (write->count == 1 || write->tensor_stride == write->size) &&
                    fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
                    is_announced(self, tensor) && is_ours(self, tensor);
