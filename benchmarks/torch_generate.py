@@ -9,16 +9,19 @@ Each kind is built and compiled in a process of its own, all at once. They are t
 """
 
 import argparse
+import atexit
 import functools
+import gc
 import itertools
 import json
 import multiprocessing
 import statistics
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import nn
@@ -37,15 +40,9 @@ LLAMA_3_8B = {
     "max_position_embeddings": 8192,
     "eos_token_id": None,
 }
-PROMPT, NEW_TOKENS, SETTLING_TOKENS, ROUNDS = 512, 96, 16, 3
+PROMPT, NEW_TOKENS, SETTLING_TOKENS, PROFILED, ROUNDS = 512, 64, 8, 4, 5
 RMS = 0.02
-
-
-class Result(NamedTuple):
-    layer_bytes: int
-    prompt_ms: float
-    token_ms: float
-    profile: str
+T = TypeVar("T")
 
 
 def random_floats(m: int, k: int) -> torch.Tensor:
@@ -149,82 +146,113 @@ def build(kind: str, layers: int) -> tuple[nn.Module, int]:
     return model, layer_bytes
 
 
-def generate(model: nn.Module) -> list[float]:
-    """The milliseconds from the start to each token's logits, on the card's clock."""
-    events = []
-
-    def mark(ids: object = None, logits: torch.Tensor | None = None) -> torch.Tensor | None:
-        events.append(torch.cuda.Event(enable_timing=True))
-        events[-1].record()
+def generate(model: nn.Module, after_logits: Callable[[], object]) -> None:
+    def notice(ids: torch.Tensor, logits: torch.Tensor) -> torch.Tensor:
+        after_logits()
         return logits
 
     prompt = torch.arange(PROMPT, device="cuda")[None]
-    torch.cuda.synchronize()
-    mark()
     model.generate(
         prompt,
         attention_mask=torch.ones_like(prompt),
         max_new_tokens=NEW_TOKENS,
         do_sample=False,
         cache_implementation="static",
-        logits_processor=[mark],
+        logits_processor=[notice],
     )
     torch.cuda.synchronize()
-    return [events[0].elapsed_time(event) for event in events[1:]]
+
+
+def milliseconds(model: nn.Module) -> tuple[float, float]:
+    """For the prompt and for each new token, on the card's clock."""
+    start, *tokens = events = [torch.cuda.Event(enable_timing=True) for _ in range(NEW_TOKENS + 1)]
+    waiting = iter(events)
+    next(waiting).record()
+    generate(model, lambda: next(waiting).record())
+    settled = tokens[SETTLING_TOKENS:]
+    return start.elapsed_time(tokens[0]), settled[0].elapsed_time(settled[-1]) / (len(settled) - 1)
 
 
 def profile_of(model: nn.Module) -> str:
-    """The kernels that take longest in a whole `generate`."""
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        generate(model)
-    kernels = sorted(profile.key_averages(), key=lambda kernel: -kernel.device_time_total)
-    return "\n".join(
-        f"{k.device_time_total / 1000:8.2f} ms {k.count:6} x {k.device_time:7.1f} us  {k.key[:90]}"
-        for k in kernels[:16]
-    )
+    """How long the card is busy with a new token, and its longest kernels."""
+    schedule = torch.profiler.schedule(wait=SETTLING_TOKENS, warmup=1, active=PROFILED, repeat=1)
+    activities = [torch.profiler.ProfilerActivity.CUDA]
+    with torch.profiler.profile(activities=activities, schedule=schedule) as profile:
+        generate(model, lambda: (torch.cuda.synchronize(), profile.step()))
+    events = (event for event in profile.events() if not event.name.startswith("ProfilerStep"))
+    kernels = [event for event in events if event.device_type == torch.autograd.DeviceType.CUDA]
+    # A dependent launch starts early and waits, so a kernel's time counts from the last one's end.
+    times: Counter[str] = Counter()
+    end = 0
+    for kernel in sorted(kernels, key=lambda kernel: kernel.time_range.end):
+        times[kernel.name[:80]] += kernel.time_range.end - max(kernel.time_range.start, end)
+        end = kernel.time_range.end
+    rows = [("the card's work for a token", times.total()), *times.most_common(8)]
+    return "\n".join(f"{time / PROFILED:7.0f} us  {name}" for name, time in rows)
 
 
-def work(kind: str, options: argparse.Namespace, parent: Connection) -> None:
+def work(kind: str, layers: int, parent: Connection) -> None:
+    """Sends the layers' bytes once it is ready, and then the result of each function it gets."""
+    gc.disable()  # It would slow the compiler, and disturb the times.
     start = time.monotonic()
-    model, layer_bytes = build(kind, options.layers)
-    print(f"{kind}: built in {time.monotonic() - start:.0f} s", flush=True)
+    model, layer_bytes = build(kind, layers)
     for _ in range(2):
-        generate(model)
-    print(f"{kind}: compiled after {time.monotonic() - start:.0f} s", flush=True)
-    parent.send(None)
-    parent.recv()
-    rounds = [generate(model) for _ in range(ROUNDS)]
-    prompt_ms = statistics.median(times[0] for times in rounds)
-    settled = statistics.median(times[-1] - times[SETTLING_TOKENS - 1] for times in rounds)
-    profile = profile_of(model) if kind in options.profile else ""
-    parent.send(Result(layer_bytes, prompt_ms, settled / (NEW_TOKENS - SETTLING_TOKENS), profile))
+        milliseconds(model)
+    print(f"{kind} is ready after {time.monotonic() - start:.0f} s", flush=True)
+    parent.send(layer_bytes)
+    while True:
+        parent.send(parent.recv()(model))
 
 
-def measure(options: argparse.Namespace) -> dict[str, Result]:
+class Worker(NamedTuple):
+    pipe: Connection
+    layer_bytes: int
+
+
+def start_workers(kinds: list[str], layers: int, patience: float) -> dict[str, Worker]:
     """A kind that fails, or is not ready in time, is left out."""
-    processes, deadline = multiprocessing.get_context("fork"), time.monotonic() + options.patience
-    workers, ready, results = {}, [], {}
-    for kind in options.kinds:
+    processes, deadline = multiprocessing.get_context("fork"), time.monotonic() + patience
+    started, ready = [], {}
+    for kind in kinds:
         ours, theirs = processes.Pipe()
-        workers[kind] = ours, processes.Process(target=work, args=(kind, options, theirs))
-        workers[kind][1].start()
+        process = processes.Process(target=work, args=(kind, layers, theirs))
+        process.start()
+        atexit.register(process.kill)
         theirs.close()
-    for kind, (pipe, process) in workers.items():
+        started.append((kind, ours, process))
+    for kind, pipe, process in started:
         try:
             if not pipe.poll(max(deadline - time.monotonic(), 0)):
                 raise TimeoutError
-            pipe.recv()
-            ready.append(kind)
+            ready[kind] = Worker(pipe, pipe.recv())
         except (EOFError, TimeoutError) as error:
-            print(f"{kind}: left out after {type(error).__name__}", flush=True)
+            print(f"{kind} is left out, after {type(error).__name__}", flush=True)
             process.kill()
-    for kind in ready:
-        workers[kind][0].send(None)
-        result = results[kind] = workers[kind][0].recv()
+    return ready
+
+
+def ask(worker: Worker, function: Callable[[nn.Module], T]) -> T:
+    worker.pipe.send(function)
+    answer: T = worker.pipe.recv()
+    return answer
+
+
+def print_table(workers: dict[str, Worker]) -> None:
+    """The kinds take turns, so that a change in the host's speed affects them alike."""
+    rounds = [[ask(worker, milliseconds) for worker in workers.values()] for _ in range(ROUNDS)]
+    print("| Linear layers | GB | Prompt, tokens/s | New tokens/s | Their range |")
+    print("|---|---|---|---|---|")
+    first = None
+    for (kind, worker), own in zip(workers.items(), zip(*rounds, strict=True), strict=True):
+        prompts, tokens = [PROMPT * 1000 / ms for ms, _ in own], [1000 / ms for _, ms in own]
+        size, prompt, token = worker.layer_bytes, *map(statistics.median, (prompts, tokens))
+        first = first or (size, prompt, token)
         print(
-            f"{kind}: {result.prompt_ms:.2f} ms, then {result.token_ms:.3f} ms a token", flush=True
+            f"| {kind} | {size / 1e9:.2f} ({size / first[0]:.3f})"
+            f" | {prompt:.0f} ({prompt / first[1]:.2f}) | {token:.0f} ({token / first[2]:.2f})"
+            f" | {min(tokens):.0f} to {max(tokens):.0f} |",
+            flush=True,
         )
-    return results
 
 
 def main() -> None:
@@ -232,22 +260,14 @@ def main() -> None:
     parser.add_argument("kinds", nargs="*", default=KINDS, help="the first is the baseline")
     parser.add_argument("--layers", type=int, default=32)
     parser.add_argument("--patience", type=float, default=600, help="seconds to wait for compiling")
-    parser.add_argument("--profile", nargs="*", default=[], metavar="KIND")
+    parser.add_argument("--profile", action="store_true", help="also list the longest kernels")
     options = parser.parse_args()
-    results = measure(options)
-    print(f"\n{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {options.layers} layers")
-    print("\n| Linear layers | GB | Prompt, tokens/s | New tokens/s |\n|---|---|---|---|")
-    for kind, (size, prompt_ms, token_ms, _) in results.items():
-        base = next(iter(results.values()))
-        print(
-            f"| {kind} | {size / 1e9:.2f} ({size / base.layer_bytes:.3f})"
-            f" | {PROMPT * 1000 / prompt_ms:.0f} ({base.prompt_ms / prompt_ms:.2f})"
-            f" | {1000 / token_ms:.0f} ({base.token_ms / token_ms:.2f}) |"
-        )
-    for kind, result in results.items():
-        if result.profile:
-            print(f"\n{kind}\n{result.profile}")
-    if len(results) < len(options.kinds):
+    workers = start_workers(options.kinds, options.layers, options.patience)
+    print_table(workers)
+    print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}, {options.layers} layers")
+    for kind, worker in workers.items() if options.profile else ():
+        print(f"\n{kind}\n{ask(worker, profile_of)}", flush=True)
+    if len(workers) < len(options.kinds):
         raise SystemExit(1)
 
 

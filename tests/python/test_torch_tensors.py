@@ -192,7 +192,7 @@ def test_the_experts_gradient(make):
     (weight, values), x = make(3, 24, 64), normal(4, 64).requires_grad_()
     ids = torch.tensor([[2, 0], [0, -1], [2, 2], [0, 2]], dtype=torch.int32, device=DEVICE)
     stack, gradient = packmul.torch.PackedWeight(weight), normal(4, 2, 24)
-    torch.ops.packmul.experts(x, stack.key(), ids, 24, "f32", False).backward(gradient)
+    torch.ops.packmul.experts(x, stack.key(x.device), ids, 24, "f32", False).backward(gradient)
     used = gradient.double() * (ids >= 0)[..., None]
     check(x.grad, torch.einsum("nsm,nsmk->nk", used, values[ids.long()]))
 
@@ -254,7 +254,7 @@ def test_the_cuda_back_end_on_the_emulator():
         (up, ups), (gate, gates) = q8_0(card, 48, 256), q8_0(card, 48, 256, seed=1)
         assert up._storage.nbytes == up.nbytes
         layers, x = [Linear(up, precision="f32"), Linear(gate)], torch.randn(3, 256)
-        keys = [layer.weight.key() for layer in layers]
+        keys = [layer.weight.key(x.device) for layer in layers]
         assert keys[0].data_ptr() == up._storage.data_ptr()
         expected = [x.numpy() @ ups.T, x.numpy() @ gates.T]
         assert_close(layers[0](x), expected[0])

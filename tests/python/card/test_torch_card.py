@@ -148,6 +148,9 @@ def test_a_weight_of_a_plain_context():
             check(y, x.double() @ torch.from_numpy(values).T)
     with pytest.raises(ValueError, match="x is on cuda:0, but the weight is on cpu"):
         packmul.matmul(x.cuda(), weight.to(context_on("cpu")))
+    compiled = torch.compile(Linear(weight, **EXACT), mode="reduce-overhead")
+    for scale in 1, 2, 3:
+        check(compiled(x.cuda() * scale), scale * x.double() @ torch.from_numpy(values).T)
 
 
 def test_accelerate_dispatches_a_model():
@@ -158,6 +161,14 @@ def test_accelerate_dispatches_a_model():
     accelerate.dispatch_model(model, devices, main_device="cpu", force_hooks=True)
     check(model(IDS), floats(IDS))
     assert [model[i].weight.packed.context.device.id for i in (1, 3)] == ["cpu", "cuda:0"]
+
+
+def test_a_dispatched_layer_is_compiled_before_its_first_call():
+    import accelerate
+
+    model, floats = network()
+    accelerate.dispatch_model(model, {"": 0}, force_hooks=True)
+    check(torch.compile(model, backend="aot_eager")(IDS.cuda()), floats(IDS))
 
 
 def test_the_current_stream_is_used_without_a_wait():

@@ -110,7 +110,7 @@ class Experts(PackedLayer):
     def _project(self, stack: str, x: torch.Tensor, ids: torch.Tensor) -> torch.Tensor:
         weight, bias = getattr(self, stack), getattr(self, f"{stack}_bias")
         y: torch.Tensor = torch.ops.packmul.experts.default(
-            x, weight.key(), ids, weight.shape[1], self.precision, self.batch_invariant
+            x, weight.key(x.device), ids, weight.shape[1], self.precision, self.batch_invariant
         )
         return y if bias is None else y + bias[ids]
 

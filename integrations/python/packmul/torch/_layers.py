@@ -85,8 +85,9 @@ class Linear(PackedLayer, torch.nn.Linear):
             if direct is not None:
                 return direct[0]
         linear = _operators.DifferentiableLinear.apply if needs_gradient else _operators.linear
+        key = weight.key(input.device)
         y: torch.Tensor = linear(
-            input, weight.key(), bias, self.out_features, self.precision, self.batch_invariant
+            input, key, bias, self.out_features, self.precision, self.batch_invariant
         )
         return y
 
@@ -112,7 +113,7 @@ class Embedding(PackedLayer, torch.nn.Embedding):
     def forward(self, input: torch.Tensor) -> torch.Tensor:
         weight = self.weight
         rows: torch.Tensor = _operators.embedding(
-            input, weight.key(), self.embedding_dim, weight.dtype
+            input, weight.key(input.device), self.embedding_dim, weight.dtype
         )
         return rows
 

@@ -116,24 +116,24 @@ class PackedWeight(torch.nn.Module):
             torch._dynamo.mark_static_address(self._key, guard=False)
         _by_number[number] = _by_key[self._key] = packed
 
-    def key(self) -> torch.Tensor:
-        """What names the weight to an operator, once it is where its module was sent.
+    def key(self, device: torch.device) -> torch.Tensor:
+        """What names the weight to an operator whose input is on `device`.
 
-        accelerate sends a module somewhere by replacing its buffers, and calls none of its methods.
+        accelerate sends a module somewhere by replacing its buffers, and calls none of its methods,
+        so the weight may still have to follow.
         """
-        if self._sample.device != self._key.device and not self._sample.is_meta:
-            move = (
-                torch.compiler.disable(self._move) if torch.compiler.is_compiling() else self._move
-            )
-            move()
+        if self._key.device != device and self._sample.device == device:
+            is_traced = torch.compiler.is_compiling()
+            (torch.compiler.disable(self._follow) if is_traced else self._follow)()
         return self._key
 
-    def _move(self) -> None:
-        self._hold(self._packed.to(context_on(self._sample.device)))
+    def _follow(self) -> None:
+        if self.device not in (self._key.device, torch.device("meta")):
+            self._hold(self._packed.to(context_on(self.device)))
 
     def _apply(self, *arguments: Any, **options: Any) -> Any:
         super()._apply(*arguments, **options)
-        self.key()
+        self._follow()
         return self
 
     @property
@@ -148,7 +148,7 @@ class PackedWeight(torch.nn.Module):
         return self.shape if dim is None else self.shape[dim]
 
     def _values(self) -> torch.Tensor:
-        key = self.key()
+        key = self.key(self.device)
         ids = torch.arange(self.shape[:-1].numel(), device=key.device).reshape(self.shape[:-1])
         rows: torch.Tensor = torch.ops.packmul.embedding(ids, key, self.shape[-1], self.dtype)
         return rows
@@ -199,7 +199,7 @@ class PackedWeight(torch.nn.Module):
         super().__setstate__(state)
         self._number = secrets.randbits(63)
         self._hold(packed)
-        self.key()
+        self._follow()
 
     def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
         # A float model's loader makes up a weight that is missing, but refuses one of the wrong
