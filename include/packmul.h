@@ -774,6 +774,12 @@ PM_API pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer,
 PM_API pm_status pm_vulkan_encode_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
                                         uint64_t source, void *command_buffer, pm_error *error);
 
+/* Makes a VkShaderModule, which the engine destroys, from `size` bytes of SPIR-V with one entry
+ * point and no float modes. It adds those of packmul's own kernels, as far as the device has them:
+ * to keep subnormal f16, and to round to nearest. */
+PM_API pm_status pm_vulkan_create_shader(const pm_context *context, const uint32_t *code,
+                                         size_t size, uint64_t *vk_shader_module, pm_error *error);
+
 typedef enum pm_dispatches_flag {
     /* If the previous call also recorded dispatches, these need no barrier after them. No call
      * since the last barrier, this one included, may write what another reads or writes. */

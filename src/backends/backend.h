@@ -317,6 +317,8 @@ struct pm_backend {
     /* Orders what follows in an engine's queue after all that is in it, where the queue does not do
      * so itself. A back end that has this also runs PM_JOB_ENGINE. */
     void (*barrier)(pm_device *device, void *queue);
+    pm_status (*create_shader)(pm_device *device, const uint32_t *code, size_t size,
+                               uint64_t *handle, pm_error *error);
     /* With no bands it needs no queue, and only finds whether it can. */
     pm_status (*enqueue_packing)(pm_device *device, const pm_device_packing *work, void *queue,
                                  pm_error *error);

@@ -107,6 +107,14 @@ pm_status pm_vulkan_encode_write(pm_weight *weight, uint64_t first_row, uint64_t
     return pm_vulkan_backend.enqueue_packing(weight->context->device, &work, command_buffer, error);
 }
 
+pm_status pm_vulkan_create_shader(const pm_context *context, const uint32_t *code, size_t size,
+                                  uint64_t *vk_shader_module, pm_error *error) {
+    PM_TRY(check_vulkan(context, error));
+    PM_REQUIRE(code, error);
+    PM_REQUIRE(vk_shader_module, error);
+    return pm_vulkan_backend.create_shader(context->device, code, size, vk_shader_module, error);
+}
+
 pm_status pm_vulkan_record_dispatches(pm_recording *recording,
                                       const pm_vulkan_dispatches *dispatches, pm_error *error) {
     PM_REQUIRE(recording, error);

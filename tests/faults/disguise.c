@@ -23,9 +23,9 @@ static void describe_in_full(VkPhysicalDevice device, VkPhysicalDeviceProperties
     driver.real.GetPhysicalDeviceProperties2(device, all);
     all->properties.deviceType = pretended_type;
     if (edit_properties)
-        edit_properties((gpu_properties){&all->properties.limits, PROPERTIES(all, VULKAN_1_1),
-                                         PROPERTIES(all, VULKAN_1_2),
-                                         PROPERTIES(all, MAINTENANCE_4)});
+        edit_properties((gpu_properties){
+            &all->properties.limits, PROPERTIES(all, VULKAN_1_1), PROPERTIES(all, VULKAN_1_2),
+            PROPERTIES(all, MAINTENANCE_4), PROPERTIES(all, SHADER_INTEGER_DOT_PRODUCT)});
 }
 
 static void require_software_driver(void) {

@@ -10,6 +10,7 @@ typedef struct gpu_properties {
     VkPhysicalDeviceVulkan11Properties *v11;
     VkPhysicalDeviceVulkan12Properties *v12;
     VkPhysicalDeviceMaintenance4Properties *buffers;
+    VkPhysicalDeviceShaderIntegerDotProductProperties *dot;
 } gpu_properties;
 
 /* For the contexts that are opened from now on. `edit` and `overrides` may be NULL. The test is

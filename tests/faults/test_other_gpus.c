@@ -301,6 +301,33 @@ static void matrix_units_need_rounding_to_nearest(void **state) {
     assert_non_null(strstr(info.note, "does not promise to round f16 to nearest"));
 }
 
+static void like_rdna_2(gpu_properties gpu) {
+    gpu.v12->driverID = VK_DRIVER_ID_AMD_PROPRIETARY;
+    gpu.dot->integerDotProduct4x8BitPackedMixedSignednessAccelerated = false;
+}
+
+static void like_rdna_3(gpu_properties gpu) {
+    like_rdna_2(gpu);
+    gpu.dot->integerDotProduct4x8BitPackedMixedSignednessAccelerated = true;
+}
+
+static void amds_own_driver_has_matrix_units_only_from_rdna_3_on(void **state) {
+    if (!strstr(info_of(fixture_open(state, NULL)).features, "matrix")) skip();
+    disguise_as(DISCRETE, like_rdna_2, NULL);
+    assert_null(strstr(info_of(fixture_open(state, NULL)).features, "matrix"));
+    disguise_as(DISCRETE, like_rdna_3, NULL);
+    assert_non_null(strstr(info_of(fixture_open(state, NULL)).features, "matrix"));
+}
+
+static void an_engines_shader_must_have_an_entry_point(void **state) {
+    fixture *f = open_plain(state);
+    const uint32_t cut_short[] = {0x07230203, 0x10500, 0, 9, 0, 5 << 16 | 15, 5};
+    uint64_t module;
+    ASSERT_FAILS(
+        f, pm_vulkan_create_shader(f->context, cut_short, sizeof cut_short, &module, &f->error),
+        PM_ERROR_ARGUMENT, "entry point");
+}
+
 static void that_may_flush(gpu_properties gpu) { gpu.v12->shaderDenormPreserveFloat16 = false; }
 
 /* The probe's output then stays 0, as after a flush. */
@@ -332,6 +359,8 @@ int main(void) {
         IN_DISGUISE(kernels_ask_to_round_to_nearest_except_on_nvidia),
         IN_DISGUISE(kernels_ask_to_keep_subnormals_where_they_can),
         IN_DISGUISE(matrix_units_need_rounding_to_nearest),
+        IN_DISGUISE(amds_own_driver_has_matrix_units_only_from_rdna_3_on),
+        ON_VULKAN(an_engines_shader_must_have_an_entry_point),
         IN_DISGUISE(a_gpu_that_flushes_subnormal_scales_is_passed_over),
     };
     return cmocka_run_group_tests(tests, NULL, NULL);

@@ -393,12 +393,12 @@ def test_biases_and_each_glu_join_their_products(tmp_path, monkeypatch, capfd, h
 
     def linear(g, x, ids):
         if not has_experts:
-            return g.add(g.mul_mat(g.weight((32, 64), Type.F16), x), g.weight((32,)))
-        y = g.mul_mat_id(g.weight((4, 32, 64), Type.F16), x, ids)
+            return g.add(g.mul_mat(g.weight((32, 256), Type.F16), x), g.weight((32,)))
+        y = g.mul_mat_id(g.weight((4, 32, 256), Type.F16), x, ids)
         return g.add_id(y, g.weight((4, 32)), ids)
 
     def build(g):
-        x = g.scale(g.input((2, 1, 64) if has_experts else (2, 64)), 0.2)
+        x = g.scale(g.input((2, 1, 256) if has_experts else (2, 256)), 0.1)
         ids = indices(g, [[3, 0], [1, 3]]) if has_experts else None
         return tuple(
             getattr(g, name)(linear(g, x, ids), linear(g, x, ids), *parameters)

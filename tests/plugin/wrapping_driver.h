@@ -20,6 +20,9 @@ static void *device_function(void *device, const char *name) {
 look_up vk_icdGetInstanceProcAddr;
 void *vk_icdGetInstanceProcAddr(void *handle, const char *name) {
     void *real = ((look_up *)dlsym(RTLD_NEXT, "vk_icdGetInstanceProcAddr"))(handle, name);
+#ifdef REPLACE_IN_INSTANCE /* a function like replace(), for those of physical devices */
+    real = REPLACE_IN_INSTANCE(name, real);
+#endif
     if (!real || strcmp(name, "vkGetDeviceProcAddr") != 0) return real;
     real_device_function = (look_up *)real;
     return (void *)device_function;

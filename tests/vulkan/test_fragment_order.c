@@ -52,6 +52,27 @@ static place rdna4_wave64(uint32_t lane, uint32_t e) {
 
 static place lavapipe(uint32_t lane, uint32_t e) { return (place){e, lane}; }
 
+static place transposed(uint32_t lane, uint32_t e) { return (place){lane, e}; }
+
+/* The registers of Intel's DPAS hold pairs of columns: A's by rows of 8 pairs, and B's by pairs,
+ * with all tokens side by side. Mesa deals their words out to the lanes in turn. */
+#define DPAS(name, lanes, tokens)                                                                  \
+    static place name##_a(uint32_t lane, uint32_t e) {                                             \
+        uint32_t word = e / 2 * (lanes) + lane;                                                    \
+        return (place){word / 8, word % 8 * 2 + e % 2};                                            \
+    }                                                                                              \
+    static place name##_b(uint32_t lane, uint32_t e) {                                             \
+        uint32_t word = e / 2 * (lanes) + lane;                                                    \
+        return (place){word % (tokens), word / (tokens)*2 + e % 2};                                \
+    }                                                                                              \
+    static const gpu name = {{8, tokens, 16},                                                      \
+                             lanes,                                                                \
+                             {{8 * 16 / (lanes), name##_a}, {(tokens)*16 / (lanes), name##_b}}};
+DPAS(ALCHEMIST_8, 8, 8)
+DPAS(ALCHEMIST_32, 32, 8)
+DPAS(XE2_16, 16, 16)
+DPAS(XE2_32, 32, 16)
+
 static const gpu NVIDIA = {{16, 8, 16}, 32, {{8, ptx_a}, {4, ptx_b}}};
 
 static uint32_t *indices_of(const gpu *device, probe *output, size_t operand, size_t lane) {
@@ -67,6 +88,7 @@ static probe run_probe(const gpu *device) {
     probe output = {0};
     pm_vk_fragment_shape shape = device->shape;
     uint32_t *lengths = lengths_of(device, &output), *product = lengths + 2;
+    uint32_t lines = shape.rows > shape.tokens ? shape.rows : shape.tokens;
     for (size_t operand = WEIGHTS; operand <= TOKENS; operand++) {
         lengths[operand] = device->operands[operand].length;
         for (uint32_t i = 0; i < device->lanes * lengths[operand]; i++) {
@@ -79,7 +101,7 @@ static probe run_probe(const gpu *device) {
         for (uint32_t row = 0; row < shape.rows; row++, product++) {
             for (uint32_t c = 0; c < shape.depth; c++)
                 *product += probe_value(row * shape.depth + c) *
-                            probe_value((shape.rows + token) * shape.depth + c);
+                            probe_value((lines + token) * shape.depth + c);
         }
     }
     product++; /* The last word stays 0, for an fma() that is fused. */
@@ -94,6 +116,7 @@ static void assert_usable(gpu device, uint32_t columns) {
     pm_vk_fragment_order order;
     assert_null(pm_vk_fragment_order_read(device.shape, device.lanes, output.words, &order));
     assert_int_equal(order.columns, columns);
+    assert_int_equal(order.weights.sets, 1);
     uint32_t true_columns[16], seen = 0;
     for (size_t operand = WEIGHTS; operand <= TOKENS; operand++) {
         const pm_vk_operand_order *own = operand == WEIGHTS ? &order.weights : &order.tokens;
@@ -103,8 +126,10 @@ static void assert_usable(gpu device, uint32_t columns) {
             uint32_t lane = i % device.lanes, e = i / device.lanes;
             place held = device.operands[operand].locate(lane, e);
             assert_int_equal(held.line, lane / own->line_period % classes +
-                                            own->places[e] / columns * classes);
-            uint32_t set = lane / own->column_period % (device.shape.depth / columns);
+                                            own->places[e] / columns / own->sets * classes);
+            uint32_t set_classes = device.shape.depth / columns / own->sets;
+            uint32_t set = lane / own->column_period % set_classes +
+                           own->places[e] / columns % own->sets * set_classes;
             uint32_t column = set * columns + own->places[e] % columns;
             if (!(seen >> column & 1)) true_columns[column] = held.column;
             seen |= 1U << column;
@@ -124,6 +149,11 @@ static void known_layouts_are_usable(void **state) {
     assert_usable((gpu){{16, 16, 16}, 32, {{8, rdna4}, {8, rdna4}}}, 8);
     assert_usable((gpu){{16, 16, 16}, 64, {{4, rdna4_wave64}, {4, rdna4_wave64}}}, 4);
     assert_usable((gpu){{8, 8, 8}, 8, {{8, lavapipe}, {8, lavapipe}}}, 1);
+    assert_usable(ALCHEMIST_8, 2);
+    assert_usable(ALCHEMIST_32, 2);
+    assert_usable(XE2_16, 2);
+    assert_usable(XE2_32, 2);
+    assert_usable((gpu){{8, 8, 8}, 8, {{8, lavapipe}, {8, transposed}}}, 1);
 }
 
 static void assert_refused(const gpu *device, const probe *output, const char *words) {
@@ -133,8 +163,6 @@ static void assert_refused(const gpu *device, const probe *output, const char *w
     assert_non_null(reason);
     assert_non_null(strstr(reason, words));
 }
-
-static place transposed(uint32_t lane, uint32_t e) { return (place){lane, e}; }
 
 static place diagonal(uint32_t lane, uint32_t e) { return (place){e, (lane + e) % 8}; }
 
@@ -149,7 +177,6 @@ static void other_layouts_are_refused(void **state) {
     const gpu devices[] = {
         {{16, 8, 16}, 32, {{8, ptx_a}, {4, contiguous}}},
         {{16, 8, 16}, 32, {{8, adjacent_rows}, {4, contiguous}}},
-        {{8, 8, 8}, 8, {{8, lavapipe}, {8, transposed}}},
         {{8, 8, 8}, 8, {{8, transposed}, {8, lavapipe}}},
         {{8, 8, 8}, 8, {{8, diagonal}, {8, diagonal}}},
         {{16, 16, 16}, 32, {{16, half_missing}, {16, rdna3}}},
@@ -160,18 +187,23 @@ static void other_layouts_are_refused(void **state) {
     }
 }
 
-static void any_one_wrong_index_is_refused(void **state) {
-    (void)state;
+static void assert_any_wrong_index_is_refused(const gpu *device) {
     const uint32_t flips[] = {1, 8, 16, 128, UINT32_MAX};
     for (size_t operand = WEIGHTS; operand <= TOKENS; operand++) {
-        for (uint32_t i = 0; i < NVIDIA.lanes * NVIDIA.operands[operand].length; i++) {
+        for (uint32_t i = 0; i < device->lanes * device->operands[operand].length; i++) {
             for (size_t j = 0; j < sizeof flips / sizeof *flips; j++) {
-                probe output = run_probe(&NVIDIA);
-                indices_of(&NVIDIA, &output, operand, i % 32)[i / 32] ^= flips[j];
-                assert_refused(&NVIDIA, &output, "orders a fragment's elements");
+                probe output = run_probe(device);
+                indices_of(device, &output, operand, i % 32)[i / 32] ^= flips[j];
+                assert_refused(device, &output, "orders a fragment's elements");
             }
         }
     }
+}
+
+static void any_one_wrong_index_is_refused(void **state) {
+    (void)state;
+    assert_any_wrong_index_is_refused(&NVIDIA);
+    assert_any_wrong_index_is_refused(&XE2_32);
 }
 
 static void a_wrong_product_is_refused(void **state) {

@@ -53,29 +53,33 @@ static const uint32_t elementwise[] =
 #include "plugin_attention_reduce.spv.inc"
 ;
 
-#define MODULE(code) {VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO, NULL, 0, sizeof(code), code}
+#define MODULE(code) {code, sizeof(code)}
 /* clang-format on */
 
-static const VkShaderModuleCreateInfo modules[SHADER_COUNT] = {
-    [SHADER_ELEMENTWISE] = MODULE(elementwise),
-    [SHADER_COPY] = MODULE(copy),
-    [SHADER_NORM] = MODULE(norm),
-    [SHADER_SOFTMAX] = MODULE(softmax),
-    [SHADER_ROPE] = MODULE(rope),
-    [SHADER_ARGSORT] = MODULE(argsort),
-    [SHADER_EXPERT_SUM] = MODULE(expert_sum),
-    [SHADER_PLAIN] = MODULE(plain),
-    [SHADER_CONCAT] = MODULE(concat),
-    [SHADER_ADD_ID] = MODULE(add_id),
-    [SHADER_SCAN] = MODULE(scan),
-    [SHADER_SSM_CONV] = MODULE(ssm_conv),
-    [SHADER_SSM_SCAN] = MODULE(ssm_scan),
-    [SHADER_DELTA_NET] = MODULE(delta_net),
-    [SHADER_INDEXER] = MODULE(indexer),
-    [SHADER_TOP_K_MASK] = MODULE(top_k_mask),
-    [SHADER_ATTENTION_SCALAR] = MODULE(attention_scalar),
-    [SHADER_ATTENTION_COOPMAT] = MODULE(attention_coopmat),
-    [SHADER_ATTENTION_REDUCE] = MODULE(attention_reduce)};
+typedef struct spirv {
+    const uint32_t *code;
+    size_t size;
+} spirv;
+
+static const spirv modules[SHADER_COUNT] = {[SHADER_ELEMENTWISE] = MODULE(elementwise),
+                                            [SHADER_COPY] = MODULE(copy),
+                                            [SHADER_NORM] = MODULE(norm),
+                                            [SHADER_SOFTMAX] = MODULE(softmax),
+                                            [SHADER_ROPE] = MODULE(rope),
+                                            [SHADER_ARGSORT] = MODULE(argsort),
+                                            [SHADER_EXPERT_SUM] = MODULE(expert_sum),
+                                            [SHADER_PLAIN] = MODULE(plain),
+                                            [SHADER_CONCAT] = MODULE(concat),
+                                            [SHADER_ADD_ID] = MODULE(add_id),
+                                            [SHADER_SCAN] = MODULE(scan),
+                                            [SHADER_SSM_CONV] = MODULE(ssm_conv),
+                                            [SHADER_SSM_SCAN] = MODULE(ssm_scan),
+                                            [SHADER_DELTA_NET] = MODULE(delta_net),
+                                            [SHADER_INDEXER] = MODULE(indexer),
+                                            [SHADER_TOP_K_MASK] = MODULE(top_k_mask),
+                                            [SHADER_ATTENTION_SCALAR] = MODULE(attention_scalar),
+                                            [SHADER_ATTENTION_COOPMAT] = MODULE(attention_coopmat),
+                                            [SHADER_ATTENTION_REDUCE] = MODULE(attention_reduce)};
 
 /* A model needs a few dozen, so a list will do. */
 struct pipeline {
@@ -105,12 +109,13 @@ void vulkan_close(gpu *self) {
     if (self->layout) self->vk.DestroyPipelineLayout(self->handles.device, self->layout, NULL);
 }
 
-static VkResult compile(const gpu *self, pipeline *entry) {
+static pm_status compile(const gpu *self, pipeline *entry, pm_error *error) {
     VkDevice handle = self->handles.device;
+    const spirv *source = &modules[entry->kernel.shader];
+    uint64_t number;
+    TRY(pm_vulkan_create_shader(self->context, source->code, source->size, &number, error));
     VkShaderModule module;
-    VkResult result =
-        self->vk.CreateShaderModule(handle, &modules[entry->kernel.shader], NULL, &module);
-    if (result != VK_SUCCESS) return result;
+    memcpy((void *)&module, &number, sizeof number);
     VkSpecializationMapEntry places[CONSTANT_COUNT];
     for (uint32_t id = 0; id < CONSTANT_COUNT; id++)
         places[id] = (VkSpecializationMapEntry){id, id * sizeof(uint32_t), sizeof(uint32_t)};
@@ -127,10 +132,10 @@ static VkResult compile(const gpu *self, pipeline *entry) {
     VkComputePipelineCreateInfo info = {.sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
                                         .stage = stage,
                                         .layout = self->layout};
-    result =
+    VkResult result =
         self->vk.CreateComputePipelines(handle, VK_NULL_HANDLE, 1, &info, NULL, &entry->handle);
     self->vk.DestroyShaderModule(handle, module, NULL);
-    return result;
+    return vulkan_status(result, "compile a kernel", error);
 }
 
 pm_status pipeline_for(gpu *self, const kernel *wanted, VkPipeline *found, pm_error *error) {
@@ -140,10 +145,10 @@ pm_status pipeline_for(gpu *self, const kernel *wanted, VkPipeline *found, pm_er
         entry = malloc(sizeof *entry);
         if (!entry) return NO_MEMORY(error, "a pipeline");
         *entry = (pipeline){.next = self->pipelines, .kernel = *wanted};
-        VkResult result = compile(self, entry);
-        if (result < VK_SUCCESS) {
+        pm_status status = compile(self, entry, error);
+        if (status != PM_OK) {
             free(entry);
-            return vulkan_status(result, "compile a kernel", error);
+            return status;
         }
         self->pipelines = entry;
     }
@@ -211,7 +216,7 @@ static void find_mma_shape(gpu *self) {
 }
 
 pm_status vulkan_open(device *own, pm_error *error) {
-    enum { WORKSPACE_BYTES = 10 << 20 };
+    enum { WORKSPACE_BYTES = 10 << 20, INTEL = 0x8086 };
     gpu *self = own->gpu;
     pm_device_info info = PM_INIT(pm_device_info);
     self->handles = (pm_vulkan_device)PM_INIT(pm_vulkan_device);
@@ -224,6 +229,10 @@ pm_status vulkan_open(device *own, pm_error *error) {
                                 .workspace_bytes =
                                     (uint32_t)min_u64(WORKSPACE_BYTES, own->limits.allocation)};
     if (strstr(info.features, "matrix")) find_mma_shape(self);
+    /* ggml has found Alchemist's matrix units slower. Intel's later ones are 16 wide. */
+    if (info.vendor_id == INTEL && self->caps.mma_n == 8)
+        self->caps.mma_m = self->caps.mma_n = self->caps.mma_k = 0;
+    self->context = own->context;
     self->is_software = info.kind == PM_DEVICE_SOFTWARE_GPU;
     self->reports_budget = has_extension(self, VK_EXT_MEMORY_BUDGET_EXTENSION_NAME);
     return create_layout(self, error);
@@ -238,11 +247,17 @@ uint64_t vulkan_free_bytes(device *own) {
     VkPhysicalDeviceMemoryProperties2 memory = {
         .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_MEMORY_PROPERTIES_2, .pNext = &budget};
     self->vk.GetPhysicalDeviceMemoryProperties2(self->handles.physical_device, &memory);
-    uint64_t most = 0;
+    /* On an integrated GPU the library goes on to the next heap when one is full. */
+    bool is_integrated = own->type == GGML_BACKEND_DEVICE_TYPE_IGPU;
+    uint64_t found = 0;
     for (uint32_t i = 0; i < memory.memoryProperties.memoryHeapCount; i++) {
-        uint64_t left = budget.heapBudget[i] - min_u64(budget.heapBudget[i], budget.heapUsage[i]);
-        if (memory.memoryProperties.memoryHeaps[i].flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
-            most = max_u64(most, left);
+        const VkMemoryHeap *heap = &memory.memoryProperties.memoryHeaps[i];
+        uint64_t allowed = min_u64(budget.heapBudget[i], heap->size);
+        uint64_t left = allowed - min_u64(allowed, budget.heapUsage[i]);
+        if (is_integrated)
+            found += left;
+        else if (heap->flags & VK_MEMORY_HEAP_DEVICE_LOCAL_BIT)
+            found = max_u64(found, left);
     }
-    return min_u64(most, own->total_bytes);
+    return min_u64(found, own->total_bytes);
 }

@@ -13,7 +13,7 @@
 #define VULKAN_FUNCTIONS(X) \
     X(EnumerateDeviceExtensionProperties) X(GetPhysicalDeviceProperties2) \
     X(GetPhysicalDeviceMemoryProperties2) X(QueueSubmit) \
-    X(CreateShaderModule) X(DestroyShaderModule) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
+    X(DestroyShaderModule) X(CreatePipelineLayout) X(DestroyPipelineLayout) \
     X(CreateComputePipelines) X(DestroyPipeline) \
     X(CreateCommandPool) X(DestroyCommandPool) X(AllocateCommandBuffers) \
     X(BeginCommandBuffer) X(EndCommandBuffer) \
@@ -90,6 +90,7 @@ typedef struct program program;
 typedef struct verdict verdict;
 
 typedef struct gpu {
+    pm_context *context;
     pm_vulkan_device handles;
     vulkan_functions vk;
     capabilities caps;

@@ -104,6 +104,16 @@ const char *const pm_vk_smallest_matrix_routes[] = {
     "shallow.1x1.2x2x1.w1x2",         NULL,
 };
 
+/* An Intel thread has 128 registers, each a quarter or a half as wide as a subgroup of 32, and its
+ * lanes hold several chunks of x. So these tiles are small and prefetch little. None has been
+ * timed. */
+const char *const pm_vk_intel_matrix_routes[] = {
+    "direct.2x1.1x1x4.w1x0.k4",    "direct.2x1.1x1x8.w1x0",        "direct.2x1.4x1x1.w1x0.c8",
+    "direct.2x2.4x1x1.w1x1",       "fragment.2x1.2x1x4.w1x0",      "fragment.2x2.4x2x1.w1x1",
+    "fragment.2x4.4x1x1.w1x1",     "staged_direct.2x2.4x1x1.w1x0", "direct_f16.2x1.1x1x8.w1x0",
+    "fragment_f16.2x2.4x2x1.w1x1", "shallow.2x2.4x1x1.w1x2",       NULL,
+};
+
 /* What a GPU does at best, from data sheets. `cores` stands in where the driver does not count. */
 typedef struct profile {
     const char *architecture; /* or the start of one */
@@ -130,6 +140,11 @@ static const pm_rates software = {.cores = 2,
                                   .pass_seconds = 5e-5,
                                   .overlap = 1};
 
+/* Intel's later GPUs multiply 16 tokens at once. */
+static bool is_alchemist(const pm_vk_physical *physical) {
+    return physical->vendor == PM_VK_INTEL && physical->fragment.tokens == 8;
+}
+
 pm_rates pm_vk_rates(const pm_vk_physical *physical) {
     if (physical->description.kind == PM_DEVICE_SOFTWARE_GPU) return software;
     const char *architecture = physical->description.architecture;
@@ -138,12 +153,15 @@ pm_rates pm_vk_rates(const pm_vk_physical *physical) {
     double cores = physical->cores ? physical->cores : gpu->cores, cycles = cores * gpu->hertz;
     /* In a cycle, a core runs 128 lanes, and reads 128 bytes of its own cache or 64 of the shared
      * one. A thread's instructions are two cycles apart, and a load from memory takes 0.5 us. */
+    /* ggml has found Alchemist's matrix units slower than its other kernels, so there only tuning
+     * chooses ours. */
+    double matrix_flops = is_alchemist(physical) ? 64 : gpu->matrix_flops;
     return (pm_rates){.cores = cores,
                       .memory_bytes = gpu->memory_bytes * cycles,
                       .cache_bytes = 64 * cycles,
                       .local_bytes = 128 * cycles,
                       .lane_ops = 128 * cycles,
-                      .matrix_flops = gpu->matrix_flops * cycles,
+                      .matrix_flops = matrix_flops * cycles,
                       .round_trip_seconds = 5e-7,
                       .serial_op_seconds = 2 / gpu->hertz,
                       .pass_seconds = gpu->pass_seconds,

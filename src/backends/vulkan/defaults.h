@@ -10,6 +10,8 @@ extern const char *const pm_vk_scalar_routes[];
 extern const char *const pm_vk_matrix_routes[];
 /* These replace the matrix routes where a lane holds a single column, as on lavapipe. */
 extern const char *const pm_vk_smallest_matrix_routes[];
+/* And these do where a lane holds several sets of a token's columns. */
+extern const char *const pm_vk_intel_matrix_routes[];
 
 pm_rates pm_vk_rates(const pm_vk_physical *physical);
 

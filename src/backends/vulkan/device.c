@@ -219,4 +219,5 @@ const pm_backend pm_vulkan_backend = {.name = "vulkan",
                                       .import_memory = pm_vk_import_memory,
                                       .export_memory = pm_vk_export_memory,
                                       .barrier = barrier,
+                                      .create_shader = pm_vk_create_shader,
                                       .enqueue_packing = pm_vk_enqueue_packing};

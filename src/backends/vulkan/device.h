@@ -104,6 +104,8 @@ pm_status pm_vk_read(pm_device *base, const pm_memory *memory, uint64_t offset, 
 /* pipelines.c */
 pm_status pm_vk_pipelines_open(pm_vk_device *device, pm_error *error);
 void pm_vk_pipelines_close(pm_vk_device *device);
+pm_status pm_vk_create_shader(pm_device *base, const uint32_t *code, size_t size, uint64_t *handle,
+                              pm_error *error);
 /* Compiles on first use. `purpose` names the kernel in messages. */
 pm_status pm_vk_pipeline_for(pm_vk_device *device, const pm_vk_kernel *kernel, const char *purpose,
                              VkPipeline *pipeline, pm_error *error);

@@ -36,11 +36,24 @@ static uint32_t *put_mode(uint32_t *at, uint32_t entry_point, uint32_t mode, uin
     return put(at, (uint32_t[]){4 << 16 | OP_EXECUTION_MODE, entry_point, mode, bits}, 4);
 }
 
+/* Returns NULL unless it lies wholly within the code. */
+static const uint32_t *find_entry_point(const uint32_t *code, size_t words) {
+    for (size_t at = HEADER_WORDS, length; at < words; at += length) {
+        length = code[at] >> 16;
+        if (length == 0 || length > words - at) return NULL;
+        if ((code[at] & 0xffff) == OP_ENTRY_POINT && length > 2) return code + at;
+    }
+    return NULL;
+}
+
+bool pm_vk_has_entry_point(const uint32_t *code, size_t words) {
+    return find_entry_point(code, words) != NULL;
+}
+
 /* Capabilities come first in a module, and modes follow its one entry point. */
 size_t pm_vk_float_modes_add(pm_vk_float_modes modes, const uint32_t *code, size_t words,
                              uint32_t *copy) {
-    const uint32_t *first = code + HEADER_WORDS, *entry = first;
-    while ((*entry & 0xffff) != OP_ENTRY_POINT) entry += *entry >> 16;
+    const uint32_t *first = code + HEADER_WORDS, *entry = find_entry_point(code, words);
     const uint32_t *rest = entry + (*entry >> 16), function = entry[2];
 
     uint32_t *at = put(copy, code, HEADER_WORDS);

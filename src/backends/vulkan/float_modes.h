@@ -17,7 +17,9 @@ pm_vk_float_modes pm_vk_float_modes_for(const VkPhysicalDeviceVulkan12Properties
 
 enum { PM_VK_FLOAT_MODE_WORDS = 16 };
 
-/* Copies SPIR-V, with at most that many words more. Returns their new count. */
+bool pm_vk_has_entry_point(const uint32_t *code, size_t words);
+
+/* Copies SPIR-V that has one, with at most that many words more. Returns their new count. */
 size_t pm_vk_float_modes_add(pm_vk_float_modes modes, const uint32_t *code, size_t words,
                              uint32_t *copy);
 

@@ -51,23 +51,33 @@ static bool find_column_sets(const probed_operand *operand, column_sets *sets) {
     return seen == (1U << operand->depth) - 1;
 }
 
+static uint32_t columns_in_first_line(const probed_operand *operand) {
+    uint32_t count = 0;
+    for (uint32_t e = 0; e < operand->length; e++)
+        count += line_of(operand, 0, e) == line_of(operand, 0, 0);
+    return count;
+}
+
 /* Takes the order from lane 0, and then checks every element of every lane against it. */
 static bool read_operand(const probed_operand *operand, const column_sets *sets,
                          pm_vk_operand_order *order) {
-    uint32_t columns = sets->columns;
-    *order = (pm_vk_operand_order){.lines = operand->length / columns,
+    uint32_t columns = sets->columns, held = columns_in_first_line(operand);
+    if (!held || held % columns || operand->depth % held || operand->length % held) return false;
+    *order = (pm_vk_operand_order){.lines = operand->length / held,
+                                   .sets = held / columns,
                                    .line_period = period_of(operand, line_of),
                                    .column_period = period_of(operand, column_of)};
-    if (operand->length % columns || operand->lines % order->lines) return false;
-    uint32_t classes = operand->lines / order->lines;
+    if (operand->lines % order->lines) return false;
+    uint32_t classes = operand->lines / order->lines, set_classes = operand->depth / held;
     bool seen[BAND_ROWS * CHUNK_COLUMNS] = {0};
     for (uint32_t e = 0; e < operand->length; e++) {
-        uint32_t line = line_of(operand, 0, e) / classes, column = 0;
-        while (column < columns && sets->places[column] != column_of(operand, 0, e)) column++;
-        if (column == columns || line >= order->lines) return false;
-        order->places[e] = (uint8_t)(line * columns + column);
+        uint32_t line = line_of(operand, 0, e) / classes, place = 0;
+        while (sets->places[place] != column_of(operand, 0, e)) place++;
+        if (line >= order->lines) return false;
+        uint32_t own_set = place / columns / set_classes, column = place % columns;
+        order->places[e] = (uint8_t)((line * order->sets + own_set) * columns + column);
         for (uint32_t lane = 0; lane < operand->lanes; lane++) {
-            uint32_t set = lane / order->column_period % (operand->depth / columns);
+            uint32_t set = lane / order->column_period % set_classes + own_set * set_classes;
             uint32_t index =
                 (lane / order->line_period % classes + line * classes) * operand->depth +
                 sets->places[set * columns + column];

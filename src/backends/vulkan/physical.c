@@ -115,7 +115,13 @@ static bool find_fragment_shape(const pm_vk_api *api, pm_vk_physical *physical) 
 /* The deny list. It comes before any probe, since a broken driver may crash in one. */
 static void deny_broken_features(const property_chain *properties, pm_vk_physical *physical) {
     uint32_t lanes = properties->v11.subgroupSize;
-    if (properties->v12.driverID != VK_DRIVER_ID_MESA_LLVMPIPE) return;
+    VkDriverId driver = properties->v12.driverID;
+    /* AMD's own drivers emulate matrices, slowly, on GPUs that have no units for them. Those units
+     * came in RDNA 3, along with a dot product of signed and unsigned bytes. */
+    if ((driver == VK_DRIVER_ID_AMD_PROPRIETARY || driver == VK_DRIVER_ID_AMD_OPEN_SOURCE) &&
+        !properties->dot.integerDotProduct4x8BitPackedMixedSignednessAccelerated)
+        pm_vk_physical_drop(physical, PM_FEATURE_MATRIX, NULL);
+    if (driver != VK_DRIVER_ID_MESA_LLVMPIPE) return;
     /* Its compiler overruns its stack when more than 8 lanes each make an address of two words. */
     physical->needs_wide_addresses = lanes > 8;
     if (lanes != 8)
@@ -207,10 +213,10 @@ static void read_limits(const property_chain *properties, const pm_limits *wante
 static void name_architecture(pm_vk_physical *physical) {
     char number[16];
     snprintf(number, sizeof number, "%04x", physical->vendor);
-    const char *vendor = physical->vendor == 0x10de   ? "nvidia"
-                         : physical->vendor == 0x1002 ? "amd"
-                         : physical->vendor == 0x8086 ? "intel"
-                                                      : number;
+    const char *vendor = physical->vendor == 0x10de        ? "nvidia"
+                         : physical->vendor == 0x1002      ? "amd"
+                         : physical->vendor == PM_VK_INTEL ? "intel"
+                                                           : number;
     snprintf(physical->description.architecture, sizeof physical->description.architecture,
              "%s-%02xxx", vendor, physical->device_id >> 8);
 }

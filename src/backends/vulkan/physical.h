@@ -5,6 +5,8 @@
 #include "backends/backend.h"
 #include "backends/vulkan/float_modes.h"
 
+enum { PM_VK_INTEL = 0x8086 }; /* as a vendor */
+
 typedef struct pm_vk_fragment_shape {
     uint32_t rows, tokens, depth;
 } pm_vk_fragment_shape;

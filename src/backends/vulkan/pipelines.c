@@ -187,6 +187,17 @@ static VkResult create_module(const pm_vk_device *device, const struct shader *s
     return result;
 }
 
+pm_status pm_vk_create_shader(pm_device *base, const uint32_t *code, size_t size, uint64_t *handle,
+                              pm_error *error) {
+    if (!pm_vk_has_entry_point(code, size / sizeof *code))
+        return PM_FAIL(error, PM_ERROR_ARGUMENT, "code is not SPIR-V with an entry point");
+    VkShaderModule module;
+    PM_VK_TRY(create_module((pm_vk_device *)base, &(struct shader){code, size, false}, &module),
+              "create a shader module");
+    memcpy(handle, (const void *)&module, sizeof *handle);
+    return PM_OK;
+}
+
 static VkResult compile(pm_vk_device *device, const pm_vk_kernel *kernel, VkPipeline *pipeline) {
     const struct shader *shader = &shaders[kernel->shader];
     if (device->physical.needs_wide_addresses && wide_shaders[kernel->shader].code)

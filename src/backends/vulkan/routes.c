@@ -77,8 +77,9 @@ static size_t count_listed(const char *const *names) {
 pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error) {
     const char *extra = getenv("PACKMUL_VULKAN_ROUTES");
     if (!extra) extra = "";
-    const char *const *matrix =
-        device->order.columns == 1 ? pm_vk_smallest_matrix_routes : pm_vk_matrix_routes;
+    const char *const *matrix = device->order.columns == 1      ? pm_vk_smallest_matrix_routes
+                                : device->order.tokens.sets > 1 ? pm_vk_intel_matrix_routes
+                                                                : pm_vk_matrix_routes;
     size_t most = count_listed(pm_vk_scalar_routes) + count_listed(matrix) + 1;
     for (const char *at = extra; *at; at++) most += *at == ',';
     device->base.routes = device->routes = calloc(most, sizeof *device->routes);

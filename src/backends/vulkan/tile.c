@@ -140,6 +140,7 @@ static const char *shape_matrix(const pm_vk_device *device, pm_vk_tile *tile) {
     VALUE(FRAGMENT_TOKENS) = shape.tokens;
     VALUE(FRAGMENT_DEPTH) = shape.depth;
     VALUE(LANE_COLUMNS) = order->columns;
+    VALUE(B_SETS) = order->tokens.sets;
     set_order(&order->weights, &VALUE(A_LINES));
     set_order(&order->tokens, &VALUE(B_LINES));
 

@@ -229,8 +229,9 @@ void multiply_k_slice(uint k_tile, uint k_block, uint k_slice) {
         (2 * warp_k + source) * STAGE_VEC8S + first_token * TOKEN_VEC8S + x_chunk * K_SLICE_VEC8S;
     UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
         UNROLL for (uint i = 0; i < X_FRAG_VEC8S; i++) {
-            uint token = (t * B_LINES + i / K_SLICE_VEC8S) * TOKEN_CLASSES;
-            x_frag_f16[i] = smem[first + token * TOKEN_VEC8S + i % K_SLICE_VEC8S];
+            uint token = (t * B_LINES + X_FRAG_LINE(i)) * TOKEN_CLASSES;
+            uint vec8 = X_FRAG_CHUNK(i) * K_SLICE_VEC8S + i % K_SLICE_VEC8S;
+            x_frag_f16[i] = smem[first + token * TOKEN_VEC8S + vec8];
         }
         multiply_x_frag(t);
     }
@@ -290,9 +291,10 @@ void load_x_frag(uint k_tile, uint x_frag) {
          k_slice = x_frag % K_BLOCK_X_FRAGS / TOKEN_FRAGMENTS;
     if (x_frag >= K_TILE_X_FRAGS) k_tile = next_k_tile(k_tile);
     UNROLL for (uint i = 0; i < X_FRAG_VEC8S; i++) {
-        uint own = x_frag % TOKEN_FRAGMENTS * B_LINES + i / K_SLICE_VEC8S;
-        x_frags[x_frag % RING * X_FRAG_VEC8S + i] = load_activations(
-            own, k_tile, k_block, x_chunk, k_slice * K_SLICE_VEC8S + i % K_SLICE_VEC8S);
+        uint own = x_frag % TOKEN_FRAGMENTS * B_LINES + X_FRAG_LINE(i);
+        x_frags[x_frag % RING * X_FRAG_VEC8S + i] =
+            load_activations(own, k_tile, k_block, x_chunk + X_FRAG_CHUNK(i),
+                             k_slice * K_SLICE_VEC8S + i % K_SLICE_VEC8S);
     }
 }
 
@@ -302,7 +304,7 @@ void load_x_frag(uint k_tile, uint x_frag) {
         uint x_frag = (k_block * K_SLICES + k_slice) * TOKEN_FRAGMENTS + t;                        \
         UNROLL for (uint i = 0; i < X_FRAG_VEC8S; i++)                                             \
             x_frag_f16[i] = to_f16(x_frags[x_frag % RING * X_FRAG_VEC8S + i],                      \
-                                   t * B_LINES + i / K_SLICE_VEC8S);                               \
+                                   t * B_LINES + X_FRAG_LINE(i));                                  \
         if (PREFETCH != 0) load_x_frag(k_tile, x_frag + PREFETCH);                                 \
         multiply_x_frag(t);                                                                        \
     }

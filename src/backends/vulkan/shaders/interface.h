@@ -60,7 +60,7 @@
     X(41, FRAGMENT_ROWS)      /* rows of one matrix instruction: its M */ \
     X(42, FRAGMENT_TOKENS)    /* tokens of one matrix instruction: its N */ \
     X(43, FRAGMENT_DEPTH)     /* columns of one matrix instruction: its K */ \
-    X(44, LANE_COLUMNS)       /* columns of a fragment that one lane holds */ \
+    X(44, LANE_COLUMNS)       /* columns of an A fragment that one lane holds */ \
     X(45, A_LINES)            /* rows of an A fragment that one lane holds */ \
     X(46, A_LINE_PERIOD)      /* consecutive lanes that hold the same rows */ \
     X(47, A_COLUMN_PERIOD)    /* consecutive lanes that hold the same columns of A */ \
@@ -85,8 +85,9 @@
     X(65, GLU_KIND)           /* with EPILOGUE_GLU: a GLU_ value */ \
     X(66, GLU_LIMIT)          /* the bits of its limit, as the push constants are full */ \
     X(67, GLU_ALPHA)          /* the bits of the factor in its sigmoid */ \
-    X(68, PERMUTATION)        /* what round.comp does to columns: a PERMUTATION_ value */
-#define CONSTANT_COUNT 69
+    X(68, PERMUTATION)        /* what round.comp does to columns: a PERMUTATION_ value */ \
+    X(69, B_SETS)             /* sets of LANE_COLUMNS that a lane holds of a B fragment */
+#define CONSTANT_COUNT 70
 
 /* These are the push constants, which fill exactly the 128 bytes that every device has. Strides
  * count elements. Those of packed weights and of their factors count units of PRESCALE_BYTES, and

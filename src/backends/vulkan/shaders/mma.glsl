@@ -31,7 +31,9 @@ const uint WARP_ROWS = ROW_FRAGMENTS * FRAGMENT_ROWS,
 // An x frag is a lane's activations for one k slice of one token fragment.
 const uint K_SLICE_VEC8S = LANE_COLUMNS > 8 ? 2 : 1, K_SLICES = 2 / K_SLICE_VEC8S;
 const uint K_SLICE_MMAS = 8 * K_SLICE_VEC8S / LANE_COLUMNS;
-const uint K_BLOCK_X_FRAGS = K_SLICES * TOKEN_FRAGMENTS, X_FRAG_VEC8S = B_LINES * K_SLICE_VEC8S;
+const uint K_BLOCK_X_FRAGS = K_SLICES * TOKEN_FRAGMENTS, X_FRAG_VEC8S = B_LINES * B_SETS * K_SLICE_VEC8S;
+// A lane takes B_SETS chunks of each of its tokens, which lie this far apart.
+const uint CHUNK_CLASSES = K_BLOCK_CHUNKS / B_SETS;
 
 // Where a k block is not a step, the host sets K_TILE_STEPS to 1.
 const bool K_BLOCK_IS_STEP = K_BLOCK_CHUNKS == STEP_CHUNKS;
@@ -43,7 +45,7 @@ const uint K_SLICE_VEC2S = 4 * K_SLICE_VEC8S;
 // locate_lane() sets these, and they do not change afterwards.
 uint warp_m, warp_n, warp_k;  // the warp's position in the workgroup
 uint first_pair, first_token; // the lane's first pair of rows and first token in the tile
-uint w_chunk, x_chunk;        // the lane's chunk of a k block, in W and in x
+uint w_chunk, x_chunk;        // the lane's chunk of a k block in W, and its first in x
 
 // The kernel sets these before it loads any weights.
 Pair pairs[LANE_PAIRS];
@@ -62,8 +64,11 @@ Packet current_packets[K_TILE_STEPS * LANE_PAIRS];
 f16vec2 decoded[2 * LANE_PAIRS * K_SLICE_VEC2S];
 HalfScales scales[LANE_PAIRS];
 
-// The kernel fills this before each multiply_x_frag(), as [token][vec8 of the k slice].
+// The kernel fills this before each multiply_x_frag(), as [token][chunk][vec8 of the k slice].
 uvec4 x_frag_f16[X_FRAG_VEC8S];
+// These give the lane's token, and the distance from x_chunk, that an entry of it belongs to.
+#define X_FRAG_LINE(i) ((i) / (B_SETS * K_SLICE_VEC8S))
+#define X_FRAG_CHUNK(i) ((i) / K_SLICE_VEC8S % B_SETS * CHUNK_CLASSES)
 
 // These are the accumulators, as [token fragment][row fragment].
 FragC sums[ROW_FRAGMENTS * TOKEN_FRAGMENTS];
@@ -78,7 +83,7 @@ void locate_lane() {
     first_pair = warp_m * (WARP_ROWS / 2) + lane / A_LINE_PERIOD % ROW_CLASSES;
     first_token = warp_n * WARP_TOKENS + lane / B_LINE_PERIOD % TOKEN_CLASSES;
     w_chunk = lane / A_COLUMN_PERIOD % K_BLOCK_CHUNKS;
-    x_chunk = lane / B_COLUMN_PERIOD % K_BLOCK_CHUNKS;
+    x_chunk = lane / B_COLUMN_PERIOD % CHUNK_CLASSES;
 }
 
 uint k_tile_count() {
@@ -110,8 +115,8 @@ void decode_k_slice(uint k_block, uint k_slice) {
     }
 }
 
-// Returns which of the lane's rows or tokens an element belongs to, times LANE_COLUMNS, plus its
-// column.
+// Returns which of the lane's rows, or of its tokens' chunks, an element belongs to, times
+// LANE_COLUMNS, plus its column.
 uint element_place(uvec4 order, uint element) {
     return order[element / 4 % 4] >> element % 4 * 8 & 0xff;
 }
@@ -119,7 +124,7 @@ uint element_place(uvec4 order, uint element) {
 // Issues one matrix instruction for each row fragment, on LANE_COLUMNS columns of each lane.
 void multiply_columns(uint token_fragment, uint first_column) {
     FragB tokens;
-    UNROLL for (uint e = 0; e < B_LINES * LANE_COLUMNS; e++) {
+    UNROLL for (uint e = 0; e < B_LINES * B_SETS * LANE_COLUMNS; e++) {
         uint place = element_place(uvec4(B_ORDER_0, B_ORDER_1, B_ORDER_2, B_ORDER_3), e);
         uint column = first_column + place % LANE_COLUMNS;
         uvec4 vec8 = x_frag_f16[place / LANE_COLUMNS * K_SLICE_VEC8S + column / 8 % K_SLICE_VEC8S];
@@ -140,7 +145,7 @@ void multiply_columns(uint token_fragment, uint first_column) {
 
 // Adds the product of the decoded k slice and x_frag_f16 to the sums of one token fragment.
 void multiply_x_frag(uint token_fragment) {
-    if (K_SLICE_MMAS <= 2) {
+    if (K_SLICE_MMAS <= 4) {
         UNROLL for (uint i = 0; i < K_SLICE_MMAS; i++)
             multiply_columns(token_fragment, i * LANE_COLUMNS);
         return;

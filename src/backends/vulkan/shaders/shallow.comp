@@ -74,8 +74,9 @@ void multiply_k_block(uint k_tile, uint k_block) {
         decode_k_slice(k_block, k_slice);
         UNROLL for (uint t = 0; t < TOKEN_FRAGMENTS; t++) {
             UNROLL for (uint i = 0; i < X_FRAG_VEC8S; i++) {
-                uvec2 place = prepared_place(t * B_LINES + i / K_SLICE_VEC8S, k_tile, k_block,
-                                             x_chunk, k_slice * K_SLICE_VEC8S + i % K_SLICE_VEC8S);
+                uvec2 place = prepared_place(t * B_LINES + X_FRAG_LINE(i), k_tile, k_block,
+                                             x_chunk + X_FRAG_CHUNK(i),
+                                             k_slice * K_SLICE_VEC8S + i % K_SLICE_VEC8S);
                 x_frag_f16[i] = x_f16[place.x + place.y];
             }
             multiply_x_frag(t);
