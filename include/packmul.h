@@ -249,7 +249,8 @@ typedef struct pm_weight_desc {
     uint64_t count;      /* 0 means 1 */
     double global_scale; /* for formats that have one for the whole tensor; 0: none */
     /* [count] numbers, of which each multiplies all the weights of its matrix, in any format. NULL:
-     * none. A model's side scales come here, such as those of NVFP4's experts. */
+     * none. A model's side scales come here, such as those of NVFP4's experts. In "fp4_g16_e4m3"
+     * alone they divide, as compressed-tensors defines. */
     const float *matrix_scales;
     /* [count][k], for GPTQ's act-order: column j of a matrix's source is its column
      * column_order[j]. Products, gathers and f32 values all have the true order. NULL: none. */

@@ -7,6 +7,7 @@
 #include <float.h>
 #include <math.h>
 #include <stdlib.h>
+#include <strings.h>
 
 enum { CHUNK_ROWS = 16, LANES = 4 };
 
@@ -159,13 +160,15 @@ static pm_status load_row(const solver *work, size_t which, uint64_t matrix, uin
                           weight_row *row, pm_error *error) {
     const inputs *data = work->data;
     const matrices *from = work->weights[which];
-    /* The matrix's scale is applied here, so that the library cannot lose it on both sides. */
+    /* The matrix's scale is applied here, so that the library cannot lose it on both sides. A
+     * divisor is not, as its quotient is rounded before it meets the codes. */
     pm_weight_desc plain = from->desc;
-    plain.matrix_scales = NULL;
+    const float *scales =
+        strcasecmp(plain.format, "fp4_g16_e4m3") == 0 ? NULL : plain.matrix_scales;
+    if (scales) plain.matrix_scales = NULL;
     PASS_ON(
         pm_dequantize(&plain, &from->source, matrix * data->task.m + index, 1, row->values, error));
-    for (uint64_t i = 0; from->desc.matrix_scales && i < data->task.k; i++)
-        row->values[i] *= from->desc.matrix_scales[matrix];
+    for (uint64_t i = 0; scales && i < data->task.k; i++) row->values[i] *= scales[matrix];
     row->norm = sqrt(dot(row->values, row->values, data->task.k));
     row->bias = element(which ? &data->gate_bias : &data->bias,
                         data->task.bias == BIAS_PER_MATRIX ? matrix : 0, index);

@@ -28,6 +28,8 @@ float pm_strip_scale(const pm_scheme *scheme, const pm_strip *strip, uint32_t gr
 
 float pm_strip_offset(const pm_scheme *scheme, const pm_strip *strip, uint32_t group) {
     if (!scheme->has_offset) return 0;
+    if (scheme->zero_bits)
+        return -pm_strip_scale(scheme, strip, group) * (float)strip->offsets[group];
     return decode_scale(scheme->scale, strip->offsets[group], -pm_f16_to_f32(strip->outer_offset));
 }
 
@@ -61,7 +63,8 @@ void pm_strip_values(const pm_scheme *scheme, const pm_strip *strip, uint32_t co
     uint32_t width = pm_scheme_strip_group(scheme);
     for (uint32_t first = 0; first < columns; first += width) {
         uint32_t end = (uint32_t)pm_min(first + width, columns);
-        float scale = pm_strip_scale(scheme, strip, first / width) * scheme->factor;
+        float scale = pm_strip_scale(scheme, strip, first / width);
+        scale = scheme->divides ? scale / scheme->factor : scale * scheme->factor;
         for (uint32_t i = first; i < end; i++) values[i] *= scale;
         if (!scheme->has_offset) continue;
         float offset = pm_strip_offset(scheme, strip, first / width) * scheme->factor;

@@ -45,7 +45,13 @@ typedef struct pm_scheme {
     uint32_t bits;
     uint32_t group; /* a power of two from 16 to 256, or 0: the whole row, or no scale */
     uint32_t zero;  /* 0 or a power of two, at most 2^(bits - 1) */
+    /* If it is 4 or 8, offsets[] holds zero points of that many bits, and O = -(S * zero point).
+     * The scales then have 16 bits, so that O and the weights are exact in f32. */
+    uint32_t zero_bits;
     bool has_offset;
+    /* The factor is a divisor of S, which is E4M3. Only those who need exact values see this: the
+     * scheme of a product has the reciprocal. */
+    bool divides;
     int8_t table[16];
     float factor;
 } pm_scheme;
@@ -75,6 +81,18 @@ static inline bool pm_scheme_has_two_levels(const pm_scheme *scheme) {
     return scheme->scale >= PM_SCALE_INT8;
 }
 
+/* Whether offsets[] holds numbers of the scales' kind. */
+static inline bool pm_scheme_stores_offsets(const pm_scheme *scheme) {
+    return scheme->has_offset && !scheme->zero_bits;
+}
+
+/* The same weights, to within a rounding, with a factor that multiplies. */
+static inline pm_scheme pm_scheme_multiplying(pm_scheme scheme) {
+    if (scheme.divides) scheme.factor = 1 / scheme.factor;
+    scheme.divides = false;
+    return scheme;
+}
+
 /* The columns of a strip that one entry of scales[] covers. */
 static inline uint32_t pm_scheme_strip_group(const pm_scheme *scheme) {
     return scheme->group ? scheme->group : PM_TILE_COLUMNS;
@@ -88,7 +106,7 @@ float pm_strip_offset(const pm_scheme *scheme, const pm_strip *strip, uint32_t g
 
 /* The first `columns` weights. This defines their exact values: in f32, (S * factor) * T, rounded,
  * plus O * factor if the scheme has offsets, with no fused multiply-add. Dense weights have an S
- * of 1. */
+ * of 1. A scheme that divides has S / factor there. */
 void pm_strip_values(const pm_scheme *scheme, const pm_strip *strip, uint32_t columns,
                      float *values);
 

@@ -97,9 +97,7 @@ static bool read_shape(pm_layer *layer, const pm_tensor *shape) {
     return true;
 }
 
-/* The library divides each scale by the global one. A product with the inverse would be rounded
- * differently, so the weight holds the quotients. */
-static bool read_nvfp4(pm_layer *layer, parts has, const pm_tensor *global) {
+static bool read_nvfp4(pm_layer *layer, parts has, pm_tensor *global) {
     pm_tensor *weight = layer->weight;
     if (!has.scales) return pm_layer_lacks(layer, ".weight_scale");
     if (!pm_layer_set_nvfp4(layer, has.scales)) return false;
@@ -111,14 +109,8 @@ static bool read_nvfp4(pm_layer *layer, parts has, const pm_tensor *global) {
                         : 0;
     if (!(divisor >= 1e-30f && divisor <= 1e30f))
         return pm_layer_refuse(layer, "its .weight_global_scale is not one f32 from 1e-30 to 1e30");
-    pm_weight_desc grid = pm_tensor_desc(has.scales);
-    weight->conversion = (pm_conversion){.groups = grid.k,
-                                         .block_rows = 1,
-                                         .matrix_stride = grid.m * grid.k,
-                                         .row_stride = grid.k,
-                                         .group_stride = 1,
-                                         .divisor = divisor};
-    snprintf(weight->format, sizeof weight->format, "fp4_g16_f32");
+    layer->side_scale = global;
+    snprintf(weight->format, sizeof weight->format, "fp4_g16_e4m3");
     return true;
 }
 

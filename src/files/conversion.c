@@ -146,10 +146,9 @@ static void convert_scales(const pm_tensor *tensor, const uint8_t *from, size_t 
     for (uint64_t row = 0; row < rows; row++) {
         size_t index = scale_index(tensor, row, 0);
         for (uint64_t group = 0; group < how->groups; group++, index += how->group_stride) {
-            uint32_t scale = !tensor->scales.size ? pm_f32_bits(1) /* as in GGUF's bare FP8 */
-                             : how->divisor != 0
-                                 ? pm_f32_bits(pm_e4m3_to_f32(from[index]) / how->divisor)
-                                 : pm_load_scale(from, each, index);
+            /* GGUF's bare FP8 has no scales. */
+            uint32_t scale =
+                tensor->scales.size ? pm_load_scale(from, each, index) : pm_f32_bits(1);
             pm_store_scale(to, each, row * how->groups + group, scale);
         }
     }

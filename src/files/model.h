@@ -35,7 +35,6 @@ typedef struct pm_conversion {
     uint64_t groups;     /* in a row; 0 if the file's arrays are the format's */
     uint64_t block_rows; /* that share their scales */
     uint64_t matrix_stride, row_stride, group_stride; /* among the file's scales */
-    float divisor; /* if not 0, the scales are E4M3 numbers to be divided by this */
 } pm_conversion;
 
 typedef struct pm_tensor {

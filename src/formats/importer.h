@@ -25,13 +25,12 @@ typedef struct pm_source_layout {
 
 struct pm_importer {
     const pm_source_layout *layout;
-    const pm_block *block;       /* for pm_block_layout */
-    const pm_rounder *rounder;   /* for pm_quantize(), if it follows the format's own library */
-    bool is_searched;            /* pm_quantize() uses search.h instead */
-    int inner_limit;             /* for that search: the inner scale of the largest magnitude */
-    float global_scale_unit;     /* the global scale that changes nothing; 0 if there is none */
-    pm_scale_kind widened_scale; /* the source's kind, if the scheme holds its scales in f32 */
-    bool avoids_lowest_code;     /* its own library never writes it, and may mishandle it */
+    const pm_block *block;     /* for pm_block_layout */
+    const pm_rounder *rounder; /* for pm_quantize(), if it follows the format's own library */
+    bool is_searched;          /* pm_quantize() uses search.h instead */
+    int inner_limit;           /* for that search: the inner scale of the largest magnitude */
+    float global_scale_unit;   /* the global scale that changes nothing; 0 if there is none */
+    bool avoids_lowest_code;   /* its own library never writes it, and may mishandle it */
 };
 
 /* Each list ends with an empty name. */
@@ -52,11 +51,6 @@ static inline uint32_t pm_format_group(const pm_format *format) {
 /* The columns that share a scale in the source. */
 static inline uint64_t pm_source_group(const pm_shape *shape) {
     return shape->format.scheme.group ? pm_format_group(&shape->format) : shape->k;
-}
-
-static inline pm_scale_kind pm_source_scale(const pm_format *format) {
-    pm_scale_kind widened = format->importer->widened_scale;
-    return widened == PM_SCALE_NONE ? format->scheme.scale : widened;
 }
 
 /* For the dense kinds. */

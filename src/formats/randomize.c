@@ -79,7 +79,8 @@ static void draw_scale(generator *random, pm_scale_kind kind, uint32_t *scale, u
     if (!scheme->has_offset) return;
     /* An outer offset is subtracted. */
     float middle = (float)((1u << scheme->bits) - 1) * (0.45f + 0.1f * chance);
-    *offset = pm_encode_scale(kind, value * (pm_scheme_has_two_levels(scheme) ? middle : -middle));
+    float product = value * (pm_scheme_has_two_levels(scheme) ? middle : -middle);
+    *offset = scheme->zero_bits ? (uint32_t)lrintf(middle) : pm_encode_scale(kind, product);
 }
 
 static void draw_scales(generator *random, pm_strip *strip) {
@@ -119,8 +120,7 @@ static generator make_generator(const pm_shape *shape, uint64_t state, double sc
     if (scheme->scale == PM_SCALE_E4M3) {
         smallest = 0x1p-9f;
         largest = 448;
-    } else if (pm_source_scale(&shape->format) == PM_SCALE_F16 ||
-               pm_scheme_has_two_levels(scheme)) {
+    } else if (scheme->scale == PM_SCALE_F16 || pm_scheme_has_two_levels(scheme)) {
         smallest = 0x1p-24f;
         largest = 65504 / (scheme->has_offset ? 0.55f * (float)(1u << scheme->bits) : 1);
     }
@@ -146,7 +146,8 @@ static double measure_unit_rms(const pm_shape *shape) {
         pm_strip_values(&sample.format.scheme, &strip, PM_TILE_COLUMNS, values);
         for (size_t i = 0; i < PM_TILE_COLUMNS; i++) sum += (double)values[i] * values[i];
     }
-    return sqrt(sum / SAMPLE_STRIPS / PM_TILE_COLUMNS) * shape->format.scheme.factor;
+    return sqrt(sum / SAMPLE_STRIPS / PM_TILE_COLUMNS) *
+           pm_scheme_multiplying(shape->format.scheme).factor;
 }
 
 static void fill_strips(const pm_shape *shape, uint64_t state, double rms,

@@ -3,14 +3,11 @@
 #include "formats/arrays.h"
 #include "formats/family.h"
 
-#include <math.h>
-
 static size_t row_bytes(const pm_shape *shape) { return shape->k * shape->format.scheme.bits / 8; }
 
 static pm_sizes measure(const pm_shape *shape, uint64_t rows) {
     size_t groups = rows * (shape->k / pm_source_group(shape));
-    return (pm_sizes){rows * row_bytes(shape),
-                      groups * pm_scale_size(pm_source_scale(&shape->format)),
+    return (pm_sizes){rows * row_bytes(shape), groups * pm_scale_size(shape->format.scheme.scale),
                       shape->format.scheme.has_offset ? groups : 0};
 }
 
@@ -23,30 +20,18 @@ static size_t scale_index(const pm_shape *shape, pm_place place, uint32_t first_
     return (place.row * shape->k + place.column + first_column) / pm_source_group(shape);
 }
 
-/* scale * (code - zero) is scale * code - scale * zero. With a 16-bit scale, both products and
- * their difference are exact in f32, whereas a 16-bit offset would be rounded. */
 static void read_strip(const pm_shape *shape, const pm_source *source, pm_place place,
                        pm_strip *strip) {
     const pm_scheme *scheme = &shape->format.scheme;
     const uint8_t *bytes = (const uint8_t *)source->data + strip_offset(shape, place);
     uint32_t columns = pm_strip_columns(shape, place), width = pm_scheme_strip_group(scheme);
     pm_read_stream(bytes, scheme->bits, columns, strip->codes);
-    pm_scale_kind kind = pm_source_scale(&shape->format);
+    const uint8_t *zeros = source->offsets;
     for (uint32_t g = 0; g * width < columns; g++) {
         size_t index = scale_index(shape, place, g * width);
-        strip->scales[g] = pm_load_scale(source->scales, pm_scale_size(kind), index);
-        if (!scheme->has_offset) continue;
-        uint16_t half = (uint16_t)strip->scales[g];
-        float scale = kind == PM_SCALE_F16 ? pm_f16_to_f32(half) : pm_bf16_to_f32(half);
-        strip->scales[g] = pm_f32_bits(scale);
-        strip->offsets[g] = pm_f32_bits(-scale * (float)((const uint8_t *)source->offsets)[index]);
+        strip->scales[g] = pm_load_scale(source->scales, pm_scale_size(scheme->scale), index);
+        if (scheme->has_offset) strip->offsets[g] = zeros[index] & ((1u << scheme->bits) - 1);
     }
-}
-
-/* If the scale is 0, the quotient is NaN and any zero point will do. */
-static uint8_t find_zero_point(float scale, float offset) {
-    float zero = rintf(-offset / scale);
-    return zero >= 0 && zero <= UINT8_MAX ? (uint8_t)zero : 0;
 }
 
 static void write_strip(const pm_shape *shape, const pm_strip *strip, pm_place place,
@@ -58,24 +43,16 @@ static void write_strip(const pm_shape *shape, const pm_strip *strip, pm_place p
         memcpy(bytes, strip->codes, columns);
     else
         pm_write_stream(strip->codes, scheme->bits, 0, columns, bytes);
-    pm_scale_kind kind = pm_source_scale(&shape->format);
     for (uint32_t g = 0; g * width < columns; g++) {
         size_t index = scale_index(shape, place, g * width);
-        uint32_t stored = strip->scales[g];
-        if (scheme->has_offset) {
-            float scale = pm_f32_from_bits(stored), offset = pm_f32_from_bits(strip->offsets[g]);
-            ((uint8_t *)target->offsets)[index] = find_zero_point(scale, offset);
-            stored = pm_encode_scale(kind, scale);
-        }
-        pm_store_scale(target->scales, pm_scale_size(kind), index, stored);
+        pm_store_scale(target->scales, pm_scale_size(scheme->scale), index, strip->scales[g]);
+        if (scheme->has_offset) ((uint8_t *)target->offsets)[index] = (uint8_t)strip->offsets[g];
     }
 }
 
 static const pm_source_layout layout = {
     .measure = measure, .read = read_strip, .write = write_strip};
-static const pm_importer symmetric = {.layout = &layout};
-static const pm_importer widened_f16 = {.layout = &layout, .widened_scale = PM_SCALE_F16};
-static const pm_importer widened_bf16 = {.layout = &layout, .widened_scale = PM_SCALE_BF16};
+static const pm_importer importer = {.layout = &layout};
 
 /* Takes "_row" or "_g<group>", and then the scales' type. The scheme has its bits. */
 static bool parse_scales(const char *rest, pm_format *format) {
@@ -83,7 +60,7 @@ static bool parse_scales(const char *rest, pm_format *format) {
     format->k_multiple = format->scheme.bits == 8 ? 1 : 8;
     if (!pm_take_word(&rest, "_row") && !pm_take_group(&rest, format)) return false;
     format->scheme.scale = pm_take_scale_type(&rest);
-    format->importer = &symmetric;
+    format->importer = &importer;
     return format->scheme.scale != PM_SCALE_NONE && !*rest;
 }
 
@@ -96,8 +73,7 @@ static bool parse_int(const char *rest, pm_format *format) {
 
 static bool parse_uint(const char *rest, pm_format *format) {
     if (!parse_int(rest, format) || format->scheme.scale == PM_SCALE_F32) return false;
-    format->importer = format->scheme.scale == PM_SCALE_F16 ? &widened_f16 : &widened_bf16;
-    format->scheme.scale = PM_SCALE_F32;
+    format->scheme.zero_bits = format->scheme.bits == 8 ? 8 : 4;
     format->scheme.zero = 0;
     format->scheme.has_offset = true;
     return true;
@@ -108,8 +84,20 @@ static bool parse_fp8(const char *rest, pm_format *format) {
     return parse_scales(rest, format);
 }
 
+/* compressed-tensors divides NVFP4's scales by the global one. A product with the inverse would be
+ * rounded differently. */
 const pm_format pm_scaled_formats[] = {
-    {"fp4_g16_f32", PM_TABLE_SCHEME(PM_SCALE_F32, 4, 16, 0.5f, PM_FP4_TABLE), 16, -1, &symmetric},
+    {"fp4_g16_e4m3",
+     {.code = PM_CODE_TABLE,
+      .scale = PM_SCALE_E4M3,
+      .bits = 4,
+      .group = 16,
+      .divides = true,
+      .table = PM_FP4_TABLE,
+      .factor = 2},
+     16,
+     -1,
+     &importer},
     {.name = ""},
 };
 

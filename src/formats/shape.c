@@ -53,11 +53,14 @@ static pm_status check_matrix_scales(const pm_shape *shape, pm_error *error) {
     for (uint64_t i = 0; shape->matrix_scales && i < shape->count; i++) {
         double scale = shape->matrix_scales[i];
         double size = fabs(scale) * (shape->global_scale ? shape->global_scale : 1);
-        if (size == 0 || (size >= SMALLEST_SCALE && size <= LARGEST_SCALE)) continue;
+        bool may_be_zero = !shape->format.scheme.divides;
+        if ((size == 0 && may_be_zero) || (size >= SMALLEST_SCALE && size <= LARGEST_SCALE))
+            continue;
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "the scale of matrix %" PRIu64
-                       " is %g: its magnitude%s must be from 1e-30 to 1e30, or 0",
-                       i, scale, shape->global_scale ? " times global_scale" : "");
+                       " is %g: its magnitude%s must be from 1e-30 to 1e30%s",
+                       i, scale, shape->global_scale ? " times global_scale" : "",
+                       may_be_zero ? ", or 0" : "");
     }
     return PM_OK;
 }

@@ -130,6 +130,7 @@ static pm_operand operand(const pm_block *block, pm_role role) {
 static pm_operand listed_factors(const pm_block *block, const pm_part *part) {
     if (!block->weight->shape.matrix_scales) return (pm_operand){0};
     uint64_t list = pm_appendix_offset(block->weight, part);
+    if (block->kind == PM_JOB_GATHER) list += block->weight->appendix.exact_factors;
     return (pm_operand){.memory = part->memory,
                         .offset = list + block->first_matrix * PM_FACTOR_BYTES,
                         .row_stride = block->matrix_step * PM_FACTOR_BYTES / sizeof(float),
@@ -140,12 +141,13 @@ static pm_matrices packed_matrices(const pm_block *block) {
     const pm_weight *weight = block->weight;
     const pm_part *part = &weight->parts[block->first_row / weight->part_rows];
     uint64_t band = (block->first_row - part->first_row) / PM_TILE_ROWS;
+    pm_scheme scheme = pm_shape_scheme(&weight->shape, block->first_matrix);
     return (pm_matrices){
         .memory = part->memory,
         .offset = part->offset + (block->first_matrix * part->bands + band) * weight->band_bytes,
         .matrix_bytes = block->matrix_step * part->bands * weight->band_bytes,
         .count = block->matrices,
-        .scheme = pm_shape_scheme(&weight->shape, block->first_matrix),
+        .scheme = block->kind == PM_JOB_GATHER ? scheme : pm_scheme_multiplying(scheme),
         .packed = true,
         .factors = listed_factors(block, part),
     };

@@ -26,7 +26,9 @@ static uint64_t order_bytes(const pm_shape *shape) {
 }
 
 static pm_appendix plan_appendix(const pm_shape *shape) {
-    pm_appendix at = {.column_order = shape->matrix_scales ? shape->count * PM_FACTOR_BYTES : 0};
+    uint64_t list = shape->matrix_scales ? shape->count * PM_FACTOR_BYTES : 0;
+    pm_appendix at = {.exact_factors = shape->format.scheme.divides ? list : 0};
+    at.column_order = at.exact_factors + list;
     at.end = at.column_order + pm_round_up(order_bytes(shape), PM_FACTOR_BYTES);
     return at;
 }
@@ -123,8 +125,12 @@ static pm_status write_appendix(const pm_weight *weight, pm_error *error) {
     if (at->end == 0) return PM_OK;
     char *bytes = calloc(1, at->end);
     if (!bytes) return PM_NO_MEMORY(error, "staging a weight");
-    for (uint64_t i = 0; shape->matrix_scales && i < shape->count; i++)
-        pm_store_float(PM_F32, bytes + i * PM_FACTOR_BYTES, 0, pm_shape_scheme(shape, i).factor);
+    for (uint64_t i = 0; shape->matrix_scales && i < shape->count; i++) {
+        pm_scheme scheme = pm_shape_scheme(shape, i);
+        char *place = bytes + i * PM_FACTOR_BYTES;
+        pm_store_float(PM_F32, place, 0, pm_scheme_multiplying(scheme).factor);
+        pm_store_float(PM_F32, place + at->exact_factors, 0, scheme.factor);
+    }
     if (shape->column_order)
         memcpy(bytes + at->column_order, shape->column_order, order_bytes(shape));
     pm_status status = PM_OK;

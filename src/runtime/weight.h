@@ -11,6 +11,7 @@ enum { PM_FACTOR_BYTES = 64 };
 /* What kernels read besides the bands. Each field counts bytes from the appendix's start, where the
  * list of factors is, and is a multiple of 64. */
 typedef struct pm_appendix {
+    uint64_t exact_factors; /* for gathers: a second list if the scheme divides, and else 0 */
     uint64_t column_order, end;
 } pm_appendix;
 

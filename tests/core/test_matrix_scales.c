@@ -69,6 +69,27 @@ static void rows_have_their_matrix_s_scale(void **state) {
     }
 }
 
+/* Dividing by these differs from multiplying by their inverses, in the last place of many values.
+ * The expected ones are the host's, which files/test_checkpoints.py compares with the library's. */
+static void divisors_give_exact_gathers_and_right_products(void **state) {
+    static const float divisors[COUNT] = {2688 / 0.3f, -7e-29f, 3e29f};
+    fixture *f = fixture_open(state, NULL);
+    for (uint64_t count = 1; count <= COUNT; count += 2) {
+        fixture_rows rows = fixture_random_rows(f, "fp4_g16_e4m3", M, K, count, 7);
+        uint8_t *scales = rows.target.scales;
+        for (size_t i = 0; i < rows.target.scales_size; i++) scales[i] = (uint8_t)i;
+        rows.desc.matrix_scales = divisors;
+        ASSERT_OK(f, pm_dequantize(&rows.desc, &rows.source, 0, count * M, rows.values, &f->error));
+        check_gather(f, fixture_weight(f, &rows.desc, &rows.source, NULL), &rows);
+        scenario_check(f, (scenario){"fp4_g16_e4m3", .m = 40, .n = 2, .k = 64, .batch = {count},
+                                     .weight_batch = {count}, .has_matrix_scales = true});
+    }
+    pm_weight_desc desc = {sizeof desc, "fp4_g16_e4m3", M, K, .matrix_scales = &(float){0}};
+    pm_weight *weight;
+    ASSERT_FAILS(f, pm_weight_create(f->context, &desc, NULL, NULL, &weight, &f->error),
+                 PM_ERROR_ARGUMENT, "the scale of matrix 0 is 0");
+}
+
 static void a_description_and_an_export_make_the_same_weight(void **state) {
     fixture *f = fixture_open(state, NULL);
     fixture_rows rows = scaled_rows(f, "mlx_nvfp4", COUNT);
@@ -186,6 +207,7 @@ static void a_description_too_old_for_the_scales_is_not_filled(void **state) {
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_EVERY_DEVICE(rows_have_their_matrix_s_scale),
+        ON_EVERY_DEVICE(divisors_give_exact_gathers_and_right_products),
         ON_EVERY_DEVICE(a_description_and_an_export_make_the_same_weight),
         ON_EVERY_DEVICE(neighbours_in_one_buffer_keep_their_scales),
         ON_EVERY_DEVICE(products_of_every_form),

@@ -88,7 +88,8 @@ static void make_strip(trial *t, pm_strip *strip) {
     }
     for (size_t g = 0; g < t->plan.groups; g++) {
         strip->scales[g] = next_level(t, scheme->scale);
-        strip->offsets[g] = next_level(t, scheme->scale);
+        strip->offsets[g] =
+            scheme->zero_bits ? next(t, 1u << scheme->zero_bits) : next_level(t, scheme->scale);
     }
 }
 
@@ -390,6 +391,12 @@ size_t count_kernel_faults(const pm_cpu_kernels *kernels) {
     for (uint32_t bits = 1; bits <= 8; bits += bits == 6 ? 2 : 1) {
         check_codes(t, (pm_scheme){.bits = bits});
         check_codes(t, (pm_scheme){.bits = bits, .zero = 1u << (bits - 1)});
+        if (bits != 4 && bits != 8) continue;
+        check_scheme(t, (pm_scheme){.scale = bits == 4 ? PM_SCALE_F16 : PM_SCALE_BF16,
+                                    .bits = bits,
+                                    .group = 32,
+                                    .zero_bits = bits,
+                                    .has_offset = true});
     }
     /* Each side of the sizes at which 16-bit sums get shorter, and then give way. */
     const int8_t sizes[] = {16, 17, 32, 33, 127};

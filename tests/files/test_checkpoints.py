@@ -40,7 +40,7 @@ FORMATS = {
         "fp8_tensor": "fp8_row_bf16",
         "fp8_row": "fp8_row_bf16",
         "fp8_block": "fp8_g128_f32",
-        "nvfp4": "fp4_g16_f32",
+        "nvfp4": "fp4_g16_e4m3",
         "lm_head": "bf16",
     },
     "fp8": {"up": "fp8_g32_f32", "experts.up": "fp8_g32_f32"},

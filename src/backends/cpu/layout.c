@@ -26,7 +26,8 @@ pm_tile_plan pm_plan_tile(const pm_scheme *scheme, uint64_t columns_left) {
     if (pm_scheme_has_two_levels(scheme)) plan.scales = PM_OUTER_BYTES * (1 + scheme->has_offset);
     bool apart = scheme->has_offset && scheme->scale != PM_SCALE_UINT4;
     plan.offsets = plan.scales + (apart ? level : 0);
-    plan.codes = plan.offsets + level;
+    uint32_t zeros = (uint32_t)pm_divide_up(plan.groups * scheme->zero_bits, 8) * PM_TILE_ROWS;
+    plan.codes = plan.offsets + (zeros ? zeros : level);
     plan.bytes = plan.codes + plan.chunks * scheme->bits * PM_LINE_BYTES;
     return plan;
 }
@@ -110,6 +111,9 @@ static void pack_row(const pm_scheme *scheme, pm_tile_plan plan, const pm_strip 
         put(at + plan.scales, plan.scale_size, g, row, strip->scales[g]);
         if (scheme->scale == PM_SCALE_UINT4)
             put(at + plan.scales, 1, g, row, strip->scales[g] | strip->offsets[g] << 4);
+        else if (scheme->zero_bits)
+            at[plan.offsets + g * scheme->zero_bits / 8 * PM_TILE_ROWS + row] |=
+                (uint8_t)(strip->offsets[g] << g * scheme->zero_bits % 8);
         else if (scheme->has_offset)
             put(at + plan.offsets, plan.scale_size, g, row, strip->offsets[g]);
     }
@@ -129,7 +133,12 @@ static void unpack_row(const pm_scheme *scheme, pm_tile_plan plan, const uint8_t
     }
     for (size_t g = 0; g < plan.groups; g++) {
         strip->scales[g] = get(at + plan.scales, plan.scale_size, g, row);
-        if (scheme->has_offset) strip->offsets[g] = get(at + plan.offsets, plan.scale_size, g, row);
+        size_t bit = g * scheme->zero_bits;
+        if (scheme->zero_bits)
+            strip->offsets[g] = get(at + plan.offsets, 1, bit / 8, row) >> bit % 8 &
+                                ((1u << scheme->zero_bits) - 1);
+        else if (scheme->has_offset)
+            strip->offsets[g] = get(at + plan.offsets, plan.scale_size, g, row);
         if (scheme->scale != PM_SCALE_UINT4) continue;
         strip->scales[g] &= 0xf;
         strip->offsets[g] >>= 4;

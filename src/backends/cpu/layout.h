@@ -3,6 +3,7 @@
  *
  *     outer scales, outer offsets    f16 [16 rows], for two levels
  *     scales, offsets                [group][16 rows]; 4-bit ones share a byte, the scale below
+ *     zero points                    in the offsets' place; two groups' 4-bit ones share a byte
  *     codes                          chunks of 32 columns, each of `bits` lines
  *
  * A line is 4 bytes of each row, and a step is the 4 columns that one dot instruction takes. Codes

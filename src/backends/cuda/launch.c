@@ -28,6 +28,7 @@ static void define_weights(pm_cuda_dispatch *dispatch, const pm_matrices *w) {
     define(dispatch, "SCALE", scheme->scale);
     define(dispatch, "GROUP", scheme->group);
     define(dispatch, "HAS_OFFSET", scheme->has_offset);
+    define(dispatch, "ZERO_BITS", scheme->zero_bits);
     define(dispatch, "ZERO", scheme->zero);
     define(dispatch, "PACKED", w->packed);
     /* The kernels want each entry plus 128. */
@@ -218,6 +219,7 @@ static const char *plan(const pm_device *device, const pm_job *job, void *own,
     } else if (job->kind == PM_JOB_GATHER) {
         start(gpu, main, "gather.cu", job->n, pm_divide_up(job->k, CHUNK_COLUMNS), ROW_THREADS);
         define_weights(main, &job->w);
+        define(main, "DIVIDES", job->w.scheme.divides);
         define(main, "Y_TYPE", job->y.type);
     } else if (job->kind == PM_JOB_ROUND) {
         start(gpu, main, "round.cu", items, pm_divide_up(job->k, 8), MOST_THREADS);

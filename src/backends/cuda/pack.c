@@ -19,7 +19,8 @@ _Static_assert(+SCALE_F16 == PM_SCALE_F16 && +SCALE_BF16 == PM_SCALE_BF16 &&
 
 static uint64_t band_bytes(const pm_scheme *scheme, uint64_t k) {
     pm_cuda_format format = pm_cuda_format_of(scheme);
-    uint64_t row_records = format.group || is_dense(format) ? 0 : BAND_PAIRS * record_bytes(format);
+    uint64_t pair_bytes = record_bytes(format) + zeros_bytes(format);
+    uint64_t row_records = format.group || is_dense(format) ? 0 : BAND_PAIRS * pair_bytes;
     return pm_round_up(blocks_bytes(format, (uint32_t)k) + row_records, PRESCALE_BYTES) +
            PRESCALE_BYTES;
 }
@@ -109,7 +110,7 @@ SPECIALIZED void move_unit(pm_cuda_format format, size_t size, bool to_band, pm_
         for (size_t i = 0; i < count; i++, place += bytes) {
             if (format.scale != SCALE_UINT4) {
                 move(to_band, &scales[i], place, size);
-                if (format.has_offset) move(to_band, &offsets[i], place + 2 * size, size);
+                if (bytes > 2 * size) move(to_band, &offsets[i], place + 2 * size, size);
             } else if (to_band) {
                 *place = (char)(scales[i] | offsets[i] << 4);
             } else {
@@ -119,11 +120,27 @@ SPECIALIZED void move_unit(pm_cuda_format format, size_t size, bool to_band, pm_
     }
 }
 
+SPECIALIZED void move_zeros(pm_cuda_format format, bool to_band, pm_tile *tile, size_t first,
+                            size_t count, uint8_t *zeros) {
+    for (size_t row = 0; row < BAND_ROWS; row++) {
+        for (size_t i = 0; i < count; i++) {
+            size_t bit = (2 * i + row / BAND_PAIRS) * format.zero_bits;
+            uint8_t *place = zeros + row % BAND_PAIRS * zeros_bytes(format) + bit / 8;
+            uint32_t *zero = &tile->rows[row].offsets[first + i];
+            if (to_band) *place |= (uint8_t)(*zero << bit % 8);
+            if (!to_band) *zero = (uint32_t)*place >> bit % 8 & ((1U << format.zero_bits) - 1);
+        }
+    }
+}
+
 SPECIALIZED void move_records(pm_cuda_format format, bool to_band, pm_tile *tile, size_t first,
                               size_t count, char *records) {
     if (scale_bytes(format) == 1) move_unit(format, 1, to_band, tile, first, count, records);
     if (scale_bytes(format) == 2) move_unit(format, 2, to_band, tile, first, count, records);
     if (scale_bytes(format) == 4) move_unit(format, 4, to_band, tile, first, count, records);
+    if (format.zero_bits)
+        move_zeros(format, to_band, tile, first, count,
+                   (uint8_t *)records + count * BAND_PAIRS * record_bytes(format));
 }
 
 /* Those of the block that starts at the tile's column `column`. */

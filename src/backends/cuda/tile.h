@@ -46,8 +46,8 @@ typedef struct pm_cuda_tiling {
 } pm_cuda_tiling;
 
 static inline pm_cuda_format pm_cuda_format_of(const pm_scheme *scheme) {
-    return (pm_cuda_format){scheme->code, scheme->bits, scheme->scale, scheme->group,
-                            scheme->has_offset};
+    return (pm_cuda_format){scheme->code,  scheme->bits,       scheme->scale,
+                            scheme->group, scheme->has_offset, scheme->zero_bits};
 }
 
 /* Returns why the name is no tile's, or else NULL and the family's name in `family`. */

@@ -4,12 +4,14 @@
  * A matrix is stored in bands of 16 rows. Rows j and j + 8 of a band are a pair. Along k, 16
  * columns are a chunk and four chunks are a step. A packet is one chunk of one pair: 32 codes,
  * which fill `bits` words and are what one lane decodes at a time. A chunk never crosses a
- * quantization group, so the lane needs only one scale for each row. A band has four sections:
+ * quantization group, so the lane needs only one scale for each row. A band has these sections:
  *
  *     codes      [step][plane][pair][chunk of the step]
  *     groups     [group][pair]        A record with both rows' scales and offsets.
  *     outer      [256 columns][pair]  The super-block's f16 scales of both rows, and then its
  *                                     offsets. Only formats with two levels of scales have them.
+ *     zeros      [group][pair]        Both rows' zero points, the first row's in the low bits.
+ *                                     Formats that have them have no offsets, and no outer section.
  *     prescales  [pair]               For each row, a power of two that brings its scales to the
  *                                     top of f16's range: both square roots as f16, and then
  *                                     both prescales as bf16.
@@ -79,6 +81,8 @@ SHARED_FUNCTION uint32_t outer_record_bytes(uint32_t scale, bool has_offset) {
     if (scale < SCALE_INT8) return 0U;
     return has_offset ? 8U : 4U;
 }
+
+SHARED_FUNCTION uint32_t zero_record_bytes(uint32_t zero_bits) { return zero_bits / 4U; }
 
 /* A code of 3, 5 or 6 bits is split into two fields. This is the width of the one that holds its
  * low bits. */

@@ -25,16 +25,21 @@ static pm_gpu_sections find_sections(const pm_scheme *scheme, uint64_t k, uint64
         at.prescales_at = BAND_ROWS * at.dense_row_bytes;
         return at;
     }
-    uint64_t group_bytes = (uint64_t)BAND_PAIRS * record_bytes(scheme->scale, scheme->has_offset);
+    uint64_t group_bytes =
+        (uint64_t)BAND_PAIRS * record_bytes(scheme->scale, pm_scheme_stores_offsets(scheme));
+    uint64_t zero_bytes = (uint64_t)BAND_PAIRS * zero_record_bytes(scheme->zero_bits);
     uint64_t outer_bytes =
         (uint64_t)BAND_PAIRS * outer_record_bytes(scheme->scale, scheme->has_offset);
     uint64_t groups_at = pm_divide_up(k, STEP_COLUMNS) * step_bytes(scheme->bits);
-    uint64_t outer_at = groups_at + group_count(scheme->group, (uint32_t)k) * group_bytes;
+    uint64_t groups = group_count(scheme->group, (uint32_t)k);
+    uint64_t first_group = scheme->group ? column / scheme->group : 0;
+    uint64_t outer_at = groups_at + groups * group_bytes;
+    uint64_t zeros_at = outer_at + pm_divide_up(k, OUTER_COLUMNS) * outer_bytes;
     at.codes_at = column / STEP_COLUMNS * step_bytes(scheme->bits);
-    at.groups_at = groups_at + (scheme->group ? column / scheme->group : 0) * group_bytes;
+    at.groups_at = groups_at + first_group * group_bytes;
     at.outer_at = outer_at + column / OUTER_COLUMNS * outer_bytes;
-    at.prescales_at =
-        pm_round_up(outer_at + pm_divide_up(k, OUTER_COLUMNS) * outer_bytes, PRESCALE_BYTES);
+    at.zeros_at = zeros_at + first_group * zero_bytes;
+    at.prescales_at = pm_round_up(zeros_at + groups * zero_bytes, PRESCALE_BYTES);
     at.steps = divide_up(at.columns, STEP_COLUMNS);
     at.groups = group_count(scheme->group, at.columns);
     return at;

@@ -60,7 +60,7 @@ static float largest_scale(const pm_scheme *scheme, const pm_gpu_sections *at,
     } else {
         scale =
             pm_strip_scale(scheme, strip, largest_group(scheme->scale, strip->scales, at->groups));
-        if (scheme->has_offset)
+        if (pm_scheme_stores_offsets(scheme))
             offset = pm_strip_offset(scheme, strip,
                                      largest_group(scheme->scale, strip->offsets, at->groups)) /
                      256;

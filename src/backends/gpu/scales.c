@@ -83,7 +83,7 @@ ALWAYS_INLINE void move_records(record_form form, bool to_band, size_t groups, p
 
 ALWAYS_INLINE void move_by_kind(const pm_scheme *scheme, bool to_band, size_t groups, pm_tile *tile,
                                 char *records) {
-    bool offset = scheme->has_offset;
+    bool offset = pm_scheme_stores_offsets(scheme);
     switch (scheme->scale) {
     case PM_SCALE_F16:
     case PM_SCALE_BF16:
@@ -115,8 +115,22 @@ ALWAYS_INLINE void move_outer(const pm_scheme *scheme, bool to_band, pm_tile *ti
     }
 }
 
+static void move_zeros(uint32_t bits, bool to_band, size_t groups, pm_tile *tile, char *zeros) {
+    for (size_t i = 0; i < groups * BAND_PAIRS; i++, zeros += zero_record_bytes(bits)) {
+        uint32_t *first = &tile->rows[i % BAND_PAIRS].offsets[i / BAND_PAIRS];
+        uint32_t *second = &tile->rows[i % BAND_PAIRS + BAND_PAIRS].offsets[i / BAND_PAIRS];
+        uint32_t both = to_band ? *first | *second << bits : 0;
+        memcpy(to_band ? (void *)zeros : &both, to_band ? (void *)&both : zeros, bits == 8 ? 2 : 1);
+        if (to_band) continue;
+        *first = both & ((1U << bits) - 1);
+        *second = both >> bits;
+    }
+}
+
 void pm_gpu_move_scales(const pm_scheme *scheme, bool to_band, const pm_gpu_sections *at,
                         pm_tile *tile, char *band) {
+    if (scheme->zero_bits)
+        move_zeros(scheme->zero_bits, to_band, at->groups, tile, band + at->zeros_at);
     if (to_band) {
         move_by_kind(scheme, true, at->groups, tile, band + at->groups_at);
         move_outer(scheme, true, tile, band + at->outer_at);

@@ -7,7 +7,7 @@
 /* This says at which byte of the band a tile's data start in each section, and how much data the
  * tile has. */
 typedef struct pm_gpu_sections {
-    uint64_t codes_at, groups_at, outer_at, prescales_at, dense_row_bytes;
+    uint64_t codes_at, groups_at, outer_at, zeros_at, prescales_at, dense_row_bytes;
     uint32_t columns, steps, groups;
 } pm_gpu_sections;
 

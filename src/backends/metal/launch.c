@@ -57,6 +57,8 @@ static void set_weights(pm_mtl_dispatch *dispatch, const pm_job *job) {
     VALUE(GROUP) = scheme->group;
     VALUE(ZERO) = scheme->code == PM_CODE_INTEGER ? scheme->zero : 0;
     VALUE(HAS_OFFSET) = scheme->has_offset;
+    VALUE(ZERO_BITS) = scheme->zero_bits;
+    VALUE(DIVIDES) = scheme->divides;
     VALUE(W_PACKED) = w->packed;
     Arguments *arguments = &dispatch->arguments;
     arguments->w_stride = w->packed ? pm_gpu_layout.band_bytes(scheme, job->k) : w->row_bytes;

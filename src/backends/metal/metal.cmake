@@ -1,5 +1,6 @@
 # The kernels become one text, which the library holds and Metal compiles at run time.
-set(metal_sources prelude.metal ../../gpu/layout.h ../../gpu/numbering.h ../../glu.h interface.h
+set(metal_sources prelude.metal ../../gpu/layout.h ../../gpu/quotient.h
+                  ../../gpu/numbering.h ../../glu.h interface.h
                   common.metal weights.metal tile.metal vector.metal rowwise.metal matrix.metal
                   auxiliary.metal rows.metal)
 list(TRANSFORM metal_sources PREPEND ${CMAKE_CURRENT_LIST_DIR}/kernels/)

@@ -40,9 +40,11 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     VALUE(GROUP) = w->scheme.group;
     VALUE(ZERO) = w->scheme.code == PM_CODE_INTEGER ? w->scheme.zero : 0;
     VALUE(HAS_OFFSET) = w->scheme.has_offset;
-    /* Rounding an f32 scale and offset to f16 moves wide codes by a sizeable part of their step. */
-    if (w->scheme.scale == PM_SCALE_F32 && w->scheme.has_offset && w->scheme.bits > 4)
-        VALUE(EXACT) = true;
+    VALUE(ZERO_BITS) = w->scheme.zero_bits;
+    VALUE(DIVIDES) = w->scheme.divides;
+    /* Rounding an f32 offset to f16 moves wide codes by a sizeable part of their step. */
+    bool has_f32_offset = w->scheme.scale == PM_SCALE_F32 || w->scheme.zero_bits;
+    if (w->scheme.has_offset && has_f32_offset && w->scheme.bits > 4) VALUE(EXACT) = true;
     if (w->scheme.code == PM_CODE_TABLE)
         memcpy(&VALUE(TABLE_0), w->scheme.table, sizeof w->scheme.table);
     VALUE(TABLE_COPIES) = 1;

@@ -231,7 +231,7 @@ static bool has_kernel(const pm_scheme *scheme) {
                     scheme->scale == PM_SCALE_INT8 || scheme->scale == PM_SCALE_UINT8 ||
                     scheme->scale == PM_SCALE_UINT4;
     return (scheme->code == PM_CODE_INTEGER || scheme->code == PM_CODE_TABLE) && is_known &&
-           scheme->group && record_words(scheme) <= PACK_RECORD_WORDS;
+           !scheme->zero_bits && scheme->group && record_words(scheme) <= PACK_RECORD_WORDS;
 }
 
 pm_status pm_vk_enqueue_packing(pm_device *base, const pm_device_packing *work,

@@ -110,12 +110,40 @@ INLINE void decode_scales_of(pm_scale_kind kind, bool has_offset, const pm_tile_
     }
 }
 
+/* The offsets that a group's zero points stand for. */
+INLINE v_f32 load_zero_points(uint32_t bits, const uint8_t *array, size_t group, size_t vector,
+                              v_f32 scale) {
+    v_u32 bytes = load_u8(array + group * bits / 8 * PM_TILE_ROWS + vector * LANES);
+    return to_f32(bytes >> (uint32_t)(group * bits % 8) & ((1u << bits) - 1)) * -scale;
+}
+
+INLINE void decode_with_zero_points(pm_scale_kind kind, const pm_tile_product *product,
+                                    tile_scales *restrict out) {
+    const pm_tile_plan plan = *product->plan;
+    uint32_t bits = product->form->scheme.zero_bits;
+    for (size_t group = 0; group < plan.groups; group++) {
+        EACH (v, BAND_VECTORS) {
+            size_t index = group * BAND_VECTORS + v;
+            v_u32 scale = out->scales[index] = load_scales(kind, product->w + plan.scales, index);
+            out->offsets[index] =
+                load_zero_points(bits, product->w + plan.offsets, group, v, (v_f32)scale);
+        }
+    }
+}
+
+INLINE void decode_halves(pm_scale_kind kind, const pm_tile_product *product, tile_scales *out) {
+    if (product->form->scheme.zero_bits)
+        decode_with_zero_points(kind, product, out);
+    else
+        decode_scales_of(kind, product->form->scheme.has_offset, product, out);
+}
+
 NOINLINE void decode_scales(const pm_tile_product *product, tile_scales *out) {
     bool has_offset = product->form->scheme.has_offset;
     switch (product->form->scheme.scale) {
     case PM_SCALE_NONE: break;
-    case PM_SCALE_F16: decode_scales_of(PM_SCALE_F16, has_offset, product, out); break;
-    case PM_SCALE_BF16: decode_scales_of(PM_SCALE_BF16, has_offset, product, out); break;
+    case PM_SCALE_F16: decode_halves(PM_SCALE_F16, product, out); break;
+    case PM_SCALE_BF16: decode_halves(PM_SCALE_BF16, product, out); break;
     case PM_SCALE_F32: decode_scales_of(PM_SCALE_F32, has_offset, product, out); break;
     case PM_SCALE_E8M0: decode_scales_of(PM_SCALE_E8M0, false, product, out); break;
     case PM_SCALE_E4M3: decode_scales_of(PM_SCALE_E4M3, false, product, out); break;

@@ -172,6 +172,9 @@ INLINE v_f32 load_group(const pm_scheme *scheme, const pm_tile_plan *plan, const
     v_u32 scale = load_scales(scheme->scale, tile + plan->scales, index), small = scale >> 4;
     if (scheme->scale == PM_SCALE_UINT4)
         scale &= 0xf;
+    else if (scheme->zero_bits)
+        small = (v_u32)load_zero_points(scheme->zero_bits, tile + plan->offsets, group, vector,
+                                        (v_f32)scale);
     else if (scheme->has_offset)
         small = load_scales(scheme->scale, tile + plan->offsets, index);
     *offset = (v_f32)small;

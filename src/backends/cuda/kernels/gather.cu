@@ -32,8 +32,8 @@ KERNEL(ROW_THREADS, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
             FloatStep codes(band, step, band + blocks_bytes(FORMAT, args.k), lane);
             UNROLLED_FOR (uint32_t i = 0; i < 2 * STEP_REGISTERS; i += 4) {
                 Scales scales = codes.scales(i / 2);
-                float scale =
-                    rounded_product(is_second ? scales.scale[1] : scales.scale[0], factor);
+                float stored = is_second ? scales.scale[1] : scales.scale[0];
+                float scale = K_DIVIDES ? stored / factor : rounded_product(stored, factor);
                 float offset =
                     rounded_product(is_second ? scales.offset[1] : scales.offset[0], factor);
                 float2 values =

@@ -9,9 +9,11 @@
  *     records  [unit][pair][group]   A unit is a step, or a group if that is longer. A record has
  *                                    the scales of the pair's two rows, and then their offsets.
  *     outer    [pair]                Likewise, as f16, in formats with two levels of scales.
+ *     zeros    [pair][group][row]    Zero points, in formats that have no offsets or outer scales.
  *
- * After the blocks come the records of scales that cover whole rows, and the band's last 64 bytes
- * are its rows' prescales as f32. A block of dense weights is one step of each row in turn.
+ * After the blocks come the records and zero points of groups that are whole rows, and the band's
+ * last 64 bytes are its rows' prescales as f32. A block of dense weights is one step of each row in
+ * turn.
  *
  * A lane's 32 codes of a step become the 16 registers of its operand A, each with two f16s.
  * Register i of lane 4 * pair + t is for row pair + 8 * (i % 2) and the columns from
@@ -56,6 +58,7 @@ enum {
 typedef struct pm_cuda_format {
     uint32_t code, bits, scale, group;
     bool has_offset;
+    uint32_t zero_bits;
 } pm_cuda_format;
 
 SHARED_FUNCTION uint32_t divide_up(uint32_t value, uint32_t divisor) {
@@ -70,7 +73,8 @@ SHARED_FUNCTION uint32_t scale_bytes(pm_cuda_format format) {
 }
 
 SHARED_FUNCTION uint32_t record_bytes(pm_cuda_format format) {
-    return (format.has_offset && format.scale != SCALE_UINT4 ? 4U : 2U) * scale_bytes(format);
+    bool stores_offsets = format.has_offset && format.scale != SCALE_UINT4 && !format.zero_bits;
+    return (stores_offsets ? 4U : 2U) * scale_bytes(format);
 }
 
 SHARED_FUNCTION uint32_t outer_record_bytes(pm_cuda_format format) {
@@ -83,6 +87,12 @@ SHARED_FUNCTION uint32_t unit_columns(pm_cuda_format format) {
 
 SHARED_FUNCTION uint32_t block_columns(pm_cuda_format format) {
     return has_outer(format) ? (uint32_t)OUTER_COLUMNS : unit_columns(format);
+}
+
+/* A pair's zero points for one unit. With at least two bytes, blocks stay aligned to 16. */
+SHARED_FUNCTION uint32_t zeros_bytes(pm_cuda_format format) {
+    uint32_t groups = format.group ? unit_columns(format) / format.group : 1U;
+    return divide_up(groups * format.zero_bits, 8U) * 2U;
 }
 
 SHARED_FUNCTION uint32_t step_bytes(pm_cuda_format format) { return LANES * 4U * format.bits; }
@@ -98,7 +108,8 @@ SHARED_FUNCTION uint32_t outer_at(pm_cuda_format format) {
 }
 
 SHARED_FUNCTION uint32_t block_bytes(pm_cuda_format format) {
-    return outer_at(format) + BAND_PAIRS * outer_record_bytes(format);
+    uint32_t zeros = format.group ? zeros_bytes(format) : 0U;
+    return outer_at(format) + BAND_PAIRS * (outer_record_bytes(format) + zeros);
 }
 
 /* Where a band's blocks end. */

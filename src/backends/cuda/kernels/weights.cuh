@@ -1,10 +1,11 @@
 // Decodes the layout of layout.h, for the scheme in K_CODE, K_BITS, K_SCALE, K_GROUP, K_HAS_OFFSET,
-// K_ZERO and K_TABLE_0 to K_TABLE_3. Each function gives one lane its share of an operand A.
+// K_ZERO_BITS, K_ZERO and K_TABLE_0 to K_TABLE_3. Each function gives one lane its share of an
+// operand A.
 #pragma once
 
 #include "elements.cuh"
 
-#define FORMAT (pm_cuda_format{K_CODE, K_BITS, K_SCALE, K_GROUP, K_HAS_OFFSET})
+#define FORMAT (pm_cuda_format{K_CODE, K_BITS, K_SCALE, K_GROUP, K_HAS_OFFSET, K_ZERO_BITS})
 
 constexpr bool DENSE = is_dense(FORMAT);
 constexpr uint32_t DENSE_TYPE = K_CODE == CODE_F32   ? TYPE_F32
@@ -140,8 +141,8 @@ DEVICE constexpr uint32_t group_of(uint32_t index) { return index * UNIT_GROUPS 
 // A pair's records for one unit.
 struct Records {
     static constexpr uint32_t BYTES = UNIT_GROUPS * RECORD_BYTES,
-                              OUTER = outer_record_bytes(FORMAT);
-    uint32_t words[divide_up(BYTES, 4)], outer[2];
+                              OUTER = outer_record_bytes(FORMAT), ZEROS = zeros_bytes(FORMAT);
+    uint32_t words[divide_up(BYTES, 4)], outer[2], zeros[2];
 
     // For scales of whole rows, `blocks` is where the band's blocks end, and `step` is 0.
     DEVICE Records(const char *blocks, uint32_t step, uint32_t pair) {
@@ -149,6 +150,12 @@ struct Records {
         uint32_t unit = step % BLOCK_STEPS / UNIT_STEPS, first = K_GROUP ? records_at(FORMAT) : 0;
         load_words<BYTES>(words, block + first + (unit * BAND_PAIRS + pair) * BYTES);
         load_words<OUTER>(outer, block + outer_at(FORMAT) + pair * OUTER);
+        load_words<ZEROS>(zeros, block + first + BAND_PAIRS * BYTES + pair * ZEROS);
+    }
+
+    DEVICE float zero_point(uint32_t group, uint32_t row) const {
+        uint32_t bit = (2 * group + row) * K_ZERO_BITS;
+        return (float)(zeros[bit / 32] >> bit % 32 & ((1 << K_ZERO_BITS) - 1));
     }
 
     DEVICE float number(uint32_t group, uint32_t row, bool is_offset, float multiplier) const {
@@ -175,7 +182,10 @@ struct Records {
         Scales scales = {};
         UNROLLED_FOR (uint32_t row = 0; row < 2; row++) {
             scales.scale[row] = number(group, row, false, multipliers[row]);
-            if (K_HAS_OFFSET) scales.offset[row] = number(group, row, true, multipliers[row]);
+            if (K_ZERO_BITS)
+                scales.offset[row] = -scales.scale[row] * zero_point(group, row);
+            else if (K_HAS_OFFSET)
+                scales.offset[row] = number(group, row, true, multipliers[row]);
         }
         return scales;
     }

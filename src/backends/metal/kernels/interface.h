@@ -42,8 +42,10 @@
     X(21, SHUFFLES)    /* 1 if lanes may add their sums by shuffles */ \
     X(22, OWN_FACTORS) /* 1 if each matrix has its own factor */ \
     X(23, GLU_KIND)    /* with EPILOGUE_GLU: a GLU_ value */ \
-    X(24, PERMUTATION) /* what copy_rows does to columns: a PERMUTATION_ value */
-#define CONSTANT_COUNT 25
+    X(24, PERMUTATION) /* what copy_rows does to columns: a PERMUTATION_ value */ \
+    X(25, ZERO_BITS)   /* bits in a zero point, if those make the offsets; or 0 */ \
+    X(26, DIVIDES)     /* 1 if a gather divides the scales by the factor */
+#define CONSTANT_COUNT 27
 /* clang-format on */
 
 /* Buffer indices. Every kernel has them all. */

@@ -28,8 +28,11 @@ kernel void gather_rows(KERNEL_PARAMETERS) {
     bool is_second = row % BAND_ROWS >= BAND_PAIRS;
     Pair pair = find_pair(call, expert, is_second ? row - BAND_PAIRS : row);
     Packet packet = load_packet(call, pair, chunk / STEP_CHUNKS, chunk % STEP_CHUNKS);
-    float scale = (is_second ? packet.scale.y : packet.scale.x) * matrix_factor(call, expert);
-    float offset = (is_second ? packet.offset.y : packet.offset.x) * matrix_factor(call, expert);
+    float stored = is_second ? packet.scale.y : packet.scale.x;
+    float factor = matrix_factor(call, expert), scale = stored * factor;
+    float offset = (is_second ? packet.offset.y : packet.offset.x) * factor;
+    if (DIVIDES != 0)
+        scale = as_type<float>(quotient_bits(as_type<uint>(stored), as_type<uint>(factor)));
     device uchar *y = find_y(call, make_token(call.group.y, 0U));
     UNROLL for (uint vec4_index = 0; vec4_index < CHUNK_COLUMNS / 4U; vec4_index++) {
         PairVec4 both = code_values(call, pair, packet, vec4_index);

@@ -113,7 +113,7 @@ INLINE Packet load_packet(thread const Call &call, Pair pair, uint step_index, u
     if (BITS > low_words)
         packet.high = load_words(codes + step_bytes(low_words), BITS - low_words, place);
 
-    uint k = call.args->k, bytes = record_bytes(SCALE, HAS_OFFSET != 0);
+    uint k = call.args->k, bytes = record_bytes(SCALE, HAS_OFFSET != 0 && ZERO_BITS == 0);
     device const uchar *groups = pair.band + divide_up(k, STEP_COLUMNS) * step_bytes(BITS);
     uint record = (GROUP == 0 ? 0U : packet.column / GROUP) * BAND_PAIRS + pair.index;
     uint4 outer = uint4(0U);
@@ -123,6 +123,14 @@ INLINE Packet load_packet(thread const Call &call, Pair pair, uint step_index, u
                            packet.column / OUTER_COLUMNS * BAND_PAIRS + pair.index);
     uint4 words = load_words(groups, max(bytes / 4U, 1U), bytes < 4U ? record / 2U : record);
     decode_scales(packet, words, outer, pair.index);
+    if (ZERO_BITS != 0) {
+        uint at = record * zero_record_bytes(ZERO_BITS);
+        uint both = load_words(groups + group_count(GROUP, k) * BAND_PAIRS * bytes, 1U, at / 4U).x;
+        both >>= at % 4U * 8U;
+        uint mask = (1U << ZERO_BITS) - 1U;
+        uint zeros = (both & mask) | (((both >> ZERO_BITS) & mask) << 16);
+        packet.offset = -packet.scale * small_integers(zeros, 0U, 0U);
+    }
     return packet;
 }
 

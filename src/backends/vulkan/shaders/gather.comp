@@ -13,6 +13,7 @@
 #include "common.glsl"
 #include "weights.glsl"
 #include "epilogue.glsl"
+#include "../../gpu/quotient.h"
 
 void main() {
     fill_code_table(false);
@@ -28,8 +29,11 @@ void main() {
     bool is_second = row % BAND_ROWS >= BAND_PAIRS;
     Packet packet = load_packet(find_pair(find_matrix(matrix), pair, 0), chunk);
     Scales scales = packet_scales(packet, pair % BAND_PAIRS);
-    precise float scale = (is_second ? scales.scale.y : scales.scale.x) * matrix_factor(matrix);
-    precise float offset = (is_second ? scales.offset.y : scales.offset.x) * matrix_factor(matrix);
+    float stored = is_second ? scales.scale.y : scales.scale.x, factor = matrix_factor(matrix);
+    precise float scale = stored * factor;
+    precise float offset = (is_second ? scales.offset.y : scales.offset.x) * factor;
+    if (DIVIDES != 0)
+        scale = uintBitsToFloat(quotient_bits(floatBitsToUint(stored), floatBitsToUint(factor)));
     Address y = find_y(Token(workgroup().x, 0));
     UNROLL for (uint vec4_index = 0; vec4_index < 4; vec4_index++) {
         mat2x4 both = code_values(packet, vec4_index);

@@ -86,8 +86,10 @@
     X(66, GLU_LIMIT)          /* the bits of its limit, as the push constants are full */ \
     X(67, GLU_ALPHA)          /* the bits of the factor in its sigmoid */ \
     X(68, PERMUTATION)        /* what round.comp does to columns: a PERMUTATION_ value */ \
-    X(69, B_SETS)             /* sets of LANE_COLUMNS that a lane holds of a B fragment */
-#define CONSTANT_COUNT 70
+    X(69, B_SETS)             /* sets of LANE_COLUMNS that a lane holds of a B fragment */ \
+    X(70, ZERO_BITS)          /* bits in a zero point, if those make the offsets; or 0 */ \
+    X(71, DIVIDES)            /* 1 if a gather divides the scales by the factor */
+#define CONSTANT_COUNT 72
 
 /* These are the push constants, which fill exactly the 128 bytes that every device has. Strides
  * count elements. Those of packed weights and of their factors count units of PRESCALE_BYTES, and

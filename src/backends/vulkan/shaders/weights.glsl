@@ -117,7 +117,8 @@ Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
             load_words(pair.band, high_words, codes_at + 4 * high_words * place, after_low);
     }
 
-    uint bytes = record_bytes(SCALE, HAS_OFFSET != 0), groups_at = step_count() * step_bytes(BITS);
+    uint bytes = record_bytes(SCALE, ZERO_BITS == 0 && HAS_OFFSET != 0);
+    uint groups_at = step_count() * step_bytes(BITS);
     uint group_chunks = max(GROUP / CHUNK_COLUMNS, 1),
          group_bytes = GROUP == 0 ? 0 : BAND_PAIRS * bytes;
     uint group = group_chunks > STEP_CHUNKS
@@ -126,6 +127,13 @@ Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
     packet.record = load_words(pair.band, max(bytes / 4, 1),
                                groups_at + group * group_bytes + (pair.index * bytes & ~3u),
                                further * STEP_CHUNKS / group_chunks * group_bytes);
+    if (ZERO_BITS != 0) {
+        uint zeros_at = groups_at + group_count(GROUP, arguments.k) * BAND_PAIRS * bytes;
+        uint each = zero_record_bytes(ZERO_BITS), stride = GROUP == 0 ? 0 : BAND_PAIRS * each;
+        uint at = zeros_at + group * stride + (pair.index * each & ~3u);
+        packet.record.y =
+            load_words(pair.band, 1, at, further * STEP_CHUNKS / group_chunks * stride).x;
+    }
     if (TWO_LEVELS) {
         uint outer_at = groups_at + group_count(GROUP, arguments.k) * group_bytes;
         uint outer_bytes = outer_record_bytes(SCALE, HAS_OFFSET != 0);
@@ -218,7 +226,12 @@ Scales packet_scales(Packet packet, uint pair_index) {
         return plain_scales(uintBitsToFloat(packet.record.xy), uintBitsToFloat(packet.record.zw));
     if (SCALE == SCALE_F16 || SCALE == SCALE_BF16) {
         uint type = SCALE == SCALE_F16 ? TYPE_F16 : TYPE_BF16;
-        return plain_scales(to_f32(type, packet.record.x), to_f32(type, packet.record.y));
+        vec2 scale = to_f32(type, packet.record.x);
+        if (ZERO_BITS == 0) return plain_scales(scale, to_f32(type, packet.record.y));
+        uint both = packet.record.y >> pair_index * 2 * ZERO_BITS % 32;
+        uvec2 zeros = uvec2(both, both >> ZERO_BITS) & (1u << ZERO_BITS) - 1;
+        return plain_scales(scale,
+                            -scale * vec2(integer_minus(zeros.x, 0), integer_minus(zeros.y, 0)));
     }
     uvec2 bytes = record_bytes_of(packet, pair_index);
     if (SCALE == SCALE_E4M3)
