@@ -39,6 +39,25 @@ typedef enum pm_scale_kind {
     PM_SCALE_UINT4  /* always with offsets */
 } pm_scale_kind;
 
+/* How a vector of codes may differ from its entry in a codebook. */
+typedef enum pm_variation {
+    PM_VARIATION_SIGNS,      /* each code's top bit negates its T, which is from 1 to 63 */
+    PM_VARIATION_EVEN_SIGNS, /* likewise, and an even count of every eight codes has it */
+    /* With these two, the entries' codes 0, 1 and 2 have a T of -7, 1 and 9. */
+    PM_VARIATION_LOWERED, /* the whole vector may have the top bit, which takes 2 from T */
+    PM_VARIATION_MIRRORED /* a group whose scale is negative has 2 - code */
+} pm_variation;
+
+/* A scheme with a codebook has only its vectors among its codes, so a layout may store indices in
+ * their place. It has PM_SCALE_INT8, with groups of 16 or 32 and odd scales from 1 to 31, or from -15
+ * to 15 if it mirrors. Rows are whole strips. */
+typedef struct pm_codebook {
+    const uint64_t *entries; /* a byte for each code, the first one lowest */
+    uint32_t length;         /* of a vector: 8, or 4 with signs */
+    uint32_t index_bits;     /* from 8 to 11 */
+    pm_variation variation;
+} pm_codebook;
+
 typedef struct pm_scheme {
     pm_code_kind code;
     pm_scale_kind scale;
@@ -52,8 +71,10 @@ typedef struct pm_scheme {
     /* The factor is a divisor of S, which is E4M3. Only those who need exact values see this: the
      * scheme of a product has the reciprocal. */
     bool divides;
+    bool is_ternary; /* no code is above 2, and a row is whole strips with one f16 scale each */
     int8_t table[16];
     float factor;
+    const pm_codebook *codebook; /* or NULL */
 } pm_scheme;
 
 /* Up to 256 columns of one row, from a multiple of 256. Everything past the row's end is zero bits,
@@ -64,6 +85,9 @@ typedef struct pm_strip {
         uint16_t halves[PM_TILE_COLUMNS]; /* PM_CODE_F16 and PM_CODE_BF16 */
         uint32_t words[PM_TILE_COLUMNS];  /* PM_CODE_F32 */
     };
+    /* With a codebook, each vector's entry. An import gives them besides the codes, and so does the
+     * unpacking of a layout that stores them. */
+    uint16_t indices[PM_TILE_COLUMNS / 4];
     uint32_t scales[PM_STRIP_GROUPS], offsets[PM_STRIP_GROUPS]; /* bits, zero-extended */
     uint16_t outer_scale, outer_offset;                         /* f16 bits */
 } pm_strip;

@@ -105,7 +105,7 @@ const pm_format pm_ggml_formats[] = {
     {"nvfp4", PM_NVFP4_SCHEME, 64, 40,
      PM_SEARCHED_BLOCKS(0, .bytes = 36, .planes = {{4, 4, 8, 0}}, .read = read_nvfp4,
                         .write = write_nvfp4)},
-    {"tq1_0", INTEGERS(2, 256, 1), 256, 34,
+    {"tq1_0", {.scale = PM_SCALE_F16, .bits = 2, .group = 256, .zero = 1, .is_ternary = true, .factor = 1}, 256, 34,
      PM_BLOCKS(.bytes = 54, .scale_at = 52, .read = read_tq1_0, .write = write_tq1_0)},
     {"tq2_0", INTEGERS(2, 256, 1), 256, 35,
      PM_BLOCKS(.bytes = 66, .planes = {{0, 2, 32, 0}}, .scale_at = 64)},

@@ -7,7 +7,8 @@
 enum { M = 32, COUNT = 2, STORAGE_BYTES = 65536, MARK = 0xa5 };
 
 static const char *const PACKED_ON_DEVICE =
-    " q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq4_nl iq4_xs mxfp4 tq2_0 ";
+    " q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq4_nl iq4_xs mxfp4 tq2_0 "
+    "iq1_s iq1_m iq2_xxs iq2_xs iq2_s iq3_xxs iq3_s ";
 
 static pm_weight *weight_in(fixture *f, const pm_weight_desc *desc, const pm_source *source,
                             pm_buffer **storage) {

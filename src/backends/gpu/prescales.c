@@ -50,7 +50,7 @@ static float largest_scale(const pm_scheme *scheme, const pm_gpu_sections *at,
     float scale, offset = 0;
     if (pm_scheme_has_two_levels(scheme)) {
         uint32_t sign = scheme->scale == PM_SCALE_INT8 ? 0x80 : 0;
-        int largest = 1;
+        int largest = at->largest_inner_scale ? at->largest_inner_scale : 1;
         for (uint32_t group = 0; group < at->groups; group++) {
             int size = abs((int)(strip->scales[group] ^ sign) - (int)sign);
             largest = size > largest ? size : largest;

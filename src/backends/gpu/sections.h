@@ -9,6 +9,7 @@
 typedef struct pm_gpu_sections {
     uint64_t codes_at, groups_at, outer_at, zeros_at, prescales_at, dense_row_bytes;
     uint32_t columns, steps, groups;
+    int largest_inner_scale; /* that prescales allow for besides the groups' own; or 0 */
 } pm_gpu_sections;
 
 /* The direction is an argument so that one description of the layout serves both. */

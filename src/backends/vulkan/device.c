@@ -1,5 +1,6 @@
 /* Listing, opening and closing devices. */
 #include "backends/vulkan/device.h"
+#include "backends/vulkan/layout.h"
 
 #include "backends/table.h"
 #include "core/handle.h"
@@ -120,6 +121,7 @@ static void close_device(pm_device *base) {
     pm_vk_device *device = (pm_vk_device *)base;
     if (device->queue) {
         pm_vk_pack_tables_close(device);
+        pm_vk_codebooks_close(device);
         pm_vk_pipelines_close(device);
         pm_vk_transfers_close(device);
     }
@@ -198,7 +200,7 @@ static void barrier(pm_device *base, void *command_buffer) {
 
 const pm_backend pm_vulkan_backend = {.name = "vulkan",
                                       .title = "Vulkan",
-                                      .layout = &pm_gpu_layout,
+                                      .layout = &pm_vk_layout,
                                       .is_numbered = true,
                                       .list = list_devices,
                                       .open = open_device,

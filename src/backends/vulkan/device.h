@@ -29,6 +29,7 @@ typedef struct pm_vk_stage {
 
 typedef struct pm_vk_pipeline pm_vk_pipeline;
 typedef struct pm_vk_tile pm_vk_tile;
+typedef struct pm_vk_codebook pm_vk_codebook;
 typedef struct pm_vk_pack_table pm_vk_pack_table;
 
 enum { PM_VK_PIPELINE_BUCKETS = 256 };
@@ -57,6 +58,7 @@ typedef struct pm_vk_device {
     pm_route *routes;
     pm_vk_tile *tiles;
     pm_vk_pack_table *_Atomic pack_tables;
+    pm_vk_codebook *_Atomic codebooks;
 } pm_vk_device;
 
 static inline bool pm_vk_has(const pm_vk_device *device, pm_feature feature) {
@@ -121,6 +123,11 @@ pm_status pm_vk_run_workgroup(pm_vk_device *device, pm_vk_stage *stage, const pm
                               const pm_vk_arguments *arguments, pm_error *error);
 /* Refuses a device that reads a subnormal f16 as zero. */
 pm_status pm_vk_probe_subnormals(pm_vk_device *device, pm_error *error);
+
+/* codebooks.c. Gives the dispatch the address of the scheme's codebook, if it has one. */
+pm_status pm_vk_bind_codebook(pm_vk_device *device, const pm_scheme *scheme,
+                              pm_vk_dispatch *dispatch, pm_error *error);
+void pm_vk_codebooks_close(pm_vk_device *device);
 
 /* packer.c */
 pm_status pm_vk_enqueue_packing(pm_device *base, const pm_device_packing *work,

@@ -1,5 +1,6 @@
 #include "backends/vulkan/launch.h"
 
+#include "backends/vulkan/layout.h"
 #include "core/numbers.h"
 
 _Static_assert(TYPE_F32 == PM_F32 && TYPE_F16 == PM_F16 && TYPE_BF16 == PM_BF16 &&
@@ -31,6 +32,20 @@ static bool decodes_as_e2m1(const pm_scheme *scheme, const pm_vk_kernel *kernel)
            !scheme->has_offset && memcmp(scheme->table, doubled, sizeof doubled) == 0;
 }
 
+/* To all but the code that loads and decodes their packets, these formats are plain integers. */
+static void set_vectors(const pm_scheme *scheme, pm_vk_kernel *kernel) {
+    pm_vk_vector_form form = pm_vk_vector_form_of(scheme);
+    if (!form.vectors) return;
+    VALUE(CODE) = CODE_INTEGER;
+    VALUE(BITS) = DECODED_BITS;
+    if (scheme->codebook) VALUE(ZERO) = DECODED_ZERO;
+    VALUE(VECTORS) = form.vectors;
+    VALUE(VECTOR_LENGTH) = form.length;
+    VALUE(INDEX_BITS) = form.index_bits;
+    VALUE(PACKET_BITS) = form.packet_bits;
+    VALUE(SHARED_SCALES) = form.shares_scales;
+}
+
 static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     const pm_matrices *w = &job->w;
     pm_vk_kernel *kernel = &dispatch->kernel;
@@ -48,6 +63,7 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
     if (w->scheme.code == PM_CODE_TABLE)
         memcpy(&VALUE(TABLE_0), w->scheme.table, sizeof w->scheme.table);
     VALUE(TABLE_COPIES) = 1;
+    set_vectors(&w->scheme, kernel);
     VALUE(W_PACKED) = w->packed;
     VALUE(WHOLE_STEPS) = job->k % STEP_COLUMNS == 0;
     while (kernel->shader != PM_VK_ROWWISE && VALUE(K_TILE_STEPS) > 1 &&
@@ -58,7 +74,7 @@ static void set_weights(const pm_job *job, pm_vk_dispatch *dispatch) {
         w->packed || ((w->offset | strides) % 16 == 0 && job->k % CHUNK_COLUMNS == 0);
 
     uint64_t unit = w->packed ? PRESCALE_BYTES : w->scheme.bits / 8;
-    uint64_t stride = w->packed ? pm_gpu_layout.band_bytes(&w->scheme, job->k) : w->row_bytes;
+    uint64_t stride = w->packed ? pm_vk_layout.band_bytes(&w->scheme, job->k) : w->row_bytes;
     dispatch->arguments.w_stride = (uint32_t)(stride / unit);
     dispatch->arguments.w_matrix_stride = (uint32_t)(w->matrix_bytes / unit);
     dispatch->arguments.factor = pm_f32_bits(w->scheme.factor);
@@ -132,6 +148,18 @@ static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kern
         VALUE(STAGE_CHUNKS) = WARP_THREADS / 2;
     while (VALUE(TABLE_COPIES) > 1 && pm_vk_shared_bytes(kernel) > device->base.limits.shared)
         VALUE(TABLE_COPIES) /= 2;
+}
+
+/* Scattered look-ups are several times faster in shared memory than in the cache, so a vector kernel
+ * halves its stage to make room for the codebook. */
+static void stage_codebook(const pm_vk_device *device, const pm_job *job, pm_vk_kernel *kernel) {
+    uint32_t words = pm_vk_codebook_words(&job->w.scheme), entries = 1U << VALUE(INDEX_BITS);
+    if (!words) return;
+    pm_vk_kernel staging = *kernel;
+    staging.constants[words > entries ? WIDE_ENTRIES : NARROW_ENTRIES] = entries;
+    if (VALUE(STAGE_CHUNKS) && pm_vk_shared_bytes(&staging) > device->base.limits.shared)
+        staging.constants[STAGE_CHUNKS] = WARP_THREADS / 2;
+    if (pm_vk_shared_bytes(&staging) <= device->base.limits.shared) *kernel = staging;
 }
 
 static bool can_list(const pm_vk_device *device, const pm_job *job) {
@@ -323,6 +351,7 @@ static const char *plan_product(const pm_vk_device *device, const pm_vk_tile *ti
     if (main->kernel.shader == PM_VK_SHALLOW)
         main->kernel.constants[K_STEPS] = (uint32_t)pm_divide_up(
             pm_round_up(job->k, k_block_columns(&main->kernel)), STEP_COLUMNS);
+    stage_codebook(device, job, &main->kernel);
     if (pm_vk_shared_bytes(&main->kernel) > device->base.limits.shared)
         return "it needs too much shared memory";
     if (experts == EXPERTS_BY_LIST)

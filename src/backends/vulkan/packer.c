@@ -4,6 +4,7 @@
  * So this traces the bits through the host's packer, once for each format, and pack.comp follows
  * the resulting table. The two packers therefore cannot disagree about a layout. */
 #include "backends/vulkan/device.h"
+#include "backends/vulkan/layout.h"
 
 #include "core/handle.h"
 #include "core/numbers.h"
@@ -40,7 +41,8 @@ typedef struct tracing {
 } tracing;
 
 static uint32_t record_words(const pm_scheme *scheme) {
-    return (OUTER_COLUMNS / scheme->group * record_bytes(scheme->scale, scheme->has_offset) +
+    uint32_t groups = scheme->codebook ? 0 : OUTER_COLUMNS / scheme->group;
+    return (groups * record_bytes(scheme->scale, scheme->has_offset) +
             outer_record_bytes(scheme->scale, scheme->has_offset)) *
            BAND_PAIRS / 4;
 }
@@ -50,7 +52,7 @@ static void pack_on_host(tracing *self) {
     for (size_t row = 0; row < BAND_ROWS; row++)
         work->import(work, self->source + row * PACK_STRIP_WORDS, &self->tile.rows[row]);
     memset(self->packed, 0, sizeof self->packed);
-    pm_gpu_layout.pack(&work->scheme, OUTER_COLUMNS, 0, &self->tile, self->packed);
+    pm_vk_layout.pack(&work->scheme, OUTER_COLUMNS, 0, &self->tile, self->packed);
 }
 
 /* Pass i sets the source bits whose number has bit i, so each packed bit spells its source's. */
@@ -116,10 +118,11 @@ static bool table_is_right(tracing *self) {
 
 static bool trace(tracing *self) {
     const pm_scheme *scheme = &self->work->scheme;
-    self->words =
-        OUTER_COLUMNS / STEP_COLUMNS * step_bytes(scheme->bits) / 4 + record_words(scheme);
+    pm_vk_vector_form form = pm_vk_vector_form_of(scheme);
+    uint32_t step = form.vectors ? vector_step_bytes(form.packet_bits) : step_bytes(scheme->bits);
+    self->words = OUTER_COLUMNS / STEP_COLUMNS * step / 4 + record_words(scheme);
     /* The kernel must find the sections where the host's packer has them. */
-    if (pm_gpu_layout.band_bytes(scheme, OUTER_COLUMNS) !=
+    if (pm_vk_layout.band_bytes(scheme, OUTER_COLUMNS) !=
         pm_round_up(sizeof(uint32_t) * self->words, PRESCALE_BYTES) + PRESCALE_BYTES)
         return false;
     find_numbers(self);
@@ -132,7 +135,8 @@ static bool trace(tracing *self) {
 static pm_vk_dispatch dispatch_for(const pm_vk_device *device, const pm_device_packing *work,
                                    const pm_vk_pack_table *table) {
     const pm_scheme *scheme = &work->scheme;
-    uint64_t band_bytes = pm_gpu_layout.band_bytes(scheme, work->k);
+    uint64_t band_bytes = pm_vk_layout.band_bytes(scheme, work->k);
+    pm_vk_vector_form form = pm_vk_vector_form_of(scheme);
     /* A band's tiles come one after another, so many threads keep its latency down. */
     return (pm_vk_dispatch){
         .kernel = {.shader = PM_VK_PACK,
@@ -140,7 +144,9 @@ static pm_vk_dispatch dispatch_for(const pm_vk_device *device, const pm_device_p
                                  [SCALE] = scheme->scale,
                                  [BITS] = scheme->bits,
                                  [GROUP] = scheme->group,
-                                 [HAS_OFFSET] = scheme->has_offset}},
+                                 [HAS_OFFSET] = scheme->has_offset,
+                                 [VECTORS] = form.vectors,
+                                 [PACKET_BITS] = form.packet_bits}},
         .arguments = {.x = work->source,
                       .y = work->target,
                       .ids = table->memory.base.address,
@@ -166,7 +172,7 @@ static pm_status check_kernel(pm_vk_device *device, const tracing *traced, pm_vk
     memcpy(stage->mapped, traced->source, sizeof traced->source);
     pm_status status = pm_vk_run_workgroup(device, stage, &one.kernel, &one.arguments, error);
     bool is_right = memcmp((char *)stage->mapped + sizeof traced->source, traced->packed,
-                           pm_gpu_layout.band_bytes(&trial.scheme, trial.k)) == 0;
+                           pm_vk_layout.band_bytes(&trial.scheme, trial.k)) == 0;
     pthread_mutex_unlock(&device->transfer_lock);
     if (status != PM_OK || is_right) return status;
     pm_log(&device->base.settings->log, PM_LOG_WARNING,

@@ -61,6 +61,9 @@ static pm_status build(pm_vk_device *device, const pm_job *jobs, size_t count, v
         const pm_gpu_dispatch *dispatch = &schedule->dispatches[i];
         const pm_job *job = dispatch->step->job;
         if (job->kind == PM_JOB_ENGINE) continue;
+        pm_vk_launch *launch = dispatch->step->launch;
+        if (dispatch->phase == PM_PHASE_MAIN)
+            PM_TRY(pm_vk_bind_codebook(device, &job->w.scheme, &launch->phases[PM_PHASE_MAIN], error));
         const char *purposes[PM_PHASES] = {"listing slots", "preparing x",
                                            job->route ? job->route->name : "moving rows",
                                            "adding sums"};

@@ -244,6 +244,6 @@ static uint64_t own_shared_words(const pm_vk_kernel *kernel) {
 
 uint64_t pm_vk_shared_bytes(const pm_vk_kernel *kernel) {
     enum { PADDING_WORDS = 16 }; /* between arrays, for their alignment */
-    return 4 *
-           (own_shared_words(kernel) + (uint64_t)TABLE_WORDS + TOKEN_LIST_WORDS + PADDING_WORDS);
+    uint64_t tables = (uint64_t)TABLE_WORDS + (uint64_t)STAGED_CODEBOOK_WORDS;
+    return 4 * (own_shared_words(kernel) + tables + TOKEN_LIST_WORDS + PADDING_WORDS);
 }

@@ -29,6 +29,10 @@ static double x_bytes(const pm_vk_kernel *kernel) {
     return VALUE(X_PREPARED) || VALUE(X_TYPE) != TYPE_F32 ? 2 : 4;
 }
 
+static double weight_bits(const pm_vk_kernel *kernel) {
+    return VALUE(VECTORS) ? VALUE(PACKET_BITS) / 32.0 : VALUE(BITS);
+}
+
 static double available_registers(const pm_vk_kernel *kernel) {
     return fmin(MOST_REGISTERS, (double)CORE_REGISTERS / VALUE(THREADS));
 }
@@ -43,7 +47,7 @@ static double weight_ops(const pm_vk_family *family, const pm_vk_kernel *kernel)
     }
     double codes = pm_vk_uses_integer_dot(family) ? 0.5 : !in_f16 ? 4 : VALUE(EXACT) ? 2 : 1;
     bool has_two_fields = VALUE(BITS) != low_field_bits(VALUE(BITS));
-    bool looks_up = VALUE(CODE) == CODE_TABLE || VALUE(CODE) == CODE_E2M1;
+    bool looks_up = VALUE(CODE) == CODE_TABLE || VALUE(CODE) == CODE_E2M1 || VALUE(VECTORS);
     return codes + 0.5 /* for the load and the scales */ + has_two_fields + looks_up;
 }
 
@@ -93,7 +97,7 @@ static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel
     double rounds = fmin(k_tiles, (double)VALUE(K_PARTITIONS) / VALUE(WARPS_K));
     /* Without a prefetch, weights are loaded as they are needed, with at most 128 bytes in flight.
      */
-    double words = rows * k_tile * VALUE(BITS) / 32;
+    double words = rows * k_tile * weight_bits(kernel) / 32;
     double in_flight = is_matrix && !VALUE(PREFETCH) ? fmin(words, 32) : words;
     /* A row also has its address and scales. The tiled kernel keeps all that in shared memory. */
     double weight_registers = is_tiled ? 0 : in_flight + 3 * rows;
@@ -107,7 +111,7 @@ static effort tile_effort(const pm_vk_family *family, const pm_vk_kernel *kernel
                            xs * x_ops(family, kernel) + products * product_ops +
                            rounds * sums * SUM_OPS,
                     .round_trips = is_matrix + rounds + blocks * k_tiles * waits,
-                    .local_bytes = weights * VALUE(BITS) / 8 + xs * x_bytes(kernel) +
+                    .local_bytes = weights * weight_bits(kernel) / 8 + xs * x_bytes(kernel) +
                                    shared_reads * operand_bytes / (is_matrix ? 1 : 2),
                     .matrix_flops = is_matrix ? 2 * products : 0,
                     .registers = registers};
@@ -163,7 +167,7 @@ const char *pm_vk_launch_work(const pm_vk_device *device, const pm_vk_tile *tile
         /* x and y are often in the cache already, or stay there. */
         .memory_bytes = matrices * m * row_bytes + (x_distinct + y_total) / 2,
         .cache_bytes = tiles * fmin(m, VALUE(TILE_ROWS)) * row_bytes / VALUE(SPLIT_K) +
-                       main->grid[1] * x_total + y_total,
+                       tiles * 4 * STAGED_CODEBOOK_WORDS + main->grid[1] * x_total + y_total,
         .local_bytes = tiles * threads * each.local_bytes,
         .lane_ops = tiles * threads * each.ops + scanning_ops,
         .matrix_flops = tiles * threads * each.matrix_flops,

@@ -4,6 +4,7 @@
 
 #include "../../gpu/layout.h"
 #include "../../gpu/numbering.h"
+#include "vectors.h"
 
 /* These are the specialization constants. The product is y = x W^T, where W has m rows of k columns
  * and x has n tokens. A workgroup computes one tile of y. A warp is a subgroup in the kernels for
@@ -88,8 +89,17 @@
     X(68, PERMUTATION)        /* what round.comp does to columns: a PERMUTATION_ value */ \
     X(69, B_SETS)             /* sets of LANE_COLUMNS that a lane holds of a B fragment */ \
     X(70, ZERO_BITS)          /* bits in a zero point, if those make the offsets; or 0 */ \
-    X(71, DIVIDES)            /* 1 if a gather divides the scales by the factor */
-#define CONSTANT_COUNT 72
+    X(71, DIVIDES)            /* 1 if a gather divides the scales by the factor */ \
+    /* ---- The formats of vectors.h. All are 0 for the others. */ \
+    X(72, VECTORS)            /* what the packets hold: a VECTORS_ value */ \
+    X(73, VECTOR_LENGTH)      /* codes in an entry of the codebook */ \
+    X(74, INDEX_BITS)         /* bits in an entry's index */ \
+    X(75, PACKET_BITS)        /* bits in a packet, with its inner scales */ \
+    X(76, SHARED_SCALES)      /* 1 if two packets share their group's scales */ \
+    X(77, NARROW_ENTRIES)     /* entries of one word in shared memory */ \
+    X(78, WIDE_ENTRIES)       /* entries of two; with neither, memory is read */ \
+    X(79, CODEBOOK_TOP)       /* the top 16 bits of the codebook's address */
+#define CONSTANT_COUNT 80
 
 /* These are the push constants, which fill exactly the 128 bytes that every device has. Strides
  * count elements. Those of packed weights and of their factors count units of PRESCALE_BYTES, and
@@ -108,6 +118,10 @@
 /* Kernels with no epilogue use its fields for their own arguments. */
 #define gather_first_row extra_stride
 #define gather_rows extra_batch_stride
+
+/* Kernels with a codebook work w_stride out from k, and get the codebook's address in its place, in
+ * units of CODEBOOK_ALIGNMENT. */
+#define codebook_units w_stride
 
 /* Kernels that round x have no experts. In place of the ids they get a scale and a zero point. */
 #define rounding_qparams ids
@@ -159,6 +173,7 @@ SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761
 
 #define TABLE_ENTRIES (VALUE(CODE) == CODE_TABLE ? 1U << (2U * VALUE(BITS)) : 1U)
 #define TABLE_WORDS (TABLE_ENTRIES * VALUE(TABLE_COPIES))
+#define STAGED_CODEBOOK_WORDS (VALUE(NARROW_ENTRIES) + 2U * VALUE(WIDE_ENTRIES))
 #define TOKEN_LIST_WORDS (2U * VALUE(TILE_TOKENS) + 1U)
 
 /* The vector kernel's warps have a thread for each packet of a step, whatever the subgroup size. */

@@ -17,8 +17,15 @@ shared uint strips[BAND_ROWS * PACK_STRIP_WORDS];
 // The tile's group records and then its outer ones, from which the prescales follow.
 shared uint records[PACK_RECORD_WORDS];
 
-uint code_words() { return OUTER_COLUMNS / STEP_COLUMNS * step_bytes(BITS) / 4; }
-uint group_words() { return PAIR_WORDS * record_bytes(SCALE, HAS_OFFSET != 0); }
+uint step_words() {
+    return (VECTORS != VECTORS_NONE ? vector_step_bytes(PACKET_BITS) : step_bytes(BITS)) / 4;
+}
+
+uint group_words() {
+    return VECTORS != VECTORS_NONE ? 0 : PAIR_WORDS * record_bytes(SCALE, HAS_OFFSET != 0);
+}
+
+uint code_words() { return OUTER_COLUMNS / STEP_COLUMNS * step_words(); }
 uint tile_group_words() { return OUTER_COLUMNS / GROUP * group_words(); }
 uint outer_words() { return PAIR_WORDS * outer_record_bytes(SCALE, HAS_OFFSET != 0); }
 
@@ -65,7 +72,8 @@ float finite_f16(uint index) {
 // cannot be flushed.
 uint largest_scale(uint pair, uint which) {
     uint largest = 0, narrow = pair / 2 * 4 + which * 2 + pair % 2;
-    for (uint group = 0; group < OUTER_COLUMNS / GROUP; group++) {
+    if (VECTORS != VECTORS_NONE) largest = LARGEST_ODD_SCALE;
+    for (uint group = 0; VECTORS == VECTORS_NONE && group < OUTER_COLUMNS / GROUP; group++) {
         uint first = group * group_words() * 4, size;
         if (SCALE == SCALE_F16) {
             uint index = first / 2 + pair * (HAS_OFFSET != 0 ? 4 : 2) + which;
@@ -101,7 +109,7 @@ void main() {
     Address band = advance(arguments.y, workgroup().x, arguments.y_stride, 6);
     uint tiles = divide_up(arguments.k, OUTER_COLUMNS), largest = 0;
     // These say at which word of the band each section starts.
-    uint groups_at = arguments.k / STEP_COLUMNS * step_bytes(BITS) / 4;
+    uint groups_at = arguments.k / STEP_COLUMNS * step_words();
     uint outer_at = groups_at + group_count(GROUP, arguments.k) * group_words();
     uint prescales_at = (arguments.y_stride - 1) * PRESCALE_BYTES / 4;
     uint words = code_words() + tile_group_words() + outer_words();

@@ -41,10 +41,16 @@ float matrix_factor(uint index) {
     return load_float(TYPE_F32, place, 0);
 }
 
+uint band_stride() {
+    if (INDEX_BITS == 0) return arguments.w_stride;
+    uint tiles = arguments.k / OUTER_COLUMNS * vector_tile_bytes(PACKET_BITS);
+    return divide_up(tiles, PRESCALE_BYTES) + 1;
+}
+
 // Rows past the matrix's end read its last band or row again, and are never stored.
 Address find_band(Address matrix, uint row) {
     uint band = min(row, arguments.m - 1) / BAND_ROWS;
-    return advance(matrix, band, arguments.w_stride, W_STRIDE_SHIFT);
+    return advance(matrix, band, band_stride(), W_STRIDE_SHIFT);
 }
 
 Address find_dense_row(Address matrix, uint row) {
@@ -73,7 +79,7 @@ const uint F16_ROOTS = 0, BF16_PRESCALES = 1;
 // theirs are 1.
 uint load_prescales(Address matrix, uint row, uint kind) {
     if (CODE == CODE_F16) return kind == F16_ROOTS ? 0x3c003c00u : 0x3f803f80u;
-    uint first = (arguments.w_stride - 1) * (PRESCALE_BYTES / 4);
+    uint first = (band_stride() - 1) * (PRESCALE_BYTES / 4);
     return Words(find_band(matrix, row)).at[first + row % BAND_PAIRS * 2 + kind];
 }
 
@@ -87,6 +93,8 @@ uvec4 load_words(Address band, uint count, uint offset, uint further) {
 }
 
 uint step_count() { return divide_up(arguments.k, STEP_COLUMNS); }
+
+#include "vectors.glsl"
 
 // Loads a packet of step `first + further`, which must exist. `first` must be a multiple of a power
 // of two that is greater than `further` and at most 4.
@@ -105,6 +113,10 @@ Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
             packet.dense[i] = load_vec8(DENSE_TYPE, W_ALIGNED != 0, row, first_column(chunk),
                                         columns + i % 2 * VEC8_GAP);
         }
+        return packet;
+    }
+    if (VECTORS != VECTORS_NONE) {
+        load_vectors(pair, first, further, chunk_in_step, packet);
         return packet;
     }
     uint place = pair.index * STEP_CHUNKS + chunk_in_step, codes_at = first * step_bytes(BITS);
@@ -163,6 +175,7 @@ Packet load_packet(Pair pair, uint chunk) {
 
 // Returns four consecutive codes of one row, a byte each. `vec4_index` is from 0 to 3.
 uint quad_codes(Packet packet, uint row, uint vec4_index) {
+    if (VECTORS != VECTORS_NONE) return vector_quad(packet, row, vec4_index);
     uint quad = 2 * vec4_index + row;
     if (BITS == 8) return quad < 4 ? packet.low[quad % 4] : packet.high[quad % 4];
     uint codes = packet.low[quad * LOW_BITS / 8 % 4] >> (quad * LOW_BITS % 8);
@@ -179,6 +192,7 @@ uint quad_byte(uint column) { return column % 2 * 2 + column / 2; }
 // Returns both rows' 8-bit or 4-bit scales in the low bytes of the two halves of x, and their
 // offsets likewise in y.
 uvec2 record_bytes_of(Packet packet, uint pair_index) {
+    if (VECTORS != VECTORS_NONE) return uvec2(odd_scales(packet), 0);
     uint word = packet.record.x;
     if (SCALE == SCALE_UINT8) return uvec2(word, word >> 8) & 0x00ff00ffu;
     word >>= pair_index % 2 * 8;
@@ -241,7 +255,7 @@ Scales packet_scales(Packet packet, uint pair_index) {
     // instruction.
     vec2 outer = unpackHalf2x16(packet.outer.x), outer_offset = unpackHalf2x16(packet.outer.y);
     vec2 offset = unpackHalf2x16(bytes.y) * (outer_offset * -16777216.0);
-    if (SCALE != SCALE_INT8)
+    if (SCALE != SCALE_INT8 || VECTORS != VECTORS_NONE)
         return plain_scales(unpackHalf2x16(bytes.x) * (outer * 16777216.0), offset);
     uint word = packet.record.x >> pair_index % 2 * 8;
     return plain_scales(
@@ -260,8 +274,9 @@ uint table_half(uint code, bool as_byte) {
 }
 
 // An entry is two f16s, or two halves with a signed byte in each. All threads of the workgroup must
-// call this.
+// call this, which also serves the formats with a codebook.
 void fill_code_table(bool as_bytes) {
+    stage_codebook();
     if (CODE != CODE_TABLE) return;
     const uint CODES = 1u << BITS % 8;
     for (uint i = gl_LocalInvocationIndex; i < CODES * TABLE_COPIES; i += THREADS) {
