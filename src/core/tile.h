@@ -49,8 +49,8 @@ typedef enum pm_variation {
 } pm_variation;
 
 /* A scheme with a codebook has only its vectors among its codes, so a layout may store indices in
- * their place. It has PM_SCALE_INT8, with groups of 16 or 32 and odd scales from 1 to 31, or from -15
- * to 15 if it mirrors. Rows are whole strips. */
+ * their place. It has PM_SCALE_INT8, with groups of 16 or 32 and odd scales from 1 to 31, or from
+ * -15 to 15 if it mirrors. Rows are whole strips. */
 typedef struct pm_codebook {
     const uint64_t *entries; /* a byte for each code, the first one lowest */
     uint32_t length;         /* of a vector: 8, or 4 with signs */

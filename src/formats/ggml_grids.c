@@ -85,7 +85,8 @@ static void read_iq2_xxs(const uint8_t *block, size_t index, pm_strip *strip) {
     for (size_t g = 0; g < 8; g++) {
         const uint8_t *group = block + 2 + 8 * g;
         uint64_t magnitudes[4];
-        for (size_t i = 0; i < 4; i++) magnitudes[i] = take_entry(pm_iq2_xxs_codebook, group[i], 4 * g + i, strip);
+        for (size_t i = 0; i < 4; i++)
+            magnitudes[i] = take_entry(pm_iq2_xxs_codebook, group[i], 4 * g + i, strip);
         read_xxs_group(pm_load(group + 4, 4), magnitudes, 2, g, strip);
     }
 }
@@ -104,7 +105,9 @@ static void read_iq2_xs(const uint8_t *block, size_t index, pm_strip *strip) {
     (void)index;
     for (size_t o = 0; o < 32; o++) {
         uint64_t word = pm_load(block + 2 + 2 * o, 2);
-        store_octet(strip, o, take_entry(pm_iq2_xs_codebook, word & 511, o, strip) | even_signs[word >> 9] << 2);
+        store_octet(strip, o,
+                    take_entry(pm_iq2_xs_codebook, word & 511, o, strip) | even_signs[word >> 9]
+                                                                               << 2);
     }
     read_scale_nibbles(block + 66, 16, strip);
 }
@@ -125,7 +128,8 @@ static void read_iq2_s(const uint8_t *block, size_t index, pm_strip *strip) {
         for (size_t i = 0, o = 4 * g; i < 4; i++, o++)
             store_octet(strip, o,
                         pm_spread_bits[block[34 + o]] << 2 |
-                            take_entry(pm_iq2_s_codebook, block[2 + o] | (high >> 2 * i & 3) << 8, o, strip));
+                            take_entry(pm_iq2_s_codebook, block[2 + o] | (high >> 2 * i & 3) << 8,
+                                       o, strip));
     }
     read_scale_nibbles(block + 74, 16, strip);
 }
@@ -146,7 +150,8 @@ static void read_iq3_xxs(const uint8_t *block, size_t index, pm_strip *strip) {
     for (size_t g = 0; g < 8; g++) {
         uint64_t magnitudes[4] = {0};
         for (size_t i = 0, q = 8 * g; i < 8; i++, q++)
-            magnitudes[i / 2] |= take_entry(pm_iq3_xxs_codebook, block[2 + q], q, strip) << i % 2 * 32;
+            magnitudes[i / 2] |= take_entry(pm_iq3_xxs_codebook, block[2 + q], q, strip)
+                                 << i % 2 * 32;
         read_xxs_group(pm_load(block + 66 + 4 * g, 4), magnitudes, 3, g, strip);
     }
 }
@@ -163,8 +168,10 @@ static void read_iq3_s(const uint8_t *block, size_t index, pm_strip *strip) {
     for (size_t g = 0; g < 8; g++) {
         uint32_t high = block[66 + g];
         for (size_t i = 0, o = 4 * g; i < 4; i++, o++, high >>= 2) {
-            uint64_t first = take_entry(pm_iq3_s_codebook, block[2 + 2 * o] | (high & 1) << 8, 2 * o, strip);
-            uint64_t second = take_entry(pm_iq3_s_codebook, block[3 + 2 * o] | (high & 2) << 7, 2 * o + 1, strip);
+            uint64_t first =
+                take_entry(pm_iq3_s_codebook, block[2 + 2 * o] | (high & 1) << 8, 2 * o, strip);
+            uint64_t second =
+                take_entry(pm_iq3_s_codebook, block[3 + 2 * o] | (high & 2) << 7, 2 * o + 1, strip);
             store_octet(strip, o, pm_spread_bits[block[74 + o]] << 3 | first | second << 32);
         }
     }
@@ -225,7 +232,8 @@ static void read_iq1_m(const uint8_t *block, size_t index, pm_strip *strip) {
         uint32_t nibbles = block[32 + g];
         for (size_t o = 2 * g; o < 2 * g + 2; o++, nibbles >>= 4)
             store_octet(strip, o,
-                        take_entry(pm_iq1_codebook, block[o] | (nibbles & 7) << 8, o, strip) | choices[nibbles >> 3 & 1]);
+                        take_entry(pm_iq1_codebook, block[o] | (nibbles & 7) << 8, o, strip) |
+                            choices[nibbles >> 3 & 1]);
     }
     uint64_t outer = 0;
     for (size_t w = 0; w < 4; w++) {
@@ -259,7 +267,11 @@ static const pm_codebook iq2_s = {pm_iq2_s_codebook, 8, 10, PM_VARIATION_SIGNS};
 static const pm_codebook iq3_xxs = {pm_iq3_xxs_codebook, 4, 8, PM_VARIATION_EVEN_SIGNS};
 static const pm_codebook iq3_s = {pm_iq3_s_codebook, 4, 9, PM_VARIATION_SIGNS};
 
-#define GRID(codebook_, bits_, group_, factor_, ...) {.code = PM_CODE_TABLE, .scale = PM_SCALE_INT8, .bits = (bits_), .group = (group_), .table = {__VA_ARGS__}, .factor = (factor_), .codebook = &(codebook_)}
+#define GRID(codebook_, bits_, group_, factor_, ...)                                               \
+    {                                                                                              \
+        .code = PM_CODE_TABLE, .scale = PM_SCALE_INT8, .bits = (bits_), .group = (group_),         \
+        .table = {__VA_ARGS__}, .factor = (factor_), .codebook = &(codebook_)                      \
+    }
 #define IQ2(codebook, group) GRID(codebook, 3, group, 0.125f, 8, 25, 43, 0, -8, -25, -43)
 
 const pm_format pm_ggml_grid_formats[] = {
@@ -271,11 +283,13 @@ const pm_format pm_ggml_grid_formats[] = {
      PM_BLOCKS(.bytes = 66, .read = read_iq2_xxs, .write = write_iq2_xxs)},
     {"iq2_xs", IQ2(iq2_xs, 16), 256, 17,
      PM_BLOCKS(.bytes = 74, .read = read_iq2_xs, .write = write_iq2_xs)},
-    {"iq2_s", IQ2(iq2_s, 16), 256, 22, PM_BLOCKS(.bytes = 82, .read = read_iq2_s, .write = write_iq2_s)},
+    {"iq2_s", IQ2(iq2_s, 16), 256, 22,
+     PM_BLOCKS(.bytes = 82, .read = read_iq2_s, .write = write_iq2_s)},
     {"iq3_xxs",
-     GRID(iq3_xxs, 4, 32, 0.25f, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52, -62), 256,
-     18, PM_BLOCKS(.bytes = 98, .read = read_iq3_xxs, .write = write_iq3_xxs)},
-    {"iq3_s", GRID(iq3_s, 4, 32, 1, 1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15), 256, 21,
-     PM_BLOCKS(.bytes = 110, .read = read_iq3_s, .write = write_iq3_s)},
+     GRID(iq3_xxs, 4, 32, 0.25f, 4, 12, 20, 28, 36, 44, 52, 62, -4, -12, -20, -28, -36, -44, -52,
+          -62),
+     256, 18, PM_BLOCKS(.bytes = 98, .read = read_iq3_xxs, .write = write_iq3_xxs)},
+    {"iq3_s", GRID(iq3_s, 4, 32, 1, 1, 3, 5, 7, 9, 11, 13, 15, -1, -3, -5, -7, -9, -11, -13, -15),
+     256, 21, PM_BLOCKS(.bytes = 110, .read = read_iq3_s, .write = write_iq3_s)},
     {.name = ""},
 };

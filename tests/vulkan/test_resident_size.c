@@ -11,8 +11,10 @@ static const struct {
 static const struct {
     const char *name;
     uint64_t weights, bytes;
-} FORMATS[] = {{"q4_0", 32, 18},   {"q8_0", 32, 34},   {"q2_K", 256, 84}, {"q3_K", 256, 110},
-               {"q4_K", 256, 144}, {"q5_K", 256, 176}, {"q6_K", 256, 210}};
+} FORMATS[] = {{"q4_0", 32, 18},     {"q8_0", 32, 34},     {"q2_K", 256, 84},   {"q3_K", 256, 110},
+               {"q4_K", 256, 144},   {"q5_K", 256, 176},   {"q6_K", 256, 210},  {"iq1_s", 256, 50},
+               {"iq1_m", 256, 56},   {"iq2_xxs", 256, 66}, {"iq2_xs", 256, 74}, {"iq2_s", 256, 82},
+               {"iq3_xxs", 256, 98}, {"iq3_s", 256, 110},  {"tq1_0", 256, 54}};
 
 static void an_8b_model_grows_by_at_most_four_percent(void **state) {
     fixture *f = fixture_open(state, NULL);

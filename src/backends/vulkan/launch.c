@@ -150,8 +150,8 @@ static void copy_table(const pm_vk_device *device, const pm_job *job, pm_vk_kern
         VALUE(TABLE_COPIES) /= 2;
 }
 
-/* Scattered look-ups are several times faster in shared memory than in the cache, so a vector kernel
- * halves its stage to make room for the codebook. */
+/* Scattered look-ups are several times faster in shared memory than in the cache, so a vector
+ * kernel halves its stage to make room for the codebook. */
 static void stage_codebook(const pm_vk_device *device, const pm_job *job, pm_vk_kernel *kernel) {
     uint32_t words = pm_vk_codebook_words(&job->w.scheme), entries = 1U << VALUE(INDEX_BITS);
     if (!words) return;

@@ -26,7 +26,8 @@ pm_vk_vector_form pm_vk_vector_form_of(const pm_scheme *scheme) {
     const pm_codebook *codebook = scheme->codebook;
     if (scheme->is_ternary) return (pm_vk_vector_form){VECTORS_TERNARY, .packet_bits = 32 + 20};
     if (!codebook) return (pm_vk_vector_form){0};
-    pm_vk_vector_form form = {codebook->variation + 1, codebook->length, codebook->index_bits, 0, 0};
+    pm_vk_vector_form form = {codebook->variation + 1, codebook->length, codebook->index_bits, 0,
+                              0};
     uint32_t signs = !has_signs(form.vectors) ? 0 : form.vectors == VECTORS_SIGNED ? 32 : SPARE_AT;
     uint32_t bits = 8 * vector_count(form) + signs + scales_at(form);
     /* Sharing costs the kernels a little, and pays only if it saves a whole plane. */
@@ -110,7 +111,8 @@ ALWAYS_INLINE uint32_t nibble_scale(pm_vk_vector_form form, uint32_t nibble) {
 }
 
 /* It is inlined with a constant `length`, which makes every place in the tile a constant too. */
-ALWAYS_INLINE packet encode_vectors(const pm_scheme *scheme, pm_vk_vector_form form, uint32_t length, spot at) {
+ALWAYS_INLINE packet encode_vectors(const pm_scheme *scheme, pm_vk_vector_form form,
+                                    uint32_t length, spot at) {
     form.length = length;
     uint32_t count = vector_count(form), high_bits = form.index_bits - 8, top = scheme->bits - 1;
     packet made = {0};
@@ -162,7 +164,8 @@ static void decode_vectors(const pm_scheme *scheme, pm_vk_vector_form form, pack
 
 static void mirror_codes(const pm_scheme *scheme, pm_strip *strip) {
     for (size_t i = 0; i < PM_TILE_COLUMNS / 4; i++) {
-        if (strip->scales[4 * i / scheme->group] >> 7) strip->words[i] = 2 * EACH_BYTE - strip->words[i];
+        if (strip->scales[4 * i / scheme->group] >> 7)
+            strip->words[i] = 2 * EACH_BYTE - strip->words[i];
     }
 }
 
@@ -188,7 +191,8 @@ ALWAYS_INLINE void move_packet(pm_vk_vector_form form, bool to_band, uint8_t *pl
     uint8_t *small = plane + index * small_bits / 8;
     size_t shift = index * small_bits % 8;
     if (to_band) *small |= (uint8_t)(own->extras >> half_bits << shift);
-    if (!to_band) own->extras |= ((uint32_t)*small >> shift & ((1U << small_bits) - 1)) << half_bits;
+    if (!to_band)
+        own->extras |= ((uint32_t)*small >> shift & ((1U << small_bits) - 1)) << half_bits;
 }
 
 /* ---- Tiles ---- */
@@ -208,19 +212,21 @@ ALWAYS_INLINE void move_tile(const pm_scheme *scheme, pm_vk_vector_form form, bo
         size_t step = i / STEP_PACKETS, index = i % STEP_PACKETS;
         spot at = {tile, index / STEP_CHUNKS, step * STEP_CHUNKS + index % STEP_CHUNKS};
         packet own = {0};
-        if (to_band) own = is_ternary ? encode_trits(at) : form.length == 4 ? encode_vectors(scheme, form, 4, at) : encode_vectors(scheme, form, 8, at);
+        if (to_band)
+            own = is_ternary         ? encode_trits(at)
+                  : form.length == 4 ? encode_vectors(scheme, form, 4, at)
+                                     : encode_vectors(scheme, form, 8, at);
         move_packet(form, to_band, band + (column / STEP_COLUMNS + step) * bytes, index, &own);
         if (!to_band && is_ternary) decode_trits(&own, at);
         if (!to_band && !is_ternary) decode_vectors(scheme, form, own, at);
     }
     /* The record of a ternary group has the form and the place of an outer one. */
     uint64_t outer_at = k / STEP_COLUMNS * bytes + column / OUTER_COLUMNS * BAND_PAIRS * 4;
-    pm_gpu_sections sections = {
-        .groups_at = outer_at,
-        .outer_at = outer_at,
-        .prescales_at = band_bytes(scheme, k) - PRESCALE_BYTES,
-        .groups = is_ternary,
-        .largest_inner_scale = LARGEST_ODD_SCALE};
+    pm_gpu_sections sections = {.groups_at = outer_at,
+                                .outer_at = outer_at,
+                                .prescales_at = band_bytes(scheme, k) - PRESCALE_BYTES,
+                                .groups = is_ternary,
+                                .largest_inner_scale = LARGEST_ODD_SCALE};
     pm_gpu_move_scales(scheme, to_band, &sections, tile, (char *)band);
     if (to_band) pm_gpu_limit_prescales(scheme, &sections, tile, (char *)band);
 }

@@ -63,7 +63,8 @@ static pm_status build(pm_vk_device *device, const pm_job *jobs, size_t count, v
         if (job->kind == PM_JOB_ENGINE) continue;
         pm_vk_launch *launch = dispatch->step->launch;
         if (dispatch->phase == PM_PHASE_MAIN)
-            PM_TRY(pm_vk_bind_codebook(device, &job->w.scheme, &launch->phases[PM_PHASE_MAIN], error));
+            PM_TRY(
+                pm_vk_bind_codebook(device, &job->w.scheme, &launch->phases[PM_PHASE_MAIN], error));
         const char *purposes[PM_PHASES] = {"listing slots", "preparing x",
                                            job->route ? job->route->name : "moving rows",
                                            "adding sums"};

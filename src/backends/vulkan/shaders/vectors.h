@@ -15,12 +15,13 @@
  * column 8 * (q / 2 % 2) of row q % 2. Vectors have the number of their first quad.
  *
  * The extra bits are the high bits of each index, a bit for each vector that may be lowered, and
- * then a nibble s for each row's scale of 2s + 1. With SHARED_SCALES the two packets of a group hold
- * one row's nibble each. If signs are even, each vector's last sign follows from the others, and the
- * top four bits of their word hold the first four extra bits instead.
+ * then a nibble s for each row's scale of 2s + 1. With SHARED_SCALES the two packets of a group
+ * hold one row's nibble each. If signs are even, each vector's last sign follows from the others,
+ * and the top four bits of their word hold the first four extra bits instead.
  *
  * A ternary packet has no indices. Each byte of its word is a fraction of 256, whose digits in base
- * 3 are that byte of the quads 0 to 4. Its 20 extra bits are four fractions of 32 for the others. */
+ * 3 are that byte of the quads 0 to 4. Its 20 extra bits are four fractions of 32 for the others.
+ */
 #ifndef PM_VULKAN_VECTORS_H
 #define PM_VULKAN_VECTORS_H
 
@@ -41,8 +42,8 @@
  * from bit 3 on, and those of the second from bit 5 on. */
 #define has_signs(vectors) ((vectors) == VECTORS_SIGNED || (vectors) == VECTORS_EVENLY_SIGNED)
 
-/* A codebook's address is a multiple of this, so that 32 of its bits fit in one argument. The top 16
- * bits are a constant, which stays the same from run to run. */
+/* A codebook's address is a multiple of this, so that 32 of its bits fit in one argument. The top
+ * 16 bits are a constant, which stays the same from run to run. */
 #define CODEBOOK_ALIGNMENT 65536U
 
 /* The largest scale that a nibble stands for. Prescales allow for it in every group. */
