@@ -397,13 +397,13 @@ def test_biases_and_each_glu_join_their_products(tmp_path, monkeypatch, capfd, h
         y = g.mul_mat_id(g.weight((4, 32, 256), Type.F16), x, ids)
         return g.add_id(y, g.weight((4, 32)), ids)
 
-    def build(g):
+    def gated(g, name):
         x = g.scale(g.input((2, 1, 256) if has_experts else (2, 256)), 0.1)
         ids = indices(g, [[3, 0], [1, 3]]) if has_experts else None
-        return tuple(
-            getattr(g, name)(linear(g, x, ids), linear(g, x, ids), *parameters)
-            for name, parameters in GLUS.items()
-        )
+        return getattr(g, name)(linear(g, x, ids), linear(g, x, ids), *GLUS[name])
+
+    def build(g):
+        return tuple(gated(g, name) for name in GLUS)
 
     # ggml rounds x to f16, and has two of the GELUs from tables of f16.
     assert_matches_ggml(gpu, build, 2 * HALF)
