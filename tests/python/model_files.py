@@ -25,6 +25,10 @@ ARCHITECTURES: dict[str, dict[str, Any]] = {
     "mixtral": MIXTURE,
     "qwen3_moe": MIXTURE | {"moe_intermediate_size": 64, "norm_topk_prob": True},
     "gpt_oss": MIXTURE,
+    "qwen3_5_text": HEADS
+    | {"layer_types": ["linear_attention", "full_attention"], "num_hidden_layers": 2}
+    | {"linear_num_key_heads": 2, "linear_num_value_heads": 4}
+    | {"linear_key_head_dim": 32, "linear_value_head_dim": 32},
     "gemma2": HEADS | {"query_pre_attn_scalar": 32},
 }
 
@@ -168,14 +172,22 @@ def write_mlx(model: Any, folder: Path, bits: int = 4, group_size: int = 32) -> 
         for name, tensor in _parts(full_name, parameter.data, kind).items():
             name = name if kind == "gpt_oss" else name.replace(".experts.", ".switch_mlp.")
             name = name.replace(".mlp.", ".block_sparse_moe.") if kind == "mixtral" else name
+            if kind == "qwen3_5_text":
+                name = f"language_model.{name}"
+                tensor = tensor.mT if "conv1d" in name else tensor
+                tensor = tensor + 1 if re.search(r"(?<!linear_attn\.)norm\.", name) else tensor
             arrays[name] = mx.array(tensor.contiguous().numpy())
-            if tensor.ndim > 1 and name.endswith(".weight"):
+            if tensor.ndim > 1 and name.endswith(".weight") and "conv1d" not in name:
                 quantized = mx.quantize(arrays[name], group_size, bits)
                 for leaf, array in zip(("weight", "scales", "biases"), quantized, strict=True):
                     arrays[name.removesuffix("weight") + leaf] = array
                 tensor.copy_(torch.tensor(np.array(mx.dequantize(*quantized, group_size, bits))))
     settings = {"group_size": group_size, "bits": bits}
     _write_config(model, folder, quantization=settings, quantization_config=settings)
+    if kind == "qwen3_5_text":  # The config still describes the part that sees.
+        whole = AutoConfig.for_model("qwen3_5", text_config=model.config.to_dict()).to_dict()
+        whole |= {"architectures": ["Qwen3_5ForConditionalGeneration"], "quantization": settings}
+        (folder / "config.json").write_text(json.dumps(whole))
     mx.save_safetensors(str(folder / "model.safetensors"), arrays, {"format": "mlx"})
     return folder
 

@@ -113,7 +113,7 @@ def tiny_pair(kind, **settings):
     return packed, floats
 
 
-@pytest.mark.parametrize("kind", ARCHITECTURES)
+@pytest.mark.parametrize("kind", sorted(ARCHITECTURES.keys() - {"qwen3_5_text"}))
 def test_architectures_give_their_logits_and_gradients(kind):
     packed, floats = tiny_pair(kind)
     assert not [name for name, _ in packed.named_parameters() if name.endswith("_proj")]

@@ -1,5 +1,6 @@
 """from_pretrained, against transformers' own load of the same values as floats."""
 
+import contextlib
 import ctypes
 import gc
 import json
@@ -47,7 +48,7 @@ def assert_loads_as(path, floats, left=(), **options):
     """`left` are the layers that the file itself has in floats, or that no packed layer fits."""
     model = from_pretrained(path, precision="f32", **options)
     assert type(model) is type(floats) and not model.training
-    assert float_matrices(model) <= {"gate", "router", "wpe", *left}
+    assert float_matrices(model) <= {"gate", "router", "wpe", "conv1d", *left}
     assert {type(each) for each in model.parameters()} == {torch.nn.Parameter}
     assert relative_error(model(IDS).logits, floats(IDS).logits) < 1e-5
     return model
@@ -168,7 +169,9 @@ def test_whatever_a_conversion_does_to_a_stored_tensor_gives_the_same_values(tmp
 # ---- Folders -------------------------------------------------------------------------------------
 
 
-@pytest.mark.parametrize("kind", ["llama", "gemma2", "mixtral", "qwen3_moe", "gpt_oss"])
+@pytest.mark.parametrize(
+    "kind", ["llama", "gemma2", "mixtral", "qwen3_moe", "gpt_oss", "qwen3_5_text"]
+)
 def test_mlx(kind, tmp_path):
     original = lively(kind, intermediate_size=64)
     model = assert_loads_as(model_files.write_mlx(original, tmp_path / "mlx"), original)
@@ -325,6 +328,36 @@ def test_a_saved_folder_holds_a_tied_weight_once_and_packmul_opens_it(tmp_path):
     assert from_pretrained(tmp_path / "saved").generate(IDS).shape == (2, 24 + 3)
     with pytest.raises(ValueError, match="packed by packmul.*packmul.torch.from_pretrained"):
         AutoModelForCausalLM.from_pretrained(tmp_path / "saved")
+
+
+def test_saving_over_the_checkpoint_changes_nothing(tmp_path):
+    quantized, _ = write_checkpoint(lively("llama"), tmp_path, "gptq")
+    # AutoGPTQ writes such a bias.
+    change(quantized, lambda state: state.update({f"{LAYER}.up_proj.bias": torch.zeros(96)}))
+    model, report = from_pretrained(quantized, output_loading_info=True)
+    assert not report["unexpected_keys"]
+    before = model(IDS).logits
+    model.save_pretrained(quantized)
+    assert torch.equal(model(IDS).logits, before)
+    assert torch.equal(from_pretrained(quantized)(IDS).logits, before)
+
+
+@pytest.mark.parametrize("kind", ["qwen3_moe", "gpt_oss"])
+def test_fused_experts_in_fp8(kind, tmp_path):
+    """gpt-oss holds (k, m), so its scales lie along the wrong axis for a packed layer."""
+    original = lively(kind, intermediate_size=64)
+    original.save_pretrained(tmp_path, save_original_format=False)
+
+    def to_fp8(state):
+        for name in [name for name in state if name.endswith("_proj")]:
+            state[name] = (state[name] * 64).to(torch.float8_e4m3fn)
+            state[f"{name}_scale_inv"] = torch.full((4, len(state[name][0]), 1), 1 / 64)
+            original.get_parameter(name).copy_(state[name].float() / 64)
+
+    change(tmp_path, to_fp8, quantization_config={"quant_method": "fp8"})
+    left = float_matrices(original) - ({"down_proj"} if kind == "qwen3_moe" else set())
+    with pytest.warns(match="now floats") if kind == "gpt_oss" else contextlib.nullcontext():
+        assert_loads_as(tmp_path, original, left)
 
 
 # ---- What cannot be loaded -----------------------------------------------------------------------

@@ -10,8 +10,9 @@ from safetensors import safe_open
 from torch import nn
 
 import packmul
+from packmul.torch import _mlx
 from packmul.torch._experts import stacks_of
-from packmul.torch._stored import FLOAT_TYPES, Source, Stored
+from packmul.torch._stored import FLOAT_TYPES, Source
 from packmul.torch._swap import is_conv1d
 
 State = dict[str, torch.Tensor]
@@ -74,6 +75,8 @@ class Checkpoint:
         self._will_quantize = will_quantize
         files: list[Any] = [safe_open(path, "pt") for path in safetensors_in(folder)]
         self._files = {name: file for file in files for name in file.keys()}  # noqa: SIM118
+        writers = {(file.metadata() or {}).get("format") for file in files}
+        self._is_mlx = "mlx" in writers or self.source.model.kind.startswith("MLX")
         saved = {
             name
             for name in self.source.model
@@ -82,6 +85,9 @@ class Checkpoint:
         self.source.packed |= saved
         self._is_ours = bool(saved)
         self._is_quantized = is_quantized or bool(self.source.packed)
+
+    def config(self, found: Any) -> Any:
+        return _mlx.language_config(found, self._files) if self._is_mlx else found
 
     def conversions(self, usual: list[Any], config: Any) -> list[Any]:
         """A packed model is saved under its own names."""
@@ -97,51 +103,40 @@ class Checkpoint:
             self._is_quantized and info.format not in _PLAIN_TYPES and len(info.shape) > 1
         )
 
+    def _tensor(self, info: packmul.TensorInfo) -> torch.Tensor:
+        is_matrix = len(info.shape) in (2, 3) and min(info.shape) > 1 and not info.problem
+        is_wanted = info.name in self.source.packed or (self._will_quantize and is_matrix)
+        if is_wanted or self._is_unreadable(info):
+            return self.source.tensor(info.name)
+        # This is a view of the file, in which MLX aligns nothing.
+        tensor = self._files[info.name].get_tensor(info.name)
+        return tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
+
     def state(self, model: Any) -> State:
-        state: State = {}
-        expected = model.state_dict()
+        expected, prefix = model.state_dict(), f"{model.base_model_prefix}."
         leaves = {name.rpartition(".")[2] for name in expected}
+        conv1ds = {f"{path}.weight" for path, layer in model.named_modules() if is_conv1d(layer)}
+        state: State = {}
         for name, info in self.source.model.tensors.items():
             if _FOR_ACTIVATIONS.search(name) and name.rpartition(".")[2] not in leaves:
                 continue
-            is_wanted = self._will_quantize and len(info.shape) in (2, 3) and not info.problem
-            if name in self.source.packed or is_wanted or self._is_unreadable(info):
-                state[name] = self.source.tensor(name)
+            tensor, weight = self._tensor(info), name.removesuffix("bias") + "weight"
+            if name in self.source.packed and {name, prefix + name} & conv1ds:
+                # A Conv1D holds (k, m), and a quantized one has been stored as (m, k).
+                state[name] = tensor.T
+            elif info.format.startswith("fp8") and tensor.ndim == 3 and not self._is_ours:
+                # Such a stack is the model's own parameter, with that order of axes.
+                state[name.removesuffix(".weight")] = tensor
             else:
-                # It is a view of the file, in which MLX aligns nothing.
-                tensor = self._files[name].get_tensor(name)
-                state[name] = tensor.clone() if tensor.data_ptr() % tensor.itemsize else tensor
-        for name in [name for name in state if name.endswith(".bias") and name not in expected]:
+                state[name] = tensor
             # AutoGPTQ gives every layer a bias, of zeros if the model has none.
-            weight = name.removesuffix("bias") + "weight"
-            if weight in self.source.packed and weight in expected and not state[name].any():
+            is_spare = weight in self.source.packed and weight in expected and name not in expected
+            if is_spare and not tensor.any():
                 del state[name]
+        if self._is_mlx:
+            state = _mlx.restore(state, model.config)
         join_experts(state, model)
-        self._turn_to_fit(state, model)
         return state
-
-    def _turn_to_fit(self, state: State, model: Any) -> None:
-        """A Conv1D holds (k, m), and a quantized one has been stored as (m, k).
-
-        Stacks of FP8 are the reverse case: they keep the order of axes that the model has.
-        """
-        for path, module in model.named_modules():
-            transposed = stacks_of(module) if getattr(module, "is_transposed", False) else ()
-            for leaf in ("weight",) if is_conv1d(module) else transposed:
-                for name in {
-                    f"{path}.{leaf}",
-                    f"{path}.{leaf}".removeprefix(f"{model.base_model_prefix}."),
-                }:
-                    tensor = state.get(name)
-                    if not isinstance(tensor, Stored) or not tensor.is_packed:
-                        continue
-                    is_fp8 = tensor.infos()[0].format.startswith("fp8") and not self._is_ours
-                    if leaf == "weight" or (
-                        is_fp8
-                        and tensor.shape == getattr(module, leaf).mT.shape
-                        and len(tensor.infos()) == 1
-                    ):
-                        state[name] = tensor.mT
 
     def check_unused(self, names: set[str]) -> None:
         """Such a tensor may scale a layer's input, as in some of AWQ's models."""

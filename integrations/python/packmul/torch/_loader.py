@@ -266,7 +266,8 @@ def _open(path: Path, request: Request, options: dict[str, Any]) -> Any:
     is_quantized = _checkpoints.take_settings(config)
     vars(config).pop("transformers_weights", None)
     if path.is_dir() and _checkpoints.safetensors_in(path):
-        request.reader = _checkpoints.Checkpoint(path, is_quantized, request.format is not None)
+        request.reader = folder = _checkpoints.Checkpoint(path, is_quantized, bool(request.format))
+        config = folder.config(config)
     elif path.is_dir() and is_quantized:
         raise packmul.UnsupportedError(f"{path} is quantized, and packmul reads only safetensors")
     for key in [key for key in options if hasattr(config, key)]:

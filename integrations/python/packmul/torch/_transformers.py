@@ -58,6 +58,10 @@ def save_pretrained(
     """Saves the packed state under the model's own names, in a folder that says what it holds."""
     options["save_original_format"] = False
     only_adapters = getattr(model, "_hf_peft_config_loaded", False)
+    if any(Path(save_directory).glob("model*.safetensors")):
+        # The floats may be views of these files, which safetensors overwrites in place.
+        for tensor in *model.parameters(), *model.buffers():
+            tensor.data = tensor.data.clone() if tensor.is_cpu else tensor.data
     if not only_adapters and len(arguments) < 2:
         state = options.get("state_dict") or model.state_dict()
         options["state_dict"] = _without_repeats(model, state)
