@@ -112,7 +112,7 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
     define(main, "UNSCALES", job->x.type != tile->operand);
     if (tile->family != PM_CUDA_WGMMA) return;
     define(main, "PRODUCER_THREADS", tiling->producer_threads);
-    main->box_tokens = box_tokens(tile->tokens, tile->multicast, tiling->items_mode);
+    main->box_tokens = tile->tokens / tile->multicast;
 }
 
 static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cuda_launch *launch) {

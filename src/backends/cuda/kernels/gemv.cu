@@ -60,7 +60,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     if (tile.count == 0) return;
     uint32_t warp = warp_index(), lane = lane_index();
     WeightRing ring(args, tile, shared_memory() + HEADER_BYTES, warp);
-    ring.start(args);
+    ring.start(args, early_stages(tile));
     const Panel panel(args, tile, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
     wait_for_earlier_kernels();
 
@@ -76,7 +76,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     uint32_t column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
     for (uint32_t first = tile.first_column; first < tile.end_column; first += args.panel_columns) {
         uint32_t end = min(first + args.panel_columns, tile.end_column);
-        panel.load(tile, first, end, warp);
+        panel.load(args, tile, ring, first, end, warp);
         ROLLED_FOR (; column < end && ring.rows_left; column += K_PARTITIONS * STAGE_COLUMNS) {
             const char *stage = ring.acquire();
             uint32_t x[4];

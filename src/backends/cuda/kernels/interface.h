@@ -89,12 +89,6 @@ SHARED_FUNCTION uint32_t header_bytes(uint32_t tokens) {
     return divide_up(16U * MOST_X_STAGES + 48U + 8U * tokens, 1024U) * 1024U;
 }
 
-/* The tokens of one bulk copy of x. */
-SHARED_FUNCTION uint32_t box_tokens(uint32_t tokens, uint32_t multicast, uint32_t items_mode) {
-    return multicast == 1U && items_mode == ITEMS_LISTED && tokens >= 32U ? tokens / 4U
-                                                                          : tokens / multicast;
-}
-
 /* A stage of W is what a warp copies of one band at a time: 2 to 4 KiB. */
 SHARED_FUNCTION uint32_t stage_columns(pm_cuda_format format) {
     uint32_t wanted = format.bits <= 6U ? 256U : format.bits == 8U ? 128U : STEP_COLUMNS;

@@ -11,6 +11,12 @@
 constexpr bool SCALES_X = K_X_TYPE != TYPE_F16;
 static_assert(SPAN_COLUMNS == 8 * LANES && SPAN_COLUMNS % STAGE_COLUMNS == 0);
 
+// The stages of W that a warp asks for before x, whose loads wait behind them. A few tokens arrive
+// so soon that one stage bridges the time. Plain floats are bound by W's bandwidth alone.
+DEVICE uint32_t early_stages(const Tile &tile) {
+    return DENSE || (K_TOKENS > 4 && tile.count > 4) ? K_W_STAGES : 1;
+}
+
 struct Panel {
     static constexpr uint32_t SLOTS = panel_slots(K_TOKENS);
     using Run = Elements<K_X_TYPE, K_X_ALIGNED, 8>;
@@ -39,8 +45,11 @@ struct Panel {
         return unscales + at / SPAN_COLUMNS * SLOTS;
     }
 
-    // All threads call this together. A warp's task is one span of one token.
-    DEVICE void load(const Tile &tile, uint32_t first, uint32_t end, uint32_t warp) const {
+    // All threads call this together. A warp's task is one span of one token. With the first
+    // panel, it also starts the ring's later stages, as soon as the loads of x are on their way.
+    DEVICE void load(const pm_cuda_arguments &args, const Tile &tile, WeightRing &ring,
+                     uint32_t first, uint32_t end, uint32_t warp) const {
+        uint32_t late_stages = first == tile.first_column ? K_W_STAGES - early_stages(tile) : 0;
         uint32_t spans = divide_up(end - first, SPAN_COLUMNS), own = 8 * lane_index();
         // Multiplying by this divides such small numbers exactly.
         uint32_t tasks = tile.count * spans, reciprocal = (1U << 31) / spans + 1;
@@ -57,6 +66,8 @@ struct Panel {
                 uint32_t column = first + (task - token * spans) * SPAN_COLUMNS + own;
                 runs[i].load(global<char>(sources[token]), column, task < tasks ? end : 0);
             }
+            ring.start(args, late_stages);
+            late_stages = 0;
             UNROLLED_FOR (uint32_t i = 0; i < TOGETHER; i++) {
                 uint32_t task = next + i * WARPS, token = token_of(task),
                          span = task - token * spans;
@@ -68,6 +79,7 @@ struct Panel {
                 if (SCALES_X && own == 0) unscales[span * SLOTS + token] = unscale_of(prescale);
             }
         }
+        ring.start(args, late_stages);
         block_sync();
     }
 };

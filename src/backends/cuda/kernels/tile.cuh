@@ -198,8 +198,8 @@ struct WeightRing {
     }
 
     // These three are for a kernel whose only groups of copies are the ring's.
-    DEVICE void start(const pm_cuda_arguments &args) {
-        ROLLED_FOR (uint32_t i = 0; i < K_W_STAGES; i++) fill(args), commit_copies();
+    DEVICE void start(const pm_cuda_arguments &args, uint32_t stages = K_W_STAGES) {
+        ROLLED_FOR (uint32_t i = 0; i < stages; i++) fill(args), commit_copies();
     }
 
     DEVICE const char *acquire() {

@@ -32,14 +32,11 @@ struct Slot {
 DEVICE void produce(const Tile &tile, const TensorMap *map, uint32_t k, uint32_t steps,
                     uint32_t first_rank) {
     uint32_t token = blockIdx.x % K_MULTICAST * (K_TOKENS / K_MULTICAST);
-    // An expert's tile is rarely full, and the rows after its own are another's, so they stay out.
-    constexpr uint32_t BOX = box_tokens(K_TOKENS, K_MULTICAST, K_ITEMS);
-    uint32_t boxes = K_MULTICAST > 1 ? K_MULTICAST : divide_up(tile.count, BOX);
     Slot slot;
     ROLLED_FOR (uint32_t step = 0; step < steps; step++, slot.advance()) {
         uint64_t *full = &header().full[slot.index];
         barrier_wait(&header().empty[slot.index], slot.parity ^ 1);
-        barrier_expect(full, K_PARTITIONS * boxes * BOX * 128);
+        barrier_expect(full, X_STAGE_BYTES);
         UNROLLED_FOR (uint32_t partition = 0; partition < K_PARTITIONS; partition++) {
             uint32_t stage = step / STAGE_STEPS * K_PARTITIONS + partition;
             uint32_t column =
@@ -51,8 +48,7 @@ DEVICE void produce(const Tile &tile, const TensorMap *map, uint32_t k, uint32_t
                 copy_box(target + token * 128, map, column, tile.first + token, full,
                          ((1 << K_MULTICAST) - 1) << first_rank);
             else
-                ROLLED_FOR (uint32_t at = 0; at < boxes * BOX; at += BOX)
-                    copy_box(target + at * 128, map, column, tile.first + at, full);
+                copy_box(target, map, column, tile.first, full);
         }
     }
 }
