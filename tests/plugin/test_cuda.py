@@ -255,6 +255,14 @@ def test_stock_keeps_floats_and_formats_that_would_grow(device, capfd, kind):
     assert (counts["computed"], counts["replays"]) == (3 * 5, 2)
 
 
+@pytest.mark.parametrize(("tokens", "is_ours"), [(3, False), (4, True), (16, True), (17, False)])
+def test_a_router_is_ours_for_a_few_tokens(device, capfd, tokens, is_ours):
+    def route(g):
+        return g.add(linear(g, g.sqr(g.input((tokens, 256))), 32, Type.F32), g.weight((32,)))
+
+    assert counts_of_runs(device, capfd, route, 1)["computed"] == (1 if is_ours else 3)
+
+
 def test_a_piece_in_which_stock_waits_is_not_captured(device, capfd):
     counts = counts_of_runs(device, capfd, lambda g: experts(g, down_kind=Type.F16), 4)
     assert (counts["launched"], counts["quantized_products"]) == (2 + 4 * 2, 0)
@@ -355,9 +363,10 @@ def test_behind_the_rpc_server(logits, model_of, back_ends, monkeypatch):
     assert relative_error(actual, expected) < FLOAT
 
 
-def test_a_server_compiles_only_while_it_loads(back_ends, monkeypatch, tmp_path):
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3moe"])
+def test_a_server_compiles_only_while_it_loads(back_ends, monkeypatch, tmp_path, architecture):
     model, kernels = tmp_path / "model.gguf", tmp_path / "cache"
-    models.write_random(model, "qwen2")
+    models.write_random(model, architecture)
     monkeypatch.chdir(back_ends)
     command = [newest() / "bin/llama-server", "-m", model, "-c", 256, "-ub", 64, "-t", 1]
     with serving(*launcher(), *command, "-np", 2, XDG_CACHE_HOME=str(kernels)) as server:

@@ -126,8 +126,10 @@ static pm_status find_weight(operands *base, const ggml_tensor *tensor, size_t p
 
 /* ---- Groups of nodes that are one call ---- */
 
+/* ggml lays out all graphs of a model like the largest, so the order of their nodes must not depend
+ * on the tokens. That rules out the thin products. */
 static bool can_fuse(device *own, const ggml_tensor *node) {
-    if (is_product(node)) return takes_node((card *)own, node);
+    if (is_product(node)) return is_quantized(node->src[0]) && takes_node((card *)own, node);
     return node->type == GGML_TYPE_F32 &&
            ((op_of(node) == OP_ADD && has_at_most(node, 2, 0) && is_float(node->src[0]) &&
              is_float(node->src[1])) ||
@@ -155,7 +157,8 @@ static void add_by_format(group *self, const product *added) {
     self->products[at] = *added;
 }
 
-/* A lookup, or the independent products of one x. The node at `index` is ours. */
+/* A lookup, or the independent products of one x. The node at `index` is ours. A thin product stays
+ * alone, since it is ours for only some numbers of tokens. */
 static group find_group(card *own, const ggml_cgraph *graph, int index) {
     const ggml_tensor *first = graph->nodes[index];
     if (!is_product(first)) return (group){.end = index + 1, .lookup = first};
@@ -165,7 +168,9 @@ static group find_group(card *own, const ggml_cgraph *graph, int index) {
     for (int i = index; i < graph->n_nodes && found.count < MAX_CONCURRENT; i++) {
         const ggml_tensor *node = graph->nodes[i];
         if (!has_work(node)) continue;
-        if (!is_product(node) || node->src[1] != first->src[1] || !takes_node(own, node)) break;
+        bool joins = is_product(node) && node->src[1] == first->src[1] &&
+                     is_quantized(first->src[0]) && can_fuse(&own->base, node);
+        if (i > index && !joins) break;
         fusion fused = fuse(&own->base, &rules, graph, i);
         find_accesses(&fused, &touched);
         if (!is_independent(&earlier, &touched) && found.count > 0 && node->data) break;
@@ -321,7 +326,8 @@ static void move_views(pm_product *moved, uint64_t offset) {
 }
 
 /* Each lies elsewhere in its placeholders, which makes them all independent. */
-static pm_status add_variants(variants *self, const call *original, pm_error *error) {
+static pm_status add_variants(variants *self, const call *original, uint64_t least, uint64_t most,
+                              pm_error *error) {
     enum { APART = 40 };
     for (size_t i = 0; i < self->call_count; i++) {
         if (is_same_call(original, &self->calls[i])) return PM_OK;
@@ -329,7 +335,7 @@ static pm_status add_variants(variants *self, const call *original, pm_error *er
     call *calls = realloc(self->calls, (self->call_count + 1) * sizeof *calls);
     if (!calls) return NO_MEMORY(error, "a model's products");
     memcpy(&(self->calls = calls)[self->call_count++], original, sizeof *original);
-    for (uint64_t n = 1, most = original->products->n; n <= most; n = next_token_count(n)) {
+    for (uint64_t n = least; n <= most; n = next_token_count(n)) {
         pm_product *list = realloc(self->products, (self->count + original->count) * sizeof *list);
         if (!list) return NO_MEMORY(error, "a model's products");
         self->products = list;
@@ -347,13 +353,16 @@ static pm_status list_variants(card *own, catalog *known, const ggml_cgraph *gra
                                pm_error *error) {
     for (int i = 0; i < graph->n_nodes; i++) {
         const ggml_tensor *node = graph->nodes[i];
-        if (!is_product(node) || !has_work(node) || !takes_node(own, node)) continue;
+        if (!is_product(node) || !has_work(node)) continue;
+        bool is_thin = is_thin_product(own, node);
+        if (!is_thin && !takes_node(own, node)) continue;
         group nodes = find_group(own, graph, i);
         binder bound;
         call described;
         binder_init(&bound, own, known);
         TRY(describe_call(&bound, &nodes, 0, &described, error));
-        TRY(add_variants(all, &described, error));
+        TRY(add_variants(all, &described, is_thin ? LEAST_THIN_TOKENS : 1,
+                         is_thin ? MOST_THIN_TOKENS : described.products->n, error));
         i = nodes.end - 1;
     }
     return PM_OK;

@@ -91,9 +91,9 @@ static void free_buffer(ggml_backend_buffer *buffer) {
 
 /* ---- Which weights are ours ---- */
 
-/* Stock is as fast on plain floats. The formats with a codebook of vectors grow by a fifth and
- * more, so a model that fits with stock might not with us. Padding the last rows to a whole band
- * costs too little to count. */
+/* Stock is as fast on large matrices of plain floats. The formats with a codebook of vectors grow
+ * by a fifth and more, so a model that fits with stock might not with us. Padding the last rows to
+ * a whole band costs too little to count. */
 static bool suits_us(card *self, const ggml_tensor *tensor) {
     if (!is_quantized(tensor) || !is_whole_weight(tensor)) return false;
     uint64_t rows = (uint64_t)tensor->ne[1];
@@ -110,13 +110,26 @@ static bool is_left_to_stock(const adopted *home, const ggml_tensor *weight) {
 }
 
 /* A weight in a buffer for results has been copied in for one prompt. */
-static bool is_ours(card *self, const ggml_tensor *weight) {
+static bool is_resident(const card *self, const ggml_tensor *weight) {
     ggml_backend_buffer *buffer = buffer_of(weight);
-    if (self->has_given_up || !buffer || table_of(buffer)->set_tensor != set_tensor ||
-        fields_of(buffer)->buft != self->buft ||
-        fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_COMPUTE)
-        return false;
-    return suits_us(self, weight) && !is_left_to_stock(find_adopted(self, buffer), weight);
+    return !self->has_given_up && buffer && table_of(buffer)->set_tensor == set_tensor &&
+           fields_of(buffer)->buft == self->buft &&
+           fields_of(buffer)->usage != GGML_BACKEND_BUFFER_USAGE_COMPUTE;
+}
+
+static bool is_ours(card *self, const ggml_tensor *weight) {
+    return is_resident(self, weight) && suits_us(self, weight) &&
+           !is_left_to_stock(find_adopted(self, buffer_of(weight)), weight);
+}
+
+bool is_thin_product(card *self, const ggml_tensor *node) {
+    enum { MOST_ROWS = 512, LEAST_COLUMNS = 256 };
+    const ggml_tensor *weight = node->src[0];
+    return op_of(node) == OP_MUL_MAT && weight->type == GGML_TYPE_F32 &&
+           nrows(node) == node->ne[1] && weight->ne[1] <= MOST_ROWS &&
+           weight->ne[0] >= LEAST_COLUMNS && is_whole_weight(weight) && is_resident(self, weight) &&
+           fields_of(buffer_of(weight))->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
+           product_fits_the_library(node);
 }
 
 static bool is_packed(card *self, const ggml_tensor *weight) {
@@ -126,6 +139,8 @@ static bool is_packed(card *self, const ggml_tensor *weight) {
 
 bool takes_node(card *self, const ggml_tensor *node) {
     const ggml_tensor *weight = node->src[0];
+    if (is_thin_product(self, node))
+        return node->ne[1] >= LEAST_THIN_TOKENS && node->ne[1] <= MOST_THIN_TOKENS;
     if (is_product(node))
         return is_quantized(weight) && is_ours(self, weight) && product_fits_the_library(node);
     /* A table that no product reads gains nothing from being packed. */
@@ -157,8 +172,8 @@ pm_status prepare_weights(wrapper *user, const ggml_cgraph *graph, pm_error *err
     card *self = user->card;
     for (int n = 0; n < graph->n_nodes; n++) {
         const ggml_tensor *node = graph->nodes[n];
-        if (is_product(node) && has_work(node) && !is_packed(self, node->src[0]) &&
-            takes_node(self, node))
+        if (is_product(node) && has_work(node) && is_quantized(node->src[0]) &&
+            !is_packed(self, node->src[0]) && takes_node(self, node))
             TRY(pack_at_first_use(user, node->src[0], error));
     }
     for (int n = 0; n < graph->n_nodes; n++) {

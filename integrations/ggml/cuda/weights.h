@@ -14,8 +14,13 @@ void wrap_transfers(ggml_backend *backend);
 /* The lock must be held for the rest. */
 
 storage *find_storage(device *own, const ggml_tensor *tensor);
-/* Whether the node is a product or a lookup that we compute, from a weight that is packed or will
- * be by prepare_weights(). */
+/* For so many tokens, stock gives a matrix of f32 with few rows, such as the experts' router, only
+ * a few blocks, and takes three times as long as we do. We read such a weight as it is. */
+enum { LEAST_THIN_TOKENS = 4, MOST_THIN_TOKENS = 16 };
+/* Whether the node is such a product, whatever its tokens. */
+bool is_thin_product(card *self, const ggml_tensor *node);
+/* Whether the node is a product or a lookup that we compute. A quantized weight is then packed, or
+ * will be by prepare_weights(). */
 bool takes_node(card *self, const ggml_tensor *node);
 /* Packs the weights of those nodes, and turns back any that stock reads in this graph. */
 pm_status prepare_weights(wrapper *user, const ggml_cgraph *graph, pm_error *error);
