@@ -87,7 +87,11 @@ static product take_scales_and_bias(device *own, reader *next, const ggml_tensor
     reader ahead = *next;
     bool has_experts = op_of(node) == OP_MUL_MAT_ID;
     const ggml_tensor *add = take(&ahead, has_experts ? OP_ADD_ID : OP_ADD);
-    const ggml_tensor *bias = other_operand(next->fusion, add, taken.result);
+    /* A delta net divides its tokens into sequences before it adds. */
+    bool is_divided = add && is_reshape_of(add->src[0], taken.result) &&
+                      add->ne[0] == node->ne[0] && is_contiguous(add) && !has_experts;
+    const ggml_tensor *bias =
+        other_operand(next->fusion, add, is_divided ? add->src[0] : taken.result);
     bool fits = bias && op_of(bias) == OP_NONE &&
                 (has_experts ? add->src[0] == taken.result && add->src[2] == node->src[2] &&
                                    bias->ne[1] == owner_of(node->src[0])->ne[2] &&
@@ -135,7 +139,7 @@ static bool can_share_x(device *own, const ggml_tensor *up, const ggml_tensor *g
 static bool match_gate(device *own, fusion *self, reader *next, const ggml_tensor *node) {
     product first = self->product, second = take_scales_and_bias(own, next, node);
     const ggml_tensor *glu = take(next, OP_GLU);
-    if (!glu || !is_done(next) || !fits_a_view(glu)) return false;
+    if (!glu || !is_done(next) || !fits_a_view(glu) || !same_shape(glu, node)) return false;
     bool gate_is_first = glu->src[0] == first.result;
     product gate = gate_is_first ? first : second, up = gate_is_first ? second : first;
     self->product = (product){.node = up.node,
@@ -157,9 +161,10 @@ static bool match_reshape(fusion *self, const ggml_tensor *cont) {
 
 static bool match_residual(fusion *self, const ggml_tensor *add) {
     const ggml_tensor *term = other_operand(self, add, self->product.result);
-    self->product.residual = self->replaceable = term;
+    self->product.residual = term;
+    self->may_replace_inputs = true;
     self->product.result = add;
-    return term && same_shape(term, add);
+    return term && same_shape(term, add) && same_shape(add, self->main);
 }
 
 static bool match_product(device *own, fusion *self) {
@@ -244,7 +249,7 @@ static bool avoids_inputs(const fusion *self, const ggml_tensor *output) {
             if (!source || is_inside(self, source)) continue;
             bool is_target = op_of(output) == OP_SET_ROWS && self->members[m] == output && i == 2;
             /* A residual may also be the product's x, all of which each element of y needs. */
-            bool is_replaced = source == self->replaceable && coincide(source, output) &&
+            bool is_replaced = self->may_replace_inputs && coincide(source, output) &&
                                !is_product(self->members[m]);
             if (!is_target && !is_replaced && ranges_overlap(range_of(source), range_of(output)))
                 return false;
@@ -325,73 +330,19 @@ bool is_independent(accesses *earlier, const accesses *step) {
     return joins;
 }
 
-/* ---- Reordering a graph ---- */
-
-static bool is_leaf(const ggml_tensor *tensor) { return op_of(tensor) == OP_NONE; }
-
-/* The nodes that stay together: a product and, if it has them, its scale's MUL and its bias's ADD.
- */
-static int product_length(const ggml_cgraph *graph, int index) {
-    int end = index + 1;
-    for (; end < graph->n_nodes; end++) {
-        const ggml_tensor *next = graph->nodes[end];
-        bool is_scale = op_of(next) == OP_MUL && nelements(next->src[1]) == 1;
-        bool is_bias = op_of(next) == OP_ADD || op_of(next) == OP_ADD_ID;
-        if (!(is_scale || is_bias) || next->src[0] != graph->nodes[end - 1] ||
-            !is_leaf(next->src[1]) || next->src[2] != graph->nodes[index]->src[2])
-            break;
-    }
-    return end - index;
-}
-
-/* What an op changes in place is seen by later nodes with no edge in the graph to say so. */
-static bool may_change_an_input(const ggml_tensor *node) {
-    return has_work(node) && node->view_src;
-}
-
-static void move_back(ggml_cgraph *graph, int from, int to) {
-    ggml_tensor *node = graph->nodes[from];
-    for (int i = from; i > to; i--) graph->nodes[i] = graph->nodes[i - 1];
-    graph->nodes[to] = node;
-}
-
-/* llama.cpp finishes Q, with its norm and RoPE, before it starts on K and V. Returns the index
- * after the products that it has brought together. */
-static int gather_siblings(ggml_cgraph *graph, int index) {
-    enum { REACH = 32 }; /* nodes; less than a layer, so that results do not live much longer */
-    const ggml_tensor *first = graph->nodes[index];
-    int end = index + product_length(graph, index);
-    for (int i = end; i < graph->n_nodes && i < index + REACH; i++) {
-        const ggml_tensor *node = graph->nodes[i];
-        /* The lookup of the experts' scales must stay next to its product. */
-        if (may_change_an_input(node) ||
-            (op_of(first) == OP_MUL_MAT_ID && op_of(node) == OP_REPEAT))
-            break;
-        if (op_of(node) != op_of(first) || !is_leaf(node->src[0]) ||
-            node->src[1] != first->src[1] || node->src[2] != first->src[2])
-            continue;
-        int length = product_length(graph, i);
-        for (int j = 0; j < length; j++) move_back(graph, i + j, end++);
-        i += length - 1;
-    }
-    return end;
-}
+/* ---- Before the nodes have memory ---- */
 
 /* ggml frees a tensor after its last reader, and takes every source for a read. */
 static void keep_alive(ggml_tensor *node, ggml_tensor *input) {
     for (int i = 0; i < GGML_MAX_SRC; i++) {
+        if (i >= MAX_OP_SRC && !node->src[i]) node->src[i] = input;
         if (node->src[i] == input) return;
-        if (i >= MAX_OP_SRC && !node->src[i]) {
-            node->src[i] = input;
-            return;
-        }
     }
 }
 
-/* Keeps the inputs until the last member, whose memory could otherwise be theirs. Norms and RoPE
- * work in place, and need none of this. */
+/* Keeps the inputs until the last member, whose memory could otherwise be theirs. */
 static void keep_inputs_alive(ggml_cgraph *graph, const fusion *fused) {
-    if (fused->replaceable == fused->input) return;
+    if (fused->works_in_place) return;
     for (size_t m = 0; m + 1 < fused->count; m++) {
         for (int i = 0; i < MAX_OP_SRC; i++) {
             ggml_tensor *source = fused->members[m]->src[i];
@@ -401,11 +352,7 @@ static void keep_inputs_alive(ggml_cgraph *graph, const fusion *fused) {
     }
 }
 
-void optimize_for_fusion(device *own, const fusion_rules *rules, ggml_cgraph *graph) {
-    for (int i = 0; i < graph->n_nodes && own->fuses;) {
-        const ggml_tensor *node = graph->nodes[i];
-        i = is_product(node) && rules->has_kernel(own, node) ? gather_siblings(graph, i) : i + 1;
-    }
+void protect_fusions(device *own, const fusion_rules *rules, ggml_cgraph *graph) {
     for (int i = 0; i < graph->n_nodes; i++) {
         if (!has_work(graph->nodes[i]) || !rules->has_kernel(own, graph->nodes[i])) continue;
         fusion fused = fuse(own, rules, graph, i);

@@ -1,11 +1,10 @@
-/* Finds the consecutive nodes that one product or one kernel can compute, and reorders graphs so
- * that there are more of them. */
+/* Finds the consecutive nodes that one product or one kernel can compute. */
 #ifndef PLUGIN_FUSION_H
 #define PLUGIN_FUSION_H
 
 #include "product.h"
 
-enum { MAX_MEMBERS = 24 }; /* the sum of 22 experts and a residual */
+enum { MAX_MEMBERS = 24 }; /* the sum of 21 experts and a gated one, with a residual */
 
 /* The nodes that one dispatch or one product computes, which may be a single one. */
 typedef struct fusion {
@@ -17,13 +16,16 @@ typedef struct fusion {
     const ggml_tensor *main;  /* the member whose op chooses the kernel */
     const ggml_tensor *input; /* what the first member starts from */
     const ggml_tensor *result, *second_result;
-    /* An input whose memory `result` may have, element on element. */
-    const ggml_tensor *replaceable;
+    /* Whether `result` may have an input's memory, element on element; and whether ggml then gives
+     * it no other input's, since each later member overwrites one of its sources. */
+    bool may_replace_inputs, works_in_place;
 
     product product;             /* if `main` is one */
     const ggml_tensor *norm;     /* a member before a ROPE */
-    const ggml_tensor *scale;    /* that a norm, or each expert, is multiplied by */
-    const ggml_tensor *residual; /* that is added to the experts' sum */
+    const ggml_tensor *scale;    /* that a norm, a function or each expert is multiplied by */
+    const ggml_tensor *residual; /* that is added to the experts' sum, a norm or a convolution */
+    const ggml_tensor *gate;     /* that a scaled norm, or the shared expert, is multiplied by */
+    const ggml_tensor *shared;   /* the result of an expert that all tokens use */
     const ggml_tensor *clamp;    /* a member, if the chosen experts' weights are normalized */
 } fusion;
 
@@ -40,8 +42,8 @@ typedef struct fusion_rules {
  * memory, it also makes sure that no output lies on an input. */
 fusion fuse(device *own, const fusion_rules *rules, const ggml_cgraph *graph, int index);
 
-/* For ggml's graph_optimize, which comes before the nodes have memory. */
-void optimize_for_fusion(device *own, const fusion_rules *rules, ggml_cgraph *graph);
+/* For ggml's graph_optimize. It keeps a fusion's result from getting the memory of its inputs. */
+void protect_fusions(device *own, const fusion_rules *rules, ggml_cgraph *graph);
 
 /* How many nodes of the whole graph read the tensor, also beyond our part of it; -1 if unknown. */
 int count_uses(const ggml_cgraph *graph, const ggml_tensor *tensor);

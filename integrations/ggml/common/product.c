@@ -201,7 +201,8 @@ pm_status describe_product(operands *self, const product *from, size_t part, pm_
     TRY(view_of(self, node->src[1], &to->x, error));
     TRY(view_of(self, from->result, &to->y, error));
     /* A result that is only reshaped has other axes than the product's node. */
-    if (op_of(from->result) == OP_CONT) set_strides(&to->y, node);
+    if (op_of(from->result) == OP_CONT || !same_shape(from->result, node))
+        set_strides(&to->y, node);
     TRY(view_of(self, from->bias, &to->bias, error));
     TRY(view_of(self, from->gate_bias, &to->gate_bias, error));
     TRY(view_of(self, from->residual, &to->residual, error));

@@ -1,6 +1,7 @@
 #include "steps.h"
 
 #include "common/fusion.h"
+#include "order.h"
 #include "weights.h"
 
 /* ---- Calls of the library, with placeholders for all of their memory ---- */
@@ -126,8 +127,8 @@ static pm_status find_weight(operands *base, const ggml_tensor *tensor, size_t p
 
 /* ---- Groups of nodes that are one call ---- */
 
-/* ggml lays out all graphs of a model like the largest, so the order of their nodes must not depend
- * on the tokens. That rules out the thin products. */
+/* This also chooses what is reordered, so it leaves out the thin products, which are ours for only
+ * some numbers of tokens. */
 static bool can_fuse(device *own, const ggml_tensor *node) {
     if (is_product(node)) return is_quantized(node->src[0]) && takes_node((card *)own, node);
     return node->type == GGML_TYPE_F32 &&
@@ -300,7 +301,11 @@ void steps_free(steps *self) {
 }
 
 void optimize_for_steps(card *own, ggml_cgraph *graph) {
-    optimize_for_fusion(&own->base, &rules, graph);
+    for (int i = 0; i < graph->n_nodes && own->base.fuses;) {
+        const ggml_tensor *node = graph->nodes[i];
+        i = is_product(node) && can_fuse(&own->base, node) ? gather_siblings(graph, i) : i + 1;
+    }
+    protect_fusions(&own->base, &rules, graph);
 }
 
 /* ---- Compiling ahead ---- */

@@ -45,7 +45,8 @@ static ggml_tensor half_of_rows(const ggml_tensor *node, bool is_gate) {
 }
 
 static dispatch elementwise_dispatch(const capabilities *caps, const fusion *fused) {
-    const ggml_tensor *node = fused->main, *a = node->src[0], *b = node->src[1];
+    const ggml_tensor *node = fused->main, *y = fused->result, *a = node->src[0];
+    const ggml_tensor *b = fused->scale ? fused->scale : node->src[1];
     uint32_t variant = elementwise_variant(node);
     ggml_tensor halves[2];
     if (op_of(node) == OP_GLU && !b) {
@@ -59,17 +60,18 @@ static dispatch elementwise_dispatch(const capabilities *caps, const fusion *fus
     dispatch self = start_dispatch(caps, ggml.op_desc(node), SHADER_ELEMENTWISE, ELEMENT_THREADS);
     uint32_t *constants = self.kernel.constants;
     constants[VARIANT] = variant;
-    constants[Y_TYPE] = moved_type_of(node);
+    constants[FLAGS] = fused->scale ? HAS_GATE : 0;
+    constants[Y_TYPE] = moved_type_of(y);
     constants[A_TYPE] = type_of(a);
     constants[B_TYPE] = moved_type_of(b);
     Arguments *arguments = &self.arguments.common;
-    *arguments = arguments_of(node, a, b);
+    *arguments = arguments_of(y, a, b);
     /* A UNARY's parameters start with its function, and a GLU's also with the order of its halves.
      */
     int first = op_of(node) == OP_GLU ? 2 : op_of(node) == OP_UNARY;
     memcpy(arguments->params, node->op_params + first, sizeof arguments->params);
     arguments->count =
-        cover_elements(&self, node, fits_vec4(node) && fits_vec4(a) && fits_vec4(b) ? 4 : 1);
+        cover_elements(&self, y, fits_vec4(y) && fits_vec4(a) && fits_vec4(b) ? 4 : 1);
     return self;
 }
 

@@ -28,12 +28,17 @@ dispatch expert_sum_dispatch(const capabilities *caps, const fusion *fused) {
     dispatch self = start_dispatch(caps, "mix of experts", SHADER_EXPERT_SUM, ELEMENT_THREADS);
     self.kernel.constants[N_EXPERT_USED] = (uint32_t)experts->ne[1];
     self.kernel.constants[B_TYPE] = type_of(residual);
-    bool is_vec4 = fits_vec4(y) && fits_vec4(experts) && fits_vec4(residual);
+    self.kernel.constants[FLAGS] =
+        (fused->shared ? HAS_SHARED_EXPERT : 0) | (fused->gate ? HAS_GATE : 0);
+    bool is_vec4 =
+        fits_vec4(y) && fits_vec4(experts) && fits_vec4(residual) && fits_vec4(fused->shared);
     self.arguments.expert_sum =
         (ExpertSumArguments){.y = operand_of(y),
                              .experts = operand_of(experts),
                              .weights = operand_of(fused->scale),
                              .residual = operand_of(residual),
+                             .shared_expert = address_of(fused->shared),
+                             .gates = address_of(fused->gate),
                              .columns = (uint32_t)y->ne[0],
                              .count = cover_elements(&self, y, is_vec4 ? 4 : 1)};
     return self;

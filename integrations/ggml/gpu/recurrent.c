@@ -20,7 +20,7 @@ static bool ssm_conv_supports(const ggml_tensor *node) {
 
 static dispatch ssm_conv_dispatch(const capabilities *caps, const fusion *fused) {
     enum { FEW_TOKENS = 4, TILE_SIDE = 32 };
-    const ggml_tensor *y = fused->main, *x = y->src[0], *taps = y->src[1];
+    const ggml_tensor *y = fused->result, *x = fused->input, *taps = fused->main->src[1];
     dispatch self = start_dispatch(caps, "SSM_CONV", SHADER_SSM_CONV, ELEMENT_THREADS);
     uint32_t *constants = self.kernel.constants;
     bool is_tiled = y->ne[1] > FEW_TOKENS;
@@ -28,8 +28,13 @@ static dispatch ssm_conv_dispatch(const capabilities *caps, const fusion *fused)
     constants[TOKEN_TILE] = is_tiled ? TILE_SIDE : 1;
     constants[CHANNEL_TILE] =
         is_tiled ? (uint32_t)min_u64(caps->subgroup_size, TILE_SIDE) : constants[THREADS];
-    Arguments *arguments = &self.arguments.common;
-    *arguments = arguments_of(y, x, taps);
+    constants[FLAGS] = (fused->residual ? HAS_RESIDUAL : 0) | (fused->count > 1 ? HAS_SILU : 0);
+    ConvolutionArguments *arguments = &self.arguments.convolution;
+    *arguments = (ConvolutionArguments){.y = operand_of(y),
+                                        .a = operand_of(x),
+                                        .taps = operand_of(taps),
+                                        .bias = address_of(fused->residual)};
+    copy_shape(arguments->shape, y);
     arguments->count =
         (uint32_t)(divide_up((uint64_t)y->ne[0], constants[CHANNEL_TILE]) *
                    divide_up((uint64_t)y->ne[1], constants[TOKEN_TILE]) * (uint64_t)y->ne[2]);

@@ -38,20 +38,27 @@ static dispatch norm_dispatch(const capabilities *caps, const fusion *fused) {
                                                 [OP_SUM_ROWS] = SUM_ROWS,
                                                 [OP_MEAN] = MEAN};
     const ggml_tensor *node = fused->main, *y = fused->result, *a = fused->input, *b = fused->scale;
+    const ggml_tensor *last = fused->gate ? fused->gate : fused->residual;
     uint32_t variant = variants[op_of(node)];
     uint32_t vec_size =
-        fits_vec4(a) && fits_vec4(b) && (variant >= SUM_ROWS || fits_vec4(y)) ? 4 : 1;
+        fits_vec4(a) && fits_vec4(b) && fits_vec4(last) && (variant >= SUM_ROWS || fits_vec4(y))
+            ? 4
+            : 1;
     dispatch self = start_row_dispatch(caps, ggml.op_desc(node), SHADER_NORM, (uint64_t)nrows(a),
                                        (uint64_t)a->ne[0] / vec_size);
     uint32_t *constants = self.kernel.constants;
     constants[VARIANT] = variant;
     constants[VEC_SIZE] = vec_size;
     constants[B_TYPE] = type_of(b);
-    Arguments *arguments = &self.arguments.common;
-    *arguments = arguments_of(y, a, b);
-    copy_shape(arguments->shape, a);
-    arguments->count = (uint32_t)nrows(a);
-    arguments->params[0] = op_param_f32(node, 0);
+    constants[FLAGS] = fused->gate ? HAS_GATE : fused->residual ? HAS_RESIDUAL : 0;
+    self.arguments.norm = (NormArguments){.y = operand_of(y),
+                                          .a = operand_of(a),
+                                          .scale = operand_of(b),
+                                          .last = operand_of(last),
+                                          .count = (uint32_t)nrows(a),
+                                          .epsilon = op_param_f32(node, 0),
+                                          .factor = op_of(y) == OP_SCALE ? op_param_f32(y, 0) : 1};
+    copy_shape(self.arguments.norm.shape, a);
     return self;
 }
 
@@ -105,18 +112,17 @@ static dispatch sort_dispatch(const capabilities *caps, const fusion *fused) {
     dispatch self = start_dispatch(caps, weights ? "routing" : "ARGSORT", SHADER_ARGSORT,
                                    min_u64((uint64_t)order->ne[0], 256));
     uint32_t *constants = self.kernel.constants;
-    constants[VARIANT] = !weights       ? (uint32_t)order->op_params[0]
-                         : fused->clamp ? ROUTING_NORMALIZED
-                                        : ROUTING;
+    bool is_normalized = fused->clamp || op_of(fused->result) == OP_SOFT_MAX;
+    constants[VARIANT] = !weights        ? (uint32_t)order->op_params[0]
+                         : is_normalized ? ROUTING_NORMALIZED
+                                         : ROUTING;
     constants[ROW_LENGTH] = (uint32_t)order->ne[0];
     if (weights) constants[N_EXPERT_USED] = (uint32_t)(nelements(weights) / nrows(order));
     Arguments *arguments = &self.arguments.common;
     *arguments = arguments_of(order, fused->input, weights);
     arguments->count = (uint32_t)nrows(order);
-    if (fused->clamp) {
-        arguments->params[0] = op_param_f32(fused->clamp, 0);
-        arguments->params[1] = op_param_f32(fused->clamp, 1);
-    }
+    arguments->params[0] = fused->clamp ? op_param_f32(fused->clamp, 0) : 0;
+    arguments->params[1] = fused->clamp ? op_param_f32(fused->clamp, 1) : 1;
     set_grid(&self, arguments->count);
     return self;
 }

@@ -54,6 +54,8 @@ typedef enum shader {
 
 typedef union any_arguments {
     Arguments common;
+    NormArguments norm;
+    ConvolutionArguments convolution;
     ExpertSumArguments expert_sum;
     PlainArguments plain;
     ConcatArguments concat;

@@ -1,5 +1,5 @@
 // The ops of ELEMENTWISE_OPS in interface.h. A GLU's gate is a. `params` are the op's own numbers,
-// without those that choose its function.
+// without those that choose its function. With HAS_GATE, a function of a alone is multiplied by b.
 //
 // Grid:   A thread computes VEC_SIZE elements, and `count` threads have work.
 // Reads:  a has y's shape, and b is broadcast from b_shape. Each is of any float type, or ABSENT.
@@ -85,5 +85,6 @@ void main() {
     }
     vec4 params =
         vec4(arguments.params[0], arguments.params[1], arguments.params[2], arguments.params[3]);
-    store(Y_TYPE, arguments.y, row_address(arguments.y, at.yzw), at.x, apply(a, b, params));
+    vec4 y = (FLAGS & HAS_GATE) != 0 ? apply(a, vec4(1), params) * b : apply(a, b, params);
+    store(Y_TYPE, arguments.y, row_address(arguments.y, at.yzw), at.x, y);
 }

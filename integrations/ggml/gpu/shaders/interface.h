@@ -90,6 +90,8 @@ NUMBER(ASCENDING, 0); NUMBER(DESCENDING, 1); NUMBER(ROUTING, 2); NUMBER(ROUTING_
 
 /* FLAGS in rope.comp. */
 NUMBER(HAS_FREQ_FACTORS, 1); NUMBER(HAS_NORM, 2); NUMBER(TURNS_BACK, 4);
+/* In elementwise.comp, norm.comp, ssm_conv.comp and expert_sum.comp. */
+NUMBER(HAS_GATE, 1); NUMBER(HAS_RESIDUAL, 2); NUMBER(HAS_SILU, 4); NUMBER(HAS_SHARED_EXPERT, 8);
 /* In concat.comp. */
 NUMBER(TRANSPOSES, 1);
 /* In recurrences. */
@@ -121,6 +123,18 @@ STRUCT(Arguments) {
     uint count;      /* of threads or rows that have work */
     uint id_limit;   /* rows with an id from here on are skipped */
     float params[4];
+};
+
+STRUCT(NormArguments) {
+    Operand y, a, scale, last;
+    uint shape[4], count;
+    float epsilon, factor;
+};
+
+STRUCT(ConvolutionArguments) {
+    Operand y, a, taps;
+    uint64_t bias;
+    uint shape[4], count;
 };
 
 STRUCT(PlainArguments) {
@@ -158,6 +172,7 @@ STRUCT(ScanArguments) {
 
 STRUCT(ExpertSumArguments) {
     Operand y, experts, weights, residual;
+    uint64_t shared_expert, gates;
     uint columns, count;
 };
 

@@ -1,9 +1,10 @@
-// SSM_CONV: a short causal convolution along time, with its own taps for each channel.
+// SSM_CONV: a short causal convolution along time, with its own taps for each channel. With
+// HAS_RESIDUAL it adds each channel's bias, and with HAS_SILU it then applies that function.
 //
 // Grid:   A workgroup takes one of `count` tiles of TOKEN_TILE tokens and CHANNEL_TILE channels.
 //         A thread keeps to one channel. a runs along time and y along the channels, so a tile of
 //         several tokens passes through shared memory.
-// Reads:  a is f32 [sequence][channel][TAPS - 1 + tokens], and b is f32 [channel][TAPS].
+// Reads:  a is f32 [sequence][channel][TAPS - 1 + tokens], and `taps` is f32 [channel][TAPS].
 // Writes: y as f32 [sequence][token][channel], of `shape`.
 // Needs:  Rows are contiguous, and CHANNEL_TILE divides THREADS.
 #version 460
@@ -11,7 +12,7 @@
 
 #include "common.glsl"
 
-layout(push_constant) uniform Push { Arguments arguments; };
+layout(push_constant) uniform Push { ConvolutionArguments arguments; };
 
 const bool IS_TILED = TOKEN_TILE > 1;
 // An odd stride spreads the channels over the banks of shared memory.
@@ -35,8 +36,10 @@ void main() {
         uvec3(sides, 1);
     uint own = gl_LocalInvocationIndex % CHANNEL_TILE, channel = corner.x + own;
     float taps[TAPS];
+    uint clamped = min(channel, shape.x - 1);
     UNROLL for (uint i = 0; i < TAPS; i++)
-        taps[i] = Floats(row_address(arguments.b, uvec3(min(channel, shape.x - 1), 0, 0))).at[i];
+        taps[i] = Floats(row_address(arguments.taps, uvec3(clamped, 0, 0))).at[i];
+    float bias = (FLAGS & HAS_RESIDUAL) != 0 ? Floats(arguments.bias).at[clamped] : 0;
     if (IS_TILED) {
         UNROLL for (uint step = 0; step < LOADS; step++) {
             uint i = step * THREADS + gl_LocalInvocationIndex;
@@ -48,10 +51,11 @@ void main() {
     if (channel >= shape.x) return;
     for (uint token = gl_LocalInvocationIndex / CHANNEL_TILE;
          token < min(TOKEN_TILE, shape.y - corner.y); token += THREADS / CHANNEL_TILE) {
-        float sum = 0;
+        float sum = bias;
         UNROLL for (uint i = 0; i < TAPS; i++)
             sum += taps[i] * (IS_TILED ? tile[own * STRIDE + token + i]
                                        : input_at(corner + uvec3(own, i, 0)));
+        if ((FLAGS & HAS_SILU) != 0) sum *= sigmoid(vec4(sum)).x;
         Floats(row_address(arguments.y, uvec3(corner.y + token, corner.z, 0))).at[channel] = sum;
     }
 }
