@@ -76,7 +76,7 @@ def test_a_node_that_ggmls_cpu_cannot_compute_either_is_an_error(gpu, capfd):
 @pytest.mark.parametrize(
     ("environment", "reason"),
     [
-        ({"PACKMUL_DEVICE": "gpu"}, 'names "gpu". It takes auto, cpu, vulkan'),
+        ({"PACKMUL_DEVICE": "gpu"}, 'names "gpu". It takes auto, cpu, cuda, vulkan'),
         ({"PACKMUL_DEVICE": "vulkan:0,vulkan:9"}, 'names "vulkan:9"'),
         ({"PACKMUL_DEVICE": "vulkan", "VK_DRIVER_FILES": "/none.json"}, "no Vulkan device"),
         ({"PACKMUL_DEVICE": "vulkan:0", "PACKMUL_DISABLE": "subgroup"}, "needs the feature"),

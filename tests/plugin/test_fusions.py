@@ -154,7 +154,9 @@ def tangle(g, seed):
     ]
     for _ in range(60):
         a, b = (values[random.integers(len(values))] for _ in range(2))
-        values.append(g.expand(steps[random.integers(len(steps))](a, b, caches[random.integers(3)])))
+        values.append(
+            g.expand(steps[random.integers(len(steps))](a, b, caches[random.integers(3)]))
+        )
     return tuple(g.sqr(each) for each in (*values, *caches))
 
 

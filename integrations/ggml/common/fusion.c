@@ -128,11 +128,13 @@ static bool set_glu(product *fused, const ggml_tensor *glu) {
                                            : strcmp(name, "SWIGLU_CLAMP") == 0);
 }
 
+/* While the nodes have no memory, the weights may not be packed yet. */
 static bool can_share_x(device *own, const ggml_tensor *up, const ggml_tensor *gate) {
+    bool are_packed_alike = reads_packed(own, up) && reads_packed(own, gate) &&
+                            second_part_row(own, up) == second_part_row(own, gate);
     return up->src[1] == gate->src[1] && up->src[2] == gate->src[2] &&
            memcmp(up->op_params, gate->op_params, sizeof up->op_params) == 0 &&
-           same_shape(up->src[0], gate->src[0]) && reads_packed(own, up) &&
-           reads_packed(own, gate) && second_part_row(own, up) == second_part_row(own, gate);
+           same_shape(up->src[0], gate->src[0]) && (are_packed_alike || !up->data);
 }
 
 /* The gate and its up may come in either order. */
