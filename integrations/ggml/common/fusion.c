@@ -87,9 +87,10 @@ static product take_scales_and_bias(device *own, reader *next, const ggml_tensor
     reader ahead = *next;
     bool has_experts = op_of(node) == OP_MUL_MAT_ID;
     const ggml_tensor *add = take(&ahead, has_experts ? OP_ADD_ID : OP_ADD);
+    if (!add) return taken;
     /* A delta net divides its tokens into sequences before it adds. */
-    bool is_divided = add && is_reshape_of(add->src[0], taken.result) &&
-                      add->ne[0] == node->ne[0] && is_contiguous(add) && !has_experts;
+    bool is_divided = is_reshape_of(add->src[0], taken.result) && add->ne[0] == node->ne[0] &&
+                      is_contiguous(add) && !has_experts;
     const ggml_tensor *bias =
         other_operand(next->fusion, add, is_divided ? add->src[0] : taken.result);
     bool fits = bias && op_of(bias) == OP_NONE &&
