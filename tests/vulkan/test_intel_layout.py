@@ -48,6 +48,7 @@ def intel(tmp_path_factory):
         built = Path(os.environ["PACKMUL_TEST_RELEASE"]) / f"shaders/{name}.spv.inc"
         output = home / f"{4 * built.read_text().count('0x')}.spv"
         command = [os.environ["PACKMUL_TEST_GLSLC"], "--target-env=vulkan1.2", *options]
+        command.append("-DVECTOR_FORMATS=0")
         subprocess.run([*command, "-o", output, shaders / file], check=True)
     include = f"-I{os.environ['PACKMUL_TEST_VULKAN_INCLUDE']}"
     driver = wrap_driver(home / "driver.json", TESTS / "vulkan/dpas/driver.c", include)

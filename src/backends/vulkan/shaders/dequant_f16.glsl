@@ -85,6 +85,7 @@ HalfScales half_scales(Packet packet, uint pair_index, uint prescale_bits) {
                       f16vec2(nearest + (1024 + ZERO)));
 }
 
+#if PLAIN_FORMATS
 // Returns a quad's first two codes, or its last two if `byte` is 1. Each lies `shift` bits up in
 // its half of the word.
 uint code_fields(Packet packet, uint row, uint vec4_index, uint byte, uint shift) {
@@ -150,3 +151,23 @@ f16mat2x4 dequant_f16(Packet packet, HalfScales scales, uint prescale_bits, uint
     }
     return weights;
 }
+#else
+// The formats of vectors.h decode to integers of a byte each, with a zero point and no offset.
+f16vec2 dequant_two(uint bytes, HalfScales scales, uint row) {
+    uint fields = bytes & 0x00ff00ffu;
+    f16vec2 scale = f16vec2(scales.scale[row]), offset = f16vec2(scales.offset[row]);
+    precise f16vec2 centered = unpackFloat2x16(fields ^ opaque(TWO_1024S)) - scales.zero[row];
+    if (!SUBNORMAL_CODES) return centered * scale;
+    if (UNFUSED_F16 != 0) return f16vec2(unpackHalf2x16(fields) * vec2(scale) + vec2(offset));
+    return fma(unpackFloat2x16(fields), scale, offset);
+}
+
+f16mat2x4 dequant_f16(Packet packet, HalfScales scales, uint prescale_bits, uint vec4_index) {
+    f16mat2x4 weights;
+    UNROLL for (uint row = 0; row < 2; row++) {
+        uint quad = vector_quad(packet.low.xy, packet.high.xy, packet.record, row, vec4_index);
+        weights[row] = f16vec4(dequant_two(quad, scales, row), dequant_two(quad >> 8, scales, row));
+    }
+    return weights;
+}
+#endif

@@ -2,7 +2,8 @@
 //
 // A Packet has the indices in `low`, the signs in `high`, and the words that hold its entries of the
 // half and the small plane in record.y and record.z. record.w is its place in the step. Entries are
-// picked from their words only when they are decoded, because that waits for the loads.
+// picked from their words only when they are decoded, because that waits for the loads. The functions
+// take single fields, since each copy of a Packet counts toward the limit that weights.glsl explains.
 
 const uint VECTOR_COUNT = VECTOR_LENGTH == 4 ? 8 : 4, HIGH_INDEX_BITS = INDEX_BITS % 8;
 const uint HALF_BITS = PACKET_BITS & 16, SMALL_BITS = PACKET_BITS % 16;
@@ -28,27 +29,23 @@ void load_vectors(Pair pair, uint first, uint further, uint chunk_in_step, inout
 }
 
 // With SHARED_SCALES, `place` may also be that of the group's other packet.
-uint sign_word(Packet packet, uint place) {
-    return SHARED_SCALES != 0 && place % 2 != 0 ? packet.high.y : packet.high.x;
-}
+#define SIGN_WORD(high, place) (SHARED_SCALES != 0 && (place) % 2 != 0 ? (high).y : (high).x)
 
 // Other packets' bits may follow them.
-uint extra_bits(Packet packet, uint place) {
-    uint bits = HALF_BITS != 0 ? packet.record.y >> place % 2 * 16 : 0;
+uint extra_bits(uvec4 record, uvec2 high, uint place) {
+    uint bits = HALF_BITS != 0 ? record.y >> place % 2 * 16 : 0;
     if (SMALL_BITS != 0)
-        bits = (bits & 0xffff) | packet.record.z >> place * SMALL_BITS % 32 << HALF_BITS;
-    return VECTORS == VECTORS_EVENLY_SIGNED ? bits << 4 | sign_word(packet, place) >> 28 : bits;
+        bits = (bits & 0xffff) | record.z >> place * SMALL_BITS % 32 << HALF_BITS;
+    return VECTORS == VECTORS_EVENLY_SIGNED ? bits << 4 | SIGN_WORD(high, place) >> 28 : bits;
 }
 
-uint scale_nibble(Packet packet, uint row) {
-    uint at = VECTOR_COUNT * (HIGH_INDEX_BITS + (VECTORS == VECTORS_LOWERED ? 1 : 0));
-    if (SHARED_SCALES != 0) return extra_bits(packet, row) >> at & 15;
-    return extra_bits(packet, packet.record.w) >> at + 4 * row & 15;
-}
+const uint SCALES_AT = VECTOR_COUNT * (HIGH_INDEX_BITS + (VECTORS == VECTORS_LOWERED ? 1 : 0));
 
 // Returns both rows' inner scales, in the two halves.
-uint odd_scales(Packet packet) {
-    uint nibbles = scale_nibble(packet, 0) | scale_nibble(packet, 1) << 16;
+uint odd_scales(uvec4 record, uvec2 high) {
+    uint first = extra_bits(record, high, SHARED_SCALES != 0 ? 0 : record.w) >> SCALES_AT;
+    uint second = SHARED_SCALES != 0 ? extra_bits(record, high, 1) >> SCALES_AT : first >> 4;
+    uint nibbles = (first & 15) | (second & 15) << 16;
     return (VECTORS == VECTORS_MIRRORED ? nibbles & 0x00070007u : nibbles) * 2 + 0x00010001u;
 }
 
@@ -98,37 +95,38 @@ uint entry_word(uint index, uint which) {
 
 // Times 3, a fraction has its next digit above it. Those of 8 bits need room, so the even and the
 // odd bytes go apart.
-uint ternary_quad(Packet packet, uint quad) {
+uint ternary_quad(uint word, uint bits, uint quad) {
     if (quad < 5) {
-        uvec2 fractions = uvec2(packet.low.x, packet.low.x >> 8);
-        UNROLL for (uint i = 0; i < 5; i++)
-            if (i <= quad) fractions = (fractions & 0x00ff00ffu) * 3;
+        uint power = quad == 4 ? 81 : 0x1b090301u >> 8 * (quad % 4) & 0xff;
+        uvec2 fractions = uvec2(word, word >> 8) & 0x00ff00ffu;
+        fractions = (fractions * power & 0x00ff00ffu) * 3;
         return (fractions.x >> 8 & 0x00030003u) | (fractions.y & 0x03000300u);
     }
-    uint bits = extra_bits(packet, packet.record.w);
     bits = (bits & 0x3ffu) | (bits << 6 & 0x03ff0000u);
     uint fractions = (bits & 0x001f001fu) | (bits << 3 & 0x1f001f00u);
-    UNROLL for (uint i = 5; i < 8; i++)
-        if (i <= quad) fractions = (fractions & 0x1f1f1f1fu) * 3;
-    return fractions >> 5 & 0x03030303u;
+    if (quad > 5) fractions = fractions * 3 & 0x1f1f1f1fu;
+    if (quad > 6) fractions = fractions * 3 & 0x1f1f1f1fu;
+    return fractions * 3 >> 5 & 0x03030303u;
 }
 
 // Returns four consecutive codes of one row, a byte each.
-uint vector_quad(Packet packet, uint row, uint vec4_index) {
+uint vector_quad(uvec2 low, uvec2 high, uvec4 record, uint row, uint vec4_index) {
     uint quad = vec4_index % 2 * 4 + vec4_index / 2 * 2 + row, number = quad % VECTOR_COUNT;
-    if (VECTORS == VECTORS_TERNARY) return ternary_quad(packet, quad);
-    uint extras = extra_bits(packet, packet.record.w);
-    uint high = extras >> number * HIGH_INDEX_BITS & (1u << HIGH_INDEX_BITS) - 1;
-    uint entry = entry_word(packet.low[number / 4] >> number % 4 * 8 & 0xff | high << 8, quad / 4);
+    uint extras = extra_bits(record, high, record.w);
+    if (VECTORS == VECTORS_TERNARY) return ternary_quad(low.x, extras, quad);
+    uint top = extras >> number * HIGH_INDEX_BITS & (1u << HIGH_INDEX_BITS) - 1;
+    uint entry = entry_word(low[number / 4] >> number % 4 * 8 & 0xff | top << 8, quad / 4);
     if (!has_signs(VECTORS)) {
         // The canonical codes 0, 1 and 2 stand for -7, 1 and 9, or for 2 less if they are lowered.
+        uint nibble = SHARED_SCALES != 0 ? extra_bits(record, high, row) >> SCALES_AT
+                                         : extras >> SCALES_AT + 4 * row;
         uint lowered = VECTORS == VECTORS_MIRRORED
-                           ? scale_nibble(packet, row) >> 3
+                           ? nibble >> 3 & 1
                            : extras >> VECTOR_COUNT * HIGH_INDEX_BITS + number & 1;
         uint lowest = (DECODED_ZERO - 7) * 0x01010101u - lowered * 0x02020202u;
         return (entry >> quad / 4 * 2 & 0x18181818u) + lowest;
     }
-    uint signs = sign_word(packet, packet.record.w);
+    uint signs = SIGN_WORD(high, record.w);
     if (VECTORS == VECTORS_EVENLY_SIGNED) {
         uint parity = signs ^ signs << 16;
         parity ^= parity << 8;

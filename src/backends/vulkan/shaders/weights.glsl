@@ -1,4 +1,14 @@
 // Loads the packets of layout.h, and decodes them to f32 or to signed bytes.
+//
+// Past some amount of code, even dead code, NVIDIA's compiler keeps a matrix kernel's variables in
+// local memory, and the kernel takes 25 times as long. So those kernels have one variant for the
+// formats of vectors.h and one for the plain formats, whereas the others take both.
+#ifndef PLAIN_FORMATS
+#define PLAIN_FORMATS 1
+#endif
+#ifndef VECTOR_FORMATS
+#define VECTOR_FORMATS 1
+#endif
 
 const bool DENSE = CODE >= CODE_F16 && CODE <= CODE_F32;
 const uint DENSE_TYPE = CODE == CODE_F32 ? TYPE_F32 : CODE == CODE_F16 ? TYPE_F16 : TYPE_BF16;
@@ -17,7 +27,9 @@ struct Pair {
 struct Packet {
     uvec4 low, high, record;
     uvec2 outer;
+#if PLAIN_FORMATS
     Vec8 dense[4]; // [row][half of the chunk]
+#endif
 };
 
 uint chunk_count() { return divide_up(arguments.k, CHUNK_COLUMNS); }
@@ -41,11 +53,14 @@ float matrix_factor(uint index) {
     return load_float(TYPE_F32, place, 0);
 }
 
+#if VECTOR_FORMATS
 uint band_stride() {
-    if (INDEX_BITS == 0) return arguments.w_stride;
     uint tiles = arguments.k / OUTER_COLUMNS * vector_tile_bytes(PACKET_BITS);
-    return divide_up(tiles, PRESCALE_BYTES) + 1;
+    return INDEX_BITS == 0 ? arguments.w_stride : divide_up(tiles, PRESCALE_BYTES) + 1;
 }
+#else
+#define band_stride() arguments.w_stride
+#endif
 
 // Rows past the matrix's end read its last band or row again, and are never stored.
 Address find_band(Address matrix, uint row) {
@@ -94,12 +109,21 @@ uvec4 load_words(Address band, uint count, uint offset, uint further) {
 
 uint step_count() { return divide_up(arguments.k, STEP_COLUMNS); }
 
+#if VECTOR_FORMATS
 #include "vectors.glsl"
+#endif
 
 // Loads a packet of step `first + further`, which must exist. `first` must be a multiple of a power
 // of two that is greater than `further` and at most 4.
 Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
     Packet packet;
+#if VECTOR_FORMATS
+    if (VECTORS != VECTORS_NONE) {
+        load_vectors(pair, first, further, chunk_in_step, packet);
+        return packet;
+    }
+#endif
+#if PLAIN_FORMATS
     uint chunk = first * STEP_CHUNKS + chunk_in_step;
     if (DENSE) {
         uint columns = further * STEP_COLUMNS;
@@ -113,10 +137,6 @@ Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
             packet.dense[i] = load_vec8(DENSE_TYPE, W_ALIGNED != 0, row, first_column(chunk),
                                         columns + i % 2 * VEC8_GAP);
         }
-        return packet;
-    }
-    if (VECTORS != VECTORS_NONE) {
-        load_vectors(pair, first, further, chunk_in_step, packet);
         return packet;
     }
     uint place = pair.index * STEP_CHUNKS + chunk_in_step, codes_at = first * step_bytes(BITS);
@@ -153,6 +173,7 @@ Packet load_packet(Pair pair, uint first, uint further, uint chunk_in_step) {
         packet.outer =
             load_words(pair.band, outer_bytes / 4, outer_at + record * outer_bytes, 0).xy;
     }
+#endif
     return packet;
 }
 
@@ -175,7 +196,10 @@ Packet load_packet(Pair pair, uint chunk) {
 
 // Returns four consecutive codes of one row, a byte each. `vec4_index` is from 0 to 3.
 uint quad_codes(Packet packet, uint row, uint vec4_index) {
-    if (VECTORS != VECTORS_NONE) return vector_quad(packet, row, vec4_index);
+#if VECTOR_FORMATS
+    if (VECTORS != VECTORS_NONE)
+        return vector_quad(packet.low.xy, packet.high.xy, packet.record, row, vec4_index);
+#endif
     uint quad = 2 * vec4_index + row;
     if (BITS == 8) return quad < 4 ? packet.low[quad % 4] : packet.high[quad % 4];
     uint codes = packet.low[quad * LOW_BITS / 8 % 4] >> (quad * LOW_BITS % 8);
@@ -192,7 +216,9 @@ uint quad_byte(uint column) { return column % 2 * 2 + column / 2; }
 // Returns both rows' 8-bit or 4-bit scales in the low bytes of the two halves of x, and their
 // offsets likewise in y.
 uvec2 record_bytes_of(Packet packet, uint pair_index) {
-    if (VECTORS != VECTORS_NONE) return uvec2(odd_scales(packet), 0);
+#if VECTOR_FORMATS
+    if (VECTORS != VECTORS_NONE) return uvec2(odd_scales(packet.record, packet.high.xy), 0);
+#endif
     uint word = packet.record.x;
     if (SCALE == SCALE_UINT8) return uvec2(word, word >> 8) & 0x00ff00ffu;
     word >>= pair_index % 2 * 8;
@@ -276,7 +302,9 @@ uint table_half(uint code, bool as_byte) {
 // An entry is two f16s, or two halves with a signed byte in each. All threads of the workgroup must
 // call this, which also serves the formats with a codebook.
 void fill_code_table(bool as_bytes) {
+#if VECTOR_FORMATS
     stage_codebook();
+#endif
     if (CODE != CODE_TABLE) return;
     const uint CODES = 1u << BITS % 8;
     for (uint i = gl_LocalInvocationIndex; i < CODES * TABLE_COPIES; i += THREADS) {
@@ -287,6 +315,7 @@ void fill_code_table(bool as_bytes) {
     barrier();
 }
 
+#if PLAIN_FORMATS
 // Returns the table's entries for four columns.
 uvec4 look_up(Packet packet, uint vec4_index) {
     uint indices = BITS == 4 ? packet.low[vec4_index]
@@ -366,3 +395,4 @@ uvec2 code_bytes(Packet packet, uint vec4_index) {
     uvec2 codes = uvec2(quad_codes(packet, 0, vec4_index), quad_codes(packet, 1, vec4_index));
     return BITS == 8 ? codes ^ 0x80808080u : codes;
 }
+#endif
