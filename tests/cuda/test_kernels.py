@@ -40,7 +40,8 @@ def test_every_route(check, card, backwards):
         check("--case tiles/long,tiles/tall,gather/f16 --type q4_K -n 7,19", **settings)
     )
     if rest := unreached(report, "routes"):
-        report = passed(check(f"--case types/x-bf16 -n 35 --route {','.join(rest)}", **settings))
+        line = f"--case types/x-bf16 --type q4_K,f16 -n 35 --route {','.join(rest)}"
+        report = passed(check(line, **settings))
         assert not rest & unreached(report, "routes")
 
 

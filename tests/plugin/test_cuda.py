@@ -218,6 +218,32 @@ def test_side_scales_join_their_products(device, capfd, has_experts):
     assert counts_in(capfd.readouterr().err)["computed"] == 2, "stock only squares x"
 
 
+def delta_net_inputs(g):
+    """Its products lie far apart, and one has a bias after a reshape."""
+    x, state = g.sqr(g.input((2, 256))), g.cache((2, 256), Type.F32)
+    stored = g.expand(g.cpy(linear(g, x), state))
+    return stored, g.add(g.reshape_3d(linear(g, x, 32), 32, 1, 2), g.weight((32,)))
+
+
+def test_products_come_together_across_a_write_to_a_cache(device, capfd):
+    assert_matches_ggml(device, delta_net_inputs, PRODUCT)
+    assert counts_in(capfd.readouterr().err)["computed"] == 2, "stock only squares and copies"
+    with graph_on(device) as g:
+        g.schedule(*delta_net_inputs(g))
+        names = [call("op_desc", node, result=ctypes.c_char_p) for node in g.nodes()]
+    assert names == [b"SQR", b"MUL_MAT", b"MUL_MAT", b"ADD", b"CPY"]
+
+
+def test_a_product_stays_behind_a_write_to_its_x(device):
+    def build(g):
+        x = g.cache((2, 256), Type.F32)
+        before = g.expand(linear(g, x))
+        g.expand(g.scale_inplace(x, -2.0))
+        return before, linear(g, x)
+
+    assert_matches_ggml(device, build, PRODUCT)
+
+
 def counts_of_runs(device, capfd, build, runs):
     """Each run has another input, and must match ggml's CPU back end."""
     results = []

@@ -110,8 +110,10 @@ static bool is_preloaded(void) {
 static bool options_name_stock_devices(void) {
     static const char *const variables[] = {"LLAMA_ARG_DEVICE", "MTMD_BACKEND_DEVICE"};
     bool is_named = false;
-    for (size_t i = 0; i < COUNT(variables); i++)
-        is_named |= getenv(variables[i]) && strcasestr(getenv(variables[i]), "CUDA");
+    for (size_t i = 0; i < COUNT(variables); i++) {
+        const char *value = getenv(variables[i]);
+        is_named |= value && strcasestr(value, "CUDA");
+    }
     FILE *arguments = fopen("/proc/self/cmdline", "re");
     char *argument = NULL;
     for (size_t size = 0; arguments && getdelim(&argument, &size, '\0', arguments) > 0;) {

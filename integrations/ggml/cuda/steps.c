@@ -334,6 +334,7 @@ static void move_views(pm_product *moved, uint64_t offset) {
 static pm_status add_variants(variants *self, const call *original, uint64_t least, uint64_t most,
                               pm_error *error) {
     enum { APART = 40 };
+    if (original->count == 0) return PM_OK;
     for (size_t i = 0; i < self->call_count; i++) {
         if (is_same_call(original, &self->calls[i])) return PM_OK;
     }

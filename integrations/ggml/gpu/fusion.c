@@ -7,7 +7,7 @@
 /* As other_operand(), if that is f32 and each of its axes is whole or has one element. */
 static const ggml_tensor *broadcast_operand(const fusion *self, const ggml_tensor *node,
                                             const ggml_tensor *tensor) {
-    const ggml_tensor *other = other_operand(self, node, tensor);
+    const ggml_tensor *other = tensor ? other_operand(self, node, tensor) : NULL;
     for (int axis = 1; other && axis < GGML_MAX_DIMS; axis++) {
         if (other->ne[axis] != 1 && other->ne[axis] != tensor->ne[axis]) return NULL;
     }

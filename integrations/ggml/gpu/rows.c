@@ -112,7 +112,7 @@ static dispatch sort_dispatch(const capabilities *caps, const fusion *fused) {
     dispatch self = start_dispatch(caps, weights ? "routing" : "ARGSORT", SHADER_ARGSORT,
                                    min_u64((uint64_t)order->ne[0], 256));
     uint32_t *constants = self.kernel.constants;
-    bool is_normalized = fused->clamp || op_of(fused->result) == OP_SOFT_MAX;
+    bool is_normalized = fused->clamp || (weights && op_of(weights) == OP_SOFT_MAX);
     constants[VARIANT] = !weights        ? (uint32_t)order->op_params[0]
                          : is_normalized ? ROUTING_NORMALIZED
                                          : ROUTING;

@@ -299,6 +299,10 @@ const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
     uint32_t sums = tile->rows / BAND_ROWS / tile->row_warps * tile->tokens / 2;
     if (tile->family == PM_CUDA_GEMV && pm_scheme_is_dense(&job->w.scheme))
         return "it takes only quantized weights";
+    /* That kernel holds each sum twice: for one stage, and in total. */
+    if (tile->family == PM_CUDA_SKINNY && 2 * sums > MOST_PLAIN_SUMS &&
+        job->w.scheme.code != PM_CODE_F16)
+        return "its sums leave no registers for converting weights to f16";
     if (tile->family == PM_CUDA_WGMMA)
         tiling->producer_threads =
             sums > MOST_PLAIN_SUMS && tile->row_warps * tile->partitions == 8 ? 4 * LANES : LANES;

@@ -72,8 +72,8 @@ static bool read_operand(const probed_operand *operand, const column_sets *sets,
     bool seen[BAND_ROWS * CHUNK_COLUMNS] = {0};
     for (uint32_t e = 0; e < operand->length; e++) {
         uint32_t line = line_of(operand, 0, e) / classes, place = 0;
-        while (sets->places[place] != column_of(operand, 0, e)) place++;
-        if (line >= order->lines) return false;
+        while (place < operand->depth && sets->places[place] != column_of(operand, 0, e)) place++;
+        if (place == operand->depth || line >= order->lines) return false;
         uint32_t own_set = place / columns / set_classes, column = place % columns;
         order->places[e] = (uint8_t)((line * order->sets + own_set) * columns + column);
         for (uint32_t lane = 0; lane < operand->lanes; lane++) {
@@ -114,7 +114,7 @@ const char *pm_vk_fragment_order_read(pm_vk_fragment_shape shape, uint32_t lanes
         return "matrix is off: a lane holds too many of a fragment's elements";
     if (!product_is_right(shape, lengths + 2))
         return "matrix is off: the driver got a known product wrong";
-    column_sets sets;
+    column_sets sets = {0};
     if (!find_column_sets(&weights, &sets) || !read_operand(&weights, &sets, &order->weights) ||
         !read_operand(&tokens, &sets, &order->tokens))
         return "matrix is off: the driver orders a fragment's elements in a way that we cannot use";

@@ -11,11 +11,9 @@
 constexpr bool SCALES_X = K_X_TYPE != TYPE_F16;
 static_assert(SPAN_COLUMNS == 8 * LANES && SPAN_COLUMNS % STAGE_COLUMNS == 0);
 
-// The stages of W that a warp asks for before x, whose loads wait behind them. A few tokens arrive
-// so soon that one stage bridges the time. Plain floats are bound by W's bandwidth alone.
-DEVICE uint32_t early_stages(const Tile &tile) {
-    return DENSE || (K_TOKENS > 4 && tile.count > 4) ? K_W_STAGES : 1;
-}
+// The stages of W that a warp asks for before x, whose loads wait behind them. A single token then
+// arrives so soon that one stage bridges the time.
+constexpr uint32_t EARLY_STAGES = K_TOKENS == 1 ? 1 : K_W_STAGES;
 
 struct Panel {
     static constexpr uint32_t SLOTS = panel_slots(K_TOKENS);
@@ -49,7 +47,7 @@ struct Panel {
     // panel, it also starts the ring's later stages, as soon as the loads of x are on their way.
     DEVICE void load(const pm_cuda_arguments &args, const Tile &tile, WeightRing &ring,
                      uint32_t first, uint32_t end, uint32_t warp) const {
-        uint32_t late_stages = first == tile.first_column ? K_W_STAGES - early_stages(tile) : 0;
+        uint32_t late_stages = first == tile.first_column ? K_W_STAGES - EARLY_STAGES : 0;
         uint32_t spans = divide_up(end - first, SPAN_COLUMNS), own = 8 * lane_index();
         // Multiplying by this divides such small numbers exactly.
         uint32_t tasks = tile.count * spans, reciprocal = (1U << 31) / spans + 1;

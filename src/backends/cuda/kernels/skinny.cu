@@ -15,7 +15,7 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     if (tile.count == 0) return;
     uint32_t warp = warp_index(), lane = lane_index();
     WeightRing ring(args, tile, shared_memory() + HEADER_BYTES, warp);
-    ring.start(args, early_stages(tile));
+    ring.start(args, EARLY_STAGES);
     const Panel panel(args, tile, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
     Decoder<TYPE_F16> decoders[WARP_BANDS];
     UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
