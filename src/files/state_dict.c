@@ -79,7 +79,7 @@ static bool check_arrays(pm_layer *layer, const pm_tensor *weight) {
     return pm_layer_refuse(layer, "its parts do not fit together: %s", reason.message);
 }
 
-/* It is copied, since the file need not align it. Loading checks that it lists each column once. */
+/* It is copied, since the file need not align it. */
 static pm_status read_column_order(pm_tensor *weight, const pm_tensor *order, pm_error *error) {
     pm_weight_desc desc = pm_tensor_desc(weight);
     if (!pm_tensor_is(order, "i32") || order->data.size / sizeof(uint32_t) != desc.count * desc.k)
@@ -89,6 +89,13 @@ static pm_status read_column_order(pm_tensor *weight, const pm_tensor *order, pm
     if (!weight->column_order) return PM_FAIL_MEMORY(error);
     memcpy(weight->column_order, order->data.start, order->data.size);
     weight->side_scale_bytes += order->data.size;
+    pm_shape shape = {.k = desc.k, .column_order = weight->column_order};
+    for (uint64_t matrix = 0; matrix < desc.count; matrix++) {
+        pm_error reason;
+        pm_status status = pm_check_column_order(&shape, matrix, &reason);
+        if (status == PM_ERROR_HOST_MEMORY) return PM_FAIL_MEMORY(error);
+        if (status != PM_OK) return pm_tensor_refuse(weight, error, "its %s", reason.message);
+    }
     return PM_OK;
 }
 

@@ -114,7 +114,8 @@ const pm_family pm_uint_family = {
     .prefix = "uint",
     .pattern = "uint<bits>_<groups>_<type>",
     .parameters = "bits is 2, 4 or 8, " GROUPS ", and type is f16 or bf16",
-    .examples = (const char *const[]){"uint4_g128_f16", "uint8_row_f16", NULL},
+    .examples = (const char *const[]){"uint2_g16_bf16", "uint4_g128_f16", "uint8_g32_f16",
+                                      "uint8_row_f16", NULL},
     .parse = parse_uint};
 
 const pm_family pm_fp8_family = {.prefix = "fp8",

@@ -71,6 +71,7 @@ def test_the_released_state_dict_opens():
         ({"global_scale": np.ones(1, np.float32)}, "not one f64"),
         ({"matrix_scales": np.ones(3, np.float32)}, "has 3 numbers"),
         ({"column_order": np.arange(64, dtype=np.int32)}, "an i32 for each column"),
+        ({"column_order": np.zeros(128, np.int32)}, "each of its 64 columns once"),
         ({"rotation": np.ones(3, np.float32)}, "'a.weight.rotation' belongs to it"),
     ],
 )
