@@ -120,6 +120,8 @@ class Packer:
         both = module.gate_up_proj.detach()
         both = both.mT if module.is_transposed else both
         halves = both.chunk(2, 1) if module.is_concatenated else (both[:, ::2], both[:, 1::2])
+        if not all(map(_is_packed, halves)):
+            return None
         gate, up = (half.pack(self.context(name, both)) for half in halves)
         if gate is None or up is None:
             return None
