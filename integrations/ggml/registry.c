@@ -2,7 +2,7 @@
 #include "backend.h"
 #include "cards.h"
 #include "cpu.h"
-#include "cuda/card.h"
+#include "cuda/devices.h"
 #include "gpu/gpu.h"
 
 enum { MAX_DEVICES = 16 }; /* llama.cpp's own limit */

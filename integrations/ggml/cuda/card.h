@@ -7,9 +7,10 @@
 #define PLUGIN_CUDA_CARD_H
 
 #include "common/storage.h"
+#include "driver.h"
 
 typedef struct adopted adopted;
-typedef struct wrapper wrapper;
+typedef struct wrapped_backend wrapped_backend;
 
 typedef struct card {
     device base; /* of which `dev` is stock's table as it was */
@@ -22,15 +23,26 @@ typedef struct card {
     atomic_bool has_given_up; /* stock then computes everything */
 
     /* The device's lock guards the rest. */
-    adopted *buffers;    /* those with packed weights */
-    wrapper *wrappers;   /* its back ends */
+    adopted *buffers; /* those with packed weights */
+    wrapped_backend *backends;
     uint64_t epoch;      /* counts the changes to which weights are packed */
     uint64_t *announced; /* hashes of the names of the weights that a loader has asked about */
     size_t announced_count;
 } card;
 
-/* Wraps the cards that `wanted` names: "cuda" for all, or a list such as "cuda:0,cuda:2". */
-pm_status wrap_cards(ggml_backend_reg *stock, const char *wanted, pm_error *error);
+/* The start of what ggml gets in place of a back end of stock's. */
+struct wrapped_backend {
+    ggml_backend backend; /* a copy of stock's, with its GUID and its context */
+    ggml_backend *stock;
+    card *card;
+    wrapped_backend *next; /* of the card's */
+    CUstream stream;       /* for our kernels */
+};
+
+enum { MAX_STOCK_DEVICES = 16 };
+
+/* NULL if there are that many already. */
+card *add_card(void);
 
 /* Both are asked only about wrapped cards. */
 card *card_of(const ggml_backend_device *dev);
@@ -38,8 +50,11 @@ card *card_of_buft(const ggml_backend_buffer_type *buft);
 
 /* Locks the card and opens it. If that fails, nothing is held, and the card has given up. */
 bool card_enter(card *self);
+/* Waits until no kernel of ours runs on the card. Its lock must be held. */
+pm_status wait_for_products(card *self, pm_error *error);
 /* Leaves all products to stock from now on, and says why. */
 void card_give_up(card *self, const pm_error *reason);
+void announce(card *self, const ggml_tensor *weight);
 /* Whether a loader that will use a wrapped back end has asked for products with this weight. */
 bool is_announced(const card *self, const ggml_tensor *weight);
 

@@ -1,7 +1,6 @@
 #include "weights.h"
 
 #include "common/product.h"
-#include "wrapper.h"
 
 /* A buffer of stock's that has held packed weights. */
 struct adopted {
@@ -160,7 +159,8 @@ static pm_status leave_to_stock(card *self, const ggml_tensor *tensor, range pla
     return storage_unpack(home->storage, place, error);
 }
 
-static pm_status pack_at_first_use(wrapper *user, const ggml_tensor *weight, pm_error *error) {
+static pm_status pack_at_first_use(wrapped_backend *user, const ggml_tensor *weight,
+                                   pm_error *error) {
     adopted *home;
     TRY(adopt(user->card, buffer_of(weight), &home, error));
     user->stock->synchronize(user->stock);
@@ -168,7 +168,7 @@ static pm_status pack_at_first_use(wrapper *user, const ggml_tensor *weight, pm_
     return storage_pack(home->storage, weight, error);
 }
 
-pm_status prepare_weights(wrapper *user, const ggml_cgraph *graph, pm_error *error) {
+pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_error *error) {
     card *self = user->card;
     for (int n = 0; n < graph->n_nodes; n++) {
         const ggml_tensor *node = graph->nodes[n];
@@ -299,7 +299,7 @@ static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value) {
 
 static void set_tensor_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
                              size_t offset, size_t size) {
-    ggml_backend *inner = ((wrapper *)backend)->stock;
+    ggml_backend *inner = ((wrapped_backend *)backend)->stock;
     if (needs_stock((transfer){tensor, data, offset, size, .count = 1, .backend = inner}))
         inner->set_tensor_async(inner, tensor, data, offset, size);
 }
@@ -307,7 +307,7 @@ static void set_tensor_async(ggml_backend *backend, ggml_tensor *tensor, const v
 static void set_tensor_2d_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
                                 size_t offset, size_t size, size_t count, size_t tensor_stride,
                                 size_t data_stride) {
-    ggml_backend *inner = ((wrapper *)backend)->stock;
+    ggml_backend *inner = ((wrapped_backend *)backend)->stock;
     if (needs_stock(
             (transfer){tensor, data, offset, size, count, tensor_stride, data_stride, inner}))
         inner->set_tensor_2d_async(inner, tensor, data, offset, size, count, tensor_stride,
@@ -342,7 +342,7 @@ static void get_tensor_2d(ggml_backend_buffer *buffer, const ggml_tensor *tensor
 static void get_tensor_2d_async(ggml_backend *backend, const ggml_tensor *tensor, void *data,
                                 size_t offset, size_t size, size_t count, size_t tensor_stride,
                                 size_t data_stride) {
-    ggml_backend *inner = ((wrapper *)backend)->stock;
+    ggml_backend *inner = ((wrapped_backend *)backend)->stock;
     if (!is_adopted(buffer_of(tensor))) {
         inner->get_tensor_2d_async(inner, tensor, data, offset, size, count, tensor_stride,
                                    data_stride);
@@ -354,7 +354,7 @@ static void get_tensor_2d_async(ggml_backend *backend, const ggml_tensor *tensor
 
 static void get_tensor_async(ggml_backend *backend, const ggml_tensor *tensor, void *data,
                              size_t offset, size_t size) {
-    ggml_backend *inner = ((wrapper *)backend)->stock;
+    ggml_backend *inner = ((wrapped_backend *)backend)->stock;
     if (is_adopted(buffer_of(tensor)))
         get_tensor_2d_async(backend, tensor, data, offset, size, 1, size, size);
     else

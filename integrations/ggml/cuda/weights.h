@@ -23,6 +23,6 @@ bool is_thin_product(card *self, const ggml_tensor *node);
  * will be by prepare_weights(). */
 bool takes_node(card *self, const ggml_tensor *node);
 /* Packs the weights of those nodes, and turns back any that stock reads in this graph. */
-pm_status prepare_weights(wrapper *user, const ggml_cgraph *graph, pm_error *error);
+pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_error *error);
 
 #endif

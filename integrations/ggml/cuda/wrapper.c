@@ -1,7 +1,26 @@
 #include "wrapper.h"
 
 #include "common/graph_key.h"
+#include "steps.h"
 #include "weights.h"
+
+typedef struct program program;
+
+typedef struct wrapper {
+    wrapped_backend base;
+    ggml_backend_event baton;
+    bool has_baton; /* whether the last work is in our stream, rather than in stock's */
+    pm_buffer *workspace;
+
+    catalog catalog;
+    program *programs; /* the last used comes first */
+    uint64_t epoch;    /* the card's, when they were made */
+    bool has_computed;
+
+    /* A piece for stock: `marker`, and then some of a graph's nodes. */
+    ggml_tensor marker, **nodes;
+    size_t node_capacity;
+} wrapper;
 
 /* The steps of a graph. Its first run launches them one by one. If it comes again, they are
  * captured as CUDA graphs, which later runs replay. */
@@ -18,10 +37,11 @@ struct program {
 
 static pm_status open_stream(wrapper *self, pm_error *error) {
     pm_cuda_device handles = PM_INIT(pm_cuda_device);
-    TRY(pm_cuda_get_device(self->card->base.context, &handles, error));
+    TRY(pm_cuda_get_device(self->base.card->base.context, &handles, error));
     /* Like stock, this leaves the card current. */
     CU_TRY(CtxSetCurrent(handles.context), "choose a card");
-    if (!self->stream) CU_TRY(StreamCreate(&self->stream, CU_STREAM_NON_BLOCKING), "make a stream");
+    if (!self->base.stream)
+        CU_TRY(StreamCreate(&self->base.stream, CU_STREAM_NON_BLOCKING), "make a stream");
     if (!self->baton.context)
         CU_TRY(EventCreate((CUevent *)&self->baton.context, CU_EVENT_DISABLE_TIMING),
                "make an event");
@@ -33,20 +53,13 @@ static pm_status open_stream(wrapper *self, pm_error *error) {
 static pm_status turn_to(wrapper *self, bool ours, pm_error *error) {
     if (self->has_baton == ours) return PM_OK;
     if (ours) {
-        self->stock->event_record(self->stock, &self->baton);
-        CU_TRY(StreamWaitEvent(self->stream, self->baton.context, 0), "order two streams");
+        self->base.stock->event_record(self->base.stock, &self->baton);
+        CU_TRY(StreamWaitEvent(self->base.stream, self->baton.context, 0), "order two streams");
     } else {
-        CU_TRY(EventRecord(self->baton.context, self->stream), "order two streams");
-        self->stock->event_wait(self->stock, &self->baton);
+        CU_TRY(EventRecord(self->baton.context, self->base.stream), "order two streams");
+        self->base.stock->event_wait(self->base.stock, &self->baton);
     }
     self->has_baton = ours;
-    return PM_OK;
-}
-
-pm_status wait_for_products(card *own, pm_error *error) {
-    for (const wrapper *each = own->wrappers; each; each = each->next) {
-        if (each->stream) CU_TRY(StreamSynchronize(each->stream), "finish a graph");
-    }
     return PM_OK;
 }
 
@@ -66,7 +79,7 @@ static pm_status run_piece(wrapper *self, const ggml_cgraph *graph, const step *
         part.n_nodes++;
     }
     TRY(turn_to(self, false, error));
-    int status = self->stock->graph_compute(self->stock, &part);
+    int status = self->base.stock->graph_compute(self->base.stock, &part);
     if (status == GGML_STATUS_SUCCESS) return PM_OK;
     return FAIL(error,
                 status == GGML_STATUS_ALLOC_FAILED ? PM_ERROR_DEVICE_MEMORY : PM_ERROR_DRIVER,
@@ -83,7 +96,7 @@ static pm_status run_steps(wrapper *self, const ggml_cgraph *graph, const step *
         }
         TRY(turn_to(self, true, error));
         TRY(pm_prepared_enqueue(each->prepared, each->spans, each->span_count, &workspace,
-                                self->stream, error));
+                                self->base.stream, error));
     }
     return PM_OK;
 }
@@ -113,12 +126,13 @@ static const step *end_of_chunk(const step *first, const step *end) {
 
 static pm_status capture(wrapper *self, const ggml_cgraph *graph, const step *first,
                          const step *end, CUgraphExec *runnable, pm_error *error) {
-    CU_TRY(StreamBeginCapture(self->stream, CU_STREAM_CAPTURE_MODE_RELAXED), "capture a graph");
+    CU_TRY(StreamBeginCapture(self->base.stream, CU_STREAM_CAPTURE_MODE_RELAXED),
+           "capture a graph");
     pm_status status = run_steps(self, graph, first, end, error);
     pm_error later;
     pm_status joined = turn_to(self, true, status == PM_OK ? error : &later);
     CUgraph captured = NULL;
-    int result = cu.StreamEndCapture(self->stream, &captured);
+    int result = cu.StreamEndCapture(self->base.stream, &captured);
     if (status == PM_OK) status = joined;
     if (status == PM_OK) status = driver_status(result, "capture a graph", error);
     if (status == PM_OK)
@@ -145,7 +159,7 @@ static pm_status run_program(wrapper *self, program *own, const ggml_cgraph *gra
         CUgraphExec *runnable = &own->captured[first - all];
         TRY(turn_to(self, true, error));
         if (!*runnable) TRY(capture(self, graph, first, next, runnable, error));
-        CU_TRY(GraphLaunch(*runnable, self->stream), "launch a graph");
+        CU_TRY(GraphLaunch(*runnable, self->base.stream), "launch a graph");
     }
     return PM_OK;
 }
@@ -180,23 +194,23 @@ static void evict(wrapper *self, size_t room) {
 }
 
 static void forget_programs(wrapper *self) {
-    if (self->stream) cu.StreamSynchronize(self->stream);
+    if (self->base.stream) cu.StreamSynchronize(self->base.stream);
     evict(self, 0);
     catalog_clear(&self->catalog);
-    self->epoch = self->card->epoch;
+    self->epoch = self->base.card->epoch;
 }
 
 /* Captured graphs hold the addresses of our workspace and of stock's. */
 static pm_status make_room(wrapper *self, uint64_t bytes, pm_error *error) {
     enum { GRAIN = 4 << 20 };
     bool grows = bytes > pm_buffer_size(self->workspace);
-    for (program *each = self->programs; each && (grows || self->card->has_legacy_pool);
+    for (program *each = self->programs; each && (grows || self->base.card->has_legacy_pool);
          each = each->next)
         forget_captures(each);
     if (!grows) return PM_OK;
-    if (self->stream) CU_TRY(StreamSynchronize(self->stream), "finish a graph");
+    if (self->base.stream) CU_TRY(StreamSynchronize(self->base.stream), "finish a graph");
     pm_buffer_release(self->workspace);
-    return pm_buffer_create(self->card->base.context, divide_up(bytes, GRAIN) * GRAIN,
+    return pm_buffer_create(self->base.card->base.context, divide_up(bytes, GRAIN) * GRAIN,
                             &self->workspace, error);
 }
 
@@ -208,14 +222,14 @@ static bool is_out_of_memory(pm_status status) {
 static pm_status program_build(wrapper *self, program *own, const ggml_cgraph *graph,
                                pm_error *error) {
     enum { MOST_PREPARED = 2048, KEY_BYTES = 8 << 20 };
-    TRY(prepare_weights(self, graph, error));
-    if (self->epoch != self->card->epoch || self->catalog.entry_count > MOST_PREPARED)
+    TRY(prepare_weights(&self->base, graph, error));
+    if (self->epoch != self->base.card->epoch || self->catalog.entry_count > MOST_PREPARED)
         forget_programs(self);
     evict(self, KEY_BYTES);
-    pm_status status = steps_create(self->card, &self->catalog, graph, &own->steps, error);
-    if (status != PM_OK && !is_out_of_memory(status) && !self->card->has_given_up) {
+    pm_status status = steps_create(self->base.card, &self->catalog, graph, &own->steps, error);
+    if (status != PM_OK && !is_out_of_memory(status) && !self->base.card->has_given_up) {
         steps_free(&own->steps);
-        card_give_up(self->card, error);
+        card_give_up(self->base.card, error);
         return program_build(self, own, graph, error);
     }
     TRY(status);
@@ -266,8 +280,8 @@ static void report_once(card *own) {
 }
 
 static pm_status compute(wrapper *self, const ggml_cgraph *graph, bool *is_ours, pm_error *error) {
-    TRY(device_check(&self->card->base, error));
-    if (self->epoch != self->card->epoch) forget_programs(self);
+    TRY(device_check(&self->base.card->base, error));
+    if (self->epoch != self->base.card->epoch) forget_programs(self);
     program *found = take_program(self, graph->uid, NULL);
     if (!found) TRY(find_by_key(self, graph, &found, error));
     found->uid = graph->uid;
@@ -275,7 +289,7 @@ static pm_status compute(wrapper *self, const ggml_cgraph *graph, bool *is_ours,
     self->programs = found;
     *is_ours = found->steps.our_count > 0;
     if (!*is_ours) return PM_OK;
-    report_once(self->card);
+    report_once(self->base.card);
     pm_status status = run_program(self, found, graph, error);
     /* Whoever waits for stock's stream then waits for ours too. */
     pm_error later;
@@ -291,13 +305,14 @@ static int graph_compute(ggml_backend *backend, ggml_cgraph *graph) {
     bool is_ours = false;
     self->has_computed = true;
     if (graph->n_nodes == 0) return GGML_STATUS_SUCCESS;
-    if (card_enter(self->card)) {
+    if (card_enter(self->base.card)) {
         status = compute(self, graph, &is_ours, &error);
-        device_leave(&self->card->base);
+        device_leave(&self->base.card->base);
     }
     if (status == PM_OK)
-        return is_ours ? GGML_STATUS_SUCCESS : self->stock->graph_compute(self->stock, graph);
-    device_log_error(&self->card->base, &error);
+        return is_ours ? GGML_STATUS_SUCCESS
+                       : self->base.stock->graph_compute(self->base.stock, graph);
+    device_log_error(&self->base.card->base, &error);
     return is_out_of_memory(status) ? GGML_STATUS_ALLOC_FAILED : GGML_STATUS_FAILED;
 }
 
@@ -305,31 +320,35 @@ static int graph_compute(ggml_backend *backend, ggml_cgraph *graph) {
  * is our chance to compile while the model loads. */
 static void graph_optimize(ggml_backend *backend, ggml_cgraph *graph, void *parameters) {
     wrapper *self = (wrapper *)backend;
-    if (card_enter(self->card)) {
-        optimize_for_steps(self->card, graph);
+    if (card_enter(self->base.card)) {
+        optimize_for_steps(self->base.card, graph);
         pm_error error;
-        pm_status status =
-            self->has_computed ? PM_OK : compile_ahead(self->card, &self->catalog, graph, &error);
-        if (status != PM_OK && !is_out_of_memory(status)) card_give_up(self->card, &error);
-        device_leave(&self->card->base);
+        pm_status status = self->has_computed
+                               ? PM_OK
+                               : compile_ahead(self->base.card, &self->catalog, graph, &error);
+        if (status != PM_OK && !is_out_of_memory(status)) card_give_up(self->base.card, &error);
+        device_leave(&self->base.card->base);
     }
-    if (self->stock->graph_optimize) self->stock->graph_optimize(self->stock, graph, parameters);
+    if (self->base.stock->graph_optimize)
+        self->base.stock->graph_optimize(self->base.stock, graph, parameters);
 }
 
-static const char *get_name(ggml_backend *backend) { return ((wrapper *)backend)->card->base.name; }
+static const char *get_name(ggml_backend *backend) {
+    return ((wrapper *)backend)->base.card->base.name;
+}
 
 /* The lock also keeps stock from destroying its cuBLAS handle while another thread captures. */
 static void free_backend(ggml_backend *backend) {
     wrapper *self = (wrapper *)backend;
-    card *own = self->card;
+    card *own = self->base.card;
     pthread_mutex_lock(&own->base.lock);
-    wrapper **link = &own->wrappers;
-    while (*link != self) link = &(*link)->next;
-    *link = self->next;
+    wrapped_backend **link = &own->backends;
+    while (*link != &self->base) link = &(*link)->next;
+    *link = self->base.next;
     forget_programs(self);
     pm_buffer_release(self->workspace);
-    self->stock->free(self->stock);
-    if (self->stream) cu.StreamDestroy(self->stream);
+    self->base.stock->free(self->base.stock);
+    if (self->base.stream) cu.StreamDestroy(self->base.stream);
     if (self->baton.context) cu.EventDestroy(self->baton.context);
     device_leave_for_good(&own->base);
     free((void *)self->nodes);
@@ -342,16 +361,17 @@ ggml_backend *wrap_backend(card *own, ggml_backend *stock) {
         stock->free(stock);
         return NULL;
     }
-    *self = (wrapper){.backend = *stock, .stock = stock, .card = own, .baton.device = own->dev};
-    self->backend.get_name = get_name;
-    self->backend.free = free_backend;
-    self->backend.graph_compute = graph_compute;
-    self->backend.graph_optimize = graph_optimize;
-    wrap_transfers(&self->backend);
+    *self = (wrapper){.base = {.backend = *stock, .stock = stock, .card = own},
+                      .baton.device = own->dev};
+    self->base.backend.get_name = get_name;
+    self->base.backend.free = free_backend;
+    self->base.backend.graph_compute = graph_compute;
+    self->base.backend.graph_optimize = graph_optimize;
+    wrap_transfers(&self->base.backend);
     pthread_mutex_lock(&own->base.lock);
     own->base.users++;
-    self->next = own->wrappers;
-    own->wrappers = self;
+    self->base.next = own->backends;
+    own->backends = &self->base;
     device_leave(&own->base);
-    return &self->backend;
+    return &self->base.backend;
 }
