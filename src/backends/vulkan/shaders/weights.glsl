@@ -1,8 +1,8 @@
 // Loads the packets of layout.h, and decodes them to f32 or to signed bytes.
 //
-// Past some amount of code, even dead code, NVIDIA's compiler keeps a matrix kernel's variables in
-// local memory, and the kernel takes 25 times as long. So those kernels have one variant for the
-// formats of vectors.h and one for the plain formats, whereas the others take both.
+// If a matrix kernel holds the code for both the plain formats and those of vectors.h, NVIDIA's
+// compiler keeps its variables in local memory, though half is dead, and it takes 25 times as long.
+// So those kernels have one variant for each kind of format, whereas the others take both.
 #ifndef PLAIN_FORMATS
 #define PLAIN_FORMATS 1
 #endif
