@@ -62,12 +62,18 @@ void pm_strip_values(const pm_scheme *scheme, const pm_strip *strip, uint32_t co
     if (pm_scheme_is_dense(scheme) && scheme->factor == 1) return;
     uint32_t width = pm_scheme_strip_group(scheme);
     for (uint32_t first = 0; first < columns; first += width) {
-        uint32_t end = (uint32_t)pm_min(first + width, columns);
-        float scale = pm_strip_scale(scheme, strip, first / width);
+        uint32_t group = first / width, end = (uint32_t)pm_min(first + width, columns);
+        float scale = pm_strip_scale(scheme, strip, group);
         scale = scheme->divides ? scale / scheme->factor : scale * scheme->factor;
+        if (scheme->zero_bits) {
+            /* S * T and O may overflow where their sum does not. Adding 0 turns -0 into 0. */
+            float zero_point = (float)strip->offsets[group];
+            for (uint32_t i = first; i < end; i++) values[i] = (values[i] - zero_point) * scale + 0;
+            continue;
+        }
         for (uint32_t i = first; i < end; i++) values[i] *= scale;
         if (!scheme->has_offset) continue;
-        float offset = pm_strip_offset(scheme, strip, first / width) * scheme->factor;
+        float offset = pm_strip_offset(scheme, strip, group) * scheme->factor;
         for (uint32_t i = first; i < end; i++) values[i] += offset;
     }
 }

@@ -130,7 +130,7 @@ float pm_strip_offset(const pm_scheme *scheme, const pm_strip *strip, uint32_t g
 
 /* The first `columns` weights. This defines their exact values: in f32, (S * factor) * T, rounded,
  * plus O * factor if the scheme has offsets, with no fused multiply-add. Dense weights have an S
- * of 1. A scheme that divides has S / factor there. */
+ * of 1. A scheme that divides has S / factor there. A zero point is subtracted from T instead. */
 void pm_strip_values(const pm_scheme *scheme, const pm_strip *strip, uint32_t columns,
                      float *values);
 
