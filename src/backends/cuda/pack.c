@@ -37,7 +37,9 @@ SPECIALIZED void move(bool to_band, void *own, void *place, size_t size) {
 
 /* One word of each of a pair's four lanes. A register's codes in them are 8 consecutive columns. */
 typedef uint16_t lane_halves __attribute__((vector_size(16)));
-typedef uint8_t run_codes __attribute__((vector_size(8)));
+/* A row's codes in one chunk, and the same in 16 bits each. Compilers widen fewer ones poorly. */
+typedef uint8_t chunk_codes __attribute__((vector_size(CHUNK_COLUMNS)));
+typedef uint16_t wide_codes __attribute__((vector_size(2 * CHUNK_COLUMNS)));
 
 SPECIALIZED void move_words(uint32_t bits, bool to_band, lane_halves *words, size_t pair,
                             char *planes) {
@@ -51,32 +53,45 @@ SPECIALIZED void move_words(uint32_t bits, bool to_band, lane_halves *words, siz
     }
 }
 
-SPECIALIZED void move_pair(uint32_t bits, bool to_band, pm_tile *tile, size_t column, size_t pair,
-                           char *planes) {
-    uint32_t width = low_field_bits(bits);
+/* The codes of register `i`. */
+SPECIALIZED void move_register(uint32_t bits, bool to_band, lane_halves *codes, uint32_t i,
+                               lane_halves *words) {
+    uint32_t width = low_field_bits(bits), word = i * width / 16, shift = i * width % 16;
     uint16_t low_mask = (uint16_t)((1U << width) - 1),
              high_mask = (uint16_t)((1U << (bits - width)) - 1);
+    lane_halves *low = &words[word], *high = high_mask ? &words[high_field_word(bits, word)] : low;
+    uint32_t high_shift = shift + high_field_shift(bits, word);
+    if (to_band) {
+        *low |= (*codes & low_mask) << shift;
+        *high |= (*codes >> width & high_mask) << high_shift;
+    } else {
+        *codes = (*low >> shift & low_mask) | (*high >> high_shift & high_mask) << width;
+    }
+}
+
+SPECIALIZED void move_pair(uint32_t bits, bool to_band, pm_tile *tile, size_t column, size_t pair,
+                           char *planes) {
     lane_halves words[8] = {{0}};
     if (!to_band) move_words(bits, false, words, pair, planes);
-#pragma GCC unroll 16
-    for (uint32_t i = 0; i < STEP_REGISTERS; i++) {
-        uint8_t *own = &tile->rows[pair + (size_t)i % 2 * BAND_PAIRS]
-                            .codes[column + i / 2 * sizeof(run_codes)];
-        uint32_t word = i * width / 16, shift = i * width % 16;
-        lane_halves *low = &words[word],
-                    *high = high_mask ? &words[high_field_word(bits, word)] : low;
-        uint32_t high_shift = shift + high_field_shift(bits, word);
-        run_codes run;
+#pragma GCC unroll 8
+    for (uint32_t i = 0; i < STEP_REGISTERS / 2; i++) {
+        uint32_t chunk = i / 2, half = i % 2;
+        uint8_t *own = &tile->rows[pair + (size_t)half * BAND_PAIRS]
+                            .codes[column + chunk * sizeof(chunk_codes)];
+        chunk_codes codes;
+        union {
+            wide_codes all;
+            lane_halves registers[2];
+        } wide;
         if (to_band) {
-            memcpy(&run, own, sizeof run);
-            lane_halves codes = __builtin_convertvector(run, lane_halves);
-            *low |= (codes & low_mask) << shift;
-            *high |= (codes >> width & high_mask) << high_shift;
-        } else {
-            lane_halves codes = (*low >> shift & low_mask) | (*high >> high_shift & high_mask)
-                                                                 << width;
-            run = __builtin_convertvector(codes, run_codes);
-            memcpy(own, &run, sizeof run);
+            memcpy(&codes, own, sizeof codes);
+            wide.all = __builtin_convertvector(codes, wide_codes);
+        }
+        move_register(bits, to_band, &wide.registers[0], 4 * chunk + half, words);
+        move_register(bits, to_band, &wide.registers[1], 4 * chunk + half + 2, words);
+        if (!to_band) {
+            codes = __builtin_convertvector(wide.all, chunk_codes);
+            memcpy(own, &codes, sizeof codes);
         }
     }
     if (to_band) move_words(bits, true, words, pair, planes);
@@ -103,18 +118,20 @@ SPECIALIZED void move_step(uint32_t bits, bool to_band, pm_tile *tile, size_t co
 SPECIALIZED void move_unit(pm_cuda_format format, size_t size, bool to_band, pm_tile *tile,
                            size_t first, size_t count, char *records) {
     size_t bytes = record_bytes(format);
-    for (size_t row = 0; row < BAND_ROWS; row++) {
-        uint32_t *scales = tile->rows[row].scales + first,
-                 *offsets = tile->rows[row].offsets + first;
-        char *place = records + row % BAND_PAIRS * count * bytes + row / BAND_PAIRS * size;
-        for (size_t i = 0; i < count; i++, place += bytes) {
+    for (size_t i = 0; i < count; i++) {
+#pragma GCC unroll 16
+        for (size_t row = 0; row < BAND_ROWS; row++) {
+            uint32_t *scale = &tile->rows[row].scales[first + i],
+                     *offset = &tile->rows[row].offsets[first + i];
+            char *place =
+                records + (row % BAND_PAIRS * count + i) * bytes + row / BAND_PAIRS * size;
             if (format.scale != SCALE_UINT4) {
-                move(to_band, &scales[i], place, size);
-                if (bytes > 2 * size) move(to_band, &offsets[i], place + 2 * size, size);
+                move(to_band, scale, place, size);
+                if (bytes > 2 * size) move(to_band, offset, place + 2 * size, size);
             } else if (to_band) {
-                *place = (char)(scales[i] | offsets[i] << 4);
+                *place = (char)(*scale | *offset << 4);
             } else {
-                scales[i] = (uint8_t)*place & 15, offsets[i] = (uint8_t)*place >> 4;
+                *scale = (uint8_t)*place & 15, *offset = (uint8_t)*place >> 4;
             }
         }
     }
@@ -185,26 +202,44 @@ static double largest_dense_weight(const pm_scheme *scheme, const pm_strip *stri
     return pm_f32_from_bits((uint32_t)largest);
 }
 
-static double two_level_bound(const pm_scheme *scheme, double code_value, const pm_strip *strip,
-                              uint32_t groups) {
-    double outer = fabsf(pm_f16_to_f32(strip->outer_scale)) * code_value, largest = 0;
+/* An outer scale that is not finite spoils the sizes of all groups alike. */
+SPECIALIZED double two_level_bound(const pm_scheme *scheme, double code_value,
+                                   const pm_strip *strip, uint32_t groups) {
+    double outer = fabsf(pm_f16_to_f32(strip->outer_scale)) * code_value,
+           sizes[PM_STRIP_GROUPS] = {0};
     double outer_offset = scheme->has_offset ? fabsf(pm_f16_to_f32(strip->outer_offset)) : 0;
     int sign = scheme->scale == PM_SCALE_INT8 ? 0x80 : 0;
-    for (uint32_t i = 0; i < groups; i++) {
-        double size =
-            outer * abs(((int)strip->scales[i] ^ sign) - sign) + outer_offset * strip->offsets[i];
-        largest = size > largest ? size : largest;
+    for (uint32_t i = 0; i < groups; i++)
+        sizes[i] = outer * abs(((int)strip->scales[i] ^ sign) - sign) +
+                   outer_offset * (int)strip->offsets[i];
+        /* Halving the list takes vectors, which a chain of comparisons would not. */
+#pragma GCC unroll 4
+    for (uint32_t half = groups / 2; half > 0; half /= 2) {
+        for (uint32_t i = 0; i < half; i++)
+            sizes[i] = sizes[i + half] > sizes[i] ? sizes[i + half] : sizes[i];
     }
-    return larger_finite(0, largest);
+    return larger_finite(0, sizes[0]);
+}
+
+/* A float's magnitude grows with its bits below the sign, so only one scale need be decoded. */
+static float largest_scale(const pm_scheme *scheme, const pm_strip *strip, uint32_t groups) {
+    uint32_t bits = 8 * scale_bytes(pm_cuda_format_of(scheme)) - (scheme->scale != PM_SCALE_E8M0);
+    uint64_t largest = 0;
+    for (uint32_t i = 0; i < groups; i++)
+        largest = pm_max(largest,
+                         (uint64_t)(strip->scales[i] & ((1U << bits) - 1)) * PM_STRIP_GROUPS + i);
+    return fabsf(pm_strip_scale(scheme, strip, largest % PM_STRIP_GROUPS));
 }
 
 /* A bound on the strip's weights, and on all that the kernels hold in f16 while they decode them.
  */
-static double weight_bound(const pm_scheme *scheme, double code_value, const pm_strip *strip) {
+SPECIALIZED double weight_bound(const pm_scheme *scheme, double code_value, const pm_strip *strip,
+                                uint32_t groups) {
     if (pm_scheme_is_dense(scheme)) return largest_dense_weight(scheme, strip);
-    uint32_t groups = PM_TILE_COLUMNS / pm_scheme_strip_group(scheme);
     if (pm_scheme_has_two_levels(scheme)) return two_level_bound(scheme, code_value, strip, groups);
-    double largest = 0;
+    double largest = scheme->has_offset ? NAN : largest_scale(scheme, strip, groups) * code_value;
+    if (isfinite(largest)) return largest;
+    largest = 0;
     for (uint32_t group = 0; group < groups; group++)
         largest = larger_finite(largest, fabsf(pm_strip_scale(scheme, strip, group)) * code_value +
                                              fabsf(pm_strip_offset(scheme, strip, group)));
@@ -214,13 +249,19 @@ static double weight_bound(const pm_scheme *scheme, double code_value, const pm_
 /* A row's prescale is the power of two that brings its bound just under 2^15. */
 static void limit_prescales(const pm_scheme *scheme, const pm_tile *tile, float *prescales) {
     /* The kernels multiply it by 2^-24 to 2^8, and it must stay a normal float. */
-    const double lowest_exponent = -102, highest_exponent = 118;
+    enum { LOWEST = -102, HIGHEST = 118, F32_BIAS = 127 };
     double code_value = pm_scheme_is_dense(scheme) ? 1 : largest_code_value(scheme);
+    uint32_t groups = PM_TILE_COLUMNS / pm_scheme_strip_group(scheme);
     for (size_t row = 0; row < BAND_ROWS && scheme->code != PM_CODE_F16; row++) {
-        double bound = weight_bound(scheme, code_value, &tile->rows[row]);
+        const pm_strip *strip = &tile->rows[row];
+        /* The cases are only for speed. */
+        double bound = groups == 16  ? weight_bound(scheme, code_value, strip, 16)
+                       : groups == 8 ? weight_bound(scheme, code_value, strip, 8)
+                                     : weight_bound(scheme, code_value, strip, groups);
         if (bound == 0 || (prescales[row] != 0 && bound * prescales[row] < 0x1p15)) continue;
-        prescales[row] =
-            ldexpf(1, (int)fmin(fmax(14 - logb(bound), lowest_exponent), highest_exponent));
+        int exponent = 14 - ilogb(bound);
+        exponent = exponent < LOWEST ? LOWEST : exponent > HIGHEST ? HIGHEST : exponent;
+        prescales[row] = pm_f32_from_bits((uint32_t)(exponent + F32_BIAS) << 23);
     }
 }
 
