@@ -128,11 +128,23 @@ static void write_scales(const pm_scheme *scheme, const pm_block *form, const pm
         pm_store(block + form->offset_at, 2, outer ? strip->outer_offset : strip->offsets[index]);
 }
 
+/* Packing reads a band's rows side by side, which the processor does not foresee, and would wait
+ * for memory half of its time. */
+static inline void fetch_next_band(const pm_shape *shape, const pm_source *source, pm_place place) {
+    enum { LINE_BYTES = 64, INTO_LEVEL_2 = 2 };
+    place.row += PM_TILE_ROWS;
+    if (place.row >= place.rows) return;
+    span blocks = find_span(shape, place);
+    for (size_t at = 0; at < blocks.count * blocks.bytes; at += LINE_BYTES)
+        __builtin_prefetch((const char *)source->data + blocks.offset + at, 0, INTO_LEVEL_2);
+}
+
 static void read_blocks(const pm_shape *shape, const pm_source *source, pm_place place,
                         pm_strip *strip) {
     const pm_block *form = shape->format.importer->block;
     span blocks = find_span(shape, place);
     const uint8_t *block = (const uint8_t *)source->data + blocks.offset;
+    fetch_next_band(shape, source, place);
     for (size_t p = 0; p < 2 && form->planes[p].bits; p++)
         read_plane(form->planes[p], blocks, block, strip->codes);
     read_scales(&shape->format.scheme, form, blocks, block, strip);

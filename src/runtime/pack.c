@@ -8,7 +8,8 @@
 #include <stdatomic.h>
 #include <stdlib.h>
 
-enum { ARRAYS = 3 }; /* of a source: data, scales and offsets */
+enum { ARRAYS = 3 };         /* of a source: data, scales and offsets */
+enum { TASKS_A_THREAD = 8 }; /* A slow core then holds up the others only briefly. */
 
 typedef struct packing {
     const pm_source *source; /* holds the wanted rows alone */
@@ -25,6 +26,7 @@ typedef struct packing {
 /* The first failure among the threads that pack a stretch. */
 typedef struct shared_packing {
     packing work;
+    size_t tasks;
     atomic_bool failed;
     pm_error error;
 } shared_packing;
@@ -43,14 +45,13 @@ static void pack_band(const packing *work, size_t index, const pm_source *source
     memset(band, 0, weight->band_bytes);
 
     pm_tile tile = {0};
-    pm_place place = {.rows = given.end - given.first};
-    for (; place.column < shape->k; place.column += PM_TILE_COLUMNS) {
-        if (old) layout->unpack(&shape->format.scheme, shape->k, place.column, old, &tile);
+    for (uint64_t column = 0; column < shape->k; column += PM_TILE_COLUMNS) {
+        if (old) layout->unpack(&shape->format.scheme, shape->k, column, old, &tile);
         for (uint64_t row = rows.first; row < rows.end; row++) {
-            place.row = row - given.first;
+            pm_place place = {given.end - given.first, row - given.first, column};
             pm_import_strip(shape, source, place, &tile.rows[row - held.first]);
         }
-        layout->pack(&shape->format.scheme, shape->k, place.column, &tile, band);
+        layout->pack(&shape->format.scheme, shape->k, column, &tile, band);
     }
 }
 
@@ -77,15 +78,19 @@ static pm_status pack_band_from_file(const packing *work, size_t index, pm_error
     return status;
 }
 
-static void pack_task(void *argument, size_t index) {
+/* A task has consecutive bands, since importing one fetches the next into this core's cache. */
+static void pack_task(void *argument, size_t task) {
     shared_packing *shared = argument;
     const packing *work = &shared->work;
+    size_t bands = work->stretch->bands, end = (task + 1) * bands / shared->tasks;
     pm_error error;
-    if (!work->file)
-        pack_band(work, index, work->source, work->stretch->wanted);
-    else if (pack_band_from_file(work, index, &error) != PM_OK &&
-             !atomic_exchange(&shared->failed, true))
-        shared->error = error;
+    for (size_t index = task * bands / shared->tasks; index < end; index++) {
+        if (!work->file)
+            pack_band(work, index, work->source, work->stretch->wanted);
+        else if (pack_band_from_file(work, index, &error) != PM_OK &&
+                 !atomic_exchange(&shared->failed, true))
+            shared->error = error;
+    }
 }
 
 static pm_status save_if_kept(const pm_stretch *stretch, uint64_t index, void **old,
@@ -105,10 +110,11 @@ static pm_status pack_stretch(const pm_stretch *stretch, void *user, pm_error *e
     packing *work = &shared.work;
     work->stretch = stretch;
     pm_context *context = stretch->weight->context;
+    shared.tasks = pm_min(stretch->bands, TASKS_A_THREAD * context->settings.threads);
     pm_status status = save_if_kept(stretch, 0, &work->old_first, error);
     if (status == PM_OK && stretch->bands > 1)
         status = save_if_kept(stretch, stretch->bands - 1, &work->old_last, error);
-    if (status == PM_OK) pm_parallel_for(&context->settings, stretch->bands, pack_task, &shared);
+    if (status == PM_OK) pm_parallel_for(&context->settings, shared.tasks, pack_task, &shared);
     free(work->old_first);
     free(work->old_last);
     if (atomic_load(&shared.failed))
