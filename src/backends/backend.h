@@ -283,6 +283,10 @@ struct pm_backend {
                        uint64_t size, pm_error *error);
     pm_status (*read)(pm_device *device, const pm_memory *memory, uint64_t offset, void *data,
                       uint64_t size, pm_error *error);
+    /* Host memory that those two reach without a copy, aligned to 16 bytes; or NULL if the system
+     * grants none. Both are NULL in a back end that has no use for it. */
+    void *(*pin)(pm_device *device, uint64_t size);
+    void (*unpin)(pm_device *device, void *host);
 
     /* The jobs, at least one, and their memory stay unchanged and alive while the program is used.
      */

@@ -57,6 +57,22 @@ static uint64_t bands_at_a_time(const pm_weight *weight, bool staged) {
     return staged ? pm_min(most, each * weight->context->settings.threads) : most;
 }
 
+/* Ordinary memory would pass through the driver's own staging, on one thread. Pinning is slow too,
+ * so it is done once, for the first large weight. Where this gives NULL, ordinary memory must do.
+ */
+static unsigned char *borrow_pinned(const pm_weight *weight, uint64_t bands) {
+    pm_context *context = weight->context;
+    const pm_backend *backend = context->device->backend;
+    if (!backend->pin || weight->band_bytes > STRETCH_BYTES ||
+        atomic_exchange(&context->is_pinned_in_use, true))
+        return NULL;
+    if (!context->pinned && bands * weight->band_bytes >= STRETCH_BYTES / 2)
+        context->pinned = backend->pin(context->device, STRETCH_BYTES);
+    if (context->pinned) return context->pinned;
+    atomic_store(&context->is_pinned_in_use, false);
+    return NULL;
+}
+
 static pm_status walk_part(const pm_weight *weight, const pm_part *part, pm_rows wanted,
                            pm_stretch_fn visit, void *user, pm_error *error) {
     uint64_t first = bands_before(weight, part, wanted.first, false);
@@ -65,8 +81,9 @@ static pm_status walk_part(const pm_weight *weight, const pm_part *part, pm_rows
     unsigned char *own = part->memory->host, *staging = NULL;
     bool staged = !own || (uintptr_t)own % BAND_ALIGNMENT != 0;
     uint64_t most = pm_min(end - first, bands_at_a_time(weight, staged));
+    unsigned char *pinned = staged ? borrow_pinned(weight, end - first) : NULL;
     if (staged) {
-        staging = aligned_alloc(BAND_ALIGNMENT, most * weight->band_bytes);
+        staging = pinned ? pinned : aligned_alloc(BAND_ALIGNMENT, most * weight->band_bytes);
         if (!staging) return PM_NO_MEMORY(error, "staging a weight");
     }
     pm_stretch stretch = {.weight = weight, .part = part, .wanted = wanted, .staged = staged};
@@ -79,7 +96,10 @@ static pm_status walk_part(const pm_weight *weight, const pm_part *part, pm_rows
         stretch.host = staged ? staging : own + stretch.offset;
         status = visit(&stretch, user, error);
     }
-    free(staging);
+    if (pinned)
+        atomic_store(&weight->context->is_pinned_in_use, false);
+    else
+        free(staging);
     return status;
 }
 

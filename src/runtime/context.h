@@ -24,6 +24,9 @@ struct pm_context {
     atomic_bool lost;
     pm_memory placeholders[PM_MAX_PLACEHOLDERS]; /* their stand-ins */
     _Atomic(pm_memory *) spare_scratch;          /* of a released recording, or NULL */
+    /* For staging weights, or NULL. It belongs to the thread that has set the flag. */
+    unsigned char *pinned;
+    atomic_bool is_pinned_in_use;
 };
 
 /* Fails once the device is lost, so that no further work reaches its driver. */

@@ -231,6 +231,7 @@ static void destroy_context(void *object) {
     pm_profile_close(context->profile, context->device->description.name);
     pm_planner_close(&context->planner);
     pm_memory_free(context, context->spare_scratch);
+    if (context->pinned) context->device->backend->unpin(context->device, context->pinned);
     context->device->backend->close(context->device);
     free(context);
 }

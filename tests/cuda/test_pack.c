@@ -5,6 +5,7 @@
 #include "formats/format.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 static void *noise(fixture *f, size_t size, uint64_t *seed) {
@@ -58,9 +59,58 @@ static void packed_bytes_stay_the_same(void **state) {
     }
 }
 
+typedef struct round_trip {
+    pm_context *context;
+    pm_weight_desc desc;
+    pm_source source;
+    pm_target target;
+    pm_status status;
+} round_trip;
+
+static void *pack_and_export(void *user) {
+    round_trip *self = user;
+    pm_weight *weight;
+    self->status = pm_weight_create(self->context, &self->desc, &self->source, NULL, &weight, NULL);
+    if (self->status == PM_OK)
+        self->status = pm_weight_export(weight, 0, self->desc.m, &self->target, NULL);
+    pm_weight_release(weight);
+    return NULL;
+}
+
+/* A context pins one staging area for weights of this size. */
+static void threads_pack_large_weights_at_once(void **state) {
+    enum { WORKERS = 3 };
+    fixture *f = fixture_open(state, NULL);
+    round_trip trips[WORKERS];
+    pthread_t handles[WORKERS];
+    for (size_t i = 0; i < WORKERS; i++) {
+        pm_weight_desc desc = {sizeof desc, .format = "q8_0", .m = 4100, .k = 4096 + 32 * i};
+        pm_source source = any_source(f, &desc);
+        trips[i] = (round_trip){f->context, desc, source,
+                                .target = {sizeof(pm_target), fixture_alloc(f, source.data_size),
+                                           .data_size = source.data_size}};
+    }
+    for (size_t i = 0; i < WORKERS; i++)
+        assert_int_equal(pthread_create(&handles[i], NULL, pack_and_export, &trips[i]), 0);
+    for (size_t i = 0; i < WORKERS; i++) pthread_join(handles[i], NULL);
+    for (size_t i = 0; i < WORKERS; i++) {
+        assert_int_equal(trips[i].status, PM_OK);
+        assert_true(!memcmp(trips[i].target.data, trips[i].source.data, trips[i].source.data_size));
+    }
+}
+
+static void packing_does_without_pinned_memory(void **state) {
+    setenv("PACKMUL_EMULATOR_FAIL_FUNCTION", "cuMemHostAlloc", true);
+    setenv("PACKMUL_EMULATOR_FAIL_CALL", "1", true);
+    threads_pack_large_weights_at_once(state);
+    unsetenv("PACKMUL_EMULATOR_FAIL_CALL");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_CUDA(packed_bytes_stay_the_same),
+        ON_CUDA(threads_pack_large_weights_at_once),
+        ON_CUDA(packing_does_without_pinned_memory),
     };
     if (strcmp(fixture_gpu(), "cuda") != 0) fixture_emulate_cuda();
     return cmocka_run_group_tests(tests, NULL, NULL);

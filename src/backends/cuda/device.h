@@ -58,6 +58,8 @@ pm_status pm_cuda_write(pm_device *device, pm_memory *memory, uint64_t offset, c
                         uint64_t size, pm_error *error);
 pm_status pm_cuda_read(pm_device *device, const pm_memory *memory, uint64_t offset, void *data,
                        uint64_t size, pm_error *error);
+void *pm_cuda_pin(pm_device *device, uint64_t size);
+void pm_cuda_unpin(pm_device *device, void *host);
 pm_status pm_cuda_import_memory(pm_device *device, pm_native_memory native, uint64_t size,
                                 pm_memory **memory, pm_error *error);
 pm_native_memory pm_cuda_export_memory(const pm_memory *memory);

@@ -105,6 +105,8 @@ typedef struct pm_cu_tensor_map {
     X(ThreadExchangeStreamCaptureMode, "", int *mode) \
     X(MemAlloc, "_v2", uint64_t *address, size_t size) \
     X(MemFree, "_v2", uint64_t address) \
+    X(MemHostAlloc, "", void **host, size_t size, unsigned flags) \
+    X(MemFreeHost, "", void *host) \
     X(MemcpyHtoDAsync, "_v2", uint64_t target, const void *source, size_t size, \
       pm_cu_stream stream) \
     X(MemcpyDtoHAsync, "_v2", void *target, uint64_t source, size_t size, pm_cu_stream stream) \

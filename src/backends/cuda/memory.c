@@ -56,6 +56,24 @@ void pm_cuda_free(pm_device *device, pm_memory *memory) {
     free(memory);
 }
 
+void *pm_cuda_pin(pm_device *device, uint64_t size) {
+    const pm_cuda_card *card = (pm_cuda_card *)device;
+    void *host;
+    int mode;
+    if (pm_cu_enter(&card->driver, card->context, &mode, NULL) != PM_OK) return NULL;
+    if (card->driver.MemHostAlloc(&host, size, 0) != 0) host = NULL;
+    pm_cu_leave(&card->driver, mode);
+    return host;
+}
+
+void pm_cuda_unpin(pm_device *device, void *host) {
+    const pm_cuda_card *card = (pm_cuda_card *)device;
+    int mode;
+    if (pm_cu_enter(&card->driver, card->context, &mode, NULL) != PM_OK) return;
+    card->driver.MemFreeHost(host);
+    pm_cu_leave(&card->driver, mode);
+}
+
 /* A copy from ordinary host memory returns once the driver has staged it, which is too early. */
 static pm_status finish_transfer(const pm_cuda_card *card, int result, int mode, pm_error *error) {
     if (result == 0) result = card->driver.StreamSynchronize(card->transfers);

@@ -20,7 +20,8 @@ static _Thread_local unsigned pushed_count;
 /* ---- Handles ---- */
 
 static const char *const kind_names[OBJECT_KINDS] = {
-    "context", "allocation", "module", "stream", "event", "graph", "executable graph"};
+    "context", "allocation", "pinned allocation", "module", "stream",
+    "event",   "graph",      "executable graph"};
 
 void *object_new(object_kind kind, size_t size) {
     object *self = calloc(1, size);

@@ -36,6 +36,7 @@ unsigned longest_grid(void);
 typedef enum object_kind {
     OBJECT_CONTEXT,
     OBJECT_MEMORY,
+    OBJECT_PINNED_MEMORY,
     OBJECT_MODULE,
     OBJECT_STREAM,
     OBJECT_EVENT,

@@ -1,4 +1,4 @@
-/* Device memory, copies and tensor maps. All of the host's memory counts as pageable. */
+/* Device memory, copies and tensor maps. */
 #include "driver.h"
 
 #include <stdlib.h>
@@ -66,20 +66,56 @@ EXPORT(cuMemFree_v2, uint64_t address) {
     return entered;
 }
 
+EXPORT(cuMemHostAlloc, void **host, size_t size, unsigned flags) {
+    ENTER_CONTEXT();
+    check_capture_mode();
+    RULE(size && !flags, "the size is 0, or there are flags, which are not emulated");
+    if (posix_memalign(host, ALIGNMENT, size) != 0) return CUDA_ERROR_OUT_OF_MEMORY;
+    allocation *self = object_new(OBJECT_PINNED_MEMORY, sizeof *self);
+    self->place = (span){(uintptr_t)memset(*host, POISON, size), size};
+    return 0;
+}
+
+static allocation *pinned_around(const void *host) {
+    EACH (allocation, each, OBJECT_PINNED_MEMORY) {
+        if (span_holds(each->place, (uintptr_t)host, 1)) return each;
+    }
+    return NULL;
+}
+
+EXPORT(cuMemFreeHost, void *host) {
+    ENTER_TO_FINISH();
+    check_capture_mode();
+    finish_all_streams();
+    allocation *self = pinned_around(host);
+    RULE(self && self->place.start == (uintptr_t)host, "%p is no pinned allocation", host);
+    object_end(self);
+    free(host);
+    return entered;
+}
+
 static void *device_bytes(uint64_t address, size_t size) {
     RULE(!size || span_holds(memory_around(address, current_context()), address, size),
          "%zu bytes at %p are outside the context's allocations", size, (void *)address);
     return (void *)address;
 }
 
-/* A pageable source may be reused at once, although the copy is not done. */
+/* A pageable source may be reused at once, although the copy is not done. A pinned one is read only
+ * when it is. */
 static void upload(uint64_t target, const void *source, size_t size, stream *queue) {
-    RULE(!stream_is_capturing(queue), "a graph would keep the address of pageable memory");
-    void *staged = malloc(size + 1);
-    REQUIRE(staged, "out of memory");
+    const allocation *pinned = pinned_around(source);
+    void *staged = NULL;
+    if (pinned) {
+        RULE(span_holds(pinned->place, (uintptr_t)source, size), "it reads past pinned memory");
+    } else {
+        RULE(!stream_is_capturing(queue), "a graph would keep the address of pageable memory");
+        staged = malloc(size + 1);
+        REQUIRE(staged, "out of memory");
+        source = memcpy(staged, source, size);
+    }
     stream_add(queue, (operation){.kind = DO_COPY,
                                   .target = device_bytes(target, size),
-                                  .source = memcpy(staged, source, size),
+                                  .source = source,
                                   .staged = staged,
                                   .bytes = size});
 }
