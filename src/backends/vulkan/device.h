@@ -111,6 +111,16 @@ pm_status pm_vk_create_shader(pm_device *base, const uint32_t *code, size_t size
 /* Compiles on first use. `purpose` names the kernel in messages. */
 pm_status pm_vk_pipeline_for(pm_vk_device *device, const pm_vk_kernel *kernel, const char *purpose,
                              VkPipeline *pipeline, pm_error *error);
+
+typedef struct pm_vk_request {
+    const pm_vk_kernel *kernel; /* NULL if none is needed */
+    const char *purpose;
+    VkPipeline pipeline;
+} pm_vk_request;
+
+/* Fills in the pipelines, and compiles the missing ones on all threads. */
+pm_status pm_vk_pipelines_for(pm_vk_device *device, pm_vk_request *requests, size_t count,
+                              pm_error *error);
 /* In as many pieces as the device's limit on workgroups needs. */
 void pm_vk_encode_dispatch(const pm_vk_device *device, VkCommandBuffer commands,
                            VkPipeline pipeline, const pm_vk_arguments *arguments,

@@ -253,43 +253,99 @@ static size_t bucket_of(const pm_vk_kernel *kernel) {
     return (hash >> 16) % PM_VK_PIPELINE_BUCKETS;
 }
 
+static pm_vk_pipeline *find(const pm_vk_device *device, const pm_vk_kernel *kernel) {
+    pm_vk_pipeline *entry = device->pipelines[bucket_of(kernel)];
+    while (entry && memcmp(&entry->kernel, kernel, sizeof *kernel) != 0) entry = entry->next;
+    return entry;
+}
+
 static pm_vk_pipeline *find_or_add(pm_vk_device *device, const pm_vk_kernel *kernel) {
-    pm_vk_pipeline **bucket = &device->pipelines[bucket_of(kernel)];
-    for (pm_vk_pipeline *entry = *bucket; entry; entry = entry->next) {
-        if (memcmp(&entry->kernel, kernel, sizeof *kernel) == 0) return entry;
-    }
+    pm_vk_pipeline **bucket = &device->pipelines[bucket_of(kernel)], *found = find(device, kernel);
+    if (found) return found;
     pm_vk_pipeline *added = malloc(sizeof *added);
     if (!added) return NULL;
     *added = (pm_vk_pipeline){.next = *bucket, .kernel = *kernel};
     return *bucket = added;
 }
 
-pm_status pm_vk_pipeline_for(pm_vk_device *device, const pm_vk_kernel *kernel, const char *purpose,
-                             VkPipeline *pipeline, pm_error *error) {
+/* Compiles the pipeline unless it is ready. If another thread is at it, this waits for that thread,
+ * or else gives no pipeline. */
+static pm_status settle(pm_vk_device *device, pm_vk_request *request, bool waits, pm_error *error) {
+    const pm_vk_kernel *kernel = request->kernel;
     pthread_mutex_lock(&device->pipeline_lock);
     pm_vk_pipeline *entry = find_or_add(device, kernel);
-    while (entry && entry->compiling)
+    while (waits && entry && entry->compiling)
         pthread_cond_wait(&device->pipeline_compiled, &device->pipeline_lock);
     VkResult result = entry ? VK_SUCCESS : VK_ERROR_OUT_OF_HOST_MEMORY;
-    if (entry && !entry->handle) {
+    if (entry && !entry->handle && !entry->compiling) {
         /* Compiling takes up to seconds, so other threads go on meanwhile. */
         entry->compiling = true;
         pthread_mutex_unlock(&device->pipeline_lock);
         VkPipeline compiled = VK_NULL_HANDLE;
         result = compile(device, kernel, &compiled);
         if (result == VK_SUCCESS && device->physical.has_statistics)
-            log_statistics(device, compiled, kernel, purpose);
+            log_statistics(device, compiled, kernel, request->purpose);
         pthread_mutex_lock(&device->pipeline_lock);
         if (result == VK_SUCCESS) entry->handle = compiled;
         entry->compiling = false;
         pthread_cond_broadcast(&device->pipeline_compiled);
     }
-    if (entry) *pipeline = entry->handle;
+    if (entry) request->pipeline = entry->handle;
     pthread_mutex_unlock(&device->pipeline_lock);
     if (result == VK_SUCCESS) return PM_OK;
     char action[96];
-    snprintf(action, sizeof action, "compile the kernel for %s", purpose);
+    snprintf(action, sizeof action, "compile the kernel for %s", request->purpose);
     return pm_vk_status(result, action, error);
+}
+
+pm_status pm_vk_pipeline_for(pm_vk_device *device, const pm_vk_kernel *kernel, const char *purpose,
+                             VkPipeline *pipeline, pm_error *error) {
+    pm_vk_request request = {kernel, purpose, VK_NULL_HANDLE};
+    PM_TRY(settle(device, &request, true, error));
+    *pipeline = request.pipeline;
+    return PM_OK;
+}
+
+typedef struct order {
+    pm_vk_device *device;
+    pm_vk_request *requests;
+    atomic_bool failed;
+    pm_error error; /* the first */
+} order;
+
+static void compile_task(void *argument, size_t index) {
+    order *self = argument;
+    pm_error error;
+    if (self->requests[index].kernel && !atomic_load(&self->failed) &&
+        settle(self->device, &self->requests[index], false, &error) != PM_OK &&
+        !atomic_exchange(&self->failed, true))
+        self->error = error;
+}
+
+static bool all_are_ready(pm_vk_device *device, const pm_vk_request *requests, size_t count) {
+    bool are_ready = true;
+    pthread_mutex_lock(&device->pipeline_lock);
+    for (size_t i = 0; i < count && are_ready; i++) {
+        const pm_vk_kernel *kernel = requests[i].kernel;
+        const pm_vk_pipeline *entry = kernel ? find(device, kernel) : NULL;
+        are_ready = !kernel || (entry && entry->handle);
+    }
+    pthread_mutex_unlock(&device->pipeline_lock);
+    return are_ready;
+}
+
+pm_status pm_vk_pipelines_for(pm_vk_device *device, pm_vk_request *requests, size_t count,
+                              pm_error *error) {
+    order self = {.device = device, .requests = requests};
+    if (!all_are_ready(device, requests, count))
+        pm_parallel_for(device->base.settings, count, compile_task, &self);
+    if (atomic_load(&self.failed))
+        return PM_FAIL(error, self.error.status, "%s", self.error.message);
+    /* Tasks must not wait, so those that another thread was compiling are awaited here. */
+    for (size_t i = 0; i < count; i++) {
+        if (requests[i].kernel) PM_TRY(settle(device, &requests[i], true, error));
+    }
+    return PM_OK;
 }
 
 void pm_vk_encode_dispatch(const pm_vk_device *device, VkCommandBuffer commands,

@@ -12,7 +12,7 @@ typedef struct vk_program {
     pm_program head;
     pm_job *jobs; /* without the roundings that products take over */
     pm_gpu_schedule schedule;
-    VkPipeline *pipelines; /* one for each dispatch */
+    pm_vk_request *kernels; /* one for each dispatch */
 } vk_program;
 
 static const char *plan_launch(const pm_device *device, const pm_job *job, void *own,
@@ -55,8 +55,8 @@ static pm_status build(pm_vk_device *device, const pm_job *jobs, size_t count, v
     count = pm_vk_fold_rounding(device, jobs, count, program->jobs);
     PM_TRY(pm_gpu_schedule_create(&device->base, &launcher, program->jobs, count, schedule, error));
     program->head.scratch_bytes = schedule->scratch_bytes;
-    program->pipelines = calloc(schedule->dispatch_count, sizeof(VkPipeline));
-    if (!program->pipelines) return PM_NO_MEMORY(error, "a program");
+    program->kernels = calloc(schedule->dispatch_count, sizeof *program->kernels);
+    if (!program->kernels) return PM_NO_MEMORY(error, "a program");
     for (size_t i = 0; i < schedule->dispatch_count; i++) {
         const pm_gpu_dispatch *dispatch = &schedule->dispatches[i];
         const pm_job *job = dispatch->step->job;
@@ -68,10 +68,10 @@ static pm_status build(pm_vk_device *device, const pm_job *jobs, size_t count, v
         const char *purposes[PM_PHASES] = {"listing slots", "preparing x",
                                            job->route ? job->route->name : "moving rows",
                                            "adding sums"};
-        PM_TRY(pm_vk_pipeline_for(device, &launched_by(dispatch)->kernel, purposes[dispatch->phase],
-                                  &program->pipelines[i], error));
+        program->kernels[i] = (pm_vk_request){.kernel = &launched_by(dispatch)->kernel,
+                                              .purpose = purposes[dispatch->phase]};
     }
-    return PM_OK;
+    return pm_vk_pipelines_for(device, program->kernels, schedule->dispatch_count, error);
 }
 
 pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_program **compiled,
@@ -87,7 +87,7 @@ pm_status pm_vk_compile(pm_device *base, const pm_job *jobs, size_t count, pm_pr
 void pm_vk_discard(pm_device *base, pm_program *compiled) {
     (void)base;
     vk_program *program = (vk_program *)compiled;
-    free(program->pipelines);
+    free(program->kernels);
     pm_gpu_schedule_free(&program->schedule);
     free(program->jobs);
     free(program);
@@ -108,7 +108,7 @@ static void encode_wave(const pm_vk_device *device, VkCommandBuffer commands,
             continue;
         }
         pm_vk_arguments arguments = pm_vk_launch_bind(dispatch->step, dispatch->phase, bindings);
-        pm_vk_encode_dispatch(device, commands, program->pipelines[i], &arguments,
+        pm_vk_encode_dispatch(device, commands, program->kernels[i].pipeline, &arguments,
                               launched_by(dispatch)->grid);
     }
 }
