@@ -6,6 +6,7 @@
 What follows -- goes to llama-bench. Speeds are the medians of its repetitions in all rounds. The
 load is the time until its first test starts. Memory is the most that polling saw. The GPU's is
 what nvidia-smi gives for the first card, less what was in use before; it needs that program.
+It comes from one more run, since polling so often could slow the tests.
 """
 
 import argparse
@@ -20,13 +21,13 @@ import tempfile
 import threading
 import time
 from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 HOST_POLL_SECONDS = 0.05
-GPU_POLL_MILLISECONDS = 250  # seldom, as it goes through the driver
+# Each test has its own context. That of a prompt is the largest, and may last a tenth of a second.
+GPU_POLL_MILLISECONDS = 10
 FIRST_TEST = re.compile(r"llama-bench: benchmark \d+/\d+: .* run")
 HOST_MEMORY = {"RssAnon": "private memory, MiB", "RssFile": "pages of files, MiB"}
 Samples = dict[str, list[float]]
@@ -43,25 +44,6 @@ def watch_host(process: subprocess.Popen[str], peaks: dict[str, float]) -> None:
         time.sleep(HOST_POLL_SECONDS)
 
 
-@contextmanager
-def watching_gpu(peaks: dict[str, float]) -> Iterator[None]:
-    if not shutil.which("nvidia-smi"):
-        yield
-        return
-    query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    command = ["nvidia-smi", *query, f"--loop-ms={GPU_POLL_MILLISECONDS}"]
-    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as watcher:
-        assert watcher.stdout
-        before = watcher.stdout.readline().strip()
-        try:
-            yield
-        finally:
-            watcher.terminate()
-        seen = [int(word) for word in watcher.stdout.read().split() if word.isdigit()]
-    if before.isdigit() and seen:
-        peaks["GPU memory, MiB"] = max(seen) - int(before)
-
-
 def run_bench(command: list[str], plugin: Path | None) -> tuple[list[Test], dict[str, float]]:
     """Gives llama-bench's tests, and what the run cost."""
     environment = {k: v for k, v in os.environ.items() if k != "GGML_BACKEND_PATH"}
@@ -69,7 +51,7 @@ def run_bench(command: list[str], plugin: Path | None) -> tuple[list[Test], dict
         environment["GGML_BACKEND_PATH"] = str(plugin.resolve())
     costs: dict[str, float] = {}
     log = []
-    with tempfile.TemporaryFile("w+") as output, watching_gpu(costs):
+    with tempfile.TemporaryFile("w+") as output:
         start = time.monotonic()
         with subprocess.Popen(
             command, env=environment, stdout=output, stderr=subprocess.PIPE, text=True
@@ -89,6 +71,26 @@ def run_bench(command: list[str], plugin: Path | None) -> tuple[list[Test], dict
     if any(("Packmul" in test["backends"]) != bool(plugin) for test in tests):
         sys.exit(f"{''.join(log[:20])}the plug-in {'did not load' if plugin else 'is preloaded'}")
     return tests, costs
+
+
+def measure_gpu_memory(command: list[str], plugin: Path | None, samples: Samples) -> None:
+    query = ["--id=0", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
+    polling = ["nvidia-smi", *query, f"--loop-ms={GPU_POLL_MILLISECONDS}"]
+    with subprocess.Popen(polling, stdout=subprocess.PIPE, text=True) as watcher:
+        assert watcher.stdout
+        before = watcher.stdout.readline().strip()
+        # A full pipe would stop the polling.
+        lines: list[str] = []
+        reader = threading.Thread(target=lines.extend, args=(watcher.stdout,))
+        reader.start()
+        try:
+            run_bench(command, plugin)
+        finally:
+            watcher.terminate()
+            reader.join()
+    seen = [int(line) for line in lines if line.strip().isdigit()]
+    if before.isdigit() and seen:
+        samples["GPU memory, MiB"].append(max(seen) - int(before))
 
 
 def name_of(test: Test) -> str:
@@ -138,6 +140,9 @@ def main(arguments: list[str]) -> None:
         for _ in range(options.rounds):
             measure(command, None, stock)
             measure(command, options.plugin, ours)
+        if shutil.which("nvidia-smi"):
+            measure_gpu_memory(command, None, stock)
+            measure_gpu_memory(command, options.plugin, ours)
         print_rows(model, stock, ours)
 
 

@@ -16,7 +16,8 @@ SCRIPT = Path(__file__).parents[2] / "benchmarks/llama_speed.py"
 def compare(tmp_path):
     models.write_random(tmp_path / "small.gguf", "llama")
     stand_in = tmp_path / "nvidia-smi"
-    stand_in.write_text("#!/bin/sh\nprintf '100\\n700\\n300\\n'\nexec sleep 1000\n")
+    # The peak comes after more lines than a pipe holds.
+    stand_in.write_text("#!/bin/sh\nyes 100 | head -50000\necho 700\necho 300\nexec sleep 1000\n")
     stand_in.chmod(0o755)
     environment = {k: v for k, v in os.environ.items() if k != "GGML_VK_VISIBLE_DEVICES"}
     environment |= {"PATH": f"{tmp_path}:{os.environ['PATH']}", "PACKMUL_DEVICE": "cpu"}
