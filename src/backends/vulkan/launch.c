@@ -325,6 +325,8 @@ static const char *objection(const pm_vk_tile *tile, const pm_job *job) {
         return "k is too long for x to be converted to f16 at once";
     if (family->structure == PM_VK_MATRIX && !job->w.packed && code != PM_CODE_F16)
         return "unpacked weights may not fit f16's range";
+    if ((family->stages || family->fences) && pm_vk_vector_form_of(&job->w.scheme).vectors)
+        return "it has no variant for codebooks and trits";
     if (family->structure == PM_VK_TILED && family->precision == PM_PRECISION_F32 &&
         job->k / VALUE(SPLIT_K) > PM_GPU_LONGEST_SUM)
         return "its sums would be too long to stay precise";

@@ -30,10 +30,6 @@ static const uint32_t vector_f32[] =
 #include "fragment_staged.spv.inc"
 , fragment_vectors[] =
 #include "fragment_vectors.spv.inc"
-, fragment_fenced_vectors[] =
-#include "fragment_fenced_vectors.spv.inc"
-, fragment_staged_vectors[] =
-#include "fragment_staged_vectors.spv.inc"
 , shallow[] =
 #include "shallow.spv.inc"
 , rowwise[] =
@@ -113,12 +109,8 @@ static const struct shader wide_shaders[PM_VK_SHADER_COUNT] = {
     [PM_VK_PACK] = {CODE_OF(pack_wide), false},
 };
 
-/* Of the matrix shaders, the variants for the formats of shaders/vectors.h. */
-static const struct shader vectors_shaders[PM_VK_SHADER_COUNT] = {
-    [PM_VK_FRAGMENT] = {CODE_OF(fragment_vectors), true},
-    [PM_VK_FRAGMENT_FENCED] = {CODE_OF(fragment_fenced_vectors), true},
-    [PM_VK_FRAGMENT_STAGED] = {CODE_OF(fragment_staged_vectors), true},
-};
+/* The variant of PM_VK_FRAGMENT for the formats of shaders/vectors.h. */
+static const struct shader vectors_shader = {CODE_OF(fragment_vectors), true};
 
 struct pm_vk_pipeline {
     pm_vk_pipeline *next;
@@ -215,8 +207,7 @@ static VkResult compile(pm_vk_device *device, const pm_vk_kernel *kernel, VkPipe
     const struct shader *shader = &shaders[kernel->shader];
     if (device->physical.needs_wide_addresses && wide_shaders[kernel->shader].code)
         shader = &wide_shaders[kernel->shader];
-    if (VALUE(VECTORS) && vectors_shaders[kernel->shader].code)
-        shader = &vectors_shaders[kernel->shader];
+    if (VALUE(VECTORS) && kernel->shader == PM_VK_FRAGMENT) shader = &vectors_shader;
     VkShaderModule module;
     VkResult result = create_module(device, shader, &module);
     if (result != VK_SUCCESS) return result;

@@ -1,15 +1,13 @@
 # A shader has a variant only where a capability or its main loop differs, or where weights.glsl
 # says so. All else is a specialization constant.
 set(shaders ${CMAKE_CURRENT_LIST_DIR}/shaders)
-function(add_fragment_shaders name)
-  pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/fragment.comp
-                DEFINES ${ARGN} VECTOR_FORMATS=0)
-  pm_add_shader(packmul_objects ${name}_vectors SOURCE ${shaders}/fragment.comp
-                DEFINES ${ARGN} PLAIN_FORMATS=0)
+function(add_fragment_shader name)
+  pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/fragment.comp DEFINES ${ARGN})
 endfunction()
-add_fragment_shaders(fragment STAGED=0 FENCED=0)
-add_fragment_shaders(fragment_fenced STAGED=0 FENCED=1)
-add_fragment_shaders(fragment_staged STAGED=1)
+add_fragment_shader(fragment STAGED=0 FENCED=0 VECTOR_FORMATS=0)
+add_fragment_shader(fragment_vectors STAGED=0 FENCED=0 PLAIN_FORMATS=0)
+add_fragment_shader(fragment_fenced STAGED=0 FENCED=1 VECTOR_FORMATS=0)
+add_fragment_shader(fragment_staged STAGED=1 VECTOR_FORMATS=0)
 pm_add_shader(packmul_objects shallow SOURCE ${shaders}/shallow.comp DEFINES VECTOR_FORMATS=0)
 foreach(name rowwise list prepare finish gather round probe pack)
   pm_add_shader(packmul_objects ${name} SOURCE ${shaders}/${name}.comp)
