@@ -270,6 +270,16 @@ def test_a_graph_is_captured_once_and_replayed(device, capfd):
     assert counts == {"launched": 2 * 3, "computed": 5 * 3, "quantized_products": 0, "replays": 0}
 
 
+def test_a_captured_graph_is_one_chain(device, capfd):
+    """The streams take five turns, and each but the first two follows one of its own."""
+    driver = ctypes.CDLL("libcuda.so.1")
+    removed = ctypes.c_uint.in_dll(driver, "removed_edges")
+    before = removed.value
+    counts_of_runs(device, capfd, chain, 3)
+    assert removed.value - before == 3
+    assert ctypes.c_uint.in_dll(driver, "instantiated_branches").value == 0
+
+
 def test_graphs_can_be_turned_off_as_in_stock(device, capfd, monkeypatch):
     monkeypatch.setenv("GGML_CUDA_DISABLE_GRAPHS", "1")
     assert counts_of_runs(device, capfd, chain, 4)["launched"] == 4 * 3

@@ -22,5 +22,7 @@ pm_status driver_open(pm_error *error) {
     if (!host_look_up(library, "cu" #name suffix, (void *)&cu.name))                               \
         return FAIL(error, PM_ERROR_NO_DEVICE, "libcuda.so.1 is missing, or has no cu" #name);
     DRIVER_FUNCTIONS(AS_LOOK_UP)
+#define AS_OPTIONAL(name, suffix, ...) host_look_up(library, "cu" #name suffix, (void *)&cu.name);
+    NEWER_DRIVER_FUNCTIONS(AS_OPTIONAL)
     return driver_status(cu.Init(0), "start", error);
 }

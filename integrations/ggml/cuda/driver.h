@@ -9,6 +9,11 @@ typedef struct CUstream_st *CUstream;
 typedef struct CUevent_st *CUevent;
 typedef struct CUgraph_st *CUgraph;
 typedef struct CUgraphExec_st *CUgraphExec;
+typedef struct CUgraphNode_st *CUgraphNode;
+
+typedef struct CUgraphEdgeData {
+    unsigned char opaque[8];
+} CUgraphEdgeData;
 
 enum {
     CU_STREAM_NON_BLOCKING = 1,
@@ -38,12 +43,19 @@ enum {
       unsigned long long flags) \
     X(GraphLaunch, "", CUgraphExec runnable, CUstream stream) \
     X(GraphDestroy, "", CUgraph graph) \
-    X(GraphExecDestroy, "", CUgraphExec runnable)
+    X(GraphExecDestroy, "", CUgraphExec runnable) \
+    X(GraphGetNodes, "", CUgraph graph, CUgraphNode *nodes, size_t *count)
+/* These are NULL before driver 545, whose graphs start no kernel early. */
+#define NEWER_DRIVER_FUNCTIONS(X) \
+    X(GraphNodeGetDependencies, "_v2", CUgraphNode node, CUgraphNode *sources, \
+      CUgraphEdgeData *edges, size_t *count) \
+    X(GraphRemoveDependencies, "_v2", CUgraph graph, const CUgraphNode *sources, \
+      const CUgraphNode *targets, const CUgraphEdgeData *edges, size_t count)
 #define AS_MEMBER(name, suffix, ...) int (*name)(__VA_ARGS__); // NOLINT(bugprone-macro-parentheses)
 /* clang-format on */
 
 /* Constant once driver_open() has succeeded. */
-extern struct driver { DRIVER_FUNCTIONS(AS_MEMBER) } cu;
+extern struct driver { DRIVER_FUNCTIONS(AS_MEMBER) NEWER_DRIVER_FUNCTIONS(AS_MEMBER) } cu;
 
 pm_status driver_open(pm_error *error);
 

@@ -6,9 +6,9 @@
 
 #include "common/tensor.h"
 
-/* llama.cpp finishes Q, with its norm and RoPE, before it starts on K and V, and it spreads
- * the four products of a delta net over its layer. This moves the later
- * ones behind the product at `index`, and returns the index after them. */
+/* llama.cpp finishes Q, with its norm and RoPE, before it starts on K and V, and it spreads the
+ * four products of a delta net over its layer. This moves the later ones behind the product at
+ * `index`, and returns the index after them. */
 int gather_siblings(ggml_cgraph *graph, int index);
 
 #endif

@@ -1,5 +1,6 @@
 #include "wrapper.h"
 
+#include "chain.h"
 #include "common/graph_key.h"
 #include "steps.h"
 #include "weights.h"
@@ -135,6 +136,7 @@ static pm_status capture(wrapper *self, const ggml_cgraph *graph, const step *fi
     int result = cu.StreamEndCapture(self->base.stream, &captured);
     if (status == PM_OK) status = joined;
     if (status == PM_OK) status = driver_status(result, "capture a graph", error);
+    if (status == PM_OK) status = reduce_to_chain(captured, error);
     if (status == PM_OK)
         status = driver_status(cu.GraphInstantiateWithFlags(runnable, captured, 0), "build a graph",
                                error);

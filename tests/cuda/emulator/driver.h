@@ -109,6 +109,9 @@ typedef struct operation {
     struct event *event;
     stream *other;
     uint64_t position; /* in the other stream */
+    /* In a graph, how many nodes back those lie that it depends on, or 0. The first is the last of
+     * its own stream, unless that is the node before it, which is the second. */
+    size_t edges[2];
 } operation;
 
 stream *stream_at(stream *handle);

@@ -15,6 +15,7 @@ struct stream {
     bool is_blocking;
     stream *origin; /* that began the capture which it is in, or NULL */
     size_t follows; /* the count of the origin's captured operations that it has waited for */
+    size_t own_end; /* the count of them up to its own last one */
     operations pending, captured;
     uint64_t finished; /* the count of operations before the pending ones */
     int capture_mode;
@@ -111,8 +112,11 @@ static void order_with_default_stream(stream *self) {
 void stream_add(stream *self, operation added) {
     if (self->origin) {
         RULE(self->follows == self->origin->captured.count, "a graph's branches are not emulated");
+        added.edges[0] =
+            self->own_end && self->own_end < self->follows ? self->follows - self->own_end + 1 : 0;
+        added.edges[1] = self->follows > 0;
         *QUEUE_PUSH(self->origin->captured) = added;
-        self->follows++;
+        self->own_end = ++self->follows;
         return;
     }
     order_with_default_stream(self);
@@ -305,7 +309,7 @@ EXPORT(cuStreamEndCapture, stream *self, graph **made) {
     RULE(self->capture_mode == CAPTURE_RELAXED || pthread_equal(self->capturer, pthread_self()),
          "another thread began the capture");
     EACH (stream, each, OBJECT_STREAM) {
-        if (each->origin == self) each->origin = NULL;
+        if (each->origin == self) each->origin = NULL, each->own_end = 0;
     }
     *made = entered ? NULL : object_new(OBJECT_GRAPH, sizeof **made);
     if (*made)
@@ -316,13 +320,56 @@ EXPORT(cuStreamEndCapture, stream *self, graph **made) {
     return entered;
 }
 
+/* A test in the same process reads these. */
+__attribute__((visibility("default"))) unsigned removed_edges, instantiated_branches;
+
+EXPORT(cuGraphGetNodes, graph *self, operation **nodes, size_t *count) {
+    ENTER();
+    object_at(self, OBJECT_GRAPH);
+    RULE(!nodes || *count == self->nodes.count, "only the whole list is emulated");
+    *count = self->nodes.count;
+    for (size_t i = 0; nodes && i < *count; i++) nodes[i] = &self->nodes.entries[i];
+    return 0;
+}
+
+/* An edge's data is its length here, so that it must come back as it was given. */
+EXPORT(cuGraphNodeGetDependencies_v2, operation *node, operation **sources,
+       unsigned char (*data)[8], size_t *count) {
+    ENTER();
+    RULE(sources && data && *count == 2, "only room for two is emulated");
+    *count = 0;
+    sources[0] = sources[1] = NULL;
+    for (size_t i = 0; i < 2; i++) {
+        if (!node->edges[i]) continue;
+        memcpy(data[*count], &node->edges[i], sizeof *data);
+        sources[(*count)++] = node - node->edges[i];
+    }
+    return 0;
+}
+
+EXPORT(cuGraphRemoveDependencies_v2, graph *self, operation *const *sources,
+       operation *const *targets, const unsigned char (*data)[8], size_t count) {
+    ENTER();
+    object_at(self, OBJECT_GRAPH);
+    for (size_t i = 0; i < count; i++) {
+        size_t *edge = &targets[i]->edges[0];
+        RULE(*edge && sources[i] == targets[i] - *edge && !memcmp(data[i], edge, sizeof *data),
+             "there is no such edge, or the graph's order needs it");
+        *edge = 0;
+        removed_edges++;
+    }
+    return 0;
+}
+
 EXPORT(cuGraphInstantiateWithFlags, graph **made, graph *source, unsigned long long flags) {
     ENTER_CONTEXT();
     object_at(source, OBJECT_GRAPH);
     RULE(!flags, "flags are not emulated");
     *made = object_new(OBJECT_RUNNABLE_GRAPH, sizeof **made);
-    for (size_t i = 0; i < source->nodes.count; i++)
+    for (size_t i = 0; i < source->nodes.count; i++) {
         *QUEUE_PUSH((*made)->nodes) = copy_of(&source->nodes.entries[i]);
+        instantiated_branches += source->nodes.entries[i].edges[0] > 0;
+    }
     return 0;
 }
 
