@@ -18,14 +18,16 @@
 size_t ggml_nbytes(const ggml_tensor *tensor);
 size_t ggml_row_size(int type, int64_t length);
 bool ggml_is_quantized(int type);
+bool ggml_is_empty(const ggml_tensor *tensor);
 const char *ggml_op_name(int op);
 ggml_backend_buffer *ggml_backend_buffer_init(ggml_backend_buffer_type *, ggml_backend_buffer_i_v3,
                                               void *context, size_t size);
 size_t ggml_backend_buft_get_alloc_size(ggml_backend_buffer_type *, const ggml_tensor *);
 ggml_backend_device *ggml_backend_dev_by_type(int type);
 
+/* exit() would wait for the emulator's lock, which a host function holds. */
 #define ASSERT(condition)                                                                          \
-    ((condition) ? (void)0 : (fprintf(stderr, "stand-in: not so: %s\n", #condition), exit(97)))
+    ((condition) ? (void)0 : (fprintf(stderr, "stand-in: not so: %s\n", #condition), _Exit(97)))
 #define CHECK(call) ASSERT((call) == CUDA_SUCCESS)
 
 enum { MOST_DEVICES = 2, ROW_PADDING = 512, MOST_GRAPHS = 1024 };
@@ -195,6 +197,7 @@ static void compute_node(void *argument) {
 
 static void launch_node(state *self, const ggml_tensor *node) {
     static const char *const views[] = {"NONE", "VIEW", "RESHAPE", "PERMUTE", "TRANSPOSE"};
+    if (ggml_is_empty(node)) return;
     for (size_t i = 0; i < sizeof views / sizeof *views; i++) {
         if (has_op(node, views[i]) || !(node->flags & GGML_TENSOR_FLAG_COMPUTE)) return;
     }
