@@ -40,7 +40,7 @@ def test_every_route(check, card, backwards):
         check("--case tiles/long,tiles/tall,gather/f16 --type q4_K -n 7,19", **settings)
     )
     if rest := unreached(report, "routes"):
-        line = f"--case types/x-bf16 --type q4_K,f16 -n 35 --route {','.join(rest)}"
+        line = f"--case types/x-bf16,unpacked/values --type q2_K,f16 -n 35 --route {','.join(rest)}"
         report = passed(check(line, **settings))
         assert not rest & unreached(report, "routes")
 

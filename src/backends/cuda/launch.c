@@ -83,7 +83,8 @@ static pm_cuda_divisor divisor_of(uint64_t value) {
 
 static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
                       const pm_cuda_tiling *tiling, pm_cuda_dispatch *main) {
-    static const char *const FILES[] = {"fma.cu", "gemv.cu", "skinny.cu", "mma.cu", "wgmma.cu"};
+    static const char *const FILES[] = {"rowwise.cu", "fma.cu", "gemv.cu",
+                                        "skinny.cu",  "mma.cu", "wgmma.cu"};
     start(gpu, main, FILES[tile->family], tiling->blocks, tiling->threads, MOST_THREADS);
     main->shared_bytes = tiling->shared_bytes;
     main->cluster = tile->cluster_splits * tile->multicast;
@@ -105,6 +106,7 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
                tile->precision == PM_PRECISION_F16 || pm_scheme_is_dense(&job->w.scheme));
     if (tile->family < PM_CUDA_MMA) {
         define_x(main, job);
+        if (tile->family >= PM_CUDA_GEMV) define(main, "X_AHEAD", tile->ahead);
         return;
     }
     define(main, "OPERAND_TYPE", tile->operand);
@@ -113,6 +115,13 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
     if (tile->family != PM_CUDA_WGMMA) return;
     define(main, "PRODUCER_THREADS", tiling->producer_threads);
     main->box_tokens = tile->tokens / tile->multicast;
+}
+
+/* The power of two that gives a row so many threads, or 0 if a warp has too few. */
+static uint32_t row_lanes(uint64_t threads) {
+    uint32_t lanes = 1;
+    while (lanes < threads && lanes < LANES) lanes *= 2;
+    return lanes < threads ? 0 : lanes;
 }
 
 static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cuda_launch *launch) {
@@ -131,7 +140,7 @@ static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cu
     arguments->by_row_groups = divisor_of(tiling.row_tiles / tile->multicast);
     arguments->by_token_tiles = divisor_of(tiling.token_tiles);
     arguments->split_columns = tiling.split_columns;
-    arguments->panel_columns = tiling.panel_columns;
+    arguments->panel_tasks = tiling.panel_tasks;
     arguments->tile_tokens = tile->tokens;
     arguments->tile_rows = tile->rows;
     arguments->partial_rows = (uint32_t)tiling.partial_rows;
@@ -146,11 +155,11 @@ static const char *plan_product(const pm_cuda_gpu *gpu, const pm_job *job, pm_cu
             4 * (arguments->matrices + 2);
     if (tiling.prepares) {
         uint64_t threads = pm_divide_up(job->k, 8ULL * PREPARE_KEPT_RUNS);
-        bool short_rows = threads <= LANES;
+        uint32_t lanes = row_lanes(threads);
         pm_cuda_dispatch *prepare = start(gpu, &phases[PM_PHASE_PREPARE], "prepare.cu", items,
-                                          short_rows ? ROW_THREADS : threads, MOST_THREADS);
-        if (short_rows) prepare->blocks = (uint32_t)pm_divide_up(items, prepare->threads / LANES);
-        define(prepare, "SHORT_ROWS", short_rows);
+                                          lanes ? ROW_THREADS : threads, MOST_THREADS);
+        if (lanes) prepare->blocks = (uint32_t)pm_divide_up(items, prepare->threads / lanes);
+        define(prepare, "ROW_LANES", lanes);
         prepare->shared_bytes = BLOCK_MAX_BYTES;
         define_x(prepare, job);
         define(prepare, "OPERAND_TYPE", tile->operand);

@@ -9,15 +9,17 @@
 /* tile.h explains the names. */
 static const char LISTED[] =
     /* The first fits the least shared memory of any device, and needs no scratch. */
-    "fma.16x4,fma.16x1.p8.r3,fma.32x4.w2.p4.r2,fma.128x16.w4.r2,fma.128x16.w4.f2,"
+    "fma.16x4,fma.16x1.p8.r3,fma.32x4.w2.p4.r2,fma.64x1.w4.r8,fma.128x16.w4.r2,"
+    "fma.128x16.w4.f2,rowwise.16x1.p8.r4,"
 
     "gemv.16x1.p8.r4,gemv.32x1.w2.p4.r4,gemv.32x1.w2.p8.r2,gemv.64x1.w4.p2.r4,gemv.64x1.w4.r8,"
-    "gemv.128x1.w8.r4,gemv.64x1.w4.p2.f2,"
+    "gemv.128x1.w8.r4,gemv.64x1.w4.p2.f2,gemv.32x1.w2.p8.r2.a1,"
 
     "skinny.16x8.p8.r4,skinny.32x8.w2.p4.r4,skinny.64x8.w4.p2.r4,skinny.64x8.w4.r6,"
     "skinny.128x8.w8.r3,skinny.256x8.w8.r2,skinny.32x8.w2.p4.f2,skinny.64x8.w4.p2.f2,"
     "skinny.128x8.w8.f2,skinny.64x16.w4.p2.r2,skinny.128x16.w8.r2,skinny.128x16.w8.f2,"
     "skinny.256x16.w8.f1,skinny.128x32.w8.f2,skinny.128x64.w4.r2,"
+    "skinny.128x8.w8.p2,skinny.128x8.w8.f2.a2,skinny.256x8.w8.f1.a4,skinny.256x16.w16.f1,"
     "skinny_exact.16x8.p8.r3,skinny_exact.64x8.w4.p2.r3,skinny_exact.128x8.w8.f2,"
 
     /* Those with a fixed split keep one order of summation from few tokens to many. */
@@ -30,7 +32,7 @@ static const char LISTED[] =
     "wgmma.64x64.w4.r3.c2,wgmma.64x64.w4.p2.c2,wgmma.64x64.w4.f2,wgmma.64x128.w4.r3,"
     "wgmma.128x64.w8.r2,wgmma.128x64.w8.f1,wgmma.128x128.w8,wgmma.128x128.w8.c2,"
     "wgmma.128x128.w8.f1,wgmma.128x128.w8.s4,wgmma.192x128.w12,"
-    "wgmma.128x256.w8.m2,wgmma.128x256.w8.c2,"
+    "wgmma.64x16.w4.f4,wgmma.128x256.w8.m2,wgmma.128x256.w8.c2,"
     "wgmma_exact.64x32.w4.f2,wgmma_exact.128x128.w8,wgmma_exact.128x128.w8.f1,"
     "wgmma_bf16.128x128.w8,wgmma_bf16.128x256.w8.m2,wgmma_bf16.128x256.w8.c2";
 

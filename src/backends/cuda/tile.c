@@ -12,7 +12,8 @@ static const struct {
     pm_cuda_family family;
     pm_dtype operand;
     pm_precision precision;
-} FAMILIES[] = {{"fma", PM_CUDA_FMA, PM_F32, PM_PRECISION_F32},
+} FAMILIES[] = {{"rowwise", PM_CUDA_ROWWISE, PM_F32, PM_PRECISION_F32},
+                {"fma", PM_CUDA_FMA, PM_F32, PM_PRECISION_F32},
                 {"gemv", PM_CUDA_GEMV, PM_F16, PM_PRECISION_INT8},
                 {"skinny", PM_CUDA_SKINNY, PM_F16, PM_PRECISION_INT8},
                 {"skinny_exact", PM_CUDA_SKINNY, PM_F16, PM_PRECISION_F16},
@@ -37,7 +38,11 @@ static const char *check_tile(const pm_cuda_tile *tile) {
         return "its warps must divide its rows evenly";
     if (tile->family == PM_CUDA_GEMV && (tile->tokens > 1 || bands > tile->row_warps))
         return "gemv takes one token, and one band for each warp";
+    if (tile->family == PM_CUDA_ROWWISE && (tile->tokens > 1 || bands > 1))
+        return "rowwise takes one token and one band";
     if (tile->family >= PM_CUDA_SKINNY && tile->tokens < 8) return "matrix units take 8 tokens";
+    if (tile->ahead && tile->family != PM_CUDA_GEMV && tile->family != PM_CUDA_SKINNY)
+        return "this family has no panels to load ahead";
     if ((tile->cluster_splits > 1) + (tile->partial_splits > 1) + (tile->fill > 0) > 1)
         return "it splits k in two ways";
     if (tile->cluster_splits * tile->multicast > LARGEST_CLUSTER) return "its cluster is too large";
@@ -60,12 +65,23 @@ const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char 
         i++;
     if (i == PM_COUNT(FAMILIES)) return "it names no family";
     *family = FAMILIES[i].name;
-    *tile = (pm_cuda_tile){
-        FAMILIES[i].family, FAMILIES[i].operand, FAMILIES[i].precision, 0, 0, 1, 1, 1, 1, 1, 0, 1};
-    static const char LETTERS[] = "xwprcsfm";
+    *tile = (pm_cuda_tile){FAMILIES[i].family,
+                           FAMILIES[i].operand,
+                           FAMILIES[i].precision,
+                           0,
+                           0,
+                           1,
+                           1,
+                           1,
+                           1,
+                           1,
+                           0,
+                           1,
+                           0};
+    static const char LETTERS[] = "xwprcsfma";
     uint32_t *fields[] = {&tile->tokens,   &tile->row_warps,      &tile->partitions,
                           &tile->resident, &tile->cluster_splits, &tile->partial_splits,
-                          &tile->fill,     &tile->multicast};
+                          &tile->fill,     &tile->multicast,      &tile->ahead};
     for (const char *at = name + length; *at;) {
         at += *at == '.';
         const char *letter = *at ? strchr(LETTERS, *at) : NULL;
@@ -80,7 +96,7 @@ const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char 
 }
 
 bool pm_cuda_tile_is_supported(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile) {
-    uint64_t needs = tile->family == PM_CUDA_FMA ? 0 : PM_FEATURE_MATRIX;
+    uint64_t needs = tile->family <= PM_CUDA_FMA ? 0 : PM_FEATURE_MATRIX;
     if (tile->family == PM_CUDA_WGMMA) needs |= PM_FEATURE_WGMMA;
     if (tile->cluster_splits * tile->multicast > 1) needs |= PM_FEATURE_CLUSTERS;
     return (gpu->features & needs) == needs;
@@ -179,35 +195,41 @@ static uint64_t ring_stage_bytes(const pm_cuda_tile *tile, pm_cuda_format format
     return (uint64_t)tile->rows / BAND_ROWS * tile->partitions * stage_bytes(format);
 }
 
+static uint64_t panel_bytes(const pm_cuda_tile *tile, uint64_t tasks) {
+    if (tile->family == PM_CUDA_FMA) return tasks * SPAN_COLUMNS * sizeof(float);
+    /* No shared memory has room for more, and the sizes then fit 32 bits. */
+    enum { MOST_TASKS = 1 << 16 };
+    uint64_t buffer = panel_buffer_bytes((uint32_t)pm_min(tasks, MOST_TASKS), tile->tokens);
+    return panel_sources_bytes(tile->tokens) + (tile->ahead ? 2 : 1) * buffer;
+}
+
 /* Both return the bytes that they need, which are over `room` if even the least is too much. */
 static uint64_t fit_panel(const pm_cuda_tile *tile, const pm_job *job, uint64_t room,
                           pm_cuda_tiling *tiling) {
     pm_cuda_format format = pm_cuda_format_of(&job->w.scheme);
-    uint64_t tokens =
-        pm_min(tile->tokens, job->ids.memory ? job->n * job->batch : tiling->matrix_items);
-    uint64_t fixed = 0, span_bytes = sizeof(float) * tile->tokens * SPAN_COLUMNS;
-    if (tile->family != PM_CUDA_FMA) {
-        fixed = sizeof(uint64_t) * panel_slots(tile->tokens) + 2 * tokens * PANEL_PADDING;
-        span_bytes = 2 * tokens * SPAN_COLUMNS + sizeof(float) * panel_slots(tile->tokens);
-    }
-    /* Wide weights take so few instructions for each stage that a warp would wait for its next. */
-    enum { MOST_WIDE_STAGES = 4 };
+    uint64_t items = job->ids.memory ? job->n * job->batch : tiling->matrix_items;
+    uint64_t tokens = tile->family == PM_CUDA_FMA ? tile->tokens : pm_min(tile->tokens, items);
     uint64_t spans = tiling->split_columns / SPAN_COLUMNS, w_bytes = ring_stage_bytes(tile, format);
     uint64_t round_columns = (uint64_t)tile->partitions * stage_columns(format);
-    if (format.bits >= 8 &&
-        pm_min(job->k, tiling->split_columns) >= MOST_WIDE_STAGES * round_columns &&
-        fixed + MOST_WIDE_STAGES * w_bytes + spans * span_bytes <= room)
-        tiling->w_stages = MOST_WIDE_STAGES;
-    fixed += tiling->w_stages * w_bytes;
-    uint64_t most = room > fixed + span_bytes ? (room - fixed) / span_bytes : 1;
-    if (spans > most) {
+    uint64_t round = pm_divide_up(round_columns, SPAN_COLUMNS), tasks = spans * tokens;
+    if (tile->ahead)
+        tasks = pm_max((uint64_t)tile->ahead * tile->row_warps * tile->partitions, round * tokens);
+    /* Wide weights take so few instructions for each stage that a warp would wait for its next. */
+    uint32_t wide_stages = tokens == 1 ? 4 : 3;
+    if (format.bits >= 8 && pm_min(job->k, tiling->split_columns) >= wide_stages * round_columns &&
+        wide_stages * w_bytes + panel_bytes(tile, tasks) <= room)
+        tiling->w_stages = wide_stages;
+    uint64_t ring_bytes = tiling->w_stages * w_bytes;
+    if (!tile->ahead && ring_bytes + panel_bytes(tile, tasks) > room) {
+        uint64_t most = 1;
+        while (ring_bytes + panel_bytes(tile, (most + 1) * tokens) <= room) most++;
         /* Panels are of about one size, and give all partitions as many stages if they can. */
-        uint64_t round = pm_divide_up(round_columns, SPAN_COLUMNS);
         if (round > most) round = 1;
         spans = pm_round_up(pm_divide_up(spans, pm_divide_up(spans, most / round * round)), round);
+        tasks = spans * tokens;
     }
-    tiling->panel_columns = (uint32_t)(spans * SPAN_COLUMNS);
-    return fixed + spans * span_bytes;
+    tiling->panel_tasks = (uint32_t)tasks;
+    return ring_bytes + panel_bytes(tile, tasks);
 }
 
 /* Each further stage goes to the operand that is fetched less far ahead. */
@@ -239,8 +261,9 @@ static bool fit_shared(const pm_cuda_tile *tile, const pm_job *job, uint64_t lim
     /* One stage of W is in flight while a warp works on the other. */
     tiling->w_stages = 2;
     uint64_t sums = sizeof(float) * tile->partitions * tile->tokens * (tile->rows + SUMS_PADDING);
-    uint64_t bytes =
-        pm_max(sums, (reads_x16(tile) ? fit_stages : fit_panel)(tile, job, room, tiling));
+    uint64_t bytes = sums;
+    if (tile->family != PM_CUDA_ROWWISE)
+        bytes = pm_max(sums, (reads_x16(tile) ? fit_stages : fit_panel)(tile, job, room, tiling));
     tiling->shared_bytes = (uint32_t)(header + bytes);
     return bytes <= room;
 }
@@ -299,10 +322,12 @@ const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
     uint32_t sums = tile->rows / BAND_ROWS / tile->row_warps * tile->tokens / 2;
     if (tile->family == PM_CUDA_GEMV && pm_scheme_is_dense(&job->w.scheme))
         return "it takes only quantized weights";
+    if (tile->family == PM_CUDA_ROWWISE && !pm_scheme_is_dense(&job->w.scheme))
+        return "it takes only plain floats";
     /* That kernel holds each sum twice: for one stage, and in total. */
     if (tile->family == PM_CUDA_SKINNY && 2 * sums > MOST_PLAIN_SUMS &&
-        job->w.scheme.code != PM_CODE_F16)
-        return "its sums leave no registers for converting weights to f16";
+        (job->w.packed || job->w.scheme.code != PM_CODE_F16))
+        return "its sums leave registers only for unpacked f16, as in attention";
     if (tile->family == PM_CUDA_WGMMA)
         tiling->producer_threads =
             sums > MOST_PLAIN_SUMS && tile->row_warps * tile->partitions == 8 ? 4 * LANES : LANES;

@@ -8,6 +8,7 @@
 
 /* Each has its file in kernels/. */
 typedef enum pm_cuda_family {
+    PM_CUDA_ROWWISE,
     PM_CUDA_FMA,
     PM_CUDA_GEMV,
     PM_CUDA_SKINNY,
@@ -29,6 +30,7 @@ typedef struct pm_cuda_tile {
     uint32_t partial_splits; /* s: blocks that divide k, and whose sums another kernel adds */
     uint32_t fill;           /* f: as r, and s is as high as fills all those places */
     uint32_t multicast;      /* m: blocks of a cluster that share x */
+    uint32_t ahead;          /* a: spans of x that a warp loads while it multiplies earlier ones */
 } pm_cuda_tile;
 
 /* All that follows from a tile, a product and a GPU. */
@@ -39,7 +41,7 @@ typedef struct pm_cuda_tiling {
     uint32_t splits, split_columns;
     bool has_partials;
     uint32_t threads, producer_threads, shared_bytes, resident;
-    uint32_t w_stages, x_stages, panel_columns;
+    uint32_t w_stages, x_stages, panel_tasks;
     bool prepares;       /* whether another kernel makes the x in 16 bits */
     uint64_t x16_stride; /* between its rows */
     pm_scratch_sizes sizes;

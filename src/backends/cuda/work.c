@@ -47,13 +47,23 @@ static double exposed_seconds(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
 }
 
 /* The instructions of one warp, which takes about 400 to find its tile and to leave it. */
-static double warp_instructions(const pm_cuda_tile *tile, const pm_scheme *scheme, double steps) {
+static double warp_instructions(const pm_cuda_tile *tile, const pm_scheme *scheme, double rows,
+                                double steps) {
+    if (tile->family == PM_CUDA_ROWWISE) return 200 + 6 * steps * fmin(rows, BAND_ROWS);
     double bands = (double)tile->rows / BAND_ROWS / tile->row_warps;
     double multiplying = tile->family == PM_CUDA_FMA     ? 36.0 * tile->tokens + 48
                          : tile->family == PM_CUDA_WGMMA ? 25
                                                          : 0.75 * tile->tokens;
     return 400 + bands * (3.0 * tile->tokens +
                           steps * (decoding_instructions(tile, scheme) + multiplying));
+}
+
+/* The times that a warp waits for memory: for its stages of W, and twice for each panel of x. */
+static double round_trips(const pm_cuda_tile *tile, const pm_cuda_tiling *tiling, double rows,
+                          double stages, double tasks) {
+    if (tile->family == PM_CUDA_ROWWISE) return fmin(rows, BAND_ROWS) * ceil(stages / 4);
+    double panels = tiling->panel_tasks && !tile->ahead ? ceil(tasks / tiling->panel_tasks) : 1;
+    return stages / tiling->w_stages + 2 * panels;
 }
 
 const char *pm_cuda_assess(const pm_device *device, const pm_route *route, const pm_job *job,
@@ -80,14 +90,14 @@ const char *pm_cuda_assess(const pm_device *device, const pm_route *route, const
     double stage = stage_columns(pm_cuda_format_of(scheme));
     double stages = ceil(columns / stage / tile->partitions);
     double blocks = token_tiles * (double)tiling.row_tiles * tiling.splits;
-    double instructions = warp_instructions(tile, scheme, stages * stage / STEP_COLUMNS);
+    double instructions = warp_instructions(tile, scheme, rows, stages * stage / STEP_COLUMNS);
     double lane_ops = blocks * tile->row_warps * tile->partitions * LANES * instructions;
-    double mma_tokens = tile->family == PM_CUDA_FMA ? 0 : fmax(tile->tokens, 8);
+    double mma_tokens = tile->family <= PM_CUDA_FMA ? 0 : fmax(tile->tokens, 8);
     double flops = 2 * blocks * tile->rows * mma_tokens * stages * stage * tile->partitions;
     /* Hopper's mma.sync reaches about 0.6 of wgmma's rate, and only wgmma runs beside decoding. */
     if (gpu->architecture == 90 && !is_wgmma) flops /= 0.6;
     double hidden = is_wgmma ? flops * device->rates.lane_ops / device->rates.matrix_flops : 0;
-    double panels = has_panels ? ceil(columns / tiling.panel_columns) : 1;
+    double tasks = ceil(columns / SPAN_COLUMNS) * fmin(tile->tokens, ceil(items / matrices));
     const pm_scratch_sizes *sizes = &tiling.sizes;
     *work = (pm_work){
         .memory_bytes = matrices * w_bytes + x_bytes + y_bytes,
@@ -96,8 +106,8 @@ const char *pm_cuda_assess(const pm_device *device, const pm_route *route, const
         .matrix_flops = flops,
         .workgroups = blocks,
         .resident = tiling.resident,
-        .round_trips = stages / tiling.w_stages + 2 * panels + (tile->cluster_splits > 1) +
-                       (job->ids.memory != NULL),
+        .round_trips = round_trips(tile, &tiling, rows, stages, tasks) +
+                       (tile->cluster_splits > 1) + (job->ids.memory != NULL),
         .serial_ops = instructions,
         .passes = 1 + (sizes->list_bytes > 0) + tiling.prepares + tiling.has_partials,
         .side_bytes = exposed_seconds(gpu, tile, job, &tiling) * device->rates.memory_bytes,

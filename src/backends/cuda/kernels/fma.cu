@@ -51,8 +51,9 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
 
     float sums[WARP_BANDS][2][K_TOKENS] = {};
     uint32_t column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
-    for (uint32_t first = tile.first_column; first < tile.end_column; first += args.panel_columns) {
-        uint32_t end = min(first + args.panel_columns, tile.end_column);
+    uint32_t panel_columns = args.panel_tasks / K_TOKENS * SPAN_COLUMNS;
+    for (uint32_t first = tile.first_column; first < tile.end_column; first += panel_columns) {
+        uint32_t end = min(first + panel_columns, tile.end_column);
         if (first != tile.first_column) block_sync();
         load_panel(args, tile, panel, first, end);
         block_sync();

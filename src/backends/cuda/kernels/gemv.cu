@@ -60,8 +60,8 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     if (tile.count == 0) return;
     uint32_t warp = warp_index(), lane = lane_index();
     WeightRing ring(args, tile, shared_memory() + HEADER_BYTES, warp);
-    ring.start(args, EARLY_STAGES);
-    const Panel panel(args, tile, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
+    ring.start_early(args);
+    Panel panel(args, tile, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
     wait_for_earlier_kernels();
 
     // A multiplication masks x, since the logic unit is the busiest. A stage of two steps gives the
@@ -74,13 +74,13 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     const float lifts[] = {1 / unit_of(0), 1 / unit_of(1)};
     float totals[2] = {};
     uint32_t column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
-    for (uint32_t first = tile.first_column; first < tile.end_column; first += args.panel_columns) {
-        uint32_t end = min(first + args.panel_columns, tile.end_column);
+    for (uint32_t first = tile.first_column; first < tile.end_column; first += panel.columns) {
+        uint32_t end = min(first + panel.columns, tile.end_column);
         panel.load(args, tile, ring, first, end, warp);
         ROLLED_FOR (; column < end && ring.rows_left; column += K_PARTITIONS * STAGE_COLUMNS) {
             const char *stage = ring.acquire();
             uint32_t x[4];
-            load_matrices(x, own_x + 2 * (column - first));
+            load_matrices(x, own_x + panel.offset_of(column - first));
             float sums[8] = {}, x_sums[8] = {};
             if (BIAS)
                 add_sums_of_x(sums, x, 0x8000 | BIAS << shift_of(0), 0x8000 | BIAS << shift_of(1));

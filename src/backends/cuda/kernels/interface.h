@@ -68,7 +68,7 @@ typedef struct pm_cuda_arguments {
     uint32_t splits, split_columns;
     pm_cuda_divisor by_n, by_splits, by_row_groups, by_token_tiles;
     uint32_t tile_tokens;
-    uint32_t panel_columns; /* of x, which shared memory holds at a time */
+    uint32_t panel_tasks; /* that one buffer for x in shared memory has room for */
     uint32_t gather_first_row, gather_rows;
     float rounding_scale; /* 0: each token chooses its own */
     float rounding_zero_point;
@@ -105,13 +105,21 @@ SHARED_FUNCTION uint32_t stage_bytes(pm_cuda_format format) {
                             : stage_columns(format) / block_columns(format) * block_bytes(format);
 }
 
-/* A panel of x is converted in spans of this many columns, each with a prescale for each token. */
+/* A panel of x is converted in spans of this many columns, each with a prescale for each token. A
+ * task is one span of one token. */
 enum { SPAN_COLUMNS = 256 };
-
-/* A panel's tables have room for so many tokens that its rows stay aligned. */
-SHARED_FUNCTION uint32_t panel_slots(uint32_t tokens) { return divide_up(tokens, 4U) * 4U; }
 
 /* The padding of a panel's rows, and of a token's sums, likewise avoids bank conflicts. */
 enum { PANEL_PADDING = 8, SUMS_PADDING = 4 };
+
+/* Each token's address comes first. Then each buffer has its unscales and its rows. */
+SHARED_FUNCTION uint32_t panel_sources_bytes(uint32_t tokens) {
+    return divide_up(tokens, 2U) * 16U;
+}
+SHARED_FUNCTION uint32_t panel_unscales_bytes(uint32_t tasks) { return divide_up(tasks, 2U) * 16U; }
+
+SHARED_FUNCTION uint32_t panel_buffer_bytes(uint32_t tasks, uint32_t tokens) {
+    return panel_unscales_bytes(tasks) + 2U * (tasks * SPAN_COLUMNS + tokens * PANEL_PADDING);
+}
 
 #endif

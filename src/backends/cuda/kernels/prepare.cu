@@ -1,6 +1,6 @@
 // Converts x to K_OPERAND_TYPE, with one dense row for each item, in the order of the list if there
 // is one. A row gets a prescale if the type changes, and is padded with zeros to a multiple of 8. A
-// block takes one row, or with K_SHORT_ROWS each of its warps does.
+// block takes one row, unless K_ROW_LANES adjacent lanes are enough for one.
 #include "elements.cuh"
 
 using Run = Elements<K_X_TYPE, K_X_ALIGNED, 8>;
@@ -9,10 +9,11 @@ KERNEL(1024, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     start_next_kernel();
     wait_for_earlier_kernels();
     uint32_t row = args.first_block + blockIdx.x;
-    uint32_t own = 8 * (K_SHORT_ROWS ? lane_index() : threadIdx.x),
-             stride = 8 * (K_SHORT_ROWS ? LANES : blockDim.x);
-    if (K_SHORT_ROWS) row = row * (blockDim.x / LANES) + threadIdx.x / LANES;
-    if (row >= args.n * args.batch) return;
+    uint32_t threads = K_ROW_LANES ? K_ROW_LANES : blockDim.x, stride = 8 * threads;
+    uint32_t own = 8 * (K_ROW_LANES ? threadIdx.x % threads : threadIdx.x);
+    if (K_ROW_LANES) row = row * (blockDim.x / threads) + threadIdx.x / threads;
+    // Lanes past the last row take part in the shuffles, but touch no column.
+    if (row >= args.n * args.batch) row = 0, own = divide_up(args.k, 8) * 8;
     const char *x = row_of(args.x, K_X_TYPE,
                            split_item(args, args.list ? global<uint32_t>(args.list)[row] : row));
     // A thread's first runs stay in its registers, and the rest of a long row is read twice.
@@ -25,7 +26,9 @@ KERNEL(1024, 1)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
         for (uint32_t at = own + PREPARE_KEPT_RUNS * stride; at < args.k; at += stride)
             run.load(x, at, args.k), amax = fmaxf(amax, run.amax());
         UNROLLED_FOR (const Run &each : kept) amax = fmaxf(amax, each.amax());
-        prescale = prescale_for(K_SHORT_ROWS ? as_float(warp_max(as_bits(amax))) : block_max(amax));
+        UNROLLED_FOR (uint32_t mask = K_ROW_LANES / 2; mask > 0; mask /= 2)
+            amax = fmaxf(amax, warp_xor(amax, mask));
+        prescale = prescale_for(K_ROW_LANES ? amax : block_max(amax));
         if (own == 0) global<float>(args.token_unscales)[row] = unscale_of(prescale);
     }
     uint4 *target = (uint4 *)row_of(args.x16, K_OPERAND_TYPE, {0, row});

@@ -15,11 +15,11 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
     if (tile.count == 0) return;
     uint32_t warp = warp_index(), lane = lane_index();
     WeightRing ring(args, tile, shared_memory() + HEADER_BYTES, warp);
-    ring.start(args, EARLY_STAGES);
-    const Panel panel(args, tile, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
     Decoder<TYPE_F16> decoders[WARP_BANDS];
     UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
         decoders[band].open(args, ring.bands[band]);
+    ring.start_early(args);
+    Panel panel(args, tile, shared_memory() + HEADER_BYTES + WeightRing::BYTES);
     wait_for_earlier_kernels();
 
     // Tokens past the count repeat the last, and their sums are never used.
@@ -29,13 +29,13 @@ KERNEL(THREADS, K_RESIDENT)(CONSTANT_ARGUMENT pm_cuda_arguments args) {
             panel.rows + min(8 * i + lane % 8, tile.count - 1) * panel.pitch + lane / 8 * 16;
     float totals[WARP_BANDS][4 * FRAGMENTS] = {};
     uint32_t column = tile.first_column + warp / K_ROW_WARPS * STAGE_COLUMNS;
-    for (uint32_t first = tile.first_column; first < tile.end_column; first += args.panel_columns) {
-        uint32_t end = min(first + args.panel_columns, tile.end_column);
+    for (uint32_t first = tile.first_column; first < tile.end_column; first += panel.columns) {
+        uint32_t end = min(first + panel.columns, tile.end_column);
         panel.load(args, tile, ring, first, end, warp);
         ROLLED_FOR (; column < end && ring.rows_left; column += K_PARTITIONS * STAGE_COLUMNS) {
             const char *stage = ring.acquire();
             float sums[WARP_BANDS][4 * FRAGMENTS] = {};
-            uint32_t x_at = 2 * (column - first);
+            uint32_t x_at = panel.offset_of(column - first);
             UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
                 decoders[band].start_stage(stage + band * STAGE_BYTES);
             UNROLLED_FOR (uint32_t step = 0; step < STAGE_STEPS; step++) {

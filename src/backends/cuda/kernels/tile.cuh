@@ -111,6 +111,12 @@ struct Tile : Output {
 
 // ---- Streaming W ----
 
+// The stages that a warp asks for before x. All other loads on the GPU wait behind them, also those
+// of the kernel that is still running, so they are few. A single token arrives so soon that one
+// bridges the time, and a tile that has waited for its ids or its W has no time to bridge.
+constexpr bool STARTS_EARLY = K_ITEMS == ITEMS_IN_ORDER && K_PACKED;
+constexpr uint32_t EARLY_STAGES = STARTS_EARLY && K_W_STAGES > 2 && K_TOKENS > 1 ? 2 : 1;
+
 // A warp copies its own bands, so it needs no barrier with other warps to use them. Stages past
 // the end of the tile's columns, and a dense matrix's rows past m, become zeros.
 struct WeightRing {
@@ -197,9 +203,17 @@ struct WeightRing {
         return stage;
     }
 
-    // These three are for a kernel whose only groups of copies are the ring's.
+    // These four are for a kernel whose only groups of copies are the ring's.
     DEVICE void start(const pm_cuda_arguments &args, uint32_t stages = K_W_STAGES) {
         ROLLED_FOR (uint32_t i = 0; i < stages; i++) fill(args), commit_copies();
+    }
+
+    // One stage at a time keeps the queues short.
+    DEVICE void start_early(const pm_cuda_arguments &args) {
+        ROLLED_FOR (uint32_t i = 0; i < EARLY_STAGES; i++) {
+            if (i > 0) wait_for_copies<0>();
+            fill(args), commit_copies();
+        }
     }
 
     DEVICE const char *acquire() {

@@ -107,12 +107,13 @@ DEVICE void multiply(const pm_cuda_arguments &args, WeightRing &ring, Decoders &
 DEVICE void consume(const pm_cuda_arguments &args, const Tile &tile, uint32_t steps,
                     uint32_t first_rank, uint32_t warp) {
     WeightRing ring(args, tile, shared_memory() + HEADER_BYTES + K_X_STAGES * X_STAGE_BYTES, warp);
-    ring.start(args);
     Decoders decoders;
     UNROLLED_FOR (uint32_t band = 0; band < WARP_BANDS; band++)
         decoders[band].open(args, ring.bands[band]);
+    ring.start_early(args);
     wait_for_earlier_kernels();
     if (K_UNSCALES) load_token_unscales(args, tile);
+    ring.start(args, K_W_STAGES - EARLY_STAGES);
     Sums sums = {};
     if (steps > 0)
         multiply(args, ring, decoders, steps, first_rank, K_PARTITIONS > 1 ? warp / K_ROW_WARPS : 0,
