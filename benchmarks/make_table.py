@@ -20,9 +20,11 @@ from typing import Any
 HERE = Path(__file__).resolve().parent
 FITTED = ("cases.tsv", "fitting.tsv")
 HELD_OUT = ("held_out.tsv", "held_out_f32.tsv")
-CASE = ("format", "m", "n", "k", "batch", "experts", "used")
+CASE = ("format", "m", "n", "k", "batch", "experts", "used", "dtype")
 # These routes take only a bf16 x, so they need a sweep of their own.
 BF16_ROUTES = ("--route", "*_bf16.*", "--dtype", "bf16", "--class", "prefill")
+# With few tokens, converting x is much of the work, so an f16 x has other winners on CUDA.
+F16_CASES = ("--dtype", "f16", "-n", "1..128")
 MOST_CASES = 512  # PM_MOST_CASES
 Row = dict[str, Any]
 Case = tuple[Any, ...]
@@ -87,7 +89,8 @@ def warn_of_slow_cases(sweeps: list[Sweep]) -> None:
 
 def listed_cases(name: str) -> set[Case]:
     lines = [line.split() for line in (HERE / name).read_text().splitlines() if line[:1] != "#"]
-    return {(cells[1], *map(int, cells[2:8])) for cells in lines if cells}
+    sizes = [(cells[1], *map(int, cells[2:8])) for cells in lines if cells]
+    return {(*each, dtype) for each in sizes for dtype in ("f32", "f16", "bf16")}
 
 
 def compact(sweeps: list[Sweep]) -> Sweep:
@@ -125,14 +128,14 @@ def table_text(sweep: Sweep) -> str:
         *(f'"{route}",' for route in routes),
         "NULL}, (const pm_table_case[]){",
     ]
-    for (format_name, *sizes), rows in cases.items():
+    for (format_name, *sizes, dtype), rows in cases.items():
         percents = {
             route: min(max(round(100 * time_of(row) / row["modelled_microseconds"]), 1), 65535)
             for route, row in rows.items()
         }
         cells = [statistics.median_high(percents.values()), *(percents.get(r, 0) for r in routes)]
         lines.append(
-            f'{{"{format_name}", {", ".join(map(str, sizes))}, '
+            f'{{"{format_name}", {", ".join(map(str, sizes))}, PM_{dtype.upper()}, '
             f"(const uint16_t[]){{{','.join(map(str, cells))}}}}},"
         )
     return "\n".join([*lines, "{.format = NULL}}},", ""])
@@ -196,6 +199,7 @@ def main() -> None:
         sweeps = sweeps or [run_sweep(options.packmul, options.device, name) for name in to_time]
         if not options.sweeps and not options.losses and sweeps[0]["device"]["backend"] == "cuda":
             sweeps.append(run_sweep(options.packmul, options.device, FITTED[0], *BF16_ROUTES))
+            sweeps += [run_sweep(options.packmul, options.device, f, *F16_CASES) for f in FITTED]
         warn_of_slow_cases(sweeps)
         if options.losses:
             print_losses(sweeps)

@@ -24,14 +24,19 @@ const pm_table *pm_table_for(const pm_table *tables, const char *backend,
 }
 
 /* Places a product in a space where doubling a size is a step of 1. Another kind of weight runs
- * other code, so it is a step of 2. */
+ * other code, so it is a step of 2. An x of 16 bits is half a step, which lets cases in f32 stand
+ * in where a table has no other. */
 static void locate(const pm_scheme *scheme, double m, double n, double k, double batch,
-                   double experts, float features[PM_FEATURES]) {
+                   double experts, bool has_16_bit_x, float features[PM_FEATURES]) {
     double matrices = experts ? experts * (1 - pow(1 - 1 / experts, n * batch)) : batch;
-    const double place[PM_FEATURES] = {
-        log2(m * matrices),     log2(n * batch / matrices),          log2(k),
-        2 * log2(scheme->bits), 2 * (scheme->code == PM_CODE_TABLE), 2 * pm_scheme_is_dense(scheme),
-        2 * (experts > 0)};
+    const double place[PM_FEATURES] = {log2(m * matrices),
+                                       log2(n * batch / matrices),
+                                       log2(k),
+                                       2 * log2(scheme->bits),
+                                       2 * (scheme->code == PM_CODE_TABLE),
+                                       2 * pm_scheme_is_dense(scheme),
+                                       2 * (experts > 0),
+                                       0.5 * has_16_bit_x};
     for (size_t i = 0; i < PM_FEATURES; i++) features[i] = (float)place[i];
 }
 
@@ -45,7 +50,8 @@ void pm_corrections_open(pm_corrections *corrections, const pm_device *device,
         pm_format format;
         if (pm_format_parse(c->format, &format, NULL) != PM_OK) break;
         locate(&format.scheme, c->m, c->n, c->k, c->experts ? c->used : c->batch, c->experts,
-               corrections->features[corrections->count++]);
+               c->x_type != PM_F32, corrections->features[corrections->count++]);
+        corrections->has_16_bit_x |= c->x_type != PM_F32;
     }
     for (size_t i = 0; i < device->route_count && i < PM_MOST_CORRECTED_ROUTES; i++) {
         for (uint16_t j = 0; table->routes[j]; j++) {
@@ -60,7 +66,8 @@ pm_neighbors pm_neighbors_of(const pm_corrections *corrections, const pm_job *jo
     if (!corrections || !corrections->count) return found;
     float here[PM_FEATURES];
     locate(&job->w.scheme, (double)pm_job_rows(job), (double)job->n, (double)job->k,
-           (double)job->batch, job->ids.memory ? (double)job->w.count : 0, here);
+           (double)job->batch, job->ids.memory ? (double)job->w.count : 0,
+           corrections->has_16_bit_x && job->x.type != PM_F32, here);
     for (size_t i = 0; i < corrections->count; i++) {
         /* Starting above 0 keeps the weight of a measured case finite. */
         float square = 0.05f;

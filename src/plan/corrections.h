@@ -10,6 +10,7 @@
 typedef struct pm_table_case {
     const char *format; /* NULL ends a list */
     uint32_t m, n, k, batch, experts, used;
+    pm_dtype x_type;
     /* The median of all routes comes first, and then each route's, or 0 if it did not run. */
     const uint16_t *percents;
 } pm_table_case;
@@ -26,12 +27,13 @@ extern const pm_table pm_tables[];
 /* Returns the table of the architecture, or else one of its vendor, or else NULL. */
 const pm_table *pm_table_for(const pm_table *tables, const char *backend, const char *architecture);
 
-enum { PM_MOST_CASES = 512, PM_MOST_CORRECTED_ROUTES = 256, PM_FEATURES = 7, PM_NEIGHBORS = 16 };
+enum { PM_MOST_CASES = 512, PM_MOST_CORRECTED_ROUTES = 256, PM_FEATURES = 8, PM_NEIGHBORS = 16 };
 
 /* A table, made ready for one device. */
 typedef struct pm_corrections {
     const pm_table_case *cases;
     size_t count;
+    bool has_16_bit_x; /* in any case */
     float features[PM_MOST_CASES][PM_FEATURES];
     uint16_t columns[PM_MOST_CORRECTED_ROUTES]; /* of `percents`, for each route of the device */
 } pm_corrections;

@@ -5,8 +5,8 @@
 
 static const char *const ROUTES[] = {"retired", "matrix", "vector", NULL};
 static const pm_table_case CASES[] = {
-    {"q8_0", MOCK_M, 1, MOCK_K, 1, 0, 0, (const uint16_t[]){200, 1, 50, 300}},
-    {"q8_0", MOCK_M, 256, MOCK_K, 1, 0, 0, (const uint16_t[]){400, 1, 800, 0}},
+    {"q8_0", MOCK_M, 1, MOCK_K, 1, 0, 0, PM_F32, (const uint16_t[]){200, 1, 50, 300}},
+    {"q8_0", MOCK_M, 256, MOCK_K, 1, 0, 0, PM_F32, (const uint16_t[]){400, 1, 800, 0}},
     {.format = NULL}};
 
 static fixture *open_with_table(void **state) {
@@ -44,6 +44,29 @@ static void the_nearest_cases_count_most(void **state) {
     ASSERT_NEAR(correction(f, MATRIX, 256), 8);
     ASSERT_NEAR(correction(f, MATRIX, 16), (0.5 + 8) / 2);
     assert_true(correction(f, MATRIX, 4) < 1);
+}
+
+static double correction_for_x(fixture *f, pm_dtype type, uint64_t n) {
+    pm_product product = mock_product(f, n);
+    product.x.type = type;
+    pm_route_info info = PM_INIT(pm_route_info);
+    ASSERT_OK(f, pm_route_describe(f->context, MATRIX, &product, &info, &f->error));
+    return info.estimated_seconds / info.modelled_seconds;
+}
+
+static void a_case_with_an_x_of_the_same_size_counts_most(void **state) {
+    const pm_table_case cases[] = {
+        CASES[0],
+        CASES[1],
+        {"q8_0", MOCK_M, 1, MOCK_K, 1, 0, 0, PM_F16, (const uint16_t[]){200, 1, 100, 300}},
+        {.format = NULL}};
+    fixture *f = mock_open(state);
+    pm_corrections_open(&f->context->planner.corrections, f->context->device,
+                        &(pm_table){"cpu", "mock-1", ROUTES, cases});
+    assert_true(correction_for_x(f, PM_F32, 1) < 0.55);
+    assert_true(correction_for_x(f, PM_F16, 1) > 0.95);
+    assert_true(correction_for_x(f, PM_BF16, 1) > 0.95);
+    ASSERT_NEAR(correction_for_x(f, PM_F16, 256), 8);
 }
 
 static void a_case_that_lacks_a_route_has_no_say_on_it(void **state) {
@@ -86,6 +109,7 @@ int main(void) {
     const struct CMUnitTest tests[] = {ON_MOCK(without_a_table_the_model_decides),
                                        ON_MOCK(the_table_changes_the_choice),
                                        ON_MOCK(the_nearest_cases_count_most),
+                                       ON_MOCK(a_case_with_an_x_of_the_same_size_counts_most),
                                        ON_MOCK(a_case_that_lacks_a_route_has_no_say_on_it),
                                        ON_MOCK(a_route_that_the_table_lacks_takes_the_median),
                                        ON_MOCK(an_architecture_falls_back_to_its_vendor),

@@ -19,6 +19,7 @@ def make_table(root, *arguments):
 
 def row(route, time, modelled, estimated=1, **sizes):
     case = {"format": "q4_K", "m": 64, "n": 1, "k": 256, "batch": 1, "experts": 0, "used": 0}
+    case["dtype"] = "f32"
     times = {"device": time, "modelled": modelled, "estimated": estimated}
     times = {f"{name}_microseconds": value for name, value in times.items()}
     return case | sizes | times | {"route": route, "family": route, "precision": "int8"}
@@ -41,13 +42,14 @@ def test_the_committed_tables_come_from_the_committed_sweeps(tmp_path):
 
 def test_a_table_has_each_time_as_a_percentage_of_the_models(tmp_path):
     rows = [row("a", 3, 2), row("b", 2, 4), row("c", 7, 7), row("a", None, 2, n=8)]
-    rows += [row("b", 9, 3, n=8), row("a", 1, 1, **HELD_OUT)]
+    rows += [row("b", 9, 3, n=8), row("a", 1, 1, **HELD_OUT), row("a", 1, 2, dtype="f16")]
     assert make_table(tmp_path, sweep(tmp_path / "s.json", *rows)).returncode == 0
     tables = tables_in(tmp_path)
     assert tables["all.inc"] == '#include "plan/tables/vulkan-amd-74xx.inc"\n'
     assert [line for line in tables["vulkan-amd-74xx.inc"].splitlines() if "q4_K" in line] == [
-        '{"q4_K", 64, 1, 256, 1, 0, 0, (const uint16_t[]){100,150,50,100}},',
-        '{"q4_K", 64, 8, 256, 1, 0, 0, (const uint16_t[]){300,0,300,0}},',
+        '{"q4_K", 64, 1, 256, 1, 0, 0, PM_F16, (const uint16_t[]){50,50,0,0}},',
+        '{"q4_K", 64, 1, 256, 1, 0, 0, PM_F32, (const uint16_t[]){100,150,50,100}},',
+        '{"q4_K", 64, 8, 256, 1, 0, 0, PM_F32, (const uint16_t[]){300,0,300,0}},',
     ]
 
 
@@ -66,7 +68,7 @@ def test_what_bench_writes_is_enough(tmp_path):
 def test_a_slow_case_is_named_until_another_sweep_mends_it(tmp_path):
     slow = sweep(tmp_path / "a.json", *(row("a", 4 if n == 3 else 1, 1, n=n) for n in (1, 2, 3)))
     (warning,) = make_table(tmp_path, slow).stderr.splitlines()
-    assert warning.endswith("asleep during q4_K 64 3 256 1 0 0")
+    assert warning.endswith("asleep during q4_K 64 3 256 1 0 0 f32")
     again = sweep(tmp_path / "b.json", row("a", 1, 1, n=3))
     assert make_table(tmp_path, again, slow).stderr == ""
 
@@ -84,5 +86,5 @@ def test_losses_are_geometric_means_against_the_best_route(tmp_path):
     rows += [row("a", 144, 1, 2, n=2), row("b", 100, 2, 1, n=2)]
     result = make_table(tmp_path, "--losses", sweep(tmp_path / "s.json", *rows))
     (line,) = result.stdout.splitlines()[1:]
-    assert " ".join(line.split()) == "other 2 all routes 20.0% 10.0% 21.0% q4_K 64 1 256 1 0 0"
+    assert " ".join(line.split()) == "other 2 all routes 20.0% 10.0% 21.0% q4_K 64 1 256 1 0 0 f32"
     assert not (tmp_path / TABLES).exists()
