@@ -399,20 +399,45 @@ def test_behind_the_rpc_server(logits, model_of, back_ends, monkeypatch):
     assert relative_error(actual, expected) < FLOAT
 
 
-@pytest.mark.parametrize("architecture", ["qwen2", "qwen3moe"])
-def test_a_server_compiles_only_while_it_loads(back_ends, monkeypatch, tmp_path, architecture):
-    model, kernels = tmp_path / "model.gguf", tmp_path / "cache"
-    models.write_random(model, architecture)
+@pytest.fixture
+def kernels_of_a_server(back_ends, monkeypatch, tmp_path):
+    """Gives those that were compiled while it loaded, and those compiled during requests."""
     monkeypatch.chdir(back_ends)
-    command = [newest() / "bin/llama-server", "-m", model, "-c", 256, "-ub", 64, "-t", 1]
-    with serving(*launcher(), *command, "-np", 2, XDG_CACHE_HOME=str(kernels)) as server:
-        ask(server.port, "health")
-        compiled = set(kernels.glob("packmul/cuda/*/*"))
-        for length in (1, 3, 14, 27, 45, 100):
-            request = {"prompt": [5 + length] * length, "n_predict": 3, "ignore_eos": True}
-            assert ask(server.port, "completion", request)["tokens_predicted"] == 3
-    assert set(kernels.glob("packmul/cuda/*/*")) == compiled != set()
-    assert "takes over the products" in server.output
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+
+    def serve(architecture, *options, **environment):
+        model = tmp_path / "model.gguf"
+        models.write_random(model, architecture)
+        command = [newest() / "bin/llama-server", "-m", model, "-c", 256, "-ub", 64, "-t", 1]
+        with serving(*launcher(), *command, "-np", 2, *options, **environment) as server:
+            ask(server.port, "health")
+            early = set(tmp_path.glob("packmul/cuda/*/*.kernel"))
+            for length in (1, 3, 14, 27, 45, 100):
+                request = {"prompt": [5 + length] * length, "n_predict": 3, "ignore_eos": True}
+                assert ask(server.port, "completion", request)["tokens_predicted"] == 3
+        assert "leaves everything" not in server.output
+        return early, set(tmp_path.glob("packmul/cuda/*/*.kernel")) - early
+
+    return serve
+
+
+@pytest.mark.parametrize("options", [[], ["-sm", "tensor", "-fa", "on"]], ids=["layers", "tensors"])
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3moe"])
+def test_a_server_compiles_only_while_it_loads(kernels_of_a_server, architecture, options):
+    early, late = kernels_of_a_server(
+        architecture, *options, GGML_CUDA_DEVICES="2" if options else "1"
+    )
+    assert early and not late
+
+
+@pytest.mark.parametrize("architecture", ["qwen2", "qwen3moe"])
+def test_an_rpc_worker_compiles_for_prompts_while_it_loads(kernels_of_a_server, architecture):
+    """The client places the tensors, so which nodes are fused may still change with the batch."""
+    with serving(*launcher(), newest() / "bin/ggml-rpc-server", "--device", "CUDA0") as worker:
+        address = f"127.0.0.1:{worker.port}"
+        early, _ = kernels_of_a_server(architecture, "--rpc", address, "--device", "RPC0")
+    assert any(b"mma.cu" in kernel.read_bytes()[:16] for kernel in early)
+    assert "takes over the products" in worker.output and "leaves everything" not in worker.output
 
 
 @pytest.mark.parametrize(

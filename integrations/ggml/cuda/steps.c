@@ -355,8 +355,14 @@ static pm_status add_variants(variants *self, const call *original, uint64_t lea
     return PM_OK;
 }
 
-static pm_status list_variants(card *own, catalog *known, const ggml_cgraph *graph, variants *all,
-                               pm_error *error) {
+/* More tokens would run into the next batch, unless their stride already spans all batches. */
+static uint64_t most_tokens(const pm_product *seen, uint64_t wanted) {
+    bool can_grow = seen->experts.buffer ? seen->n > 1 : seen->batch[0] * seen->batch[1] == 1;
+    return can_grow ? max_u64(seen->n, wanted) : seen->n;
+}
+
+static pm_status list_variants(card *own, catalog *known, const ggml_cgraph *graph, uint64_t tokens,
+                               variants *all, pm_error *error) {
     for (int i = 0; i < graph->n_nodes; i++) {
         const ggml_tensor *node = graph->nodes[i];
         if (!is_product(node) || !has_work(node)) continue;
@@ -368,7 +374,8 @@ static pm_status list_variants(card *own, catalog *known, const ggml_cgraph *gra
         binder_init(&bound, own, known);
         TRY(describe_call(&bound, &nodes, 0, &described, error));
         TRY(add_variants(all, &described, is_thin ? LEAST_THIN_TOKENS : 1,
-                         is_thin ? MOST_THIN_TOKENS : described.products->n, error));
+                         is_thin ? MOST_THIN_TOKENS : most_tokens(described.products, tokens),
+                         error));
         i = nodes.end - 1;
     }
     return PM_OK;
@@ -387,9 +394,10 @@ static pm_status compile_variants(card *own, const variants *all, pm_error *erro
     return status;
 }
 
-pm_status compile_ahead(card *own, catalog *known, const ggml_cgraph *graph, pm_error *error) {
+pm_status compile_ahead(card *own, catalog *known, const ggml_cgraph *graph, uint64_t tokens,
+                        pm_error *error) {
     variants all = {0};
-    pm_status status = list_variants(own, known, graph, &all, error);
+    pm_status status = list_variants(own, known, graph, tokens, &all, error);
     if (status == PM_OK) status = compile_variants(own, &all, error);
     free(all.products);
     free(all.calls);

@@ -39,7 +39,9 @@ void steps_free(steps *self);
 
 /* Reorders a graph that has no memory yet, so that more of its nodes share a step. */
 void optimize_for_steps(card *own, ggml_cgraph *graph);
-/* Compiles the kernels for that graph, and for the same with any smaller count of tokens. */
-pm_status compile_ahead(card *own, catalog *known, const ggml_cgraph *graph, pm_error *error);
+/* Compiles the kernels for that graph, and for the same with any count of tokens up to its own or
+ * up to `tokens`. */
+pm_status compile_ahead(card *own, catalog *known, const ggml_cgraph *graph, uint64_t tokens,
+                        pm_error *error);
 
 #endif

@@ -16,7 +16,7 @@ typedef struct wrapper {
     catalog catalog;
     program *programs; /* the last used comes first */
     uint64_t epoch;    /* the card's, when they were made */
-    bool has_computed;
+    bool has_optimized, has_computed;
 
     /* A piece for stock: `marker`, and then some of a graph's nodes. */
     ggml_tensor marker, **nodes;
@@ -220,6 +220,29 @@ static bool is_out_of_memory(pm_status status) {
     return status == PM_ERROR_HOST_MEMORY || status == PM_ERROR_DEVICE_MEMORY;
 }
 
+static bool multiplies_by_a_models_weight(const ggml_cgraph *graph) {
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const ggml_tensor *node = graph->nodes[i];
+        if (is_product(node) && strstr(node->src[0]->name, ".weight")) return true;
+    }
+    return false;
+}
+
+/* An RPC worker, and a device of a tensor split, see no graph before they compute one. That first
+ * graph is llama.cpp's warm-up, so it is their chance to compile while the model loads. */
+static pm_status create_steps(wrapper *self, const ggml_cgraph *graph, steps *made,
+                              pm_error *error) {
+    enum { USUAL_BATCH = 512 };
+    const struct stand_in *known = self->catalog.stand_ins;
+    TRY(steps_create(self->base.card, &self->catalog, graph, made, error));
+    bool has_new_shapes = self->catalog.stand_ins != known;
+    /* A failure concerns only later graphs, and they report it if they come. */
+    pm_error ignored;
+    if (!self->has_optimized && has_new_shapes && multiplies_by_a_models_weight(graph))
+        compile_ahead(self->base.card, &self->catalog, graph, USUAL_BATCH, &ignored);
+    return PM_OK;
+}
+
 /* The program has its key, and must be destroyed after a failure. */
 static pm_status program_build(wrapper *self, program *own, const ggml_cgraph *graph,
                                pm_error *error) {
@@ -228,7 +251,7 @@ static pm_status program_build(wrapper *self, program *own, const ggml_cgraph *g
     if (self->epoch != self->base.card->epoch || self->catalog.entry_count > MOST_PREPARED)
         forget_programs(self);
     evict(self, KEY_BYTES);
-    pm_status status = steps_create(self->base.card, &self->catalog, graph, &own->steps, error);
+    pm_status status = create_steps(self, graph, &own->steps, error);
     if (status != PM_OK && !is_out_of_memory(status) && !self->base.card->has_given_up) {
         steps_free(&own->steps);
         card_give_up(self->base.card, error);
@@ -322,12 +345,13 @@ static int graph_compute(ggml_backend *backend, ggml_cgraph *graph) {
  * is our chance to compile while the model loads. */
 static void graph_optimize(ggml_backend *backend, ggml_cgraph *graph, void *parameters) {
     wrapper *self = (wrapper *)backend;
+    self->has_optimized = true;
     if (card_enter(self->base.card)) {
         optimize_for_steps(self->base.card, graph);
         pm_error error;
         pm_status status = self->has_computed
                                ? PM_OK
-                               : compile_ahead(self->base.card, &self->catalog, graph, &error);
+                               : compile_ahead(self->base.card, &self->catalog, graph, 0, &error);
         if (status != PM_OK && !is_out_of_memory(status)) card_give_up(self->base.card, &error);
         device_leave(&self->base.card->base);
     }
