@@ -4,6 +4,7 @@
 #include "kept_pipelines.h"
 
 #include <dlfcn.h>
+#include <pthread.h>
 #include <string.h>
 
 driver_state driver;
@@ -72,7 +73,7 @@ static VkResult EndCommandBuffer(VkCommandBuffer commands) {
     return result;
 }
 
-static size_t last_code_size;
+static _Thread_local size_t last_code_size;
 
 static VkResult measure_module(VkDevice device, const VkShaderModuleCreateInfo *info,
                                Allocator allocator, VkShaderModule *made) {
@@ -85,7 +86,12 @@ static VkResult CreateComputePipelines(VkDevice device, VkPipelineCache cache, u
                                        VkPipeline *made) {
     (void)cache, (void)count, (void)allocator;
     FAIL_IF_STRUCK(CreateComputePipelines);
-    return counted(kept_pipeline_for(device, *info, last_code_size, made));
+    /* A context compiles on all of its threads. */
+    static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+    pthread_mutex_lock(&lock);
+    VkResult result = kept_pipeline_for(device, *info, last_code_size, made);
+    pthread_mutex_unlock(&lock);
+    return counted(result);
 }
 
 static void DestroyPipeline(VkDevice device, VkPipeline pipeline, Allocator allocator) {

@@ -18,11 +18,11 @@ typedef struct driver_state {
     pm_vk_api real;
     /* A test's own functions, and then those of disguise.c: up to one with no name, or NULL. */
     const driver_override *overrides, *disguise;
-    VkResult failure;      /* of a DRIVER_FAULT */
-    VkQueue lost;          /* of the lost device, until that is destroyed */
-    long handles;          /* of all kinds, that are alive */
-    bool is_busy;          /* work was submitted, and no wait has seen it end */
-    size_t early_releases; /* of handles, while it was busy */
+    VkResult failure;              /* of a DRIVER_FAULT */
+    VkQueue lost;                  /* of the lost device, until that is destroyed */
+    _Atomic long handles;          /* of all kinds, that are alive */
+    bool is_busy;                  /* work was submitted, and no wait has seen it end */
+    _Atomic size_t early_releases; /* of handles, while it was busy */
 } driver_state;
 
 extern driver_state driver;

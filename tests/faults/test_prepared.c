@@ -36,6 +36,7 @@ static heap_scope scope_of(const life *self) {
 }
 
 static void a_failure_in_preparing_leaks_nothing(void **state) {
+    ((fixture *)*state)->options.threads = 1; /* A fault strikes only the calling thread. */
     life *self = life_make(fixture_open(state, NULL));
     self->lent = self->f->context;
     sweep plan = {(step[]){open_context, create_weight, prepare_and_release, NULL},
