@@ -112,3 +112,26 @@ void pm_parallel_for(const pm_settings *settings, size_t count,
     single_stage stage = {count, task, argument};
     pm_parallel_stages(settings, &(pm_stages){advance_once, run_single, &stage});
 }
+
+typedef struct attempt {
+    pm_fallible_task task;
+    void *argument;
+    atomic_bool failed;
+    pm_error error; /* the first */
+} attempt;
+
+static void try_task(void *argument, size_t index) {
+    attempt *self = argument;
+    pm_error error;
+    if (!atomic_load(&self->failed) && self->task(self->argument, index, &error) != PM_OK &&
+        !atomic_exchange(&self->failed, true))
+        self->error = error;
+}
+
+pm_status pm_parallel_try(const pm_settings *settings, size_t count, pm_fallible_task task,
+                          void *argument, pm_error *error) {
+    attempt self = {.task = task, .argument = argument};
+    pm_parallel_for(settings, count, try_task, &self);
+    if (!atomic_load(&self.failed)) return PM_OK;
+    return PM_FAIL(error, self.error.status, "%s", self.error.message);
+}

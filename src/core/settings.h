@@ -42,6 +42,11 @@ typedef struct pm_settings {
 void pm_parallel_for(const pm_settings *settings, size_t count,
                      void (*task)(void *argument, size_t index), void *argument);
 
+/* The same for tasks that may fail. It gives the first failure, after which no task starts. */
+typedef pm_status (*pm_fallible_task)(void *argument, size_t index, pm_error *error);
+pm_status pm_parallel_try(const pm_settings *settings, size_t count, pm_fallible_task task,
+                          void *argument, pm_error *error);
+
 /* Many such loops in a row. advance() is called alone, before each, and returns its count of tasks,
  * or 0 at the end. */
 typedef struct pm_stages {

@@ -5,7 +5,6 @@
 #include "files/file.h"
 
 #include <inttypes.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 
 enum { ARRAYS = 3 };         /* of a source: data, scales and offsets */
@@ -19,17 +18,10 @@ typedef struct packing {
     void *progress_user;
     uint64_t rows_done;
     const pm_stretch *stretch;
+    size_t tasks; /* that share its bands */
     /* What the stretch's first and last band held, if they keep some of their rows; or NULL. */
     void *old_first, *old_last;
 } packing;
-
-/* The first failure among the threads that pack a stretch. */
-typedef struct shared_packing {
-    packing work;
-    size_t tasks;
-    atomic_bool failed;
-    pm_error error;
-} shared_packing;
 
 /* `source` holds the rows `given`, which include the band's wanted ones. */
 static void pack_band(const packing *work, size_t index, const pm_source *source, pm_rows given) {
@@ -79,18 +71,16 @@ static pm_status pack_band_from_file(const packing *work, size_t index, pm_error
 }
 
 /* A task has consecutive bands, since importing one fetches the next into this core's cache. */
-static void pack_task(void *argument, size_t task) {
-    shared_packing *shared = argument;
-    const packing *work = &shared->work;
-    size_t bands = work->stretch->bands, end = (task + 1) * bands / shared->tasks;
-    pm_error error;
-    for (size_t index = task * bands / shared->tasks; index < end; index++) {
-        if (!work->file)
+static pm_status pack_task(void *argument, size_t task, pm_error *error) {
+    const packing *work = argument;
+    size_t bands = work->stretch->bands, end = (task + 1) * bands / work->tasks;
+    for (size_t index = task * bands / work->tasks; index < end; index++) {
+        if (work->file)
+            PM_TRY(pack_band_from_file(work, index, error));
+        else
             pack_band(work, index, work->source, work->stretch->wanted);
-        else if (pack_band_from_file(work, index, &error) != PM_OK &&
-                 !atomic_exchange(&shared->failed, true))
-            shared->error = error;
     }
+    return PM_OK;
 }
 
 static pm_status save_if_kept(const pm_stretch *stretch, uint64_t index, void **old,
@@ -106,19 +96,17 @@ static pm_status save_if_kept(const pm_stretch *stretch, uint64_t index, void **
 }
 
 static pm_status pack_stretch(const pm_stretch *stretch, void *user, pm_error *error) {
-    shared_packing shared = {.work = *(const packing *)user};
-    packing *work = &shared.work;
-    work->stretch = stretch;
+    packing work = *(const packing *)user;
     pm_context *context = stretch->weight->context;
-    shared.tasks = pm_min(stretch->bands, TASKS_A_THREAD * context->settings.threads);
-    pm_status status = save_if_kept(stretch, 0, &work->old_first, error);
+    work.stretch = stretch;
+    work.tasks = pm_min(stretch->bands, TASKS_A_THREAD * context->settings.threads);
+    pm_status status = save_if_kept(stretch, 0, &work.old_first, error);
     if (status == PM_OK && stretch->bands > 1)
-        status = save_if_kept(stretch, stretch->bands - 1, &work->old_last, error);
-    if (status == PM_OK) pm_parallel_for(&context->settings, shared.tasks, pack_task, &shared);
-    free(work->old_first);
-    free(work->old_last);
-    if (atomic_load(&shared.failed))
-        return PM_FAIL(error, shared.error.status, "%s", shared.error.message);
+        status = save_if_kept(stretch, stretch->bands - 1, &work.old_last, error);
+    if (status == PM_OK)
+        status = pm_parallel_try(&context->settings, work.tasks, pack_task, &work, error);
+    free(work.old_first);
+    free(work.old_last);
     if (status != PM_OK || !stretch->staged) return status;
     return pm_memory_write(context, stretch->part->memory, stretch->offset, stretch->host,
                            stretch->size, error);

@@ -143,8 +143,6 @@ typedef struct order {
     pm_cuda_module **all;     /* one for each dispatch */
     pm_cuda_module **missing; /* each once */
     size_t missing_count;
-    atomic_bool failed;
-    pm_error error; /* the first */
 } order;
 
 /* Under the lock. It is NULL if there is no memory. */
@@ -174,21 +172,16 @@ static bool list_modules(order *self, const pm_gpu_schedule *schedule) {
     return done == schedule->dispatch_count;
 }
 
-static void build_task(void *argument, size_t index) {
-    order *self = argument;
-    pm_error error;
-    if (!atomic_load(&self->failed) &&
-        settle(self->card, self->missing[index], false, &error) != PM_OK &&
-        !atomic_exchange(&self->failed, true))
-        self->error = error;
+static pm_status build_task(void *argument, size_t index, pm_error *error) {
+    const order *self = argument;
+    return settle(self->card, self->missing[index], false, error);
 }
 
 static pm_status fill_order(order *self, const pm_gpu_schedule *schedule, pm_error *error) {
     if (!self->all || !self->missing || !list_modules(self, schedule))
         return PM_NO_MEMORY(error, "a program's kernels");
-    pm_parallel_for(self->card->gpu.base.settings, self->missing_count, build_task, self);
-    if (atomic_load(&self->failed))
-        return PM_FAIL(error, self->error.status, "%s", self->error.message);
+    PM_TRY(pm_parallel_try(self->card->gpu.base.settings, self->missing_count, build_task, self,
+                           error));
     /* Tasks must not wait, so those that other callers were building are awaited here. */
     for (size_t i = 0; i < self->missing_count; i++)
         PM_TRY(settle(self->card, self->missing[i], true, error));

@@ -300,17 +300,12 @@ pm_status pm_vk_pipeline_for(pm_vk_device *device, const pm_vk_kernel *kernel, c
 typedef struct order {
     pm_vk_device *device;
     pm_vk_request *requests;
-    atomic_bool failed;
-    pm_error error; /* the first */
 } order;
 
-static void compile_task(void *argument, size_t index) {
-    order *self = argument;
-    pm_error error;
-    if (self->requests[index].kernel && !atomic_load(&self->failed) &&
-        settle(self->device, &self->requests[index], false, &error) != PM_OK &&
-        !atomic_exchange(&self->failed, true))
-        self->error = error;
+static pm_status compile_task(void *argument, size_t index, pm_error *error) {
+    const order *self = argument;
+    pm_vk_request *request = &self->requests[index];
+    return request->kernel ? settle(self->device, request, false, error) : PM_OK;
 }
 
 static bool all_are_ready(pm_vk_device *device, const pm_vk_request *requests, size_t count) {
@@ -327,11 +322,9 @@ static bool all_are_ready(pm_vk_device *device, const pm_vk_request *requests, s
 
 pm_status pm_vk_pipelines_for(pm_vk_device *device, pm_vk_request *requests, size_t count,
                               pm_error *error) {
-    order self = {.device = device, .requests = requests};
     if (!all_are_ready(device, requests, count))
-        pm_parallel_for(device->base.settings, count, compile_task, &self);
-    if (atomic_load(&self.failed))
-        return PM_FAIL(error, self.error.status, "%s", self.error.message);
+        PM_TRY(pm_parallel_try(device->base.settings, count, compile_task,
+                               &(order){device, requests}, error));
     /* Tasks must not wait, so those that another thread was compiling are awaited here. */
     for (size_t i = 0; i < count; i++) {
         if (requests[i].kernel) PM_TRY(settle(device, &requests[i], true, error));
