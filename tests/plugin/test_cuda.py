@@ -416,6 +416,7 @@ def kernels_of_a_server(back_ends, monkeypatch, tmp_path):
                 request = {"prompt": [5 + length] * length, "n_predict": 3, "ignore_eos": True}
                 assert ask(server.port, "completion", request)["tokens_predicted"] == 3
         assert "leaves everything" not in server.output
+        assert "--rpc" in options or "takes over the products" in server.output
         return early, set(tmp_path.glob("packmul/cuda/*/*.kernel")) - early
 
     return serve
