@@ -16,13 +16,18 @@ static fixture *open_with_table(void **state) {
     return f;
 }
 
-static double correction(fixture *f, size_t route, uint64_t n) {
+static double correction_for_x(fixture *f, size_t route, pm_dtype type, uint64_t n) {
     pm_product product = mock_product(f, n);
+    product.x.type = type;
     pm_route_info info = PM_INIT(pm_route_info);
     ASSERT_OK(f, pm_route_describe(f->context, route, &product, &info, &f->error));
     mock_cost cost = mock.routes[route].estimate;
     assert_true(fabs(info.modelled_seconds * 1e6 - (cost.fixed + cost.each * (double)n)) < 1e-6);
     return info.estimated_seconds / info.modelled_seconds;
+}
+
+static double correction(fixture *f, size_t route, uint64_t n) {
+    return correction_for_x(f, route, PM_F32, n);
 }
 
 #define ASSERT_NEAR(value, expected) assert_true(fabs((value) / (expected)-1) < 0.01)
@@ -46,14 +51,6 @@ static void the_nearest_cases_count_most(void **state) {
     assert_true(correction(f, MATRIX, 4) < 1);
 }
 
-static double correction_for_x(fixture *f, pm_dtype type, uint64_t n) {
-    pm_product product = mock_product(f, n);
-    product.x.type = type;
-    pm_route_info info = PM_INIT(pm_route_info);
-    ASSERT_OK(f, pm_route_describe(f->context, MATRIX, &product, &info, &f->error));
-    return info.estimated_seconds / info.modelled_seconds;
-}
-
 static void a_case_with_an_x_of_the_same_size_counts_most(void **state) {
     const pm_table_case cases[] = {
         CASES[0],
@@ -63,10 +60,10 @@ static void a_case_with_an_x_of_the_same_size_counts_most(void **state) {
     fixture *f = mock_open(state);
     pm_corrections_open(&f->context->planner.corrections, f->context->device,
                         &(pm_table){"cpu", "mock-1", ROUTES, cases});
-    assert_true(correction_for_x(f, PM_F32, 1) < 0.55);
-    assert_true(correction_for_x(f, PM_F16, 1) > 0.95);
-    assert_true(correction_for_x(f, PM_BF16, 1) > 0.95);
-    ASSERT_NEAR(correction_for_x(f, PM_F16, 256), 8);
+    assert_true(correction_for_x(f, MATRIX, PM_F32, 1) < 0.55);
+    assert_true(correction_for_x(f, MATRIX, PM_F16, 1) > 0.95);
+    assert_true(correction_for_x(f, MATRIX, PM_BF16, 1) > 0.95);
+    ASSERT_NEAR(correction_for_x(f, MATRIX, PM_F16, 256), 8);
 }
 
 static void a_case_that_lacks_a_route_has_no_say_on_it(void **state) {

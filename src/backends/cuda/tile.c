@@ -65,19 +65,15 @@ const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char 
         i++;
     if (i == PM_COUNT(FAMILIES)) return "it names no family";
     *family = FAMILIES[i].name;
-    *tile = (pm_cuda_tile){FAMILIES[i].family,
-                           FAMILIES[i].operand,
-                           FAMILIES[i].precision,
-                           0,
-                           0,
-                           1,
-                           1,
-                           1,
-                           1,
-                           1,
-                           0,
-                           1,
-                           0};
+    *tile = (pm_cuda_tile){.family = FAMILIES[i].family,
+                           .operand = FAMILIES[i].operand,
+                           .precision = FAMILIES[i].precision,
+                           .row_warps = 1,
+                           .partitions = 1,
+                           .resident = 1,
+                           .cluster_splits = 1,
+                           .partial_splits = 1,
+                           .multicast = 1};
     static const char LETTERS[] = "xwprcsfma";
     uint32_t *fields[] = {&tile->tokens,   &tile->row_warps,      &tile->partitions,
                           &tile->resident, &tile->cluster_splits, &tile->partial_splits,

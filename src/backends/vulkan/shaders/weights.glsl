@@ -3,7 +3,7 @@
 // If a matrix kernel holds the code for both the plain formats and those of vectors.h, NVIDIA's
 // compiler keeps its variables in local memory, though half is dead, and it takes 25 times as long.
 // So fragment.comp has one variant for each kind of format, whereas the scalar kernels take both.
-// Its fenced and staged forms meet that fate with vectors alone, and take only the plain formats.
+// Its fenced and staged forms are as slow even with vectors.h alone, so they decline those formats.
 #ifndef PLAIN_FORMATS
 #define PLAIN_FORMATS 1
 #endif
