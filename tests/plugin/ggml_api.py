@@ -148,6 +148,21 @@ class Graph:
     def weight(self, values: Any, kind: Type = Type.F32) -> Pointer:
         return self.new(self.weights, values, kind)
 
+    def host_weight(self, values: Any, kind: Type, is_pinned: bool) -> Pointer:
+        """In a buffer of its own on the host, as with -ncmoe."""
+        context = self.new_context()
+        tensor = self.new(context, values, kind)
+        where = (
+            call("backend_dev_host_buffer_type", self.device)
+            if is_pinned
+            else call("backend_cpu_buffer_type")
+        )
+        buffer = call("backend_alloc_ctx_tensors_from_buft", context, where)
+        self.own(buffer, "backend_buffer_free")
+        assert call("backend_buffer_get_type", buffer).value == where.value, "it is not pinned"
+        call("backend_buffer_set_usage", buffer, WEIGHTS_USAGE)
+        return tensor
+
     def cache(self, values: Any, kind: Type = Type.F16) -> Pointer:
         """On the device, in a buffer that is not marked as one of weights."""
         return self.new(self.caches, values, kind)

@@ -23,6 +23,8 @@ const char *ggml_op_name(int op);
 ggml_backend_buffer *ggml_backend_buffer_init(ggml_backend_buffer_type *, ggml_backend_buffer_i_v3,
                                               void *context, size_t size);
 size_t ggml_backend_buft_get_alloc_size(ggml_backend_buffer_type *, const ggml_tensor *);
+ggml_backend_buffer *ggml_backend_cpu_buffer_from_ptr(void *base, size_t size);
+ggml_backend_buffer_type *ggml_backend_cpu_buffer_type(void);
 ggml_backend_device *ggml_backend_dev_by_type(int type);
 
 /* exit() would wait for the emulator's lock, which a host function holds. */
@@ -153,6 +155,52 @@ static size_t get_alloc_size(ggml_backend_buffer_type *buft, const ggml_tensor *
     return ggml_nbytes(tensor) + padding_of(tensor);
 }
 
+/* ---- Pinned buffers, and events ---- */
+
+static void free_pinned(ggml_backend_buffer *buffer) {
+    set_device();
+    CHECK(cuMemFreeHost(get_base(buffer)));
+}
+
+static ggml_backend_buffer *alloc_pinned(ggml_backend_buffer_type *buft, size_t size) {
+    ggml_backend_buffer_type_v3 *plain = (void *)ggml_backend_cpu_buffer_type();
+    if (getenv("GGML_CUDA_NO_PINNED")) return plain->alloc_buffer((void *)plain, size);
+    void *base;
+    set_device();
+    CHECK(cuMemHostAlloc(&base, size, 0));
+    ggml_backend_buffer *buffer = ggml_backend_cpu_buffer_from_ptr(base, size);
+    fields_of(buffer)->buft = buft;
+    ((ggml_backend_buffer_i_v2 *)buffer)->free_buffer = free_pinned;
+    return buffer;
+}
+
+static ggml_backend_buffer_type *get_host_buffer_type(ggml_backend_device *dev) {
+    static ggml_backend_buffer_type_v3 pinned;
+    pinned = *(ggml_backend_buffer_type_v3 *)ggml_backend_cpu_buffer_type();
+    pinned.alloc_buffer = alloc_pinned;
+    pinned.device = dev;
+    return (ggml_backend_buffer_type *)&pinned;
+}
+
+static ggml_backend_event *event_new(ggml_backend_device *dev) {
+    ggml_backend_event *event = new_zeros(sizeof *event);
+    event->device = dev;
+    set_device();
+    CHECK(cuEventCreate((CUevent *)&event->context, CU_EVENT_DISABLE_TIMING));
+    return event;
+}
+
+static void event_free(ggml_backend_device *dev, ggml_backend_event *event) {
+    ASSERT(event->device == dev);
+    CHECK(cuEventDestroy(event->context));
+    free(event);
+}
+
+static void event_synchronize(ggml_backend_device *dev, ggml_backend_event *event) {
+    ASSERT(event->device == dev);
+    CHECK(cuEventSynchronize(event->context));
+}
+
 /* ---- Back ends ---- */
 
 typedef struct known_graph {
@@ -168,6 +216,7 @@ typedef struct state {
     struct launch *launches;
     known_graph graphs[MOST_GRAPHS];
     unsigned launched, computed, quantized_products, replays;
+    size_t pinned_bytes; /* that it has uploaded */
 } state;
 
 /* Like a kernel's arguments, it stays as it is when ggml builds the next graph. */
@@ -271,7 +320,17 @@ static CUstream stream_for(ggml_backend *backend, const ggml_tensor *tensor) {
 
 static void set_tensor_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
                              size_t offset, size_t size) {
+    CUmemorytype type;
+    if (cuPointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (uintptr_t)data) == 0)
+        state_of(backend)->pinned_bytes += size;
     CHECK(cuMemcpyHtoDAsync(address_of(tensor, offset), data, size, stream_for(backend, tensor)));
+}
+
+/* The real one takes only copies between its own buffers. */
+static bool cpy_tensor_async(ggml_backend *from, ggml_backend *to, const ggml_tensor *source,
+                             ggml_tensor *target) {
+    ASSERT(from && to && source && target);
+    return false;
 }
 
 static void get_tensor_async(ggml_backend *backend, const ggml_tensor *tensor, void *data,
@@ -301,6 +360,7 @@ static void free_backend(ggml_backend *backend) {
     if (self->computed)
         fprintf(stderr, "stand-in: launched=%u computed=%u quantized_products=%u replays=%u\n",
                 self->launched, self->computed, self->quantized_products, self->replays);
+    if (self->pinned_bytes) fprintf(stderr, "stand-in: pinned_bytes=%zu\n", self->pinned_bytes);
     for (known_graph *each = self->graphs; each->first; each++) {
         if (each->captured) CHECK(cuGraphExecDestroy(each->captured));
     }
@@ -332,6 +392,7 @@ static ggml_backend *init_backend(ggml_backend_device *dev, const char *paramete
                               free_backend,
                               set_tensor_async,
                               get_tensor_async,
+                              .cpy_tensor_async = cpy_tensor_async,
                               .synchronize = synchronize,
                               .graph_compute = graph_compute,
                               .event_record = event_record,
@@ -417,9 +478,13 @@ ggml_backend_reg *ggml_backend_init(void) {
                                           get_props,
                                           init_backend,
                                           get_buffer_type,
+                                          get_host_buffer_type,
                                           .supports_op = supports_op,
                                           .supports_buft = supports_buft,
                                           .offload_op = offload_op,
+                                          .event_new = event_new,
+                                          .event_free = event_free,
+                                          .event_synchronize = event_synchronize,
                                           .reg = &registry};
         each->buft = (ggml_backend_buffer_type_v3){get_buft_name,
                                                    alloc_buffer,

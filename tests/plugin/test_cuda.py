@@ -8,6 +8,7 @@ import ctypes
 import os
 import re
 import sys
+import zlib
 from functools import cache
 from pathlib import Path
 
@@ -17,6 +18,7 @@ import numpy as np
 import pytest
 import test_buffers
 from ggml_api import (
+    Pointer,
     Type,
     call,
     cpu_device,
@@ -302,6 +304,51 @@ def test_a_router_is_ours_for_a_few_tokens(device, capfd, tokens, is_ours):
 def test_a_piece_in_which_stock_waits_is_not_captured(device, capfd):
     counts = counts_of_runs(device, capfd, lambda g: experts(g, down_kind=Type.F16), 4)
     assert (counts["launched"], counts["quantized_products"]) == (2 + 4 * 2, 0)
+
+
+def pinned_bytes_in(output):
+    return sum(int(count) for count in re.findall(r"stand-in: pinned_bytes=(\d+)", output))
+
+
+@pytest.mark.parametrize("can_pin", [True, False])
+def test_uploads_pass_through_pinned_memory_in_order(device, capfd, monkeypatch, can_pin):
+    """They overlap, go around the stages twice, and have their sources spoiled at once."""
+    if not can_pin:
+        monkeypatch.setenv("GGML_CUDA_NO_PINNED", "1")
+    size, small = 20 << 20, 1001
+    lengths = [size, 70_001, small, 8 << 20, (8 << 20) + 1, 5_000_003, 3 << 20, small, size - 7]
+    lengths += [1_500_001] * 7
+    random, expected = np.random.default_rng(7), np.zeros(size, np.uint8)
+    with graph_on(device) as g:
+        tensor = g.cache(np.zeros(size // 4), Type.F32)
+        g.place()
+        backend = g.own(call("backend_dev_init", device, None), "backend_free")
+        snapshots = []
+        for length in lengths:
+            piece = random.integers(256, size=length, dtype=np.uint8)
+            first = int(random.integers(size - length + 1))
+            expected[first : first + length] = piece
+            source = Pointer(piece.ctypes.data)
+            call("backend_tensor_set_async", backend, tensor, source, first, length)
+            piece[:] = 0
+            arrived = np.zeros(size, np.uint8)
+            call("backend_tensor_get_async", backend, tensor, Pointer(arrived.ctypes.data), 0, size)
+            snapshots.append((arrived, zlib.crc32(expected)))
+        call("backend_synchronize", backend)
+        assert all(zlib.crc32(arrived) == wanted for arrived, wanted in snapshots)
+    assert pinned_bytes_in(capfd.readouterr().err) == (sum(lengths) - 2 * small if can_pin else 0)
+
+
+@pytest.mark.parametrize("is_pinned", [False, True])
+def test_a_weight_on_the_host_is_staged_unless_it_is_pinned(device, capfd, is_pinned):
+    random = np.random.default_rng(8)
+    x, values = random.normal(size=(16, 256)), random.normal(size=(1100, 256))
+    with graph_on(device) as g:
+        y = g.mul_mat(g.host_weight(values, Type.F32, is_pinned), g.input(x))
+        g.schedule(y)
+        assert g.compute() == 0
+        assert relative_error(floats(y), (x @ values.T).ravel()) < 1e-5
+    assert pinned_bytes_in(capfd.readouterr().err) == (0 if is_pinned else 4 * values.size)
 
 
 # ---- Whole models ----

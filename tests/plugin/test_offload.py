@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 from compiler import wrap_driver
 from ggml_api import (
-    WEIGHTS_USAGE,
     Pointer,
     Type,
     call,
@@ -51,24 +50,6 @@ def no_errors_are_logged(capfd):
     assert "packmul: Packmul0: " not in output
 
 
-def on_host(g, values, kind, pinned):
-    context = g.new_context()
-    tensor = g.new(context, values, kind)
-    where = (
-        call("backend_dev_host_buffer_type", g.device)
-        if pinned
-        else call("backend_cpu_buffer_type")
-    )
-    buffer = g.own(
-        call("backend_alloc_ctx_tensors_from_buft", context, where), "backend_buffer_free"
-    )
-    assert (
-        call("backend_buffer_name", buffer, result=ctypes.c_char_p) == b"Packmul_Host"
-    ) == pinned
-    call("backend_buffer_set_usage", buffer, WEIGHTS_USAGE)
-    return tensor
-
-
 def stored(values, kind):
     return gguf.dequantize(np.frombuffer(encode(values, kind), np.uint8), kind).reshape(
         values.shape
@@ -86,7 +67,7 @@ def test_a_weight_is_sent_anew_for_each_run(counted, kind, m, pieces, pinned):
     random = np.random.default_rng(2)
     x, first, second = random.normal(size=(3, 512)), *random.normal(size=(2, m, 512))
     with graph_on(gpu) as g:
-        weight = on_host(g, first, kind, pinned)
+        weight = g.host_weight(first, kind, pinned)
         y = g.mul_mat(weight, g.input(x))
         g.schedule(y)
         assert g.runs(y)
@@ -106,7 +87,7 @@ def test_only_the_experts_in_use_are_sent(gpu):
     x, stack = random.normal(size=(2, 1, 256)), random.normal(size=(6, 16, 256))
     ids = np.array([[4, 0], [1, 4]])
     with graph_on(gpu) as g:
-        y = g.mul_mat_id(on_host(g, stack, Type.Q6_K, True), g.input(x), indices(g, ids))
+        y = g.mul_mat_id(g.host_weight(stack, Type.Q6_K, True), g.input(x), indices(g, ids))
         g.schedule(y)
         assert g.compute() == 0
         expected = np.einsum("tsmk,tk->tsm", stored(stack, Type.Q6_K)[ids], x[:, 0])
@@ -117,7 +98,7 @@ def test_a_sent_weight_that_another_op_reads_stays_plain(gpu):
     random = np.random.default_rng(4)
     x, values = random.normal(size=(2, 64)), random.normal(size=(16, 64))
     with graph_on(gpu) as g:
-        weight = on_host(g, values, Type.Q8_0, False)
+        weight = g.host_weight(values, Type.Q8_0, False)
         y, rows = g.mul_mat(weight, g.input(x)), g.get_rows(weight, indices(g, [5]))
         g.schedule(y, rows)
         assert g.compute() == 0
@@ -146,7 +127,7 @@ def test_transfers_keep_their_order_and_arrive_by_the_wait(gpu, wait):
     random = np.random.default_rng(5)
     with graph_on(gpu) as g:
         tensor = g.cache(np.zeros(size // 4), Type.F32)
-        pinned = on_host(g, np.zeros(size // 4), Type.F32, True)
+        pinned = g.host_weight(np.zeros(size // 4), Type.F32, True)
         g.place()
         backend = g.own(call("backend_dev_init", gpu, None), "backend_free")
         expected, snapshots = np.zeros(size, np.uint8), []

@@ -129,6 +129,7 @@ static pm_status attach(void *library, pm_error *error) {
                   {"ggml_type_size", (void *)&ggml.type_size},
                   {"ggml_blck_size", (void *)&ggml.blck_size},
                   {"ggml_backend_buffer_init", (void *)&ggml.buffer_init},
+                  {"ggml_backend_buffer_free", (void *)&ggml.buffer_free},
                   {"ggml_backend_cpu_buffer_type", (void *)&ggml.cpu_buffer_type},
                   {"ggml_backend_buft_is_host", (void *)&ggml.buft_is_host},
                   {"ggml_backend_buft_is_meta", (void *)&ggml.buft_is_meta},

@@ -36,6 +36,7 @@ typedef struct host {
     size_t (*type_size)(int type); /* of a block */
     int64_t (*blck_size)(int type);
     any_function buffer_init; /* its type depends on has_set_tensor_n */
+    void (*buffer_free)(ggml_backend_buffer *);
     ggml_backend_buffer_type *(*cpu_buffer_type)(void);
     bool (*buft_is_host)(ggml_backend_buffer_type *);
     bool (*buft_is_meta)(ggml_backend_buffer_type *);

@@ -10,6 +10,7 @@
 #include "driver.h"
 
 typedef struct adopted adopted;
+typedef struct staging staging;
 typedef struct wrapped_backend wrapped_backend;
 
 typedef struct card {
@@ -37,6 +38,8 @@ struct wrapped_backend {
     card *card;
     wrapped_backend *next; /* of the card's */
     CUstream stream;       /* for our kernels */
+    staging *staging;      /* for uploads, from the first that needs it */
+    int threads;           /* as ggml sets them; 0 until it does */
 };
 
 enum { MAX_STOCK_DEVICES = 16 };

@@ -1,5 +1,5 @@
-/* The few functions of CUDA's driver that order and capture streams. They are looked up at run
- * time, so that building needs no toolkit. */
+/* The few functions of CUDA's driver that the wrapper calls. They are looked up at run time, so
+ * that building needs no toolkit. */
 #ifndef PLUGIN_CUDA_DRIVER_H
 #define PLUGIN_CUDA_DRIVER_H
 
@@ -19,6 +19,7 @@ enum {
     CU_STREAM_NON_BLOCKING = 1,
     CU_EVENT_DISABLE_TIMING = 2,
     CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+    CU_POINTER_ATTRIBUTE_MEMORY_TYPE = 2,
     CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102
 };
 
@@ -30,6 +31,7 @@ enum {
     X(DeviceGetCount, "", int *count) \
     X(DeviceGetAttribute, "", int *value, int attribute, int device) \
     X(CtxSetCurrent, "", void *context) \
+    X(PointerGetAttribute, "", void *value, int attribute, unsigned long long address) \
     X(StreamCreate, "", CUstream *stream, unsigned flags) \
     X(StreamDestroy, "_v2", CUstream stream) \
     X(StreamSynchronize, "", CUstream stream) \

@@ -1,6 +1,7 @@
 #include "weights.h"
 
 #include "common/product.h"
+#include "uploads.h"
 
 /* A buffer of stock's that has held packed weights. */
 struct adopted {
@@ -301,7 +302,21 @@ static void set_tensor_async(ggml_backend *backend, ggml_tensor *tensor, const v
                              size_t offset, size_t size) {
     ggml_backend *inner = ((wrapped_backend *)backend)->stock;
     if (needs_stock((transfer){tensor, data, offset, size, .count = 1, .backend = inner}))
-        inner->set_tensor_async(inner, tensor, data, offset, size);
+        upload((wrapped_backend *)backend, tensor, data, offset, size);
+}
+
+/* Stock declines a weight on the host. ggml would then write it through the buffer, past upload().
+ */
+static bool cpy_tensor_async(ggml_backend *from, ggml_backend *to, const ggml_tensor *source,
+                             ggml_tensor *target) {
+    const wrapped_backend *user = (wrapped_backend *)to;
+    const buffer_fields *home = fields_of(buffer_of(source));
+    if (home->usage != GGML_BACKEND_BUFFER_USAGE_WEIGHTS || !ggml.buft_is_host(home->buft) ||
+        fields_of(buffer_of(target))->buft != user->card->buft || !is_pageable(source->data))
+        return user->stock->cpy_tensor_async(from, to, source, target);
+    if (from->synchronize) from->synchronize(from);
+    set_tensor_async(to, target, source->data, 0, ggml.nbytes(source));
+    return true;
 }
 
 static void set_tensor_2d_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
@@ -442,4 +457,5 @@ void wrap_buffer_type(card *self) {
 void wrap_transfers(ggml_backend *backend) {
     REPLACE(backend, set_tensor_async), REPLACE(backend, set_tensor_2d_async);
     REPLACE(backend, get_tensor_async), REPLACE(backend, get_tensor_2d_async);
+    REPLACE(backend, cpy_tensor_async);
 }

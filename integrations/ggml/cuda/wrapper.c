@@ -3,6 +3,7 @@
 #include "chain.h"
 #include "common/graph_key.h"
 #include "steps.h"
+#include "uploads.h"
 #include "weights.h"
 
 typedef struct program program;
@@ -373,12 +374,17 @@ static void free_backend(ggml_backend *backend) {
     *link = self->base.next;
     forget_programs(self);
     pm_buffer_release(self->workspace);
+    uploads_close(&self->base);
     self->base.stock->free(self->base.stock);
     if (self->base.stream) cu.StreamDestroy(self->base.stream);
     if (self->baton.context) cu.EventDestroy(self->baton.context);
     device_leave_for_good(&own->base);
     free((void *)self->nodes);
     free(self);
+}
+
+void wrapper_set_threads(ggml_backend *backend, int threads) {
+    if (backend->free == free_backend) ((wrapper *)backend)->base.threads = threads;
 }
 
 ggml_backend *wrap_backend(card *own, ggml_backend *stock) {

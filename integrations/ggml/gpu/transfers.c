@@ -1,6 +1,7 @@
 #include "transfers.h"
 
 #include "batches.h"
+#include "common/parallel_copy.h"
 #include "pinned.h"
 #include "program.h"
 
@@ -74,17 +75,6 @@ static pm_status claim_stage(gpu *self, uint64_t size, char **bytes, pm_error *e
     return PM_OK;
 }
 
-/* One thread copies at a fraction of the bus's speed. These are ggml's own threads, which are idle
- * while it transfers. */
-static void copy_in_parallel(char *to, const char *from, uint64_t size) {
-    enum { TASK_BYTES = 128 << 10 };
-#ifdef _OPENMP
-#pragma omp parallel for schedule(dynamic) if (size >= 8 * (uint64_t)TASK_BYTES)
-#endif
-    for (uint64_t at = 0; at < size; at += TASK_BYTES)
-        memcpy(to + at, from + at, min_u64(size - at, TASK_BYTES));
-}
-
 /* Where the next batch finds at most a stage's bytes of the host's. */
 static pm_status offer(device *own, const char *data, uint64_t size, place *found,
                        pm_error *error) {
@@ -97,7 +87,7 @@ static pm_status offer(device *own, const char *data, uint64_t size, place *foun
     }
     char *staged;
     TRY(claim_stage(self, size, &staged, error));
-    copy_in_parallel(staged, data, size);
+    copy_in_parallel(staged, data, size, 0);
     *found = place_on_host(self->transfers->staging, staged);
     return PM_OK;
 }

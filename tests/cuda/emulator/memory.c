@@ -94,6 +94,15 @@ EXPORT(cuMemFreeHost, void *host) {
     return entered;
 }
 
+EXPORT(cuPointerGetAttribute, void *value, int attribute, uint64_t address) {
+    enum { MEMORY_TYPE = 2, HOST = 1 };
+    ENTER();
+    RULE(attribute == MEMORY_TYPE, "only the type of the host's memory is emulated");
+    if (!pinned_around((void *)address)) return CUDA_ERROR_INVALID_VALUE;
+    *(unsigned *)value = HOST;
+    return 0;
+}
+
 static void *device_bytes(uint64_t address, size_t size) {
     RULE(!size || span_holds(memory_around(address, current_context()), address, size),
          "%zu bytes at %p are outside the context's allocations", size, (void *)address);
