@@ -217,6 +217,17 @@ const check_case SUITE[] = {
     {"shared-x/three-weights", KIND_HARD, "q4_K", "1,35", .task = {.m = 100, .k = 1024},
      .others = WITH_SIBLINGS},
 
+    /* Some kernels take only a k as short as that of attention's keys, or of a LoRA. */
+    {"short-k/epilogue", KIND_FORM, "q8_0,f16", "141",
+     .task = {.m = 531, .k = 96, .batch = {3}, .weight_batch = {3}, .bias = BIAS_PER_MATRIX,
+              .residual = RESIDUAL_IN_PLACE, .x = SKEWED(PM_F16), .y = SKEWED(PM_BF16)}},
+    {"short-k/x-1e25", KIND_FORM, "q4_0", "141",
+     .task = {.m = 100, .k = 128, .x.type = PM_BF16, .x_size = 1e25}},
+    {"short-k/shared-x", KIND_FORM, "q4_K", "35", .task = {.m = 100, .k = 256},
+     .others = WITH_SIBLINGS},
+    {"short-k/outliers", KIND_FORM, "q4_K,f16", "35",
+     .task = {.m = 48, .k = 256, .outliers = OUTLIERS_VARYING, .fenced = true}},
+
     {"batch/stack", KIND_FORM, "q4_K", "1,19",
      .task = {SMALL, .batch = {5}, .weight_batch = {5}, .bias = BIAS_PER_MATRIX}},
     {"batch/one-weight", KIND_FORM, "q4_K", "1,19", .task = {SMALL, .batch = {3, 2}}},

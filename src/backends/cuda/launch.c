@@ -83,8 +83,8 @@ static pm_cuda_divisor divisor_of(uint64_t value) {
 
 static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
                       const pm_cuda_tiling *tiling, pm_cuda_dispatch *main) {
-    static const char *const FILES[] = {"rowwise.cu", "fma.cu", "gemv.cu",
-                                        "skinny.cu",  "mma.cu", "wgmma.cu"};
+    static const char *const FILES[] = {"rowwise.cu", "fma.cu", "gemv.cu", "skinny.cu",
+                                        "shallow.cu", "mma.cu", "wgmma.cu"};
     start(gpu, main, FILES[tile->family], tiling->blocks, tiling->threads, MOST_THREADS);
     main->shared_bytes = tiling->shared_bytes;
     main->cluster = tile->cluster_splits * tile->multicast;
@@ -104,6 +104,8 @@ static void plan_main(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm
     if (tile->family >= PM_CUDA_SKINNY)
         define(main, "EXACT",
                tile->precision == PM_PRECISION_F16 || pm_scheme_is_dense(&job->w.scheme));
+    if (tile->family == PM_CUDA_SHALLOW)
+        define(main, "STEPS", (uint32_t)pm_divide_up(job->k, STEP_COLUMNS));
     if (tile->family < PM_CUDA_MMA) {
         define_x(main, job);
         if (tile->family >= PM_CUDA_GEMV) define(main, "X_AHEAD", tile->ahead);

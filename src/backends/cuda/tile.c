@@ -17,6 +17,7 @@ static const struct {
                 {"gemv", PM_CUDA_GEMV, PM_F16, PM_PRECISION_INT8},
                 {"skinny", PM_CUDA_SKINNY, PM_F16, PM_PRECISION_INT8},
                 {"skinny_exact", PM_CUDA_SKINNY, PM_F16, PM_PRECISION_F16},
+                {"shallow", PM_CUDA_SHALLOW, PM_F16, PM_PRECISION_INT8},
                 {"mma", PM_CUDA_MMA, PM_F16, PM_PRECISION_INT8},
                 {"mma_exact", PM_CUDA_MMA, PM_F16, PM_PRECISION_F16},
                 {"mma_bf16", PM_CUDA_MMA, PM_BF16, PM_PRECISION_INT8},
@@ -41,6 +42,10 @@ static const char *check_tile(const pm_cuda_tile *tile) {
     if (tile->family == PM_CUDA_ROWWISE && (tile->tokens > 1 || bands > 1))
         return "rowwise takes one token and one band";
     if (tile->family >= PM_CUDA_SKINNY && tile->tokens < 8) return "matrix units take 8 tokens";
+    if (tile->family == PM_CUDA_SHALLOW &&
+        (bands > 2 * warps || tile->fill ||
+         tile->partitions * tile->cluster_splits * tile->partial_splits > 1))
+        return "shallow takes at most two bands for each warp, and does not divide k";
     if (tile->ahead && tile->family != PM_CUDA_GEMV && tile->family != PM_CUDA_SKINNY)
         return "this family has no panels to load ahead";
     if ((tile->cluster_splits > 1) + (tile->partial_splits > 1) + (tile->fill > 0) > 1)
@@ -58,7 +63,7 @@ static const char *check_tile(const pm_cuda_tile *tile) {
 }
 
 const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char **family) {
-    enum { LARGEST_NUMBER = 256 };
+    enum { LARGEST_NUMBER = 512 };
     size_t length = strcspn(name, "."), i = 0;
     while (i < PM_COUNT(FAMILIES) &&
            (strlen(FAMILIES[i].name) != length || strncmp(FAMILIES[i].name, name, length) != 0))
@@ -83,7 +88,7 @@ const char *pm_cuda_tile_parse(const char *name, pm_cuda_tile *tile, const char 
         const char *letter = *at ? strchr(LETTERS, *at) : NULL;
         char *end;
         unsigned long number = strtoul(at + (letter != NULL), &end, 10);
-        if (number == 0 || number > LARGEST_NUMBER) return "each number must be from 1 to 256";
+        if (number == 0 || number > LARGEST_NUMBER) return "each number must be from 1 to 512";
         *(letter ? fields[letter - LETTERS] : &tile->rows) = (uint32_t)number;
         at = end;
     }
@@ -257,6 +262,7 @@ static bool fit_shared(const pm_cuda_tile *tile, const pm_job *job, uint64_t lim
     /* One stage of W is in flight while a warp works on the other. */
     tiling->w_stages = 2;
     uint64_t sums = sizeof(float) * tile->partitions * tile->tokens * (tile->rows + SUMS_PADDING);
+    if (tile->family == PM_CUDA_SHALLOW) sums = 0;
     uint64_t bytes = sums;
     if (tile->family != PM_CUDA_ROWWISE)
         bytes = pm_max(sums, (reads_x16(tile) ? fit_stages : fit_panel)(tile, job, room, tiling));
@@ -309,6 +315,17 @@ static const char *find_splits(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile,
     return NULL;
 }
 
+static const char *check_shallow(const pm_cuda_tile *tile, const pm_job *job) {
+    enum { MOST_HELD_COLUMNS = 256 }; /* of all of a warp's bands, which take 64 registers */
+    if (job->k * (tile->rows / BAND_ROWS / tile->row_warps) > MOST_HELD_COLUMNS)
+        return "k is too long for its registers";
+    if (job->ids.memory || pm_job_is_gated(job))
+        return "it takes no experts, and no gate with its up";
+    if (!job->w.packed && job->w.scheme.code != PM_CODE_F16)
+        return "it takes unpacked weights only in its operands' type";
+    return NULL;
+}
+
 const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, const pm_job *job,
                               pm_cuda_tiling *tiling) {
     /* Two warpgroups with more sums in each thread need the registers of a third. */
@@ -332,7 +349,8 @@ const char *pm_cuda_tiling_of(const pm_cuda_gpu *gpu, const pm_cuda_tile *tile, 
     if ((uint64_t)tile->cluster_splits * tile->multicast > limits->workgroups)
         return "its cluster is larger than a grid may be";
 
-    const char *declined = find_rows(tile, job, tiling);
+    const char *declined = tile->family == PM_CUDA_SHALLOW ? check_shallow(tile, job) : NULL;
+    if (!declined) declined = find_rows(tile, job, tiling);
     if (!declined) declined = find_items(gpu, tile, job, tiling);
     if (!declined && reads_x16(tile)) declined = find_x16(tile, job, tiling);
     tiling->blocks *= tiling->row_tiles;

@@ -12,6 +12,7 @@ typedef enum pm_cuda_family {
     PM_CUDA_FMA,
     PM_CUDA_GEMV,
     PM_CUDA_SKINNY,
+    PM_CUDA_SHALLOW,
     PM_CUDA_MMA,
     PM_CUDA_WGMMA
 } pm_cuda_family;
