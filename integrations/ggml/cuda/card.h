@@ -39,7 +39,6 @@ struct wrapped_backend {
     wrapped_backend *next; /* of the card's */
     CUstream stream;       /* for our kernels */
     staging *staging;      /* for uploads, from the first that needs it */
-    int threads;           /* as ggml sets them; 0 until it does */
 };
 
 enum { MAX_STOCK_DEVICES = 16 };

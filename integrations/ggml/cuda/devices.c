@@ -25,17 +25,6 @@ static ggml_backend *init_backend(ggml_backend_device *dev, const char *paramete
     return stock ? wrap_backend(self, stock) : NULL;
 }
 
-/* ---- ggml_backend_reg_i ---- */
-
-static void *(*stock_get_proc_address)(ggml_backend_reg *, const char *name);
-
-/* Uploads use as many threads as ggml's CPU back end, since OpenMP would otherwise end and restart
- * threads between the two. */
-static void *get_proc_address(ggml_backend_reg *reg, const char *name) {
-    return strcmp(name, SET_N_THREADS) == 0 ? (void *)wrapper_set_threads
-                                            : stock_get_proc_address(reg, name);
-}
-
 /* ---- Wrapping ---- */
 
 static void count_epoch(device *own) { ((card *)own)->epoch++; }
@@ -135,10 +124,6 @@ pm_status wrap_cards(ggml_backend_reg *stock, const char *wanted, pm_error *erro
         /* $GGML_CUDA_DEVICES may ask for more devices than cards, which then take turns. */
         int ordinal = (int)i % (int)max_u64((uint64_t)count, 1);
         if (chosen >> ordinal & 1) wrap_card(stock, i, ordinal, keeps_names);
-    }
-    if (stock->get_proc_address != get_proc_address) {
-        stock_get_proc_address = stock->get_proc_address;
-        stock->get_proc_address = get_proc_address;
     }
     return PM_OK;
 }

@@ -61,7 +61,7 @@ void upload(wrapped_backend *user, ggml_tensor *tensor, const char *data, size_t
     for (size_t at = 0, length; at < size; at += length) {
         length = min_u64(size - at, STAGE_BYTES);
         char *staged = claim(user, length);
-        copy_in_parallel(staged, data + at, length, user->threads);
+        copy_in_parallel(staged, data + at, length);
         user->stock->set_tensor_async(user->stock, tensor, staged, offset + at, length);
     }
 }

@@ -1,6 +1,6 @@
 /* Weights that stay on the host are sent to the card for each long prompt, which then takes little
- * else than that. The driver passes a mapped file through pinned memory on one thread. We do it on
- * all of ggml's, and hand stock the pinned pieces. */
+ * more than that. The driver passes a mapped file through pinned memory on one thread. We do it on
+ * several, and hand stock the pinned pieces. */
 #ifndef PLUGIN_CUDA_UPLOADS_H
 #define PLUGIN_CUDA_UPLOADS_H
 

@@ -383,10 +383,6 @@ static void free_backend(ggml_backend *backend) {
     free(self);
 }
 
-void wrapper_set_threads(ggml_backend *backend, int threads) {
-    if (backend->free == free_backend) ((wrapper *)backend)->base.threads = threads;
-}
-
 ggml_backend *wrap_backend(card *own, ggml_backend *stock) {
     wrapper *self = malloc(sizeof *self);
     if (!self) {

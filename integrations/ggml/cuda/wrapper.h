@@ -7,7 +7,5 @@
 
 /* Takes `stock` over. If that fails, it is freed. */
 ggml_backend *wrap_backend(card *own, ggml_backend *stock);
-/* It also takes the back ends of stock's that are not wrapped, and ignores them. */
-void wrapper_set_threads(ggml_backend *backend, int threads);
 
 #endif

@@ -87,7 +87,7 @@ static pm_status offer(device *own, const char *data, uint64_t size, place *foun
     }
     char *staged;
     TRY(claim_stage(self, size, &staged, error));
-    copy_in_parallel(staged, data, size, 0);
+    copy_in_parallel(staged, data, size);
     *found = place_on_host(self->transfers->staging, staged);
     return PM_OK;
 }
