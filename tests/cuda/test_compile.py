@@ -54,7 +54,7 @@ def test_no_route_spills_or_warns(check, emulator, nvrtc, target):
     real = {"nvrtc": emulator / "verbose_nvrtc.so", "libraries": [nvrtc.parent], "cards": card}
     # Many tiles on one multiprocessor leave each block the fewest registers. The routes that
     # split k to fill the GPU need few tiles, those for bf16 another x, some take only
-    # attention's f16, and one fits a small shared memory only with a small format.
+    # attention's f16 or a short k, and some fit a small shared memory only with a small format.
     results = [check(f"--case tiles/long --type {weights} -n 500", multiprocessors=1, **real)]
     rest = unreached(results[0]) - {"gather"}
     for line, multiprocessors in [
@@ -62,6 +62,8 @@ def test_no_route_spills_or_warns(check, emulator, nvrtc, target):
         ("--case tiles/long,types/x-bf16 --type q4_K -n 3,500", 2),
         ("--case unpacked/values -n 500", 1),
         ("--case tiles/long --type q2_K -n 8", 2),
+        ("--case short-k/epilogue --type f16", 1),
+        ("--case formats/short --type q2_0", 1),
     ]:
         if not rest:
             break

@@ -41,8 +41,10 @@ def test_every_route(check, card, backwards):
     )
     if rest := unreached(report, "routes"):
         line = f"--case types/x-bf16,unpacked/values --type q2_K,f16 -n 35 --route {','.join(rest)}"
-        report = passed(check(line, **settings))
-        assert not rest & unreached(report, "routes")
+        rest &= unreached(passed(check(line, **settings)), "routes")
+    assert all(route.startswith("shallow.") for route in rest)
+    line = "--case short-k/*,formats/short --type q2_0,f16 --route shallow.* --full"
+    assert not rest & unreached(passed(check(line, **settings)), "routes")
 
 
 def test_experts_and_passes_backwards_on_a_small_card(check):

@@ -478,6 +478,11 @@ def test_a_server_compiles_only_while_it_loads(kernels_of_a_server, architecture
     assert early and not late
 
 
+def test_a_server_with_experts_on_the_host_compiles_only_while_it_loads(kernels_of_a_server):
+    early, late = kernels_of_a_server("qwen3moe", "--cpu-moe")
+    assert early and not late
+
+
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3moe"])
 def test_an_rpc_worker_compiles_for_prompts_while_it_loads(kernels_of_a_server, architecture):
     """The client places the tensors, so which nodes are fused may still change with the batch."""

@@ -43,6 +43,7 @@ void catalog_clear(catalog *self) {
         free(each);
     }
     for (size_t i = 0; i < PM_MAX_PLACEHOLDERS; i++) pm_buffer_release(self->placeholders[i]);
+    free(self->foreseen);
     *self = (catalog){0};
 }
 
@@ -320,8 +321,6 @@ static uint64_t next_token_count(uint64_t n) {
 typedef struct variants {
     pm_product *products;
     size_t count;
-    call *calls; /* those that they are variants of */
-    size_t call_count;
 } variants;
 
 static void move_views(pm_product *moved, uint64_t offset) {
@@ -331,16 +330,16 @@ static void move_views(pm_product *moved, uint64_t offset) {
 }
 
 /* Each lies elsewhere in its placeholders, which makes them all independent. */
-static pm_status add_variants(variants *self, const call *original, uint64_t least, uint64_t most,
-                              pm_error *error) {
+static pm_status add_variants(variants *self, catalog *known, const call *original, uint64_t least,
+                              uint64_t most, pm_error *error) {
     enum { APART = 40 };
     if (original->count == 0) return PM_OK;
-    for (size_t i = 0; i < self->call_count; i++) {
-        if (is_same_call(original, &self->calls[i])) return PM_OK;
+    for (size_t i = 0; i < known->foreseen_count; i++) {
+        if (is_same_call(original, &known->foreseen[i])) return PM_OK;
     }
-    call *calls = realloc(self->calls, (self->call_count + 1) * sizeof *calls);
+    call *calls = realloc(known->foreseen, (known->foreseen_count + 1) * sizeof *calls);
     if (!calls) return NO_MEMORY(error, "a model's products");
-    memcpy(&(self->calls = calls)[self->call_count++], original, sizeof *original);
+    memcpy(&(known->foreseen = calls)[known->foreseen_count++], original, sizeof *original);
     for (uint64_t n = least; n <= most; n = next_token_count(n)) {
         pm_product *list = realloc(self->products, (self->count + original->count) * sizeof *list);
         if (!list) return NO_MEMORY(error, "a model's products");
@@ -373,7 +372,7 @@ static pm_status list_variants(card *own, catalog *known, const ggml_cgraph *gra
         call described;
         binder_init(&bound, own, known);
         TRY(describe_call(&bound, &nodes, 0, &described, error));
-        TRY(add_variants(all, &described, is_thin ? LEAST_THIN_TOKENS : 1,
+        TRY(add_variants(all, known, &described, is_thin ? LEAST_THIN_TOKENS : 1,
                          is_thin ? MOST_THIN_TOKENS : most_tokens(described.products, tokens),
                          error));
         i = nodes.end - 1;
@@ -400,6 +399,5 @@ pm_status compile_ahead(card *own, catalog *known, const ggml_cgraph *graph, uin
     pm_status status = list_variants(own, known, graph, tokens, &all, error);
     if (status == PM_OK) status = compile_variants(own, &all, error);
     free(all.products);
-    free(all.calls);
     return status;
 }

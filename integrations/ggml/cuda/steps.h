@@ -27,6 +27,9 @@ typedef struct catalog {
     struct stand_in *stand_ins;
     struct entry *entries;
     size_t entry_count;
+    /* Those whose variants were compiled ahead. With weights on the host, each layer is a graph. */
+    struct call *foreseen;
+    size_t foreseen_count;
 } catalog;
 
 /* No step from it may be left, and none may still run. */

@@ -22,6 +22,8 @@ static const char LISTED[] =
     "skinny.128x8.w8.p2,skinny.128x8.w8.f2.a2,skinny.256x8.w8.f1.a4,skinny.256x16.w16.f1,"
     "skinny_exact.16x8.p8.r3,skinny_exact.64x8.w4.p2.r3,skinny_exact.128x8.w8.f2,"
 
+    "shallow.128x64.w8.r3,shallow.512x128.w16,"
+
     /* Those with a fixed split keep one order of summation from few tokens to many. */
     "mma.128x32.w4.r3,mma.128x32.w4.f2,mma.128x32.w4.r3.s4,mma.128x64.w4.r2,mma.128x64.w4.f2,"
     "mma.128x128.w4.r2,mma.128x128.w4.f2,mma.128x128.w4.r2.s4,"
