@@ -174,6 +174,23 @@ def test_a_weight_arrives_in_asynchronous_pieces(g, arrives_whole):
     layer.assert_holds(layer.blocks)
 
 
+def test_weights_of_several_sizes_arrive_in_pieces_one_after_another(g):
+    layers = [Layer(g, g.weight, rows=rows) for rows in (128, 256, 64)]
+    for i, layer in enumerate(layers):
+        call("set_name", layer.weight, b"weight %d" % i)
+        announce(g, layer.weight)
+        g.contents = [entry for entry in g.contents if entry[0] is not layer.weight]
+    g.schedule(*(layer.y for layer in layers))
+    for layer in layers:
+        for start in range(0, len(layer.blocks), 5000):
+            piece = layer.blocks[start : start + 5000]
+            call("backend_tensor_set_async", g.backend, layer.weight, piece, start, len(piece))
+    call("backend_synchronize", g.backend)
+    assert all(raw_bytes(layer.weight, 1000) != layer.blocks[:1000] for layer in layers)
+    for layer in layers:
+        layer.assert_holds(layer.blocks)
+
+
 def test_a_tied_embedding_stays_packed(g):
     layer = Layer(g, g.weight, rows=128)
     rows = g.get_rows(layer.weight, indices(g, [20, 0, 127]))

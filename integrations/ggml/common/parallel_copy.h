@@ -1,5 +1,4 @@
-/* Copying weights into pinned memory, where one thread reaches only a fraction of the bus's speed.
- */
+/* Copying weights on their way to a card. One thread reaches a fraction of the bus's speed. */
 #ifndef PLUGIN_PARALLEL_COPY_H
 #define PLUGIN_PARALLEL_COPY_H
 

@@ -1,5 +1,6 @@
 #include "weights.h"
 
+#include "common/parallel_copy.h"
 #include "common/product.h"
 #include "uploads.h"
 
@@ -13,7 +14,7 @@ struct adopted {
     /* A weight that is arriving in pieces, with a copy of its first bytes. */
     const char *arriving;
     char *arrived;
-    size_t arrived_bytes, awaited_bytes;
+    size_t arrived_bytes, awaited_bytes, room;
 };
 
 /* Stock's table, which is the same for all of its buffers. */
@@ -87,6 +88,13 @@ static void free_buffer(ggml_backend_buffer *buffer) {
     free(home);
     device_leave_for_good(&self->base);
     stock.older.free_buffer(buffer);
+}
+
+/* The room is kept from weight to weight, since fresh pages take longer than all the packing. */
+static void resize_room(adopted *home, size_t bytes) {
+    free(home->arrived);
+    home->arrived = bytes ? malloc(bytes) : NULL;
+    home->room = home->arrived ? bytes : 0;
 }
 
 /* ---- Which weights are ours ---- */
@@ -171,6 +179,10 @@ static pm_status pack_at_first_use(wrapped_backend *user, const ggml_tensor *wei
 
 pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_error *error) {
     card *self = user->card;
+    /* Loading is over once there is a graph. */
+    for (adopted *home = self->buffers; home; home = home->next) {
+        if (!home->arriving) resize_room(home, 0);
+    }
     for (int n = 0; n < graph->n_nodes; n++) {
         const ggml_tensor *node = graph->nodes[n];
         if (is_product(node) && has_work(node) && is_quantized(node->src[0]) &&
@@ -205,22 +217,19 @@ static bool collect(adopted *home, const transfer *write) {
     bool continues = home->arriving == write->tensor->data && home->awaited_bytes == whole &&
                      write->offset == home->arrived_bytes;
     if (!continues) {
-        free(home->arrived);
-        home->arrived = write->offset == 0 ? malloc(whole) : NULL;
-        home->arriving = home->arrived ? write->tensor->data : NULL;
+        if (write->offset == 0 && home->room < whole) resize_room(home, whole);
+        home->arriving = write->offset == 0 && home->arrived ? write->tensor->data : NULL;
         home->arrived_bytes = 0;
         home->awaited_bytes = whole;
     }
-    for (size_t i = 0; i < write->count && home->arrived; i++, home->arrived_bytes += write->size)
-        memcpy(home->arrived + home->arrived_bytes, write->data + i * write->data_stride,
-               write->size);
+    for (size_t i = 0; i < write->count && home->arriving; i++, home->arrived_bytes += write->size)
+        copy_in_parallel(home->arrived + home->arrived_bytes, write->data + i * write->data_stride,
+                         write->size);
     return home->arrived_bytes == whole;
 }
 
 static void stop_collecting(adopted *home) {
-    if (!home) return;
-    free(home->arrived);
-    home->arriving = home->arrived = NULL;
+    if (home) home->arriving = NULL;
 }
 
 /* Packing a weight as it arrives saves reading it back at its first product. Pieces also go to the
