@@ -6,9 +6,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from compiler import wrap_driver
-from ggml_api import Type, call, graph_on, load_plugin
+from ggml_api import Type, call, cpu_device, graph_on, load_plugin, read, relative_error
 from op_checks import FLOAT, HALF, assert_matches_ggml, evaluate
 from programs import GPU, newest
+
+OFFSET_OF_DATA = 248  # in a ggml_tensor
 
 
 class Counted:
@@ -84,6 +86,22 @@ FUSED = {
 @pytest.mark.parametrize("name", FUSED)
 def test_a_pattern_takes_one_dispatch(gpu, name, length):
     assert gpu.check(lambda g: FUSED[name](g, length)) == (1, 0)
+
+
+def test_a_router_is_not_fused_if_its_weights_take_the_place_of_its_ids(gpu):
+    """An allocator that has not seen our hints may place them so, as behind ggml-rpc-server."""
+    (expected,) = evaluate(cpu_device(), late_softmax)
+    evaluate(gpu.device, late_softmax)
+    with graph_on(gpu.device) as g:
+        weights = late_softmax(g)
+        g.schedule(weights)
+        data = ctypes.c_void_p.from_address(weights.value + OFFSET_OF_DATA)
+        assert data.value == call("get_data", weights).value
+        data.value = call("get_data", g.nodes()[0]).value
+        before = gpu.counts[0].value
+        assert g.compute() == 0
+        assert gpu.counts[0].value - before >= len(g.nodes())
+        assert relative_error(np.frombuffer(read(weights), np.float32), expected) < FLOAT
 
 
 NEAR_MISSES = {

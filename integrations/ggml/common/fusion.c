@@ -261,9 +261,15 @@ static bool avoids_inputs(const fusion *self, const ggml_tensor *output) {
     return true;
 }
 
+/* If only members read the second result, the last of them may have been given its memory. */
+static bool results_lie_apart(const fusion *self) {
+    return !self->second_result || !self->result->data ||
+           !ranges_overlap(range_of(self->result), range_of(self->second_result));
+}
+
 static bool is_sound(const ggml_cgraph *graph, const fusion *self) {
     return intermediates_are_private(graph, self) && avoids_inputs(self, self->result) &&
-           avoids_inputs(self, self->second_result);
+           avoids_inputs(self, self->second_result) && results_lie_apart(self);
 }
 
 static size_t longest_pattern(const device *own, const fusion_rules *rules,
@@ -343,9 +349,12 @@ static void keep_alive(ggml_tensor *node, ggml_tensor *input) {
     }
 }
 
-/* Keeps the inputs until the last member, whose memory could otherwise be theirs. */
+/* Keeps the inputs and the second result until the last member, which could otherwise get their
+ * memory. */
 static void keep_inputs_alive(ggml_cgraph *graph, const fusion *fused) {
     if (fused->works_in_place) return;
+    if (fused->second_result)
+        keep_alive(graph->nodes[fused->end - 1], (ggml_tensor *)fused->second_result);
     for (size_t m = 0; m + 1 < fused->count; m++) {
         for (int i = 0; i < MAX_OP_SRC; i++) {
             ggml_tensor *source = fused->members[m]->src[i];

@@ -314,8 +314,7 @@ static void set_tensor_async(ggml_backend *backend, ggml_tensor *tensor, const v
         upload((wrapped_backend *)backend, tensor, data, offset, size);
 }
 
-/* Stock declines a weight on the host. ggml would then write it through the buffer, past upload().
- */
+/* Stock declines a weight on the host, which ggml would then write without going through us. */
 static bool cpy_tensor_async(ggml_backend *from, ggml_backend *to, const ggml_tensor *source,
                              ggml_tensor *target) {
     const wrapped_backend *user = (wrapped_backend *)to;
