@@ -159,7 +159,8 @@ class Graph:
         )
         buffer = call("backend_alloc_ctx_tensors_from_buft", context, where)
         self.own(buffer, "backend_buffer_free")
-        assert call("backend_buffer_get_type", buffer).value == where.value, "it is not pinned"
+        name = call("backend_buffer_name", buffer, result=ctypes.c_char_p)
+        assert (name in (b"Packmul_Host", b"CUDA_Host")) == is_pinned
         call("backend_buffer_set_usage", buffer, WEIGHTS_USAGE)
         return tensor
 

@@ -175,8 +175,11 @@ static ggml_backend_buffer *alloc_pinned(ggml_backend_buffer_type *buft, size_t 
 }
 
 static ggml_backend_buffer_type *get_host_buffer_type(ggml_backend_device *dev) {
+    static char name[] = "CUDA_Host";
     static ggml_backend_buffer_type_v3 pinned;
     pinned = *(ggml_backend_buffer_type_v3 *)ggml_backend_cpu_buffer_type();
+    pinned.get_name = get_buft_name;
+    pinned.context = name;
     pinned.alloc_buffer = alloc_pinned;
     pinned.device = dev;
     return (ggml_backend_buffer_type *)&pinned;
