@@ -351,7 +351,7 @@ static void keep_alive(ggml_tensor *node, ggml_tensor *input) {
 
 /* Keeps the inputs and the second result until the last member, which could otherwise get their
  * memory. */
-static void keep_inputs_alive(ggml_cgraph *graph, const fusion *fused) {
+static void keep_operands_alive(ggml_cgraph *graph, const fusion *fused) {
     if (fused->works_in_place) return;
     if (fused->second_result)
         keep_alive(graph->nodes[fused->end - 1], (ggml_tensor *)fused->second_result);
@@ -368,7 +368,7 @@ void protect_fusions(device *own, const fusion_rules *rules, ggml_cgraph *graph)
     for (int i = 0; i < graph->n_nodes; i++) {
         if (!has_work(graph->nodes[i]) || !rules->has_kernel(own, graph->nodes[i])) continue;
         fusion fused = fuse(own, rules, graph, i);
-        keep_inputs_alive(graph, &fused);
+        keep_operands_alive(graph, &fused);
         i = fused.end - 1;
     }
 }

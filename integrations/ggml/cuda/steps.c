@@ -43,7 +43,7 @@ void catalog_clear(catalog *self) {
         free(each);
     }
     for (size_t i = 0; i < PM_MAX_PLACEHOLDERS; i++) pm_buffer_release(self->placeholders[i]);
-    free(self->foreseen);
+    free(self->compiled);
     *self = (catalog){0};
 }
 
@@ -334,12 +334,12 @@ static pm_status add_variants(variants *self, catalog *known, const call *origin
                               uint64_t most, pm_error *error) {
     enum { APART = 40 };
     if (original->count == 0) return PM_OK;
-    for (size_t i = 0; i < known->foreseen_count; i++) {
-        if (is_same_call(original, &known->foreseen[i])) return PM_OK;
+    for (size_t i = 0; i < known->compiled_count; i++) {
+        if (is_same_call(original, &known->compiled[i])) return PM_OK;
     }
-    call *calls = realloc(known->foreseen, (known->foreseen_count + 1) * sizeof *calls);
+    call *calls = realloc(known->compiled, (known->compiled_count + 1) * sizeof *calls);
     if (!calls) return NO_MEMORY(error, "a model's products");
-    memcpy(&(known->foreseen = calls)[known->foreseen_count++], original, sizeof *original);
+    memcpy(&(known->compiled = calls)[known->compiled_count++], original, sizeof *original);
     for (uint64_t n = least; n <= most; n = next_token_count(n)) {
         pm_product *list = realloc(self->products, (self->count + original->count) * sizeof *list);
         if (!list) return NO_MEMORY(error, "a model's products");

@@ -27,9 +27,10 @@ typedef struct catalog {
     struct stand_in *stand_ins;
     struct entry *entries;
     size_t entry_count;
-    /* Those whose variants were compiled ahead. With weights on the host, each layer is a graph. */
-    struct call *foreseen;
-    size_t foreseen_count;
+    /* The calls that compile_ahead() has seen. With weights on the host, each layer comes as a
+     * graph of its own, and would plan the same calls again. */
+    struct call *compiled;
+    size_t compiled_count;
 } catalog;
 
 /* No step from it may be left, and none may still run. */

@@ -1,6 +1,6 @@
-/* Weights that stay on the host are sent to the card for each long prompt, which then takes little
- * more than that. The driver passes a mapped file through pinned memory on one thread. We do it on
- * several, and hand stock the pinned pieces. */
+/* Weights that stay on the host are sent to the card for each long prompt, and that is most of its
+ * time. The driver copies a mapped file into pinned memory on one thread. We do it on several, and
+ * hand stock the pinned pieces. */
 #ifndef PLUGIN_CUDA_UPLOADS_H
 #define PLUGIN_CUDA_UPLOADS_H
 

@@ -262,6 +262,7 @@ static bool fit_shared(const pm_cuda_tile *tile, const pm_job *job, uint64_t lim
     /* One stage of W is in flight while a warp works on the other. */
     tiling->w_stages = 2;
     uint64_t sums = sizeof(float) * tile->partitions * tile->tokens * (tile->rows + SUMS_PADDING);
+    /* That kernel stores its sums straight from registers. */
     if (tile->family == PM_CUDA_SHALLOW) sums = 0;
     uint64_t bytes = sums;
     if (tile->family != PM_CUDA_ROWWISE)
