@@ -117,8 +117,7 @@ def layer(request, g):
     if request.param == "announced":
         announce(g, made.weight)
     g.schedule(made.y)
-    is_packed = raw_bytes(made.weight, 1000) != made.blocks[:1000]
-    assert is_packed == (request.param == "announced")
+    assert is_packed(made) == (request.param == "announced")
     for _ in range(2):
         made.assert_holds(made.blocks)
     assert raw_bytes(made.weight, 1000) != made.blocks[:1000]
@@ -158,36 +157,98 @@ def test_a_copy_on_the_card_gets_plain_bytes(layer, device):
         assert np.array_equal(values(read(copy)), values(layer.blocks))
 
 
-@pytest.mark.parametrize("arrives_whole", [True, False])
-def test_a_weight_arrives_in_asynchronous_pieces(g, arrives_whole):
-    layer = Layer(g, g.weight, rows=128)
-    call("set_name", layer.weight, b"in pieces")
-    announce(g, layer.weight)
-    g.contents = [entry for entry in g.contents if entry[0] is not layer.weight]
-    g.schedule(layer.y)
-    starts = list(range(0, len(layer.blocks), 5000))
-    for start in starts if arrives_whole else [starts[0], *reversed(starts[1:])]:
-        piece = layer.blocks[start : start + 5000]
-        call("backend_tensor_set_async", g.backend, layer.weight, piece, start, len(piece))
-    call("backend_synchronize", g.backend)
-    assert (raw_bytes(layer.weight, 1000) != layer.blocks[:1000]) == arrives_whole
-    layer.assert_holds(layer.blocks)
-
-
-def test_weights_of_several_sizes_arrive_in_pieces_one_after_another(g):
-    layers = [Layer(g, g.weight, rows=rows) for rows in (128, 256, 64)]
+def awaited_layers(g, *row_counts):
+    """Their weights are announced and have memory, but are not yet written."""
+    layers = [Layer(g, g.weight, rows=rows) for rows in row_counts]
     for i, layer in enumerate(layers):
         call("set_name", layer.weight, b"weight %d" % i)
         announce(g, layer.weight)
         g.contents = [entry for entry in g.contents if entry[0] is not layer.weight]
     g.schedule(*(layer.y for layer in layers))
+    return layers
+
+
+def send_pieces(layer, is_in_order=True):
+    starts = list(range(0, len(layer.blocks), 5000))
+    for start in starts if is_in_order else [starts[0], *reversed(starts[1:])]:
+        piece = layer.blocks[start : start + 5000]
+        call("backend_tensor_set_async", layer.g.backend, layer.weight, piece, start, len(piece))
+    call("backend_synchronize", layer.g.backend)
+
+
+def is_packed(layer):
+    """The read waits for the thread that packs."""
+    read(layer.weight, 0, 1)
+    return raw_bytes(layer.weight, 1000) not in (layer.blocks[:1000], bytes(1000))
+
+
+@pytest.mark.parametrize("is_in_order", [True, False])
+def test_a_weight_arrives_in_asynchronous_pieces(g, is_in_order):
+    (layer,) = awaited_layers(g, 128)
+    send_pieces(layer, is_in_order)
+    assert is_packed(layer) == is_in_order
+    layer.assert_holds(layer.blocks)
+
+
+def test_weights_of_several_sizes_arrive_in_pieces_one_after_another(g):
+    layers = awaited_layers(g, 128, 4096, 16, 64)
     for layer in layers:
-        for start in range(0, len(layer.blocks), 5000):
-            piece = layer.blocks[start : start + 5000]
-            call("backend_tensor_set_async", g.backend, layer.weight, piece, start, len(piece))
-    call("backend_synchronize", g.backend)
-    assert all(raw_bytes(layer.weight, 1000) != layer.blocks[:1000] for layer in layers)
+        send_pieces(layer)
+    assert all(map(is_packed, layers))
     for layer in layers:
+        layer.assert_holds(layer.blocks)
+
+
+def test_a_weight_arrives_in_pieces_after_a_graph(g):
+    first, second = awaited_layers(g, 128, 64)
+    send_pieces(first)
+    assert g.compute() == 0
+    send_pieces(second)
+    for layer in (first, second):
+        layer.assert_holds(layer.blocks)
+
+
+@pytest.fixture
+def slow_layer(g):
+    """Its weight takes some milliseconds to pack, which is longer than a call from Python."""
+    return awaited_layers(g, 32768)[0]
+
+
+def test_a_read_waits_for_a_weight_that_is_being_packed(slow_layer):
+    send_pieces(slow_layer)
+    last = read(slow_layer.weight, len(slow_layer.blocks) - test_buffers.ROW_BYTES)
+    assert np.array_equal(
+        test_buffers.values_of(last)[0], test_buffers.values_of(slow_layer.blocks)[-1]
+    )
+
+
+def test_a_write_waits_for_a_weight_that_is_being_packed(slow_layer):
+    rows = random_blocks(2)
+    send_pieces(slow_layer)
+    write(slow_layer.weight, rows)
+    expected = test_buffers.values_of(rows + slow_layer.blocks[len(rows) :])
+    assert np.array_equal(test_buffers.values_of(read(slow_layer.weight)), expected)
+
+
+def test_clearing_waits_for_a_weight_that_is_being_packed(slow_layer):
+    send_pieces(slow_layer)
+    call("backend_buffer_clear", Pointer.from_address(slow_layer.weight.value + 8), 0)
+    assert not any(read(slow_layer.weight))
+
+
+def test_a_graph_waits_for_a_weight_that_is_being_packed(g):
+    (layer,) = awaited_layers(g, 4096)
+    send_pieces(layer)
+    layer.assert_holds(layer.blocks)
+
+
+def test_a_buffer_is_freed_while_a_weight_is_being_packed(device):
+    """The emulator ends a process that writes to freed memory."""
+    with graph_on(device) as g:
+        send_pieces(awaited_layers(g, 32768)[0])
+    with graph_on(device) as g:
+        (layer,) = awaited_layers(g, 128)
+        send_pieces(layer)
         layer.assert_holds(layer.blocks)
 
 

@@ -397,7 +397,7 @@ static pm_status create_weight(device *own, const ggml_tensor *tensor, const voi
     pm_weight_desc desc = weight_desc_of(tensor);
     pm_source source = {
         .struct_size = sizeof source, .data = data, .data_size = ggml.nbytes(tensor)};
-    return pm_weight_create(own->context, &desc, &source, options, weight, error);
+    return pm_weight_create(own->context, &desc, data ? &source : NULL, options, weight, error);
 }
 
 static pm_status add_part(device *own, packed_tensor *entry, uint64_t first_row, uint64_t rows,
@@ -416,7 +416,8 @@ static pm_status create_parts(storage *self, const ggml_tensor *tensor, const vo
     device *own = self->device;
     pm_weight_options in_place = {.struct_size = sizeof in_place,
                                   .storage = self->buffer,
-                                  .storage_offset = offset_of(self, tensor->data)};
+                                  .storage_offset = offset_of(self, tensor->data),
+                                  .flags = data ? 0 : PM_WEIGHT_KEEP_STORAGE};
     uint64_t rows = entry->desc.m,
              fitting = rows_that_fit(own, tensor, length_of(entry->allocation));
     if (fitting == 0 || fitting == rows) {

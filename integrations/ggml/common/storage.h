@@ -60,7 +60,9 @@ pm_status storage_start_read(storage *self, range place, void *data, pm_error *e
 /* For ggml's get_tensor, which returns no status. */
 void storage_get_tensor(storage *self, const ggml_tensor *tensor, void *data, size_t offset,
                         size_t size);
-/* Writes all of a tensor that can be packed in place, straight in that form. */
+/* Writes all of a tensor that can be packed in place, straight in that form. In a buffer of
+ * weights it gets one part. There `data` may be NULL, and the bytes then stay until the caller
+ * fills that part. */
 pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const void *data,
                                pm_error *error);
 

@@ -18,21 +18,25 @@ bool is_pageable(const void *data) {
     return cu.PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (uintptr_t)data) != 0;
 }
 
-static staging *staging_create(ggml_backend_device *dev) {
+/* Both versions of the table start alike. */
+ggml_backend_buffer *allocate_on_host(const card *own, size_t size, char **base) {
+    ggml_backend_buffer_type *pinned = own->dev->get_host_buffer_type(own->dev);
+    ggml_backend_buffer *buffer =
+        ((ggml_backend_buffer_type_v2 *)pinned)->alloc_buffer(pinned, size);
+    *base = buffer ? ((ggml_backend_buffer_i_v2 *)buffer)->get_base(buffer) : NULL;
+    return buffer;
+}
+
+static staging *staging_create(const card *own) {
     staging *self = calloc(1, sizeof *self);
     if (!self) return NULL;
     for (size_t i = 0; i < STAGES; i++) {
-        self->fetched[i] = dev->event_new(dev);
+        self->fetched[i] = own->dev->event_new(own->dev);
         if (!self->fetched[i]) return self;
     }
-    /* Both versions of the table start alike. */
-    ggml_backend_buffer_type *pinned = dev->get_host_buffer_type(dev);
-    self->buffer =
-        ((ggml_backend_buffer_type_v2 *)pinned)->alloc_buffer(pinned, (size_t)STAGES * STAGE_BYTES);
-    if (!self->buffer) return self;
-    char *base = ((ggml_backend_buffer_i_v2 *)self->buffer)->get_base(self->buffer);
-    /* If stock may not or cannot pin memory, it gives the ordinary kind. */
-    if (!is_pageable(base)) self->base = base;
+    char *base;
+    self->buffer = allocate_on_host(own, (size_t)STAGES * STAGE_BYTES, &base);
+    if (base && !is_pageable(base)) self->base = base;
     return self;
 }
 
@@ -53,7 +57,7 @@ static char *claim(wrapped_backend *user, size_t size) {
 void upload(wrapped_backend *user, ggml_tensor *tensor, const char *data, size_t offset,
             size_t size) {
     bool gains = size >= LEAST_STAGED_BYTES && is_pageable(data);
-    if (gains && !user->staging) user->staging = staging_create(user->card->dev);
+    if (gains && !user->staging) user->staging = staging_create(user->card);
     if (!gains || !user->staging || !user->staging->base) {
         user->stock->set_tensor_async(user->stock, tensor, data, offset, size);
         return;

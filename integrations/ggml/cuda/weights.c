@@ -1,6 +1,6 @@
 #include "weights.h"
 
-#include "common/parallel_copy.h"
+#include "arrivals.h"
 #include "common/product.h"
 #include "uploads.h"
 
@@ -11,10 +11,7 @@ struct adopted {
     storage *storage;
     const char **plain; /* the addresses of weights that are left to stock */
     size_t plain_count;
-    /* A weight that is arriving in pieces, with a copy of its first bytes. */
-    const char *arriving;
-    char *arrived;
-    size_t arrived_bytes, awaited_bytes, room;
+    arrivals *arrivals;
 };
 
 /* Stock's table, which is the same for all of its buffers. */
@@ -49,6 +46,7 @@ static adopted *find_adopted(const card *self, ggml_backend_buffer *buffer) {
 
 storage *find_storage(device *own, const ggml_tensor *tensor) {
     const adopted *home = find_adopted((card *)own, buffer_of(tensor));
+    if (home) wait_for_packing(home->arrivals);
     return home ? home->storage : NULL;
 }
 
@@ -59,9 +57,12 @@ static pm_status adopt(card *self, ggml_backend_buffer *buffer, adopted **found,
     if (*found) return PM_OK;
     adopted *made = calloc(1, sizeof *made);
     if (!made) return NO_MEMORY(error, "a buffer");
-    pm_status status = storage_wrap(&self->base, stock.older.get_base(buffer),
-                                    fields_of(buffer)->size, &made->storage, error);
+    made->arrivals = arrivals_create(self);
+    pm_status status = made->arrivals ? storage_wrap(&self->base, stock.older.get_base(buffer),
+                                                     fields_of(buffer)->size, &made->storage, error)
+                                      : NO_MEMORY(error, "a buffer");
     if (status != PM_OK) {
+        arrivals_destroy(made->arrivals);
         free(made);
         return status;
     }
@@ -82,19 +83,12 @@ static void free_buffer(ggml_backend_buffer *buffer) {
     while ((*link)->buffer != buffer) link = &(*link)->next;
     adopted *home = *link;
     *link = home->next;
+    arrivals_destroy(home->arrivals);
     storage_destroy(home->storage);
     free((void *)home->plain);
-    free(home->arrived);
     free(home);
     device_leave_for_good(&self->base);
     stock.older.free_buffer(buffer);
-}
-
-/* The room is kept from weight to weight, since fresh pages take longer than all the packing. */
-static void resize_room(adopted *home, size_t bytes) {
-    free(home->arrived);
-    home->arrived = bytes ? malloc(bytes) : NULL;
-    home->room = home->arrived ? bytes : 0;
 }
 
 /* ---- Which weights are ours ---- */
@@ -164,6 +158,7 @@ static pm_status leave_to_stock(card *self, const ggml_tensor *tensor, range pla
     const char **list = realloc((void *)home->plain, (home->plain_count + 1) * sizeof *list);
     if (!list) return NO_MEMORY(error, "a list of weights");
     (home->plain = list)[home->plain_count++] = owner_of(tensor)->data;
+    wait_for_packing(home->arrivals);
     TRY(wait_for_products(self, error));
     return storage_unpack(home->storage, place, error);
 }
@@ -180,9 +175,7 @@ static pm_status pack_at_first_use(wrapped_backend *user, const ggml_tensor *wei
 pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_error *error) {
     card *self = user->card;
     /* Loading is over once there is a graph. */
-    for (adopted *home = self->buffers; home; home = home->next) {
-        if (!home->arriving) resize_room(home, 0);
-    }
+    for (adopted *home = self->buffers; home; home = home->next) end_arrivals(home->arrivals);
     for (int n = 0; n < graph->n_nodes; n++) {
         const ggml_tensor *node = graph->nodes[n];
         if (is_product(node) && has_work(node) && is_quantized(node->src[0]) &&
@@ -203,104 +196,97 @@ pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_er
 
 /* ---- Writes ---- */
 
-/* `count` pieces of `size` bytes. Without `data`, they are filled with some value. */
+/* `count` pieces of `size` bytes. Without `data`, they are filled with `value`. */
 typedef struct transfer {
     ggml_tensor *tensor;
     const char *data;
     size_t offset, size, count, tensor_stride, data_stride;
-    ggml_backend *backend; /* stock's, if it is asynchronous */
+    wrapped_backend *user; /* if it is asynchronous */
+    uint8_t value;
 } transfer;
 
-/* Keeps a copy of the pieces, if they go on from where the last ones ended. */
-static bool collect(adopted *home, const transfer *write) {
-    size_t whole = ggml.nbytes(write->tensor);
-    bool continues = home->arriving == write->tensor->data && home->awaited_bytes == whole &&
-                     write->offset == home->arrived_bytes;
-    if (!continues) {
-        if (write->offset == 0 && home->room < whole) resize_room(home, whole);
-        home->arriving = write->offset == 0 && home->arrived ? write->tensor->data : NULL;
-        home->arrived_bytes = 0;
-        home->awaited_bytes = whole;
-    }
-    for (size_t i = 0; i < write->count && home->arriving; i++, home->arrived_bytes += write->size)
-        copy_in_parallel(home->arrived + home->arrived_bytes, write->data + i * write->data_stride,
-                         write->size);
-    return home->arrived_bytes == whole;
+static void write_with_stock(transfer write) {
+    ggml_backend_buffer *buffer = buffer_of(write.tensor);
+    if (!write.data)
+        stock.older.memset_tensor(buffer, write.tensor, write.value, write.offset, write.size);
+    else if (write.count == 1 && write.user)
+        upload(write.user, write.tensor, write.data, write.offset, write.size);
+    else if (write.count == 1)
+        stock.older.set_tensor(buffer, write.tensor, write.data, write.offset, write.size);
+    else if (write.user)
+        write.user->stock->set_tensor_2d_async(write.user->stock, write.tensor, write.data,
+                                               write.offset, write.size, write.count,
+                                               write.tensor_stride, write.data_stride);
+    else
+        stock.older.set_tensor_2d(buffer, write.tensor, write.data, write.offset, write.size,
+                                  write.count, write.tensor_stride, write.data_stride);
 }
 
-static void stop_collecting(adopted *home) {
-    if (home) home->arriving = NULL;
-}
-
-/* Packing a weight as it arrives saves reading it back at its first product. Pieces also go to the
- * card as they are, so that nothing is lost if the rest never comes. */
+/* Weights are packed as they arrive, so that the first graph need not wait for that. */
 static pm_status prepare_write(card *self, const transfer *write, bool *is_done, pm_error *error) {
     ggml_tensor *tensor = write->tensor;
     ggml_backend_buffer *buffer = buffer_of(tensor);
     const char *first = tensor->data + write->offset;
     range place = {first, first + (write->count - 1) * write->tensor_stride + write->size};
     TRY(leave_to_stock(self, tensor, place, error));
-    if (is_adopted(buffer)) storage_forget_scales(find_storage(&self->base, tensor), place);
+    adopted *home = find_adopted(self, buffer);
+    if (home) storage_forget_scales(home->storage, place);
     bool arrives = write->data && (write->count == 1 || write->tensor_stride == write->size) &&
                    fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
                    is_announced(self, tensor) && is_ours(self, tensor);
-    if (!arrives) {
-        stop_collecting(find_adopted(self, buffer));
-        return PM_OK;
-    }
-    adopted *home;
+    if (!arrives) return PM_OK;
     TRY(adopt(self, buffer, &home, error));
-    bool is_whole = write->size == ggml.nbytes(tensor);
-    *is_done = is_whole || collect(home, write);
+    ggml_backend *inner = write->user ? write->user->stock : NULL;
+    *is_done =
+        completes_weight(home->arrivals, tensor, inner, write->offset, write->count * write->size);
     if (!*is_done) return PM_OK;
-    if (write->backend) write->backend->synchronize(write->backend);
-    pm_status status =
-        storage_write_packed(home->storage, tensor, is_whole ? write->data : home->arrived, error);
-    stop_collecting(home);
-    return status;
+    bool is_whole = write->size == ggml.nbytes(tensor);
+    if (!is_whole) write_with_stock(*write);
+    if (inner) inner->synchronize(inner);
+    wait_for_packing(home->arrivals);
+    return is_whole ? storage_write_packed(home->storage, tensor, write->data, error)
+                    : start_packing(home->arrivals, home->storage, tensor, error);
 }
 
-/* Whether stock must still carry out the write. */
-static bool needs_stock(transfer write) {
+static void write_tensor(transfer write) {
     ggml_backend_buffer *buffer = buffer_of(write.tensor);
     bool may_arrive = is_quantized(write.tensor) && table_of(buffer)->set_tensor == set_tensor &&
                       fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-    if (!is_adopted(buffer) && !may_arrive) return true;
-    card *self = card_of_buffer(buffer);
-    if (!card_enter(self)) return true;
+    card *self = may_arrive || is_adopted(buffer) ? card_of_buffer(buffer) : NULL;
     bool is_done = false;
-    pm_error error;
-    device_note(&self->base, prepare_write(self, &write, &is_done, &error), &error);
-    device_leave(&self->base);
-    return !is_done;
+    if (self && card_enter(self)) {
+        pm_error error;
+        device_note(&self->base, prepare_write(self, &write, &is_done, &error), &error);
+        device_leave(&self->base);
+    }
+    if (!is_done) write_with_stock(write);
 }
 
 static void set_tensor(ggml_backend_buffer *buffer, ggml_tensor *tensor, const void *data,
                        size_t offset, size_t size) {
-    if (needs_stock((transfer){tensor, data, offset, size, .count = 1}))
-        stock.older.set_tensor(buffer, tensor, data, offset, size);
+    (void)buffer;
+    write_tensor((transfer){tensor, data, offset, size, .count = 1});
 }
 
 static void set_tensor_2d(ggml_backend_buffer *buffer, ggml_tensor *tensor, const void *data,
                           size_t offset, size_t size, size_t count, size_t tensor_stride,
                           size_t data_stride) {
-    if (needs_stock(
-            (transfer){tensor, data, offset, size, count, tensor_stride, data_stride, NULL}))
-        stock.older.set_tensor_2d(buffer, tensor, data, offset, size, count, tensor_stride,
-                                  data_stride);
+    (void)buffer;
+    write_tensor(
+        (transfer){tensor, data, offset, size, count, tensor_stride, data_stride, .user = NULL});
 }
 
 static void memset_tensor(ggml_backend_buffer *buffer, ggml_tensor *tensor, uint8_t value,
                           size_t offset, size_t size) {
-    if (needs_stock((transfer){tensor, NULL, offset, size, .count = 1}))
-        stock.older.memset_tensor(buffer, tensor, value, offset, size);
+    (void)buffer;
+    write_tensor((transfer){tensor, NULL, offset, size, .count = 1, .value = value});
 }
 
 static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value) {
     card *self = card_of_buffer(buffer);
     pthread_mutex_lock(&self->base.lock);
     adopted *home = find_adopted(self, buffer);
-    stop_collecting(home);
+    wait_for_packing(home->arrivals);
     range all = {home->storage->base, home->storage->base + fields_of(buffer)->size};
     pm_error error;
     device_note(&self->base, storage_write(home->storage, all, NULL, value, &error), &error);
@@ -309,9 +295,8 @@ static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value) {
 
 static void set_tensor_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
                              size_t offset, size_t size) {
-    ggml_backend *inner = ((wrapped_backend *)backend)->stock;
-    if (needs_stock((transfer){tensor, data, offset, size, .count = 1, .backend = inner}))
-        upload((wrapped_backend *)backend, tensor, data, offset, size);
+    write_tensor(
+        (transfer){tensor, data, offset, size, .count = 1, .user = (wrapped_backend *)backend});
 }
 
 /* Stock declines a weight on the host, which ggml would then write without going through us. */
@@ -330,11 +315,8 @@ static bool cpy_tensor_async(ggml_backend *from, ggml_backend *to, const ggml_te
 static void set_tensor_2d_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
                                 size_t offset, size_t size, size_t count, size_t tensor_stride,
                                 size_t data_stride) {
-    ggml_backend *inner = ((wrapped_backend *)backend)->stock;
-    if (needs_stock(
-            (transfer){tensor, data, offset, size, count, tensor_stride, data_stride, inner}))
-        inner->set_tensor_2d_async(inner, tensor, data, offset, size, count, tensor_stride,
-                                   data_stride);
+    write_tensor((transfer){tensor, data, offset, size, count, tensor_stride, data_stride,
+                            .user = (wrapped_backend *)backend});
 }
 
 /* ---- Reads ---- */
@@ -384,9 +366,7 @@ static void get_tensor_async(ggml_backend *backend, const ggml_tensor *tensor, v
         inner->get_tensor_async(inner, tensor, data, offset, size);
 }
 
-/* ---- Batches of transfers, whose tensors may lie in other buffers than the one that is called
- * ----
- */
+/* ---- Batches of transfers, whose tensors may lie in any buffer ---- */
 
 static bool any_is_adopted(const ggml_tensor *const *tensors, size_t count) {
     for (size_t i = 0; i < count; i++) {

@@ -13,6 +13,7 @@ void wrap_transfers(ggml_backend *backend);
 
 /* The lock must be held for the rest. */
 
+/* It waits for a weight that is still being packed there. */
 storage *find_storage(device *own, const ggml_tensor *tensor);
 /* For so many tokens, stock gives a matrix of f32 with few rows, such as the experts' router, only
  * a few blocks, and takes three times as long as we do. We read such a weight as it is. */
