@@ -6,6 +6,10 @@
 #include <sched.h>
 #include <stdatomic.h>
 
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
+
 enum { MOST_THREADS = 8, PIECE_BYTES = 128 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
 
 typedef struct copy {
@@ -20,9 +24,25 @@ static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
 static copy *offered;
 
+/* The card fetches several times more slowly from the cache of a core that has gone to sleep, so
+ * the stores pass the caches by. */
+static void copy_piece(char *to, const char *from, size_t size) {
+    size_t done = 0;
+#ifdef __SSE2__
+    enum { LINE = 64, AHEAD = 1024 };
+    for (; done + LINE <= size && (uintptr_t)to % LINE == 0; done += LINE) {
+        __builtin_prefetch(from + done + AHEAD);
+        for (size_t at = done; at < done + LINE; at += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + at), _mm_loadu_si128((const __m128i *)(from + at)));
+    }
+    _mm_sfence();
+#endif
+    memcpy(to + done, from + done, size - done);
+}
+
 static void take_part(copy *self) {
     for (uint64_t at; (at = atomic_fetch_add(&self->taken, PIECE_BYTES)) < self->size;)
-        memcpy(self->to + at, self->from + at, min_u64(self->size - at, PIECE_BYTES));
+        copy_piece(self->to + at, self->from + at, min_u64(self->size - at, PIECE_BYTES));
 }
 
 static void *help(void *unused) {
