@@ -102,6 +102,7 @@ def is_listening(port: int) -> bool:
 @dataclass
 class Server:
     port: int
+    pid: int = 0
     output: str = ""  # once it has ended
 
 
@@ -112,6 +113,7 @@ def serving(*command: object, **changes: str) -> Iterator[Server]:
     words = [*map(str, command), "--host", "127.0.0.1", "--port", str(server.port)]
     with TemporaryFile("w+", errors="replace") as log:
         process = subprocess.Popen(words, env=environment_with(changes), stdout=log, stderr=log)
+        server.pid = process.pid
         try:
             while not is_listening(server.port):
                 assert process.poll() is None, "the server has ended"

@@ -561,6 +561,21 @@ def test_a_server_with_experts_on_the_host_compiles_only_while_it_loads(kernels_
     assert early and not late
 
 
+def test_helpers_are_not_pinned_with_a_caller_that_openmp_binds(back_ends, monkeypatch, tmp_path):
+    cores = os.sched_getaffinity(0)
+    if len(cores) < 2:
+        pytest.skip("there is only one core")
+    monkeypatch.chdir(back_ends)
+    models.write_random(tmp_path / "model.gguf", "qwen2")
+    command = [newest() / "bin/llama-server", "-m", tmp_path / "model.gguf", "-c", 256, "-ub", 64]
+    with serving(*launcher(), *command, "-np", 2, OMP_PROC_BIND="true") as server:
+        ask(server.port, "health")
+        threads = Path(f"/proc/{server.pid}/task").iterdir()
+        helpers = [int(each.name) for each in threads if (each / "comm").read_text() == "packmul\n"]
+        assert len(os.sched_getaffinity(server.pid)) == 1
+        assert helpers and all(os.sched_getaffinity(helper) == cores for helper in helpers)
+
+
 @pytest.mark.parametrize("architecture", ["qwen2", "qwen3moe"])
 def test_an_rpc_worker_compiles_for_prompts_while_it_loads(kernels_of_a_server, architecture):
     """The client places the tensors, so which nodes are fused may still change with the batch."""

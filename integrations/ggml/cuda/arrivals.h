@@ -20,7 +20,7 @@ bool completes_weight(arrivals *self, const ggml_tensor *weight, const ggml_back
  * one of the two waits below, which also pass a failure on to the card. */
 pm_status start_packing(arrivals *self, storage *home, const ggml_tensor *weight, pm_error *error);
 void wait_for_packing(arrivals *self);
-/* This one also gives up the thread and the memory that only a loader needs. */
+/* This one also frees the memory that only a loader needs. */
 void end_arrivals(arrivals *self);
 
 #endif

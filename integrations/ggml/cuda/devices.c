@@ -1,5 +1,6 @@
 #include "devices.h"
 
+#include "common/helpers.h"
 #include "weights.h"
 #include "wrapper.h"
 
@@ -29,7 +30,15 @@ static ggml_backend *init_backend(ggml_backend_device *dev, const char *paramete
 
 static void count_epoch(device *own) { ((card *)own)->epoch++; }
 
-static const device_kind cuda_kind = {.find_storage = find_storage, .drop_recordings = count_epoch};
+/* The loader may need a core while a weight is packed. */
+static void run_tasks(void *unused, size_t count, void (*task)(void *argument, size_t index),
+                      void *argument) {
+    (void)unused;
+    run_with_helpers(count, count, task, argument);
+}
+
+static const device_kind cuda_kind = {
+    .parallel_for = run_tasks, .find_storage = find_storage, .drop_recordings = count_epoch};
 
 static bool is_preloaded(void) {
     Dl_info place;

@@ -1,8 +1,9 @@
 #include "uploads.h"
 
-#include "common/parallel_copy.h"
+#include "common/helpers.h"
 
 enum { STAGES = 4, STAGE_BYTES = 8 << 20, STAGE_ALIGNMENT = 256, LEAST_STAGED_BYTES = 64 << 10 };
+enum { COPYING_THREADS = 12 };
 
 /* The host fills one stage while the card fetches those before it. */
 struct staging {
@@ -65,7 +66,7 @@ void upload(wrapped_backend *user, ggml_tensor *tensor, const char *data, size_t
     for (size_t at = 0, length; at < size; at += length) {
         length = min_u64(size - at, STAGE_BYTES);
         char *staged = claim(user, length);
-        copy_in_parallel(staged, data + at, length);
+        copy_with_helpers(COPYING_THREADS, staged, data + at, length);
         user->stock->set_tensor_async(user->stock, tensor, staged, offset + at, length);
     }
 }

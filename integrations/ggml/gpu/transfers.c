@@ -1,7 +1,7 @@
 #include "transfers.h"
 
 #include "batches.h"
-#include "common/parallel_copy.h"
+#include "common/helpers.h"
 #include "pinned.h"
 #include "program.h"
 
@@ -9,7 +9,8 @@ enum {
     MAX_UPDATE = 65536, /* Vulkan's limit for bytes that travel inside a command */
     STAGES = 4,
     STAGE_BYTES = 8 << 20,
-    STAGE_ALIGNMENT = 256
+    STAGE_ALIGNMENT = 256,
+    COPYING_THREADS = 8
 };
 
 struct transfers {
@@ -87,7 +88,7 @@ static pm_status offer(device *own, const char *data, uint64_t size, place *foun
     }
     char *staged;
     TRY(claim_stage(self, size, &staged, error));
-    copy_in_parallel(staged, data, size);
+    copy_with_helpers(COPYING_THREADS, staged, data, size);
     *found = place_on_host(self->transfers->staging, staged);
     return PM_OK;
 }
