@@ -92,7 +92,7 @@ void run_with_helpers(size_t most_threads, size_t count, void (*task)(void *argu
 
 /* ---- Copying ---- */
 
-enum { PIECE_BYTES = 256 << 10, LEAST_SHARED_BYTES = 2 * PIECE_BYTES };
+enum { PIECE_BYTES = 128 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
 
 typedef struct copy {
     char *to;

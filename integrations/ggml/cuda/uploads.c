@@ -3,7 +3,7 @@
 #include "common/helpers.h"
 
 enum { STAGES = 4, STAGE_BYTES = 8 << 20, STAGE_ALIGNMENT = 256, LEAST_STAGED_BYTES = 64 << 10 };
-enum { COPYING_THREADS = 12 };
+enum { COPYING_THREADS = 16 };
 
 /* The host fills one stage while the card fetches those before it. */
 struct staging {
