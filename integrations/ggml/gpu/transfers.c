@@ -10,7 +10,7 @@ enum {
     STAGES = 4,
     STAGE_BYTES = 8 << 20,
     STAGE_ALIGNMENT = 256,
-    COPYING_THREADS = 8
+    COPYING_THREADS = 12
 };
 
 struct transfers {
