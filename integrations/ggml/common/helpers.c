@@ -7,8 +7,7 @@
 #include <omp.h>
 #endif
 
-/* When OpenMP binds threads, it has pinned the caller to one place, which a new thread would share.
- */
+/* OpenMP has places only if it binds threads. Together they are the cores that we may use. */
 static void allow_all_places(pthread_attr_t *attributes) {
     cpu_set_t mask;
     CPU_ZERO(&mask);
@@ -38,7 +37,7 @@ typedef struct job {
     void (*task)(void *argument, size_t index);
     void *argument;
     size_t count;
-    size_t places; /* for more helpers */
+    size_t vacancies; /* how many more helpers may join */
     atomic_size_t taken;
     atomic_int helpers; /* that are at work on it */
 } job;
@@ -56,9 +55,9 @@ static void *help(void *unused) {
     pthread_setname_np(pthread_self(), "packmul");
     for (;;) {
         pthread_mutex_lock(&lock);
-        while (!offered || offered->places == 0) pthread_cond_wait(&has_work, &lock);
+        while (!offered || offered->vacancies == 0) pthread_cond_wait(&has_work, &lock);
         job *joined = offered;
-        joined->places--;
+        joined->vacancies--;
         joined->helpers++;
         pthread_mutex_unlock(&lock);
         take_part(joined);
@@ -77,9 +76,9 @@ static void start_helpers(size_t wanted) {
 
 void run_with_helpers(size_t most_threads, size_t count, void (*task)(void *argument, size_t index),
                       void *argument) {
-    job self = {task, argument, count, .places = max_u64(min_u64(most_threads, count), 1) - 1};
+    job self = {task, argument, count, .vacancies = max_u64(min_u64(most_threads, count), 1) - 1};
     pthread_mutex_lock(&lock);
-    start_helpers(self.places);
+    start_helpers(self.vacancies);
     offered = &self;
     pthread_mutex_unlock(&lock);
     pthread_cond_broadcast(&has_work);

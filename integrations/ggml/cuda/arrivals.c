@@ -3,34 +3,6 @@
 #include "common/helpers.h"
 #include "uploads.h"
 
-struct arrivals {
-    card *card;
-    const char *next_piece; /* its address, if a weight is under way */
-    const ggml_backend *sender;
-    pthread_t packer;
-    bool is_packing;
-
-    /* The rest belongs to the packer while it is packing. */
-    ggml_backend_buffer *room; /* for the plain bytes of the largest weight so far */
-    char *plain;
-    pm_buffer *buffer;
-    uint64_t offset, size, rows;
-    pm_weight *packed;
-    pm_status status;
-    pm_error error;
-};
-
-arrivals *arrivals_create(card *own) {
-    arrivals *self = calloc(1, sizeof *self);
-    if (self) self->card = own;
-    return self;
-}
-
-void arrivals_destroy(arrivals *self) {
-    if (self) end_arrivals(self);
-    free(self);
-}
-
 bool completes_weight(arrivals *self, const ggml_tensor *weight, const ggml_backend *backend,
                       size_t offset, size_t size) {
     bool follows =
@@ -45,7 +17,7 @@ static void *pack(void *argument) {
     arrivals *self = argument;
     pm_source source = {.struct_size = sizeof source, .data = self->plain, .data_size = self->size};
     self->status =
-        pm_buffer_read(self->buffer, self->offset, self->plain, self->size, &self->error);
+        pm_buffer_read(self->home->buffer, self->offset, self->plain, self->size, &self->error);
     if (self->status == PM_OK)
         self->status = pm_weight_write(self->packed, 0, self->rows, &source, &self->error);
     return NULL;
@@ -56,14 +28,14 @@ static void free_room(arrivals *self) {
     self->room = NULL;
 }
 
-pm_status start_packing(arrivals *self, storage *home, const ggml_tensor *weight, pm_error *error) {
+pm_status start_packing(arrivals *self, const ggml_tensor *weight, pm_error *error) {
+    storage *home = self->home;
     self->size = ggml.nbytes(weight);
     if (self->room && fields_of(self->room)->size < self->size) free_room(self);
-    if (!self->room) self->room = allocate_on_host(self->card, self->size, &self->plain);
+    if (!self->room) self->room = allocate_on_host((card *)home->device, self->size, &self->plain);
     /* The weight can still be packed at its first product. */
     if (!self->room) return PM_OK;
     TRY(storage_write_packed(home, weight, NULL, error));
-    self->buffer = home->buffer;
     self->offset = (uint64_t)(weight->data - home->base);
     self->rows = (uint64_t)nrows(weight);
     self->packed = storage_find(home, weight)->parts->weight;
@@ -75,7 +47,7 @@ pm_status start_packing(arrivals *self, storage *home, const ggml_tensor *weight
 void wait_for_packing(arrivals *self) {
     if (self->is_packing) pthread_join(self->packer, NULL);
     self->is_packing = false;
-    device_note(&self->card->base, self->status, &self->error);
+    device_note(self->home->device, self->status, &self->error);
 }
 
 void end_arrivals(arrivals *self) {

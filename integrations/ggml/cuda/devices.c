@@ -30,7 +30,8 @@ static ggml_backend *init_backend(ggml_backend_device *dev, const char *paramete
 
 static void count_epoch(device *own) { ((card *)own)->epoch++; }
 
-/* The loader may need a core while a weight is packed. */
+/* The library's own threads are OpenMP's. They spin on every core, and would halve the speed of
+ * packing while llama.cpp reads the next weight. */
 static void run_tasks(void *unused, size_t count, void (*task)(void *argument, size_t index),
                       void *argument) {
     (void)unused;

@@ -11,7 +11,7 @@ struct adopted {
     storage *storage;
     const char **plain; /* the addresses of weights that are left to stock */
     size_t plain_count;
-    arrivals *arrivals;
+    arrivals arrivals;
 };
 
 /* Stock's table, which is the same for all of its buffers. */
@@ -45,8 +45,8 @@ static adopted *find_adopted(const card *self, ggml_backend_buffer *buffer) {
 }
 
 storage *find_storage(device *own, const ggml_tensor *tensor) {
-    const adopted *home = find_adopted((card *)own, buffer_of(tensor));
-    if (home) wait_for_packing(home->arrivals);
+    adopted *home = find_adopted((card *)own, buffer_of(tensor));
+    if (home) wait_for_packing(&home->arrivals);
     return home ? home->storage : NULL;
 }
 
@@ -57,16 +57,14 @@ static pm_status adopt(card *self, ggml_backend_buffer *buffer, adopted **found,
     if (*found) return PM_OK;
     adopted *made = calloc(1, sizeof *made);
     if (!made) return NO_MEMORY(error, "a buffer");
-    made->arrivals = arrivals_create(self);
-    pm_status status = made->arrivals ? storage_wrap(&self->base, stock.older.get_base(buffer),
-                                                     fields_of(buffer)->size, &made->storage, error)
-                                      : NO_MEMORY(error, "a buffer");
+    pm_status status = storage_wrap(&self->base, stock.older.get_base(buffer),
+                                    fields_of(buffer)->size, &made->storage, error);
     if (status != PM_OK) {
-        arrivals_destroy(made->arrivals);
         free(made);
         return status;
     }
     made->buffer = buffer;
+    made->arrivals.home = made->storage;
     made->next = self->buffers;
     *found = self->buffers = made;
     self->base.users++;
@@ -83,7 +81,7 @@ static void free_buffer(ggml_backend_buffer *buffer) {
     while ((*link)->buffer != buffer) link = &(*link)->next;
     adopted *home = *link;
     *link = home->next;
-    arrivals_destroy(home->arrivals);
+    end_arrivals(&home->arrivals);
     storage_destroy(home->storage);
     free((void *)home->plain);
     free(home);
@@ -158,7 +156,7 @@ static pm_status leave_to_stock(card *self, const ggml_tensor *tensor, range pla
     const char **list = realloc((void *)home->plain, (home->plain_count + 1) * sizeof *list);
     if (!list) return NO_MEMORY(error, "a list of weights");
     (home->plain = list)[home->plain_count++] = owner_of(tensor)->data;
-    wait_for_packing(home->arrivals);
+    wait_for_packing(&home->arrivals);
     TRY(wait_for_products(self, error));
     return storage_unpack(home->storage, place, error);
 }
@@ -175,7 +173,7 @@ static pm_status pack_at_first_use(wrapped_backend *user, const ggml_tensor *wei
 pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_error *error) {
     card *self = user->card;
     /* Loading is over once there is a graph. */
-    for (adopted *home = self->buffers; home; home = home->next) end_arrivals(home->arrivals);
+    for (adopted *home = self->buffers; home; home = home->next) end_arrivals(&home->arrivals);
     for (int n = 0; n < graph->n_nodes; n++) {
         const ggml_tensor *node = graph->nodes[n];
         if (is_product(node) && has_work(node) && is_quantized(node->src[0]) &&
@@ -238,14 +236,14 @@ static pm_status prepare_write(card *self, const transfer *write, bool *is_done,
     TRY(adopt(self, buffer, &home, error));
     ggml_backend *inner = write->user ? write->user->stock : NULL;
     *is_done =
-        completes_weight(home->arrivals, tensor, inner, write->offset, write->count * write->size);
+        completes_weight(&home->arrivals, tensor, inner, write->offset, write->count * write->size);
     if (!*is_done) return PM_OK;
     bool is_whole = write->size == ggml.nbytes(tensor);
     if (!is_whole) write_with_stock(*write);
     if (inner) inner->synchronize(inner);
-    wait_for_packing(home->arrivals);
+    wait_for_packing(&home->arrivals);
     return is_whole ? storage_write_packed(home->storage, tensor, write->data, error)
-                    : start_packing(home->arrivals, home->storage, tensor, error);
+                    : start_packing(&home->arrivals, tensor, error);
 }
 
 static void write_tensor(transfer write) {
@@ -286,7 +284,7 @@ static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value) {
     card *self = card_of_buffer(buffer);
     pthread_mutex_lock(&self->base.lock);
     adopted *home = find_adopted(self, buffer);
-    wait_for_packing(home->arrivals);
+    wait_for_packing(&home->arrivals);
     range all = {home->storage->base, home->storage->base + fields_of(buffer)->size};
     pm_error error;
     device_note(&self->base, storage_write(home->storage, all, NULL, value, &error), &error);
