@@ -724,6 +724,13 @@ PM_API pm_status pm_cuda_get_buffer(const pm_buffer *buffer, uint64_t *address, 
  * recording must stay alive and unchanged while that work or graph may run, and has one workspace,
  * so its runs must not overlap. */
 PM_API pm_status pm_cuda_enqueue(pm_recording *recording, void *stream, pm_error *error);
+/* Like pm_weight_write(), but the card does the packing, in an engine's CUstream. The rows are at
+ * the CUdeviceptr `source`, and must not overlap their packed bands. It takes most of ggml's
+ * quantized formats, if the rows start and end at a multiple of 16 in their matrix or at its end.
+ * For all else it gives PM_ERROR_UNSUPPORTED, as a call with no rows finds out. The first call for
+ * a format may compile a kernel. */
+PM_API pm_status pm_cuda_enqueue_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
+                                       uint64_t source, void *stream, pm_error *error);
 
 /* ---- Sharing a Vulkan device with an engine ------------------------------------------------- */
 

@@ -244,12 +244,17 @@ typedef struct pm_device_packing pm_device_packing;
 struct pm_device_packing {
     const char *format; /* tells one `import` from another */
     pm_scheme scheme;
-    uint64_t k, bands, row_bytes, strip_bytes;
-    uint64_t source, target; /* device addresses */
+    uint64_t m, k, row_bytes, strip_bytes;
+    /* The bands start at this row of a matrix, and may run on into the next matrices. */
+    uint64_t first_row, bands;
+    uint64_t source, target; /* the device addresses of that row, and of its packed matrix */
     /* Imports one full strip from host memory. */
     void (*import)(const pm_device_packing *self, const void *bytes, pm_strip *strip);
     const void *user;
 };
+
+#define PM_CANNOT_PACK(error, format)                                                              \
+    PM_FAIL(error, PM_ERROR_UNSUPPORTED, "the device cannot pack %s", format)
 
 struct pm_backend {
     const char *name;  /* in the ids of its devices */

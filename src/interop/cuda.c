@@ -1,6 +1,8 @@
 /* The public functions that share a CUDA context, pointers and streams with an engine. */
 #include "backends/table.h"
+#include "interop/packing.h"
 #include "runtime/recording.h"
+#include "runtime/weight.h"
 
 #include <inttypes.h>
 
@@ -49,4 +51,12 @@ pm_status pm_cuda_enqueue(pm_recording *recording, void *stream, pm_error *error
     PM_TRY(pm_recording_prepare(recording, error));
     if (!recording->prepared) return PM_OK;
     return pm_operations_enqueue(&recording->operations, recording->bindings, stream, error);
+}
+
+pm_status pm_cuda_enqueue_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
+                                uint64_t source, void *stream, pm_error *error) {
+    PM_TRY(pm_weight_check_rows(weight, first_row, row_count, error));
+    PM_TRY(check_cuda(weight->context, error));
+    if (row_count > 0) PM_REQUIRE(source, error);
+    return pm_weight_enqueue_write(weight, first_row, row_count, source, stream, error);
 }

@@ -1,7 +1,7 @@
 /* The public functions that share a Vulkan device, buffers and command buffers with an engine. They
  * reach the back end through its hooks alone, so a build without Vulkan has them too. */
 #include "backends/table.h"
-#include "formats/importer.h"
+#include "interop/packing.h"
 #include "runtime/recording.h"
 #include "runtime/weight.h"
 
@@ -69,11 +69,6 @@ pm_status pm_vulkan_encode(pm_recording *recording, void *command_buffer, pm_err
     return PM_OK;
 }
 
-static void import_strip(const pm_device_packing *work, const void *bytes, pm_strip *strip) {
-    pm_source source = {.data = bytes, .data_size = work->strip_bytes};
-    pm_import_strip(work->user, &source, (pm_place){.rows = 1}, strip);
-}
-
 pm_status pm_vulkan_encode_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
                                  uint64_t source, void *command_buffer, pm_error *error) {
     PM_TRY(pm_weight_check_rows(weight, first_row, row_count, error));
@@ -83,28 +78,7 @@ pm_status pm_vulkan_encode_write(pm_weight *weight, uint64_t first_row, uint64_t
         return PM_FAIL(error, PM_ERROR_ARGUMENT,
                        "source is %#" PRIx64 "; it must be a device address, a multiple of 4",
                        source);
-    const pm_shape *shape = &weight->shape;
-    if (shape->format.ggml_type < 0)
-        return PM_FAIL(error, PM_ERROR_UNSUPPORTED, "the device cannot pack %s",
-                       shape->format.name);
-    if ((shape->m | first_row | row_count) % PM_TILE_ROWS != 0 || weight->part_count > 1)
-        return PM_FAIL(error, PM_ERROR_UNSUPPORTED,
-                       "the device packs only whole bands of %d rows, in one allocation",
-                       PM_TILE_ROWS);
-    pm_shape one_strip = {.format = shape->format, .m = 1, .k = PM_TILE_COLUMNS, .count = 1};
-    const pm_source_layout *layout = shape->format.importer->layout;
-    pm_device_packing work = {.format = shape->format.name,
-                              .scheme = shape->format.scheme,
-                              .k = shape->k,
-                              .bands = row_count / PM_TILE_ROWS,
-                              .row_bytes = layout->measure(shape, 1).data,
-                              .strip_bytes = layout->measure(&one_strip, 1).data,
-                              .source = source,
-                              .target = weight->parts->memory->address + weight->parts->offset +
-                                        first_row / PM_TILE_ROWS * weight->band_bytes,
-                              .import = import_strip,
-                              .user = &one_strip};
-    return pm_vulkan_backend.enqueue_packing(weight->context->device, &work, command_buffer, error);
+    return pm_weight_enqueue_write(weight, first_row, row_count, source, command_buffer, error);
 }
 
 pm_status pm_vulkan_create_shader(const pm_context *context, const uint32_t *code, size_t size,

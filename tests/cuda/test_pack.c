@@ -2,9 +2,11 @@
  * the real one. */
 #include "support/fixture.h"
 
+#include "backends/cuda/driver.h"
 #include "formats/format.h"
 
 #include <inttypes.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -106,11 +108,114 @@ static void packing_does_without_pinned_memory(void **state) {
     unsetenv("PACKMUL_EMULATOR_FAIL_CALL");
 }
 
+/* ---- Packing on the card ---- */
+
+enum { MARK = 0xa5, MARGIN = 256 };
+
+static const char *const PACKED_ON_CARD =
+    " q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq4_nl iq4_xs mxfp4 nvfp4 tq2_0 ";
+
+static pm_weight *weight_in(fixture *f, const pm_weight_desc *desc, const pm_source *source,
+                            pm_buffer **storage) {
+    uint64_t size;
+    ASSERT_OK(f, pm_weight_size(f->context, desc, &size, &f->error));
+    size += MARGIN;
+    *storage = fixture_buffer(f, memset(fixture_alloc(f, size), MARK, size), size);
+    pm_weight_options options = {sizeof options, *storage, .flags = PM_WEIGHT_KEEP_STORAGE};
+    return fixture_weight(f, desc, source, &options);
+}
+
+static void finish_default_stream(fixture *f) {
+    pm_cu_driver cu;
+    pm_cuda_device device = PM_INIT(pm_cuda_device);
+    int mode;
+    ASSERT_OK(f, pm_cuda_get_device(f->context, &device, &f->error));
+    ASSERT_OK(f, pm_cu_driver_open(&cu, &f->error));
+    ASSERT_OK(f, pm_cu_enter(&cu, device.context, &mode, &f->error));
+    assert_int_equal(cu.StreamSynchronize(NULL), 0);
+    pm_cu_leave(&cu, mode);
+}
+
+/* The rows from `cut` on go first, to show that each call keeps to its own. */
+static void assert_card_packs_alike(fixture *f, const fixture_rows *rows, uint64_t cut) {
+    pm_buffer *by_host, *by_card;
+    weight_in(f, &rows->desc, &rows->source, &by_host);
+    pm_weight *weight = weight_in(f, &rows->desc, NULL, &by_card);
+    assert_int_equal(*(unsigned char *)fixture_read(f, by_card), MARK);
+    uint64_t source, all = rows->desc.m * rows->desc.count, size = rows->source.data_size;
+    ASSERT_OK(f,
+              pm_cuda_get_buffer(fixture_buffer(f, rows->source.data, size), &source, &f->error));
+    ASSERT_OK(f, pm_cuda_enqueue_write(weight, cut, all - cut, source + size / all * cut, NULL,
+                                       &f->error));
+    ASSERT_OK(f, pm_cuda_enqueue_write(weight, 0, cut, source, NULL, &f->error));
+    finish_default_stream(f);
+    if (memcmp(fixture_read(f, by_card), fixture_read(f, by_host), pm_buffer_size(by_host)) != 0)
+        fail_msg("%s differs with a k of %" PRIu64, rows->desc.format, rows->desc.k);
+}
+
+/* Matrices end within a band, and rows within a tile. In some formats they start at odd bytes.
+ * Arbitrary bytes bring subnormal, infinite and NaN scales, and the first row is all zeros. */
+static void assert_format_is_packed_alike(fixture *f, const char *format, uint64_t k) {
+    enum { M = 19, COUNT = 3 };
+    uint64_t seed = 1;
+    fixture_rows rows = fixture_random_rows(f, format, M, k, COUNT, seed);
+    assert_card_packs_alike(f, &rows, M);
+    unsigned char *bytes = rows.target.data;
+    for (size_t at = 0; at < rows.source.data_size; at++)
+        bytes[at] =
+            at < rows.source.data_size / M / COUNT ? 0 : (uint8_t)fixture_random(&seed, 256);
+    assert_card_packs_alike(f, &rows, M + 16);
+}
+
+static void the_card_packs_each_format_alike_or_refuses(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    for (size_t i = 0; pm_format_name(i); i++) {
+        pm_format_info format = PM_INIT(pm_format_info);
+        ASSERT_OK(f, pm_format_describe(pm_format_name(i), &format, &f->error));
+        pm_weight_desc desc = {sizeof desc, pm_format_name(i), .m = 16, .k = 256};
+        pm_weight *weight = fixture_weight(f, &desc, NULL, NULL);
+        pm_status status = pm_cuda_enqueue_write(weight, 0, 0, 0, NULL, &f->error);
+        char name[64];
+        snprintf(name, sizeof name, " %s ", desc.format);
+        if (strstr(PACKED_ON_CARD, name)) {
+            ASSERT_OK(f, status);
+            assert_format_is_packed_alike(f, desc.format, format.k_multiple);
+            assert_format_is_packed_alike(f, desc.format, 2048 + format.k_multiple);
+        } else {
+            ASSERT_FAILS(f, status, PM_ERROR_UNSUPPORTED, "cannot pack");
+        }
+        fixture_clear(f);
+    }
+}
+
+static void the_card_packs_within_small_limits(void **state) {
+    fixture *f = fixture_open(state, "workgroups=2,threads=32");
+    assert_format_is_packed_alike(f, "q4_K", 1280);
+}
+
+static void wrong_writes_on_the_card_are_refused(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    pm_weight_desc desc = {sizeof desc, "q4_0", .m = 24, .k = 96, .count = 2};
+    pm_weight *weight = fixture_weight(f, &desc, NULL, NULL);
+    pm_error *error = &f->error;
+    ASSERT_FAILS(f, pm_cuda_enqueue_write(weight, 8, 8, 64, NULL, error), PM_ERROR_UNSUPPORTED,
+                 "whole bands");
+    ASSERT_FAILS(f, pm_cuda_enqueue_write(weight, 16, 16, 64, NULL, error), PM_ERROR_UNSUPPORTED,
+                 "whole bands");
+    ASSERT_FAILS(f, pm_cuda_enqueue_write(weight, 24, 25, 64, NULL, error), PM_ERROR_ARGUMENT,
+                 "has 48 rows");
+    ASSERT_FAILS(f, pm_cuda_enqueue_write(weight, 0, 16, 0, NULL, error), PM_ERROR_ARGUMENT,
+                 "source");
+}
+
 int main(void) {
     const struct CMUnitTest tests[] = {
         ON_CUDA(packed_bytes_stay_the_same),
         ON_CUDA(threads_pack_large_weights_at_once),
         ON_CUDA(packing_does_without_pinned_memory),
+        ON_CUDA(the_card_packs_each_format_alike_or_refuses),
+        ON_CUDA(the_card_packs_within_small_limits),
+        ON_CUDA(wrong_writes_on_the_card_are_refused),
     };
     if (strcmp(fixture_gpu(), "cuda") != 0) fixture_emulate_cuda();
     return cmocka_run_group_tests(tests, NULL, NULL);

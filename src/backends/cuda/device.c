@@ -139,6 +139,7 @@ static void close_device(pm_device *device) {
     const pm_cu_driver *cu = &card->driver;
     int mode;
     bool has_entered = card->context && pm_cu_enter(cu, card->context, &mode, NULL) == PM_OK;
+    pm_pack_tables_free(device, card->pack_tables);
     pm_cuda_modules_close(card);
     if (card->queue) cu->StreamDestroy(card->queue);
     if (card->transfers) cu->StreamDestroy(card->transfers);
@@ -297,4 +298,5 @@ const pm_backend pm_cuda_backend = {
     .export_device = export_device,
     .import_memory = pm_cuda_import_memory,
     .export_memory = pm_cuda_export_memory,
+    .enqueue_packing = pm_cuda_enqueue_packing,
 };

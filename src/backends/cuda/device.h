@@ -4,6 +4,7 @@
 
 #include "backends/cuda/cache.h"
 #include "backends/cuda/driver.h"
+#include "backends/gpu/tracing.h"
 
 #include <pthread.h>
 
@@ -34,6 +35,7 @@ typedef struct pm_cuda_card {
     pm_cu_stream queue, transfers;
     pthread_mutex_t queue_lock; /* keeps a replay and its events together */
     pm_cuda_modules modules;
+    pm_pack_table *_Atomic pack_tables;
 } pm_cuda_card;
 
 /* modules.c. `nvrtc_path` is set before the opening, and the context is current at the closing. */
@@ -44,6 +46,8 @@ void pm_cuda_modules_close(pm_cuda_card *card);
  * device. */
 pm_status pm_cuda_functions_for(pm_cuda_card *card, const pm_gpu_schedule *schedule,
                                 pm_cu_function *functions, pm_error *error);
+pm_status pm_cuda_function_for(pm_cuda_card *card, const pm_cuda_kernel *kernel,
+                               pm_cu_function *function, pm_error *error);
 
 static inline const pm_cuda_dispatch *pm_cuda_dispatch_of(const pm_gpu_dispatch *scheduled) {
     return &((const pm_cuda_launch *)scheduled->step->launch)->phases[scheduled->phase];
@@ -63,6 +67,10 @@ void pm_cuda_unpin(pm_device *device, void *host);
 pm_status pm_cuda_import_memory(pm_device *device, pm_native_memory native, uint64_t size,
                                 pm_memory **memory, pm_error *error);
 pm_native_memory pm_cuda_export_memory(const pm_memory *memory);
+
+/* packer.c */
+pm_status pm_cuda_enqueue_packing(pm_device *device, const pm_device_packing *work, void *stream,
+                                  pm_error *error);
 
 /* program.c */
 pm_status pm_cuda_compile(pm_device *device, const pm_job *jobs, size_t count,

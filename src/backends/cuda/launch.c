@@ -266,6 +266,15 @@ static bool prepare_alike(const void *launch, const void *other) {
 
 const pm_gpu_launcher pm_cuda_launcher = {sizeof(pm_cuda_launch), plan, prepare_alike};
 
+pm_cuda_dispatch pm_cuda_packing_dispatch(const pm_cuda_gpu *gpu, const pm_device_packing *work) {
+    pm_cuda_dispatch dispatch = {.shared_bytes = 4 * PACK_TILES * BAND_ROWS * PACK_STRIP_WORDS};
+    start(gpu, &dispatch, "pack.cu", work->bands, PACK_THREADS, PACK_THREADS);
+    define_weights(&dispatch, &(pm_matrices){.scheme = work->scheme, .packed = true});
+    define(&dispatch, "STRIP_BYTES", (uint32_t)work->strip_bytes);
+    define(&dispatch, "LARGEST_VALUE", (uint32_t)pm_cuda_largest_code_value(&work->scheme));
+    return dispatch;
+}
+
 /* ---- Binding ---- */
 
 static void bind_rows(pm_cuda_rows *rows, const pm_operand *operand, const pm_location *bindings) {

@@ -31,6 +31,8 @@ typedef struct pm_cuda_launch {
 
 extern const pm_gpu_launcher pm_cuda_launcher;
 
+pm_cuda_dispatch pm_cuda_packing_dispatch(const pm_cuda_gpu *gpu, const pm_device_packing *work);
+
 /* The arguments of all the phases of a step's launch. */
 pm_cuda_arguments pm_cuda_bind(const pm_gpu_step *step, const pm_location *bindings);
 

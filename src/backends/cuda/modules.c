@@ -200,3 +200,14 @@ pm_status pm_cuda_functions_for(pm_cuda_card *card, const pm_gpu_schedule *sched
     free(self.missing);
     return status;
 }
+
+pm_status pm_cuda_function_for(pm_cuda_card *card, const pm_cuda_kernel *kernel,
+                               pm_cu_function *function, pm_error *error) {
+    pthread_mutex_lock(&card->modules.lock);
+    pm_cuda_module *module = find_or_add(&card->modules, kernel);
+    pthread_mutex_unlock(&card->modules.lock);
+    if (!module) return PM_NO_MEMORY(error, "a kernel");
+    PM_TRY(settle(card, module, true, error));
+    *function = module->function;
+    return PM_OK;
+}

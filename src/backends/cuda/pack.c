@@ -183,7 +183,7 @@ static double larger_finite(double largest, double size) {
     return isfinite(size) && size > largest ? size : largest;
 }
 
-static double largest_code_value(const pm_scheme *scheme) {
+double pm_cuda_largest_code_value(const pm_scheme *scheme) {
     if (scheme->code == PM_CODE_E4M3) return pm_e4m3_to_f32(0x7f);
     int largest = scheme->code == PM_CODE_TABLE ? 1 : 1 << scheme->bits;
     for (size_t i = 0; i < PM_COUNT(scheme->table) && scheme->code == PM_CODE_TABLE; i++)
@@ -246,11 +246,8 @@ SPECIALIZED double weight_bound(const pm_scheme *scheme, double code_value, cons
     return largest;
 }
 
-/* A row's prescale is the power of two that brings its bound just under 2^15. */
 static void limit_prescales(const pm_scheme *scheme, const pm_tile *tile, float *prescales) {
-    /* The kernels multiply it by 2^-24 to 2^8, and it must stay a normal float. */
-    enum { LOWEST = -102, HIGHEST = 118, F32_BIAS = 127 };
-    double code_value = pm_scheme_is_dense(scheme) ? 1 : largest_code_value(scheme);
+    double code_value = pm_scheme_is_dense(scheme) ? 1 : pm_cuda_largest_code_value(scheme);
     uint32_t groups = PM_TILE_COLUMNS / pm_scheme_strip_group(scheme);
     for (size_t row = 0; row < BAND_ROWS && scheme->code != PM_CODE_F16; row++) {
         const pm_strip *strip = &tile->rows[row];
@@ -259,9 +256,7 @@ static void limit_prescales(const pm_scheme *scheme, const pm_tile *tile, float 
                        : groups == 8 ? weight_bound(scheme, code_value, strip, 8)
                                      : weight_bound(scheme, code_value, strip, groups);
         if (bound == 0 || (prescales[row] != 0 && bound * prescales[row] < 0x1p15)) continue;
-        int exponent = 14 - ilogb(bound);
-        exponent = exponent < LOWEST ? LOWEST : exponent > HIGHEST ? HIGHEST : exponent;
-        prescales[row] = pm_f32_from_bits((uint32_t)(exponent + F32_BIAS) << 23);
+        prescales[row] = pm_f32_from_bits(prescale_bits(ilogb(bound)));
     }
 }
 

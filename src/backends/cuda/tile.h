@@ -67,6 +67,9 @@ bool pm_cuda_is_aligned(const pm_job *job, const pm_operand *operand, uint64_t l
                         uint64_t count);
 bool pm_cuda_weights_are_aligned(const pm_job *job);
 
+/* pack.c. The bound on the size of T(code) that prescales follow from. */
+double pm_cuda_largest_code_value(const pm_scheme *scheme);
+
 /* work.c. The first is each route's `assess`. */
 const char *pm_cuda_assess(const pm_device *device, const pm_route *route, const pm_job *job,
                            pm_work *work);

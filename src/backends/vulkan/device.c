@@ -120,7 +120,7 @@ static pm_status start(pm_vk_device *device, pm_error *error) {
 static void close_device(pm_device *base) {
     pm_vk_device *device = (pm_vk_device *)base;
     if (device->queue) {
-        pm_vk_pack_tables_close(device);
+        pm_pack_tables_free(&device->base, device->pack_tables);
         pm_vk_codebooks_close(device);
         pm_vk_pipelines_close(device);
         pm_vk_transfers_close(device);

@@ -3,6 +3,7 @@
 #define PM_VULKAN_DEVICE_H
 
 #include "backends/gpu/pack.h"
+#include "backends/gpu/tracing.h"
 #include "backends/vulkan/fragment_order.h"
 #include "backends/vulkan/kernels.h"
 #include "backends/vulkan/physical.h"
@@ -30,7 +31,6 @@ typedef struct pm_vk_stage {
 typedef struct pm_vk_pipeline pm_vk_pipeline;
 typedef struct pm_vk_tile pm_vk_tile;
 typedef struct pm_vk_codebook pm_vk_codebook;
-typedef struct pm_vk_pack_table pm_vk_pack_table;
 
 enum { PM_VK_PIPELINE_BUCKETS = 256 };
 
@@ -57,7 +57,7 @@ typedef struct pm_vk_device {
 
     pm_route *routes;
     pm_vk_tile *tiles;
-    pm_vk_pack_table *_Atomic pack_tables;
+    pm_pack_table *_Atomic pack_tables;
     pm_vk_codebook *_Atomic codebooks;
 } pm_vk_device;
 
@@ -142,7 +142,6 @@ void pm_vk_codebooks_close(pm_vk_device *device);
 /* packer.c */
 pm_status pm_vk_enqueue_packing(pm_device *base, const pm_device_packing *work,
                                 void *command_buffer, pm_error *error);
-void pm_vk_pack_tables_close(pm_vk_device *device);
 
 /* routes.c. Sets the rates too. */
 pm_status pm_vk_routes_open(pm_vk_device *device, pm_error *error);

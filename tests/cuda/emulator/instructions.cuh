@@ -82,6 +82,7 @@ template <class T> INSTRUCTION T *global(uint64_t address) { return (T *)address
 
 INSTRUCTION float as_float(uint32_t bits) { return __builtin_bit_cast(float, bits); }
 INSTRUCTION uint32_t as_bits(float value) { return __builtin_bit_cast(uint32_t, value); }
+INSTRUCTION uint64_t double_bits(double value) { return __builtin_bit_cast(uint64_t, value); }
 INSTRUCTION uint32_t count_bits(uint32_t word) { return __builtin_popcount(word); }
 
 INSTRUCTION uint32_t permute(uint32_t low, uint32_t high, uint32_t selector) {

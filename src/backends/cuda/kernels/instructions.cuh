@@ -37,6 +37,7 @@ template <class T> DEVICE T *global(uint64_t address) {
 
 DEVICE float as_float(uint32_t bits) { return __uint_as_float(bits); }
 DEVICE uint32_t as_bits(float value) { return __float_as_uint(value); }
+DEVICE uint64_t double_bits(double value) { return __double_as_longlong(value); }
 DEVICE uint32_t count_bits(uint32_t word) { return __popc(word); }
 
 // Nibble i of `selector` names the byte of (low, high) that becomes byte i. Each is under 8.

@@ -79,6 +79,17 @@ typedef struct pm_cuda_arguments {
  * elements that a thread keeps in its registers while it prepares x. */
 enum { ROW_THREADS = 256, PREPARE_KEPT_RUNS = 4 };
 
+/* The arguments of pack.cu. Rows and bands count from the start of the matrix at `target`, and run
+ * on into the next matrices. `source` holds those from `first_row` on. */
+typedef struct pm_cuda_packing {
+    uint64_t source, target, table, band_bytes;
+    uint32_t m, k, row_bytes, first_row;
+    uint32_t first_band; /* of this launch */
+} pm_cuda_packing;
+
+/* It keeps so many tiles in shared memory. The last two are those of gpu/tracing.h. */
+enum { PACK_THREADS = 256, PACK_TILES = 4, PACK_STRIP_WORDS = 69, PACK_HEAD_WORDS = 72 };
+
 /* ---- Shared memory ---- */
 
 enum { MOST_X_STAGES = 8 };

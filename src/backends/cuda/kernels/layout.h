@@ -117,6 +117,15 @@ SHARED_FUNCTION uint64_t blocks_bytes(pm_cuda_format format, uint32_t k) {
     return (uint64_t)divide_up(k, block_columns(format)) * block_bytes(format);
 }
 
+/* A row's prescale is the power of two that brings a bound with this exponent just under 2^15. The
+ * kernels multiply it by 2^-24 to 2^8, and it must stay a normal float. */
+SHARED_FUNCTION uint32_t prescale_bits(int32_t bound_exponent) {
+    enum { LOWEST = -102, HIGHEST = 118, F32_BIAS = 127 };
+    int32_t exponent = 14 - bound_exponent;
+    exponent = exponent < LOWEST ? LOWEST : exponent > HIGHEST ? HIGHEST : exponent;
+    return (uint32_t)(exponent + F32_BIAS) << 23;
+}
+
 /* A code of 3, 5 or 6 bits has its low bits in one field and the rest in another. Register i has
  * its low field from bit i * width of the words' low halves. The high fields follow in the last
  * words, at the same bits but for a shift that is the same for a whole word of low fields. */

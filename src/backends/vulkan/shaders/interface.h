@@ -158,10 +158,7 @@
  * have no short period. */
 SHARED_FUNCTION uint32_t probe_value(uint32_t index) { return index * 2654435761U >> 27; }
 
-/* The packing kernel holds each of a tile's strips in this many words, which fit Q8_0's, and all of
- * its records in this many. Its table is [1 + term][word of the packed tile]. A word's first entry
- * holds its count of terms, and its inverted bits. A term holds the index of a source word times 32
- * plus its rotation to the left, and then the mask of the bits that it gives. */
+/* The packing kernel holds each of a tile's strips, and all of its records, in so many words. */
 #define PACK_STRIP_WORDS 69U
 #define PACK_RECORD_WORDS 144U
 

@@ -1,9 +1,9 @@
-// Packs rows of ggml's blocks into the bands of layout.h. It knows no format: packer.c has traced
-// where each bit of a tile goes, and this follows that table.
+// Packs rows of ggml's blocks into the bands of layout.h. It follows a table of gpu/tracing.h,
+// and so knows no format.
 //
 // Grid:   A workgroup packs one band, a tile at a time.
 // Reads:  x holds the rows, x_stride bytes apart, with x_batch_stride bytes for each full strip. It
-//         is aligned to four bytes. ids is the table, as interface.h describes it.
+//         is aligned to four bytes. ids is the table's pairs of words.
 // Writes: y receives the bands, y_stride units of PRESCALE_BYTES apart, with all their padding.
 // Needs:  k is whole steps, and a workgroup has at least BAND_ROWS threads.
 #version 460
