@@ -9,6 +9,7 @@ import os
 import re
 import sys
 import zlib
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -51,6 +52,7 @@ EMULATOR = {
     "PACKMUL_EMULATOR_MULTIPROCESSORS": "1",
 }
 CUDA = {"PACKMUL_DEVICE": "auto"}
+DATA_OFFSET = 248  # in a ggml_tensor
 # ggml's CPU back end rounds x to 8 bits in each quantized product, which may change a token's
 # experts. So a model is compared with its own values in f32, within test_architectures.py's bounds.
 PRODUCT, FLOAT, INT8 = 1e-2, 1e-2, 6e-2
@@ -86,18 +88,6 @@ def device(environment):
     return call("backend_dev_by_name", b"Packmul0")
 
 
-def announce(g, weight):
-    """As llama.cpp's loader does, before the weight has memory."""
-    buffer = ctypes.c_void_p.from_address(weight.value + 8)
-    buffer_type = call("backend_dev_buffer_type", g.device)
-    buffer.value = g.own(
-        call("backend_buft_alloc_buffer", buffer_type, 0), "backend_buffer_free"
-    ).value
-    x = call("new_tensor_2d", g.context, Type.F32, test_buffers.LENGTH, 2)
-    assert call("backend_dev_supports_op", g.device, g.mul_mat(weight, x), result=ctypes.c_bool)
-    buffer.value = None
-
-
 def raw_bytes(tensor, size):
     """What lies on the card, which the emulator keeps in host memory."""
     return ctypes.string_at(call("get_data", tensor).value, size)
@@ -109,15 +99,12 @@ def g(device):
         yield graph
 
 
-@pytest.fixture(params=["announced", "weight", "cache"])
+@pytest.fixture(params=["weight", "cache"])
 def layer(request, g):
-    """Packed as it arrives, or at its first product, or then partly into memory of its own."""
+    """Packed by the card, or else by the host and partly into memory of its own."""
     made = Layer(g, g.cache if request.param == "cache" else g.weight, rows=128)
-    call("set_name", made.weight, request.param.encode())
-    if request.param == "announced":
-        announce(g, made.weight)
     g.schedule(made.y)
-    assert is_packed(made) == (request.param == "announced")
+    assert raw_bytes(made.weight, 1000) == made.blocks[:1000]
     for _ in range(2):
         made.assert_holds(made.blocks)
     assert raw_bytes(made.weight, 1000) != made.blocks[:1000]
@@ -157,99 +144,46 @@ def test_a_copy_on_the_card_gets_plain_bytes(layer, device):
         assert np.array_equal(values(read(copy)), values(layer.blocks))
 
 
-def awaited_layers(g, *row_counts):
-    """Their weights are announced and have memory, but are not yet written."""
-    layers = [Layer(g, g.weight, rows=rows) for rows in row_counts]
-    for i, layer in enumerate(layers):
-        call("set_name", layer.weight, b"weight %d" % i)
-        announce(g, layer.weight)
-        g.contents = [entry for entry in g.contents if entry[0] is not layer.weight]
-    g.schedule(*(layer.y for layer in layers))
-    return layers
-
-
-def send_pieces(layer, is_in_order=True):
-    starts = list(range(0, len(layer.blocks), 5000))
-    for start in starts if is_in_order else [starts[0], *reversed(starts[1:])]:
-        piece = layer.blocks[start : start + 5000]
-        call("backend_tensor_set_async", layer.g.backend, layer.weight, piece, start, len(piece))
-    call("backend_synchronize", layer.g.backend)
-
-
-def is_packed(layer):
-    """The read waits for the thread that packs."""
-    read(layer.weight, 0, 1)
-    return raw_bytes(layer.weight, 1000) not in (layer.blocks[:1000], bytes(1000))
-
-
-@pytest.mark.parametrize("is_in_order", [True, False])
-def test_a_weight_arrives_in_asynchronous_pieces(g, is_in_order):
-    (layer,) = awaited_layers(g, 128)
-    send_pieces(layer, is_in_order)
-    assert is_packed(layer) == is_in_order
+def test_packing_waits_for_a_weight_that_arrives_in_asynchronous_pieces(g):
+    layer = Layer(g, g.weight, rows=128)
+    g.contents = [entry for entry in g.contents if entry[0] is not layer.weight]
+    g.schedule(layer.y)
+    write(layer.x, layer.x_values.tobytes())
+    pieces = {at: layer.blocks[at : at + 5000] for at in range(0, len(layer.blocks), 5000)}
+    for start, piece in pieces.items():
+        call("backend_tensor_set_async", g.backend, layer.weight, piece, start, len(piece))
+    assert call("backend_graph_compute", g.backend, g.graph, result=ctypes.c_int) == 0
+    assert raw_bytes(layer.weight, 1000) != layer.blocks[:1000]
     layer.assert_holds(layer.blocks)
 
 
-def test_weights_of_several_sizes_arrive_in_pieces_one_after_another(g):
-    layers = awaited_layers(g, 128, 4096, 16, 64)
-    for layer in layers:
-        send_pieces(layer)
-    assert all(map(is_packed, layers))
-    for layer in layers:
-        layer.assert_holds(layer.blocks)
-
-
-def test_a_weight_arrives_in_pieces_after_a_graph(g):
-    first, second = awaited_layers(g, 128, 64)
-    send_pieces(first)
+def test_the_card_packs_a_stack_that_is_larger_than_its_scratch(g):
+    """Its matrices end within a band, and the scratch ends within a matrix."""
+    count, rows = 16, 3903
+    blocks = np.random.default_rng(3).integers(100, size=(count * rows, 8, 34), dtype=np.uint8)
+    blocks[..., 1] = 0x20
+    stack = g.weight(np.zeros((count, rows, 256)), Type.Q8_0)
+    g.contents[-1] = (stack, blocks.tobytes())
+    x = g.random.normal(size=(1, 1, 256))
+    y = g.mul_mat_id(stack, g.input(x), g.cache(np.array([[0]]), Type.I32))
+    g.schedule(y)
     assert g.compute() == 0
-    send_pieces(second)
-    for layer in (first, second):
-        layer.assert_holds(layer.blocks)
+    assert blocks.size > 16 << 20 and raw_bytes(stack, 1000) != blocks.tobytes()[:1000]
+    assert zlib.crc32(read(stack)) == zlib.crc32(blocks)
+    expected = test_buffers.values_of(blocks[:rows], Type.Q8_0) @ x.ravel()
+    assert relative_error(floats(y), expected) < PRODUCT
 
 
-@pytest.fixture
-def slow_layer(g):
-    """Its weight takes some milliseconds to pack, which is longer than a call from Python."""
-    return awaited_layers(g, 32768)[0]
-
-
-def test_a_read_waits_for_a_weight_that_is_being_packed(slow_layer):
-    send_pieces(slow_layer)
-    last = read(slow_layer.weight, len(slow_layer.blocks) - test_buffers.ROW_BYTES)
-    assert np.array_equal(
-        test_buffers.values_of(last)[0], test_buffers.values_of(slow_layer.blocks)[-1]
-    )
-
-
-def test_a_write_waits_for_a_weight_that_is_being_packed(slow_layer):
-    rows = random_blocks(2)
-    send_pieces(slow_layer)
-    write(slow_layer.weight, rows)
-    expected = test_buffers.values_of(rows + slow_layer.blocks[len(rows) :])
-    assert np.array_equal(test_buffers.values_of(read(slow_layer.weight)), expected)
-
-
-def test_clearing_waits_for_a_weight_that_is_being_packed(slow_layer):
-    send_pieces(slow_layer)
-    call("backend_buffer_clear", Pointer.from_address(slow_layer.weight.value + 8), 0)
-    assert not any(read(slow_layer.weight))
-
-
-def test_a_graph_waits_for_a_weight_that_is_being_packed(g):
-    (layer,) = awaited_layers(g, 4096)
-    send_pieces(layer)
+def test_two_shapes_over_the_same_bytes_are_both_multiplied(g):
+    layer, x = Layer(g, g.weight, rows=128), g.random.normal(size=(2, 512))
+    twin = g.weight((64, 512), Type.Q4_K)
+    y = g.mul_mat(twin, g.input(x))
+    g.schedule(layer.y, y)
+    Pointer.from_address(twin.value + DATA_OFFSET).value = call("get_data", layer.weight).value
+    assert call("get_data", twin).value == call("get_data", layer.weight).value
     layer.assert_holds(layer.blocks)
-
-
-def test_a_buffer_is_freed_while_a_weight_is_being_packed(device):
-    """The emulator ends a process that writes to freed memory."""
-    with graph_on(device) as g:
-        send_pieces(awaited_layers(g, 32768)[0])
-    with graph_on(device) as g:
-        (layer,) = awaited_layers(g, 128)
-        send_pieces(layer)
-        layer.assert_holds(layer.blocks)
+    expected = x @ test_buffers.values_of(layer.blocks).reshape(64, 512).T
+    assert relative_error(floats(y), expected.ravel()) < PRODUCT
 
 
 def test_a_tied_embedding_stays_packed(g):
@@ -566,10 +500,13 @@ def test_helpers_are_not_pinned_with_a_caller_that_openmp_binds(back_ends, monke
     if len(cores) < 2:
         pytest.skip("there is only one core")
     monkeypatch.chdir(back_ends)
-    models.write_random(tmp_path / "model.gguf", "qwen2")
-    command = [newest() / "bin/llama-server", "-m", tmp_path / "model.gguf", "-c", 256, "-ub", 64]
+    model = tmp_path / "model.gguf"
+    monkeypatch.setattr(models, "TINY", replace(models.TINY, hidden=4096))
+    models.write_random(model, "qwen2", Type.F32)
+    command = [newest() / "bin/llama-server", "-m", model, "-c", 256, "-ub", 64, "-ngl", 1]
     with serving(*launcher(), *command, "-np", 2, OMP_PROC_BIND="true") as server:
         ask(server.port, "health")
+        ask(server.port, "completion", {"prompt": [5] * 40, "n_predict": 1})
         threads = Path(f"/proc/{server.pid}/task").iterdir()
         helpers = [int(each.name) for each in threads if (each / "comm").read_text() == "packmul\n"]
         assert len(os.sched_getaffinity(server.pid)) == 1
@@ -601,6 +538,19 @@ def test_without_kernels_stock_does_everything(logits, model_of, tmp_path, reaso
     (line,) = [line for line in own_lines(output) if "Packmul0" in line]
     assert re.match(rf"packmul: Packmul0 leaves everything to .+ CUDA back end: .*{reason}", line)
     assert np.array_equal(actual, expected)
+
+
+def test_the_host_packs_alike_if_the_card_cannot(logits, model_of, tmp_path):
+    results = []
+    for name, edit in {"card": "store_prescales(", "host": "@("}.items():
+        changes = {"PACKMUL_EMULATOR_REPLACE": "store_prescales(", "PACKMUL_EMULATOR_BY": edit}
+        changes["XDG_CACHE_HOME"] = str(tmp_path / name)
+        actual, output = logits.of(model_of("tiny"), device=CUDA | changes)
+        assert_has_taken_all(output)
+        kernels = (tmp_path / name).glob("packmul/cuda/*/*.kernel")
+        assert any(b"pack.cu" in each.read_bytes()[:16] for each in kernels) == (name == "card")
+        results.append(actual)
+    assert np.array_equal(*results)
 
 
 def test_nothing_is_leaked_on_the_card(logits, model_of):

@@ -1,7 +1,7 @@
 #include "helpers.h"
 
+#include <pthread.h>
 #include <sched.h>
-#include <stdatomic.h>
 
 #ifdef _OPENMP
 #include <omp.h>
@@ -22,93 +22,73 @@ static void allow_all_places(pthread_attr_t *attributes) {
     if (CPU_COUNT(&mask)) pthread_attr_setaffinity_np(attributes, sizeof mask, &mask);
 }
 
-bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument) {
-    pthread_attr_t attributes;
-    if (pthread_attr_init(&attributes) != 0) return false;
-    allow_all_places(&attributes);
-    bool has_started = pthread_create(thread, &attributes, run, argument) == 0;
-    pthread_attr_destroy(&attributes);
-    return has_started;
-}
-
-/* ---- Jobs ---- */
-
-typedef struct job {
-    void (*task)(void *argument, size_t index);
-    void *argument;
-    size_t count;
-    size_t vacancies; /* how many more helpers may join */
-    atomic_size_t taken;
-    atomic_int helpers; /* that are at work on it */
-} job;
+enum { PIECE_BYTES = 128 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
-static job *offered;
+static host_copy *offered; /* the oldest comes first */
 static size_t cores, helper_count;
 
-static void take_part(job *self) {
-    for (size_t index; (index = self->taken++) < self->count;) self->task(self->argument, index);
+static void take_part(host_copy *self) {
+    for (size_t at; (at = atomic_fetch_add(&self->taken, PIECE_BYTES)) < self->size;)
+        memcpy(self->to + at, self->from + at, min_u64(self->size - at, PIECE_BYTES));
+}
+
+static host_copy *join_a_copy(void) {
+    pthread_mutex_lock(&lock);
+    for (;; pthread_cond_wait(&has_work, &lock)) {
+        for (host_copy *each = offered; each; each = each->next) {
+            if (each->taken >= each->size) continue;
+            each->helpers++;
+            pthread_mutex_unlock(&lock);
+            return each;
+        }
+    }
 }
 
 static void *help(void *unused) {
     pthread_setname_np(pthread_self(), "packmul");
     for (;;) {
-        pthread_mutex_lock(&lock);
-        while (!offered || offered->vacancies == 0) pthread_cond_wait(&has_work, &lock);
-        job *joined = offered;
-        joined->vacancies--;
-        joined->helpers++;
-        pthread_mutex_unlock(&lock);
+        host_copy *joined = join_a_copy();
         take_part(joined);
         joined->helpers--;
     }
     return unused;
 }
 
-/* They last as long as the process. One that cannot be started only makes jobs slower. */
-static void start_helpers(size_t wanted) {
+/* They last as long as the process. One that cannot be started only makes copies slower. They must
+ * not inherit the one core that OpenMP may have bound the caller to. */
+static void start_helpers(size_t most_threads) {
     if (cores == 0) cores = pm_usable_cores();
-    for (pthread_t helper; helper_count < min_u64(wanted, cores - 1); helper_count++) {
-        if (start_thread(&helper, help, NULL)) pthread_detach(helper);
+    pthread_attr_t attributes;
+    if (helper_count + 1 >= min_u64(most_threads, cores) || pthread_attr_init(&attributes)) return;
+    allow_all_places(&attributes);
+    for (pthread_t helper; helper_count + 1 < min_u64(most_threads, cores); helper_count++) {
+        if (pthread_create(&helper, &attributes, help, NULL) == 0) pthread_detach(helper);
     }
+    pthread_attr_destroy(&attributes);
 }
 
-void run_with_helpers(size_t most_threads, size_t count, void (*task)(void *argument, size_t index),
-                      void *argument) {
-    job self = {task, argument, count, .vacancies = max_u64(min_u64(most_threads, count), 1) - 1};
+static host_copy **link_to(const host_copy *wanted) {
+    host_copy **link = &offered;
+    while (*link != wanted) link = &(*link)->next;
+    return link;
+}
+
+void start_copy(host_copy *self, size_t most_threads) {
+    if (self->size < LEAST_SHARED_BYTES) return;
     pthread_mutex_lock(&lock);
-    start_helpers(self.vacancies);
-    offered = &self;
+    start_helpers(min_u64(most_threads, divide_up(self->size, PIECE_BYTES)));
+    *link_to(NULL) = self;
     pthread_mutex_unlock(&lock);
     pthread_cond_broadcast(&has_work);
-    take_part(&self);
+}
+
+void finish_copy(host_copy *self) {
+    take_part(self);
+    if (self->size < LEAST_SHARED_BYTES) return;
     pthread_mutex_lock(&lock);
-    if (offered == &self) offered = NULL;
+    *link_to(self) = self->next;
     pthread_mutex_unlock(&lock);
-    while (self.helpers > 0) sched_yield();
-}
-
-/* ---- Copying ---- */
-
-enum { PIECE_BYTES = 128 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
-
-typedef struct copy {
-    char *to;
-    const char *from;
-    uint64_t size;
-} copy;
-
-static void copy_piece(void *argument, size_t index) {
-    const copy *self = argument;
-    size_t at = index * PIECE_BYTES;
-    memcpy(self->to + at, self->from + at, min_u64(self->size - at, PIECE_BYTES));
-}
-
-void copy_with_helpers(size_t most_threads, char *to, const char *from, uint64_t size) {
-    if (size < LEAST_SHARED_BYTES)
-        memcpy(to, from, size);
-    else
-        run_with_helpers(most_threads, divide_up(size, PIECE_BYTES), copy_piece,
-                         &(copy){to, from, size});
+    while (self->helpers > 0) sched_yield();
 }

@@ -1,22 +1,29 @@
-/* Threads that help to copy and pack weights for a card, and to compile its kernels. They sleep
- * between jobs, and the caller does whatever no helper has taken. OpenMP would instead wait for its
- * whole team at the end of each loop. If any core has other work, that takes a time slice, which is
- * many times as long as a copy. Any thread may call these functions. `most_threads` counts the
- * caller. */
+/* Threads that help to copy weights into pinned memory, from which a card will fetch them. One
+ * thread reaches a fraction of the bus's speed. The helpers sleep between copies, and the caller
+ * does whatever none has taken. OpenMP would instead wait for its whole team at the end of each
+ * loop. If any core has other work, that takes a time slice, which is many times as long as a copy.
+ * Any thread may call these functions. `most_threads` counts the caller. */
 #ifndef PLUGIN_HELPERS_H
 #define PLUGIN_HELPERS_H
 
 #include "basics.h"
 
-#include <pthread.h>
+#include <stdatomic.h>
 
-/* Like pthread_create(), but the thread does not inherit the one core that OpenMP may have bound
- * the caller to. */
-bool start_thread(pthread_t *thread, void *(*run)(void *), void *argument);
-/* Calls task(argument, i) for each i < count. */
-void run_with_helpers(size_t most_threads, size_t count, void (*task)(void *argument, size_t index),
-                      void *argument);
-/* For pinned memory that the card will fetch. One thread reaches a fraction of the bus's speed. */
-void copy_with_helpers(size_t most_threads, char *to, const char *from, uint64_t size);
+typedef struct host_copy {
+    char *to;
+    const char *from;
+    uint64_t size;
+
+    /* The rest starts as zeros. */
+    struct host_copy *next;
+    atomic_size_t taken; /* bytes */
+    atomic_int helpers;  /* that are at work on it */
+} host_copy;
+
+/* Helpers take copies in the order of their starts, and go from one to the next without sleeping.
+ * A copy must stay where it is until it has been finished. */
+void start_copy(host_copy *self, size_t most_threads);
+void finish_copy(host_copy *self);
 
 #endif

@@ -455,6 +455,15 @@ pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const v
     return PM_OK;
 }
 
+bool storage_packs_whole(const storage *self, const ggml_tensor *tensor) {
+    return packed_bytes(self->device, tensor, tensor->ne[1]) <=
+           allocation_size(self->device, tensor);
+}
+
+void storage_abandon(storage *self, const ggml_tensor *tensor) {
+    drop(self, first_overlapping(self, range_of(tensor)));
+}
+
 pm_status storage_pack(storage *self, const ggml_tensor *tensor, pm_error *error) {
     void *bytes;
     pm_status status = read_new(self, range_of(tensor), &bytes, error);

@@ -60,11 +60,13 @@ pm_status storage_start_read(storage *self, range place, void *data, pm_error *e
 /* For ggml's get_tensor, which returns no status. */
 void storage_get_tensor(storage *self, const ggml_tensor *tensor, void *data, size_t offset,
                         size_t size);
-/* Writes all of a tensor that can be packed in place, straight in that form. In a buffer of
- * weights it gets one part. There `data` may be NULL, and the bytes then stay until the caller
- * fills that part. */
+/* Writes all of a tensor that can be packed in place, straight in that form. If the next function
+ * says so, it gets one part. `data` may then be NULL, and the bytes stay until the caller fills
+ * that part or abandons it. */
 pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const void *data,
                                pm_error *error);
+bool storage_packs_whole(const storage *self, const ggml_tensor *tensor);
+void storage_abandon(storage *self, const ggml_tensor *tensor);
 
 /* Replaces rows of a weight that lies in a storage. The device packs them if it can. */
 pm_status write_packed_rows(device *own, pm_weight *weight, uint64_t first_row, uint64_t rows,

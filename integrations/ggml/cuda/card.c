@@ -42,33 +42,3 @@ bool card_enter(card *self) {
     device_leave(&self->base);
     return false;
 }
-
-/* ---- Weights that a loader announces ---- */
-
-/* A program may also get a back end straight from stock, which would take packed weights for plain
- * ones. So weights are packed as they arrive only for llama.cpp's kind of loader, which first asks
- * the device about each, in a buffer with no memory. Others are packed when we first multiply. */
-
-static uint64_t hash_of_name(const ggml_tensor *weight) {
-    uint64_t hash = 0xcbf29ce484222325; /* FNV-1a */
-    for (size_t i = 0; i < sizeof weight->name && weight->name[i]; i++)
-        hash = (hash ^ (uint8_t)weight->name[i]) * 0x100000001b3;
-    return hash;
-}
-
-bool is_announced(const card *self, const ggml_tensor *weight) {
-    uint64_t hash = hash_of_name(weight);
-    for (size_t i = 0; i < self->announced_count; i++) {
-        if (self->announced[i] == hash) return true;
-    }
-    return false;
-}
-
-void announce(card *self, const ggml_tensor *weight) {
-    pthread_mutex_lock(&self->base.lock);
-    uint64_t *list = is_announced(self, weight)
-                         ? NULL
-                         : realloc(self->announced, (self->announced_count + 1) * sizeof *list);
-    if (list) (self->announced = list)[self->announced_count++] = hash_of_name(weight);
-    device_leave(&self->base);
-}

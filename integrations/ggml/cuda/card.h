@@ -26,9 +26,7 @@ typedef struct card {
     /* The device's lock guards the rest. */
     adopted *buffers; /* those with packed weights */
     wrapped_backend *backends;
-    uint64_t epoch;      /* counts the changes to which weights are packed */
-    uint64_t *announced; /* hashes of the names of the weights that a loader has asked about */
-    size_t announced_count;
+    uint64_t epoch; /* counts the changes to which weights are packed */
 } card;
 
 /* The start of what ggml gets in place of a back end of stock's. */
@@ -56,8 +54,5 @@ bool card_enter(card *self);
 pm_status wait_for_products(card *self, pm_error *error);
 /* Leaves all products to stock from now on, and says why. */
 void card_give_up(card *self, const pm_error *reason);
-void announce(card *self, const ggml_tensor *weight);
-/* Whether a loader that will use a wrapped back end has asked for products with this weight. */
-bool is_announced(const card *self, const ggml_tensor *weight);
 
 #endif

@@ -1,22 +1,11 @@
 #include "devices.h"
 
-#include "common/helpers.h"
 #include "weights.h"
 #include "wrapper.h"
 
 #include <dlfcn.h>
 
 /* ---- ggml_backend_device_i ---- */
-
-/* The answer is stock's, so that graphs are split just as they are without us. */
-static bool supports_op(ggml_backend_device *dev, const ggml_tensor *node) {
-    card *self = card_of(dev);
-    const ggml_tensor *weight = node->src[0];
-    if (is_product(node) && weight->buffer && fields_of(weight->buffer)->size == 0 &&
-        is_quantized(weight))
-        announce(self, weight);
-    return self->base.dev.supports_op(dev, node);
-}
 
 static const char *get_name(ggml_backend_device *dev) { return card_of(dev)->base.name; }
 
@@ -30,16 +19,7 @@ static ggml_backend *init_backend(ggml_backend_device *dev, const char *paramete
 
 static void count_epoch(device *own) { ((card *)own)->epoch++; }
 
-/* The library's own threads are OpenMP's. They spin on every core, and would halve the speed of
- * packing while llama.cpp reads the next weight. */
-static void run_tasks(void *unused, size_t count, void (*task)(void *argument, size_t index),
-                      void *argument) {
-    (void)unused;
-    run_with_helpers(count, count, task, argument);
-}
-
-static const device_kind cuda_kind = {
-    .parallel_for = run_tasks, .find_storage = find_storage, .drop_recordings = count_epoch};
+static const device_kind cuda_kind = {.find_storage = find_storage, .drop_recordings = count_epoch};
 
 static bool is_preloaded(void) {
     Dl_info place;
@@ -98,7 +78,6 @@ static void wrap_card(ggml_backend_reg *stock, size_t index, int ordinal, bool k
     self->has_legacy_pool = !has_virtual_memory || is_built_without_virtual_memory(stock);
     wrap_buffer_type(self);
     dev->get_name = get_name;
-    dev->supports_op = supports_op;
     dev->init_backend = init_backend;
 }
 

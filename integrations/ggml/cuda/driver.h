@@ -32,6 +32,8 @@ enum {
     X(DeviceGetAttribute, "", int *value, int attribute, int device) \
     X(CtxSetCurrent, "", void *context) \
     X(PointerGetAttribute, "", void *value, int attribute, unsigned long long address) \
+    X(MemcpyDtoDAsync, "_v2", unsigned long long target, unsigned long long source, size_t size, \
+      CUstream stream) \
     X(StreamCreate, "", CUstream *stream, unsigned flags) \
     X(StreamDestroy, "_v2", CUstream stream) \
     X(StreamSynchronize, "", CUstream stream) \

@@ -31,12 +31,18 @@ typedef struct entry {
     call call;
 } entry;
 
-void catalog_clear(catalog *self) {
+void catalog_forget_products(catalog *self) {
     for (entry *each = self->entries, *next; each; each = next) {
         next = each->next;
         pm_prepared_release(each->prepared);
         free(each);
     }
+    self->entries = NULL;
+    self->entry_count = 0;
+}
+
+void catalog_clear(catalog *self) {
+    catalog_forget_products(self);
     for (stand_in *each = self->stand_ins, *next; each; each = next) {
         next = each->next;
         pm_weight_release(each->weight);

@@ -33,7 +33,9 @@ typedef struct catalog {
     size_t compiled_count;
 } catalog;
 
-/* No step from it may be left, and none may still run. */
+/* For both, no step from it may be left, and none may still run. The first keeps all that no change
+ * to the weights can outdate. */
+void catalog_forget_products(catalog *self);
 void catalog_clear(catalog *self);
 
 /* The steps start as zeros, and must be freed even after a failure. */

@@ -3,9 +3,10 @@
 #include "common/helpers.h"
 
 enum { STAGES = 4, STAGE_BYTES = 8 << 20, STAGE_ALIGNMENT = 256, LEAST_STAGED_BYTES = 64 << 10 };
-enum { COPYING_THREADS = 16 };
+enum { COPYING_THREADS = 16, COPIES_AT_ONCE = 2, FIRST_COPY_BYTES = 1 << 20 };
+_Static_assert(+COPIES_AT_ONCE < STAGES, "a stage is claimed again only after it has been sent");
 
-/* The host fills one stage while the card fetches those before it. */
+/* The host fills some stages while the card fetches those before them. */
 struct staging {
     ggml_backend_buffer *buffer;
     char *base; /* NULL if stock could not provide pinned memory or events */
@@ -19,8 +20,9 @@ bool is_pageable(const void *data) {
     return cu.PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (uintptr_t)data) != 0;
 }
 
-/* Both versions of the table start alike. */
-ggml_backend_buffer *allocate_on_host(const card *own, size_t size, char **base) {
+/* It is pinned, unless stock may not or cannot pin memory. Both versions of the table start alike.
+ */
+static ggml_backend_buffer *allocate_on_host(const card *own, size_t size, char **base) {
     ggml_backend_buffer_type *pinned = own->dev->get_host_buffer_type(own->dev);
     ggml_backend_buffer *buffer =
         ((ggml_backend_buffer_type_v2 *)pinned)->alloc_buffer(pinned, size);
@@ -45,7 +47,6 @@ static staging *staging_create(const card *own) {
 static char *claim(wrapped_backend *user, size_t size) {
     staging *self = user->staging;
     if (self->used + size > STAGE_BYTES) {
-        user->stock->event_record(user->stock, self->fetched[self->stage]);
         self->stage = (self->stage + 1) % STAGES;
         self->used = 0;
         user->card->dev->event_synchronize(user->card->dev, self->fetched[self->stage]);
@@ -55,20 +56,40 @@ static char *claim(wrapped_backend *user, size_t size) {
     return room;
 }
 
+static void send(wrapped_backend *user, ggml_tensor *tensor, size_t offset, host_copy *copy) {
+    staging *self = user->staging;
+    finish_copy(copy);
+    user->stock->set_tensor_async(user->stock, tensor, copy->to, offset, copy->size);
+    user->stock->event_record(user->stock, self->fetched[(copy->to - self->base) / STAGE_BYTES]);
+}
+
+/* The first copies are short, so that the card starts soon. Each later one starts before the last
+ * has ended, so that no helper waits for the slowest. */
+static void upload_in_stages(wrapped_backend *user, ggml_tensor *tensor, const char *data,
+                             size_t offset, size_t size) {
+    host_copy copies[COPIES_AT_ONCE];
+    for (size_t at = 0, started = 0, sent = 0; at < size || sent < started;) {
+        if (at < size && started - sent < COPIES_AT_ONCE) {
+            size_t length = min_u64(size - at, min_u64(max_u64(at, FIRST_COPY_BYTES), STAGE_BYTES));
+            host_copy *next = &copies[started++ % COPIES_AT_ONCE];
+            *next = (host_copy){claim(user, length), data + at, .size = length};
+            start_copy(next, COPYING_THREADS);
+            at += length;
+        } else {
+            host_copy *oldest = &copies[sent++ % COPIES_AT_ONCE];
+            send(user, tensor, offset + (size_t)(oldest->from - data), oldest);
+        }
+    }
+}
+
 void upload(wrapped_backend *user, ggml_tensor *tensor, const char *data, size_t offset,
             size_t size) {
     bool gains = size >= LEAST_STAGED_BYTES && is_pageable(data);
     if (gains && !user->staging) user->staging = staging_create(user->card);
-    if (!gains || !user->staging || !user->staging->base) {
+    if (gains && user->staging && user->staging->base)
+        upload_in_stages(user, tensor, data, offset, size);
+    else
         user->stock->set_tensor_async(user->stock, tensor, data, offset, size);
-        return;
-    }
-    for (size_t at = 0, length; at < size; at += length) {
-        length = min_u64(size - at, STAGE_BYTES);
-        char *staged = claim(user, length);
-        copy_with_helpers(COPYING_THREADS, staged, data + at, length);
-        user->stock->set_tensor_async(user->stock, tensor, staged, offset + at, length);
-    }
 }
 
 void uploads_close(wrapped_backend *user) {

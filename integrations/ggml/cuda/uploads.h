@@ -8,8 +8,6 @@
 
 /* Whether the host's memory is not pinned. An upload from there has read it when it returns. */
 bool is_pageable(const void *data);
-/* It is pinned, unless stock may not or cannot pin memory. NULL if there is none at all. */
-ggml_backend_buffer *allocate_on_host(const card *own, size_t size, char **base);
 /* Has the effect of stock's set_tensor_async. */
 void upload(wrapped_backend *user, ggml_tensor *tensor, const char *data, size_t offset,
             size_t size);

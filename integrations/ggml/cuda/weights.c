@@ -1,7 +1,7 @@
 #include "weights.h"
 
-#include "arrivals.h"
 #include "common/product.h"
+#include "packer.h"
 #include "uploads.h"
 
 /* A buffer of stock's that has held packed weights. */
@@ -11,7 +11,6 @@ struct adopted {
     storage *storage;
     const char **plain; /* the addresses of weights that are left to stock */
     size_t plain_count;
-    arrivals arrivals;
 };
 
 /* Stock's table, which is the same for all of its buffers. */
@@ -46,7 +45,6 @@ static adopted *find_adopted(const card *self, ggml_backend_buffer *buffer) {
 
 storage *find_storage(device *own, const ggml_tensor *tensor) {
     adopted *home = find_adopted((card *)own, buffer_of(tensor));
-    if (home) wait_for_packing(&home->arrivals);
     return home ? home->storage : NULL;
 }
 
@@ -64,7 +62,6 @@ static pm_status adopt(card *self, ggml_backend_buffer *buffer, adopted **found,
         return status;
     }
     made->buffer = buffer;
-    made->arrivals.home = made->storage;
     made->next = self->buffers;
     *found = self->buffers = made;
     self->base.users++;
@@ -81,7 +78,6 @@ static void free_buffer(ggml_backend_buffer *buffer) {
     while ((*link)->buffer != buffer) link = &(*link)->next;
     adopted *home = *link;
     *link = home->next;
-    end_arrivals(&home->arrivals);
     storage_destroy(home->storage);
     free((void *)home->plain);
     free(home);
@@ -156,30 +152,39 @@ static pm_status leave_to_stock(card *self, const ggml_tensor *tensor, range pla
     const char **list = realloc((void *)home->plain, (home->plain_count + 1) * sizeof *list);
     if (!list) return NO_MEMORY(error, "a list of weights");
     (home->plain = list)[home->plain_count++] = owner_of(tensor)->data;
-    wait_for_packing(&home->arrivals);
     TRY(wait_for_products(self, error));
     return storage_unpack(home->storage, place, error);
 }
 
-static pm_status pack_at_first_use(wrapped_backend *user, const ggml_tensor *weight,
-                                   pm_error *error) {
-    adopted *home;
-    TRY(adopt(user->card, buffer_of(weight), &home, error));
-    user->stock->synchronize(user->stock);
-    TRY(wait_for_products(user->card, error));
-    return storage_pack(home->storage, weight, error);
+/* A program may also get a back end straight from stock, which would take packed weights for plain
+ * ones. So a weight stays plain until it is first multiplied through us. */
+static pm_status pack_new_weights(wrapped_backend *user, const ggml_cgraph *graph, packer *queue,
+                                  pm_error *error) {
+    card *self = user->card;
+    for (int n = 0, count = 0; n < graph->n_nodes; n++) {
+        const ggml_tensor *node = graph->nodes[n], *weight = node->src[0];
+        if (!is_product(node) || !has_work(node) || !is_quantized(weight) ||
+            is_packed(self, weight) || !takes_node(self, node))
+            continue;
+        if (count++ == 0) {
+            user->stock->synchronize(user->stock);
+            TRY(wait_for_products(self, error));
+        }
+        adopted *home;
+        TRY(adopt(self, buffer_of(weight), &home, error));
+        TRY(packer_add(queue, home->storage, weight, error));
+    }
+    return PM_OK;
 }
 
 pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_error *error) {
     card *self = user->card;
-    /* Loading is over once there is a graph. */
-    for (adopted *home = self->buffers; home; home = home->next) end_arrivals(&home->arrivals);
-    for (int n = 0; n < graph->n_nodes; n++) {
-        const ggml_tensor *node = graph->nodes[n];
-        if (is_product(node) && has_work(node) && is_quantized(node->src[0]) &&
-            !is_packed(self, node->src[0]) && takes_node(self, node))
-            TRY(pack_at_first_use(user, node->src[0], error));
-    }
+    packer queue = {.stream = user->stream};
+    pm_status status = pack_new_weights(user, graph, &queue, error);
+    pm_error later;
+    device_note(&self->base, packer_finish(&queue, &later), &later);
+    TRY(status);
+    TRY(device_check(&self->base, error));
     for (int n = 0; n < graph->n_nodes; n++) {
         const ggml_tensor *node = graph->nodes[n];
         for (int i = -1; i < GGML_MAX_SRC && has_work(node); i++) {
@@ -220,44 +225,19 @@ static void write_with_stock(transfer write) {
                                   write.count, write.tensor_stride, write.data_stride);
 }
 
-/* Weights are packed as they arrive, so that the first graph need not wait for that. */
-static pm_status prepare_write(card *self, const transfer *write, bool *is_done, pm_error *error) {
-    ggml_tensor *tensor = write->tensor;
-    ggml_backend_buffer *buffer = buffer_of(tensor);
-    const char *first = tensor->data + write->offset;
-    range place = {first, first + (write->count - 1) * write->tensor_stride + write->size};
-    TRY(leave_to_stock(self, tensor, place, error));
-    adopted *home = find_adopted(self, buffer);
-    if (home) storage_forget_scales(home->storage, place);
-    bool arrives = write->data && (write->count == 1 || write->tensor_stride == write->size) &&
-                   fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS &&
-                   is_announced(self, tensor) && is_ours(self, tensor);
-    if (!arrives) return PM_OK;
-    TRY(adopt(self, buffer, &home, error));
-    ggml_backend *inner = write->user ? write->user->stock : NULL;
-    *is_done =
-        completes_weight(&home->arrivals, tensor, inner, write->offset, write->count * write->size);
-    if (!*is_done) return PM_OK;
-    bool is_whole = write->size == ggml.nbytes(tensor);
-    if (!is_whole) write_with_stock(*write);
-    if (inner) inner->synchronize(inner);
-    wait_for_packing(&home->arrivals);
-    return is_whole ? storage_write_packed(home->storage, tensor, write->data, error)
-                    : start_packing(&home->arrivals, tensor, error);
-}
-
 static void write_tensor(transfer write) {
     ggml_backend_buffer *buffer = buffer_of(write.tensor);
-    bool may_arrive = is_quantized(write.tensor) && table_of(buffer)->set_tensor == set_tensor &&
-                      fields_of(buffer)->usage == GGML_BACKEND_BUFFER_USAGE_WEIGHTS;
-    card *self = may_arrive || is_adopted(buffer) ? card_of_buffer(buffer) : NULL;
-    bool is_done = false;
-    if (self && card_enter(self)) {
+    if (is_adopted(buffer)) {
+        card *self = card_of_buffer(buffer);
+        const char *first = write.tensor->data + write.offset;
+        range place = {first, first + (write.count - 1) * write.tensor_stride + write.size};
         pm_error error;
-        device_note(&self->base, prepare_write(self, &write, &is_done, &error), &error);
+        pthread_mutex_lock(&self->base.lock);
+        device_note(&self->base, leave_to_stock(self, write.tensor, place, &error), &error);
+        storage_forget_scales(find_storage(&self->base, write.tensor), place);
         device_leave(&self->base);
     }
-    if (!is_done) write_with_stock(write);
+    write_with_stock(write);
 }
 
 static void set_tensor(ggml_backend_buffer *buffer, ggml_tensor *tensor, const void *data,
@@ -284,7 +264,6 @@ static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value) {
     card *self = card_of_buffer(buffer);
     pthread_mutex_lock(&self->base.lock);
     adopted *home = find_adopted(self, buffer);
-    wait_for_packing(&home->arrivals);
     range all = {home->storage->base, home->storage->base + fields_of(buffer)->size};
     pm_error error;
     device_note(&self->base, storage_write(home->storage, all, NULL, value, &error), &error);

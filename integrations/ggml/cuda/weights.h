@@ -13,7 +13,6 @@ void wrap_transfers(ggml_backend *backend);
 
 /* The lock must be held for the rest. */
 
-/* It waits for a weight that is still being packed there. */
 storage *find_storage(device *own, const ggml_tensor *tensor);
 /* For so many tokens, stock gives a matrix of f32 with few rows, such as the experts' router, only
  * a few blocks, and takes three times as long as we do. We read such a weight as it is. */
@@ -23,7 +22,8 @@ bool is_thin_product(card *self, const ggml_tensor *node);
 /* Whether the node is a product or a lookup that we compute. A quantized weight is then packed, or
  * will be by prepare_weights(). */
 bool takes_node(card *self, const ggml_tensor *node);
-/* Packs the weights of those nodes, and turns back any that stock reads in this graph. */
+/* Packs the weights of those nodes, and turns back any that stock reads in this graph. The user's
+ * stream must be open. */
 pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_error *error);
 
 #endif

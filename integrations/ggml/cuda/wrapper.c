@@ -199,7 +199,7 @@ static void evict(wrapper *self, size_t room) {
 static void forget_programs(wrapper *self) {
     if (self->base.stream) cu.StreamSynchronize(self->base.stream);
     evict(self, 0);
-    catalog_clear(&self->catalog);
+    catalog_forget_products(&self->catalog);
     self->epoch = self->base.card->epoch;
 }
 
@@ -248,9 +248,11 @@ static pm_status create_steps(wrapper *self, const ggml_cgraph *graph, steps *ma
 static pm_status program_build(wrapper *self, program *own, const ggml_cgraph *graph,
                                pm_error *error) {
     enum { MOST_PREPARED = 2048, KEY_BYTES = 8 << 20 };
+    TRY(open_stream(self, error));
     TRY(prepare_weights(&self->base, graph, error));
-    if (self->epoch != self->base.card->epoch || self->catalog.entry_count > MOST_PREPARED)
-        forget_programs(self);
+    bool is_full = self->catalog.entry_count > MOST_PREPARED;
+    if (is_full || self->epoch != self->base.card->epoch) forget_programs(self);
+    if (is_full) catalog_clear(&self->catalog);
     evict(self, KEY_BYTES);
     pm_status status = create_steps(self, graph, &own->steps, error);
     if (status != PM_OK && !is_out_of_memory(status) && !self->base.card->has_given_up) {
@@ -373,6 +375,7 @@ static void free_backend(ggml_backend *backend) {
     while (*link != &self->base) link = &(*link)->next;
     *link = self->base.next;
     forget_programs(self);
+    catalog_clear(&self->catalog);
     pm_buffer_release(self->workspace);
     uploads_close(&self->base);
     self->base.stock->free(self->base.stock);

@@ -88,7 +88,9 @@ static pm_status offer(device *own, const char *data, uint64_t size, place *foun
     }
     char *staged;
     TRY(claim_stage(self, size, &staged, error));
-    copy_with_helpers(COPYING_THREADS, staged, data, size);
+    host_copy copy = {staged, data, .size = size};
+    start_copy(&copy, COPYING_THREADS);
+    finish_copy(&copy);
     *found = place_on_host(self->transfers->staging, staged);
     return PM_OK;
 }
