@@ -728,7 +728,7 @@ PM_API pm_status pm_cuda_enqueue(pm_recording *recording, void *stream, pm_error
  * the CUdeviceptr `source`, and must not overlap their packed bands. It takes most of ggml's
  * quantized formats, if the rows start and end at a multiple of 16 in their matrix or at its end.
  * For all else it gives PM_ERROR_UNSUPPORTED, as a call with no rows finds out. The first call for
- * a format may compile a kernel. */
+ * a format compiles a kernel and tries it, and so may wait for the card. */
 PM_API pm_status pm_cuda_enqueue_write(pm_weight *weight, uint64_t first_row, uint64_t row_count,
                                        uint64_t source, void *stream, pm_error *error);
 

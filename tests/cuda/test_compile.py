@@ -6,6 +6,7 @@ The driver loads real code but does not run it. So every check fails, after comp
 import json
 import os
 import re
+import subprocess
 from pathlib import Path
 
 import pytest
@@ -77,6 +78,28 @@ def test_no_route_spills_or_warns(check, emulator, nvrtc, target):
     assert all(f"for '{target}'" in log for log in logs)
     if faults := [f"{fault}: {log.splitlines()[0]}" for log in logs for fault in faults_of(log)]:
         pytest.fail("\n".join(faults), pytrace=False)
+
+
+@pytest.mark.parametrize("card", ["8.0", "9.0", "12.0"])
+def test_no_packer_spills_or_warns(emulator, nvrtc, tmp_path, card):
+    variables = {
+        "PACKMUL_TEST_GPU": "cuda",
+        "PACKMUL_EMULATOR_CARDS": card,
+        "PACKMUL_EMULATOR_ALLOW_LEAKS": "1",
+        "PACKMUL_NVRTC": str(emulator / "verbose_nvrtc.so"),
+        "LD_LIBRARY_PATH": f"{emulator / 'driver'}:{nvrtc.parent}",
+        "XDG_CACHE_HOME": str(tmp_path),
+    }
+    result = subprocess.run(
+        emulator / "test_pack",
+        env=os.environ | variables,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    logs = re.findall(r"NVRTC begins: (.*?)NVRTC ends", result.stderr, re.S)
+    assert len({log.splitlines()[0] for log in logs}) == 17
+    assert not [fault for log in logs for fault in faults_of(log)]
 
 
 def test_the_library_loads_nvrtc_from_outside_the_loaders_path(check, nvrtc):

@@ -6,7 +6,6 @@
 #include "formats/format.h"
 
 #include <inttypes.h>
-#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -112,8 +111,9 @@ static void packing_does_without_pinned_memory(void **state) {
 
 enum { MARK = 0xa5, MARGIN = 256 };
 
-static const char *const PACKED_ON_CARD =
-    " q1_0 q2_0 q4_0 q4_1 q5_0 q5_1 q8_0 q2_K q3_K q4_K q5_K q6_K iq4_nl iq4_xs mxfp4 nvfp4 tq2_0 ";
+static const char *const PACKED_ON_CARD[] = {"q1_0",   "q2_0",   "q4_0",  "q4_1",  "q5_0", "q5_1",
+                                             "q8_0",   "q2_K",   "q3_K",  "q4_K",  "q5_K", "q6_K",
+                                             "iq4_nl", "iq4_xs", "mxfp4", "nvfp4", "tq2_0"};
 
 static pm_weight *weight_in(fixture *f, const pm_weight_desc *desc, const pm_source *source,
                             pm_buffer **storage) {
@@ -167,25 +167,30 @@ static void assert_format_is_packed_alike(fixture *f, const char *format, uint64
     assert_card_packs_alike(f, &rows, M + 16);
 }
 
-static void the_card_packs_each_format_alike_or_refuses(void **state) {
+static void the_card_packs_the_hosts_bytes(void **state) {
     fixture *f = fixture_open(state, NULL);
-    for (size_t i = 0; pm_format_name(i); i++) {
+    for (size_t i = 0; i < sizeof PACKED_ON_CARD / sizeof *PACKED_ON_CARD; i++) {
         pm_format_info format = PM_INIT(pm_format_info);
-        ASSERT_OK(f, pm_format_describe(pm_format_name(i), &format, &f->error));
+        ASSERT_OK(f, pm_format_describe(PACKED_ON_CARD[i], &format, &f->error));
+        assert_format_is_packed_alike(f, PACKED_ON_CARD[i], format.k_multiple);
+        assert_format_is_packed_alike(f, PACKED_ON_CARD[i], 2048 + format.k_multiple);
+        fixture_clear(f);
+    }
+}
+
+/* test_compile.py relies on this to ask for every format before it can fail. */
+static void the_card_refuses_the_other_formats(void **state) {
+    fixture *f = fixture_open(state, NULL);
+    size_t taken = 0;
+    for (size_t i = 0; pm_format_name(i); i++) {
         pm_weight_desc desc = {sizeof desc, pm_format_name(i), .m = 16, .k = 256};
         pm_weight *weight = fixture_weight(f, &desc, NULL, NULL);
         pm_status status = pm_cuda_enqueue_write(weight, 0, 0, 0, NULL, &f->error);
-        char name[64];
-        snprintf(name, sizeof name, " %s ", desc.format);
-        if (strstr(PACKED_ON_CARD, name)) {
-            ASSERT_OK(f, status);
-            assert_format_is_packed_alike(f, desc.format, format.k_multiple);
-            assert_format_is_packed_alike(f, desc.format, 2048 + format.k_multiple);
-        } else {
-            ASSERT_FAILS(f, status, PM_ERROR_UNSUPPORTED, "cannot pack");
-        }
+        if (status != PM_OK) ASSERT_FAILS(f, status, PM_ERROR_UNSUPPORTED, "cannot pack");
+        taken += status == PM_OK;
         fixture_clear(f);
     }
+    assert_int_equal(taken, sizeof PACKED_ON_CARD / sizeof *PACKED_ON_CARD);
 }
 
 static void the_card_packs_within_small_limits(void **state) {
@@ -210,11 +215,9 @@ static void wrong_writes_on_the_card_are_refused(void **state) {
 
 int main(void) {
     const struct CMUnitTest tests[] = {
-        ON_CUDA(packed_bytes_stay_the_same),
-        ON_CUDA(threads_pack_large_weights_at_once),
-        ON_CUDA(packing_does_without_pinned_memory),
-        ON_CUDA(the_card_packs_each_format_alike_or_refuses),
-        ON_CUDA(the_card_packs_within_small_limits),
+        ON_CUDA(packed_bytes_stay_the_same),           ON_CUDA(threads_pack_large_weights_at_once),
+        ON_CUDA(packing_does_without_pinned_memory),   ON_CUDA(the_card_packs_the_hosts_bytes),
+        ON_CUDA(the_card_refuses_the_other_formats),   ON_CUDA(the_card_packs_within_small_limits),
         ON_CUDA(wrong_writes_on_the_card_are_refused),
     };
     if (strcmp(fixture_gpu(), "cuda") != 0) fixture_emulate_cuda();

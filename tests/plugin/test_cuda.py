@@ -540,17 +540,26 @@ def test_without_kernels_stock_does_everything(logits, model_of, tmp_path, reaso
     assert np.array_equal(actual, expected)
 
 
-def test_the_host_packs_alike_if_the_card_cannot(logits, model_of, tmp_path):
-    results = []
-    for name, edit in {"card": "store_prescales(", "host": "@("}.items():
-        changes = {"PACKMUL_EMULATOR_REPLACE": "store_prescales(", "PACKMUL_EMULATOR_BY": edit}
-        changes["XDG_CACHE_HOME"] = str(tmp_path / name)
-        actual, output = logits.of(model_of("tiny"), device=CUDA | changes)
-        assert_has_taken_all(output)
-        kernels = (tmp_path / name).glob("packmul/cuda/*/*.kernel")
-        assert any(b"pack.cu" in each.read_bytes()[:16] for each in kernels) == (name == "card")
-        results.append(actual)
-    assert np.array_equal(*results)
+@pytest.mark.parametrize(
+    "fault", ["= @", "= 1 ^ values[tile]"], ids=["no kernel", "a wrong kernel"]
+)
+def test_the_host_packs_alike_if_the_card_cannot(logits, model_of, tmp_path, fault):
+    expected, _ = logits.of(model_of("tiny"), device=CUDA)
+    edit = {"PACKMUL_EMULATOR_REPLACE": "= values[tile]", "PACKMUL_EMULATOR_BY": fault}
+    edit["XDG_CACHE_HOME"] = str(tmp_path)
+    actual, output = logits.of(model_of("tiny"), device=CUDA | edit)
+    assert_has_taken_all(output)
+    assert ("packs q8_0 wrongly" in output) == ("@" not in fault)
+    assert np.array_equal(actual, expected)
+
+
+@pytest.mark.parametrize("options", [[], ["split=tensor", "flash=1"]], ids=["layers", "tensors"])
+def test_the_card_packs_a_models_weights(logits, model_of, tmp_path, options):
+    variables = CUDA | {"XDG_CACHE_HOME": str(tmp_path), "GGML_CUDA_DEVICES": "2"}
+    _, output = logits.of(model_of("tiny"), *options, device=variables)
+    kernels = tmp_path.glob("packmul/cuda/*/*.kernel")
+    assert any(b"pack.cu" in each.read_bytes()[:16] for each in kernels)
+    assert "wrongly" not in output
 
 
 def test_nothing_is_leaked_on_the_card(logits, model_of):

@@ -2,8 +2,8 @@
 
 #include "common/helpers.h"
 
-enum { STAGES = 4, STAGE_BYTES = 8 << 20, STAGE_ALIGNMENT = 256, LEAST_STAGED_BYTES = 64 << 10 };
-enum { COPYING_THREADS = 16, COPIES_AT_ONCE = 2, FIRST_COPY_BYTES = 1 << 20 };
+enum { STAGES = 8, STAGE_BYTES = 4 << 20, STAGE_ALIGNMENT = 256, LEAST_STAGED_BYTES = 64 << 10 };
+enum { COPYING_THREADS = 12, COPIES_AT_ONCE = 3, FIRST_COPY_BYTES = 1 << 20 };
 _Static_assert(+COPIES_AT_ONCE < STAGES, "a stage is claimed again only after it has been sent");
 
 /* The host fills some stages while the card fetches those before them. */

@@ -267,7 +267,7 @@ static bool prepare_alike(const void *launch, const void *other) {
 const pm_gpu_launcher pm_cuda_launcher = {sizeof(pm_cuda_launch), plan, prepare_alike};
 
 pm_cuda_dispatch pm_cuda_packing_dispatch(const pm_cuda_gpu *gpu, const pm_device_packing *work) {
-    pm_cuda_dispatch dispatch = {.shared_bytes = 4 * PACK_TILES * BAND_ROWS * PACK_STRIP_WORDS};
+    pm_cuda_dispatch dispatch = {.shared_bytes = PACK_SHARED_BYTES};
     start(gpu, &dispatch, "pack.cu", work->bands, PACK_THREADS, PACK_THREADS);
     define_weights(&dispatch, &(pm_matrices){.scheme = work->scheme, .packed = true});
     define(&dispatch, "STRIP_BYTES", (uint32_t)work->strip_bytes);

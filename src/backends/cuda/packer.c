@@ -25,31 +25,48 @@ static pm_status launch(const pm_cuda_card *card, const pm_cuda_dispatch *dispat
     return PM_CU_CALL(MemsetD8Async(spare, 0, sizeof(uint32_t), stream), "end a write");
 }
 
-pm_status pm_cuda_enqueue_packing(pm_device *device, const pm_device_packing *work, void *stream,
-                                  pm_error *error) {
-    pm_cuda_card *card = (pm_cuda_card *)device;
-    const pm_scheme *scheme = &work->scheme;
+static pm_status enqueue(pm_cuda_card *card, const pm_device_packing *work, uint64_t table,
+                         pm_cu_stream stream, pm_error *error) {
     pm_cuda_dispatch dispatch = pm_cuda_packing_dispatch(&card->gpu, work);
-    if (!scheme->group || dispatch.shared_bytes > device->limits.shared)
-        return PM_CANNOT_PACK(error, work->format);
     pm_cuda_packing arguments = {.source = work->source,
                                  .target = work->target,
-                                 .band_bytes = pm_cuda_layout.band_bytes(scheme, work->k),
+                                 .table = table,
+                                 .band_bytes = pm_cuda_layout.band_bytes(&work->scheme, work->k),
                                  .m = (uint32_t)work->m,
                                  .k = (uint32_t)work->k,
                                  .row_bytes = (uint32_t)work->row_bytes,
                                  .first_row = (uint32_t)work->first_row,
                                  .first_band = (uint32_t)(work->first_row / BAND_ROWS)};
-    pm_tracing how = {&card->pack_tables,
-                      .words =
-                          (uint32_t)blocks_bytes(pm_cuda_format_of(scheme), OUTER_COLUMNS) / 4};
     pm_cu_function function;
-    PM_TRY(pm_pack_table_for(device, work, how, &arguments.table, error));
-    PM_TRY(pm_cuda_function_for(card, &dispatch.kernel, &function, error));
-    if (work->bands == 0) return PM_OK;
     int mode;
+    PM_TRY(pm_cuda_function_for(card, &dispatch.kernel, &function, error));
     PM_TRY(pm_cu_enter(&card->driver, card->context, &mode, error));
     pm_status status = launch(card, &dispatch, function, arguments, stream, error);
     pm_cu_leave(&card->driver, mode);
     return status;
+}
+
+static pm_status pack_tile(pm_device *device, pm_device_packing work, uint64_t table,
+                           pm_traced_tile *tile, pm_error *error) {
+    pm_cuda_card *card = (pm_cuda_card *)device;
+    pm_memory *memory;
+    PM_TRY(pm_cuda_allocate(device, sizeof *tile, &memory, error));
+    work.source = memory->address;
+    work.target = work.source + offsetof(pm_traced_tile, packed);
+    pm_status status = pm_cuda_write(device, memory, 0, tile, sizeof *tile, error);
+    if (status == PM_OK) status = enqueue(card, &work, table, card->transfers, error);
+    if (status == PM_OK) status = pm_cuda_read(device, memory, 0, tile, sizeof *tile, error);
+    pm_cuda_free(device, memory);
+    return status;
+}
+
+pm_status pm_cuda_enqueue_packing(pm_device *device, const pm_device_packing *work, void *stream,
+                                  pm_error *error) {
+    pm_cuda_card *card = (pm_cuda_card *)device;
+    if (!work->scheme.group || device->limits.shared < PACK_SHARED_BYTES)
+        return PM_CANNOT_PACK(error, work->format);
+    uint64_t table, tile_bytes = blocks_bytes(pm_cuda_format_of(&work->scheme), OUTER_COLUMNS);
+    pm_tracing how = {&card->pack_tables, (uint32_t)(tile_bytes / sizeof(uint32_t)), pack_tile};
+    PM_TRY(pm_pack_table_for(device, work, how, &table, error));
+    return work->bands ? enqueue(card, work, table, stream, error) : PM_OK;
 }

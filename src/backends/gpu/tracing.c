@@ -19,7 +19,7 @@ _Static_assert(FIRST_NUMBER + 32 * SOURCE_WORDS < 1 << NUMBER_BITS, "each source
 struct pm_pack_table {
     pm_pack_table *next;
     char format[48];
-    pm_memory *memory; /* NULL if the format's bits do not just move */
+    pm_memory *memory; /* NULL if the device cannot pack the format */
 };
 
 typedef struct term {
@@ -29,8 +29,8 @@ typedef struct term {
 typedef struct tracing {
     const pm_layout *layout;
     const pm_device_packing *work;
-    uint32_t words, most_terms; /* of a packed tile, and of any word */
-    pm_traced_tile sample;
+    uint32_t words, most_terms;   /* of a packed tile, and of any word */
+    pm_traced_tile sample, trial; /* for the host and for the device */
     pm_tile tile;
     /* Bit i of the number of each packed bit's source. */
     uint32_t numbers[NUMBER_BITS][PM_TRACED_MOST_WORDS];
@@ -131,17 +131,23 @@ static bool trace(tracing *self) {
     return table_is_right(self);
 }
 
-static pm_status upload_table(pm_device *device, const tracing *traced, pm_tracing how,
-                              pm_pack_table *table, pm_error *error) {
+static pm_status upload_and_try(pm_device *device, tracing *traced, pm_tracing how,
+                                pm_pack_table *table, pm_error *error) {
     uint64_t size =
         sizeof traced->table.blank + sizeof(term) * (1 + traced->most_terms) * traced->words;
-    bool is_right = true;
     PM_TRY(device->backend->allocate(device, size, &table->memory, error));
     PM_TRY(device->backend->write(device, table->memory, 0, &traced->table, size, error));
-    if (how.try_table)
-        PM_TRY(how.try_table(device, traced->work, table->memory->address, &traced->sample,
-                             &is_right, error));
-    if (is_right) return PM_OK;
+    pm_device_packing work = *traced->work;
+    work.m = PM_TILE_ROWS, work.k = PM_TILE_COLUMNS, work.first_row = 0, work.bands = 1;
+    work.row_bytes = sizeof(uint32_t) * PM_TRACED_STRIP_WORDS;
+    memcpy(traced->trial.source, traced->sample.source, sizeof traced->trial.source);
+    PM_TRY(how.pack_tile(device, work, table->memory->address, &traced->trial, error));
+    if (memcmp(traced->trial.packed, traced->sample.packed,
+               traced->layout->band_bytes(&work.scheme, work.k)) == 0)
+        return PM_OK;
+    pm_log(&device->settings->log, PM_LOG_WARNING,
+           "%s packs %s wrongly, so the host has to do that", device->description.name,
+           work.format);
     device->backend->free(device, table->memory);
     table->memory = NULL;
     return PM_OK;
@@ -158,7 +164,7 @@ static pm_status add_table(pm_device *device, const pm_device_packing *work, pm_
         traced->layout = device->backend->layout;
         traced->work = work;
         traced->words = how.words;
-        if (trace(traced)) status = upload_table(device, traced, how, made, error);
+        if (trace(traced)) status = upload_and_try(device, traced, how, made, error);
     }
     free(traced);
     if (status != PM_OK) {

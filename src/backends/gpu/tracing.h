@@ -22,7 +22,7 @@ enum {
     PM_TRACED_MOST_WORDS = 1200 /* of a band with one tile */
 };
 
-/* One tile before and after the host's packer. */
+/* One tile before and after packing. */
 typedef struct pm_traced_tile {
     uint32_t source[PM_TILE_ROWS * PM_TRACED_STRIP_WORDS];
     uint32_t packed[PM_TRACED_MOST_WORDS];
@@ -33,9 +33,10 @@ typedef struct pm_pack_table pm_pack_table;
 typedef struct pm_tracing {
     pm_pack_table *_Atomic *tables; /* the device's list */
     uint32_t words;                 /* that the table gives, from the start of a packed tile */
-    /* Tries a new table on the device, or is NULL. The table is dropped unless `is_right`. */
-    pm_status (*try_table)(pm_device *device, const pm_device_packing *work, uint64_t table,
-                           const pm_traced_tile *sample, bool *is_right, pm_error *error);
+    /* Has the device pack the tile, as `work` describes it but for its addresses. A table is kept
+     * only if that gives the host's bytes. */
+    pm_status (*pack_tile)(pm_device *device, pm_device_packing work, uint64_t table,
+                           pm_traced_tile *tile, pm_error *error);
 } pm_tracing;
 
 /* Gives the table's device address, or PM_ERROR_UNSUPPORTED if the format has none. */

@@ -45,27 +45,18 @@ static pm_vk_dispatch dispatch_for(const pm_vk_device *device, const pm_device_p
         .grid = {(uint32_t)work->bands, 1, 1}};
 }
 
-static pm_status try_table(pm_device *base, const pm_device_packing *work, uint64_t table,
-                           const pm_traced_tile *sample, bool *is_right, pm_error *error) {
+static pm_status pack_tile(pm_device *base, pm_device_packing work, uint64_t table,
+                           pm_traced_tile *tile, pm_error *error) {
     pm_vk_device *device = (pm_vk_device *)base;
     pm_vk_stage *stage = &device->stages[0];
-    pm_device_packing trial = *work;
-    trial.k = OUTER_COLUMNS;
-    trial.first_row = 0;
-    trial.row_bytes = sizeof(uint32_t) * PACK_STRIP_WORDS;
-    trial.source = stage->memory.base.address;
-    trial.target = trial.source + sizeof sample->source;
-    pm_vk_dispatch one = dispatch_for(device, &trial, table);
+    work.source = stage->memory.base.address;
+    work.target = work.source + offsetof(pm_traced_tile, packed);
+    pm_vk_dispatch one = dispatch_for(device, &work, table);
     pthread_mutex_lock(&device->transfer_lock);
-    memcpy(stage->mapped, sample->source, sizeof sample->source);
+    memcpy(stage->mapped, tile, sizeof *tile);
     pm_status status = pm_vk_run_workgroup(device, stage, &one.kernel, &one.arguments, error);
-    *is_right = memcmp((char *)stage->mapped + sizeof sample->source, sample->packed,
-                       pm_vk_layout.band_bytes(&trial.scheme, trial.k)) == 0;
+    memcpy(tile, stage->mapped, sizeof *tile);
     pthread_mutex_unlock(&device->transfer_lock);
-    if (status == PM_OK && !*is_right)
-        pm_log(&base->settings->log, PM_LOG_WARNING,
-               "%s packs %s wrongly, so the host has to do that", base->description.name,
-               trial.format);
     return status;
 }
 
@@ -90,7 +81,7 @@ pm_status pm_vk_enqueue_packing(pm_device *base, const pm_device_packing *work,
                        BAND_ROWS, STEP_COLUMNS);
     if (!has_kernel(&work->scheme) || base->limits.threads < BAND_ROWS)
         return PM_CANNOT_PACK(error, work->format);
-    pm_tracing how = {&device->pack_tables, tile_words(&work->scheme), try_table};
+    pm_tracing how = {&device->pack_tables, tile_words(&work->scheme), pack_tile};
     uint64_t table;
     PM_TRY(pm_pack_table_for(base, work, how, &table, error));
     pm_vk_dispatch packing = dispatch_for(device, work, table);

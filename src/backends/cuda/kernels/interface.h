@@ -89,6 +89,7 @@ typedef struct pm_cuda_packing {
 
 /* It keeps so many tiles in shared memory. The last two are those of gpu/tracing.h. */
 enum { PACK_THREADS = 256, PACK_TILES = 4, PACK_STRIP_WORDS = 69, PACK_HEAD_WORDS = 72 };
+enum { PACK_SHARED_BYTES = 4 * PACK_TILES * BAND_ROWS * PACK_STRIP_WORDS };
 
 /* ---- Shared memory ---- */
 
