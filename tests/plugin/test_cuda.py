@@ -101,7 +101,7 @@ def g(device):
 
 @pytest.fixture(params=["weight", "cache"])
 def layer(request, g):
-    """Packed by the card, or else by the host and partly into memory of its own."""
+    """Packed in place, or else partly into memory of its own."""
     made = Layer(g, g.cache if request.param == "cache" else g.weight, rows=128)
     g.schedule(made.y)
     assert raw_bytes(made.weight, 1000) == made.blocks[:1000]
@@ -157,18 +157,21 @@ def test_packing_waits_for_a_weight_that_arrives_in_asynchronous_pieces(g):
     layer.assert_holds(layer.blocks)
 
 
-def test_the_card_packs_a_stack_that_is_larger_than_its_scratch(g):
-    """Its matrices end within a band, and the scratch ends within a matrix."""
-    count, rows = 16, 3903
+@pytest.mark.parametrize(
+    ("place", "count", "rows"), [("weight", 16, 3903), ("cache", 2, 65_003), ("cache", 3, 19)]
+)
+def test_the_card_packs_a_stack(g, place, count, rows):
+    """Matrices end within a band, and all but the last stack are larger than the scratch. In a
+    cache, the last rows of each matrix or all of them go into memory of their own."""
     blocks = np.random.default_rng(3).integers(100, size=(count * rows, 8, 34), dtype=np.uint8)
     blocks[..., 1] = 0x20
-    stack = g.weight(np.zeros((count, rows, 256)), Type.Q8_0)
+    stack = getattr(g, place)(np.zeros((count, rows, 256)), Type.Q8_0)
     g.contents[-1] = (stack, blocks.tobytes())
     x = g.random.normal(size=(1, 1, 256))
     y = g.mul_mat_id(stack, g.input(x), g.cache(np.array([[0]]), Type.I32))
     g.schedule(y)
     assert g.compute() == 0
-    assert blocks.size > 16 << 20 and raw_bytes(stack, 1000) != blocks.tobytes()[:1000]
+    assert (raw_bytes(stack, 1000) == blocks.tobytes()[:1000]) == (rows == 19)
     assert zlib.crc32(read(stack)) == zlib.crc32(blocks)
     expected = test_buffers.values_of(blocks[:rows], Type.Q8_0) @ x.ravel()
     assert relative_error(floats(y), expected) < PRODUCT

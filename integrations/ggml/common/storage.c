@@ -427,7 +427,7 @@ static pm_status create_parts(storage *self, const ggml_tensor *tensor, const vo
     }
     TRY(add_part(own, entry, 0, fitting, &in_place, error));
     TRY(add_part(own, entry, fitting, rows - fitting, NULL, error));
-    return move_rows(entry, 0, entry->desc.count * rows, NULL, data, error);
+    return data ? move_rows(entry, 0, entry->desc.count * rows, NULL, data, error) : PM_OK;
 }
 
 pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const void *data,
@@ -453,11 +453,6 @@ pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const v
     list[index] = entry;
     self->device->packed_count++;
     return PM_OK;
-}
-
-bool storage_packs_whole(const storage *self, const ggml_tensor *tensor) {
-    return packed_bytes(self->device, tensor, tensor->ne[1]) <=
-           allocation_size(self->device, tensor);
 }
 
 void storage_abandon(storage *self, const ggml_tensor *tensor) {

@@ -60,12 +60,10 @@ pm_status storage_start_read(storage *self, range place, void *data, pm_error *e
 /* For ggml's get_tensor, which returns no status. */
 void storage_get_tensor(storage *self, const ggml_tensor *tensor, void *data, size_t offset,
                         size_t size);
-/* Writes all of a tensor that can be packed in place, straight in that form. If the next function
- * says so, it gets one part. `data` may then be NULL, and the bytes stay until the caller fills
- * that part or abandons it. */
+/* Writes all of a tensor that can be packed in place, straight in that form. If `data` is NULL, the
+ * plain bytes stay until the caller fills the parts, or abandons them. */
 pm_status storage_write_packed(storage *self, const ggml_tensor *tensor, const void *data,
                                pm_error *error);
-bool storage_packs_whole(const storage *self, const ggml_tensor *tensor);
 void storage_abandon(storage *self, const ggml_tensor *tensor);
 
 /* Replaces rows of a weight that lies in a storage. The device packs them if it can. */
