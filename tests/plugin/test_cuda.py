@@ -144,7 +144,11 @@ def test_a_copy_on_the_card_gets_plain_bytes(layer, device):
         assert np.array_equal(values(read(copy)), values(layer.blocks))
 
 
-def test_packing_waits_for_a_weight_that_arrives_in_asynchronous_pieces(g):
+def test_packing_waits_for_a_weight_that_arrives_in_asynchronous_pieces(g, device):
+    # The first weight of a format waits for the whole card anyway.
+    with graph_on(device) as earlier:
+        earlier.schedule(Layer(earlier, earlier.weight).y)
+        assert earlier.compute() == 0
     layer = Layer(g, g.weight, rows=128)
     g.contents = [entry for entry in g.contents if entry[0] is not layer.weight]
     g.schedule(layer.y)
