@@ -497,6 +497,11 @@ def test_a_server_compiles_only_while_it_loads(kernels_of_a_server, architecture
     assert early and not late
 
 
+def test_a_server_without_a_warm_up_compiles_only_while_it_loads(kernels_of_a_server):
+    early, late = kernels_of_a_server("qwen2", "--no-warmup")
+    assert any(b"pack.cu" in kernel.read_bytes()[:16] for kernel in early) and not late
+
+
 def test_a_server_with_experts_on_the_host_compiles_only_while_it_loads(kernels_of_a_server):
     early, late = kernels_of_a_server("qwen3moe", "--cpu-moe")
     assert early and not late

@@ -90,6 +90,15 @@ static bool card_packs(const packed_parts *packed, const ggml_tensor *weight) {
     return true;
 }
 
+void packer_compile(card *own, const ggml_tensor *weight) {
+    pm_weight_desc desc = weight_desc_of(weight);
+    desc.m = desc.count = 1;
+    pm_weight *one_row;
+    if (pm_weight_create(own->base.context, &desc, NULL, NULL, &one_row, NULL) != PM_OK) return;
+    pm_cuda_enqueue_write(one_row, 0, 0, 0, NULL, NULL);
+    pm_weight_release(one_row);
+}
+
 pm_status packer_add(packer *self, storage *home, const ggml_tensor *weight, pm_error *error) {
     /* Bytes that another tensor has had packed in another shape must first be turned back. */
     if (!storage_overlaps_packed(home, range_of(weight)) && has_scratch_for(self, home, weight)) {

@@ -11,6 +11,8 @@ typedef struct packer {
     pm_buffer *scratch;
 } packer;
 
+/* Compiles the kernel for the weight's type. A failure only leaves the packing to the host. */
+void packer_compile(card *own, const ggml_tensor *weight);
 /* Like storage_pack(). Nothing else may use the weight until packer_finish(). */
 pm_status packer_add(packer *self, storage *home, const ggml_tensor *weight, pm_error *error);
 /* Waits for the weights. It must follow, also after a failure. */

@@ -2,6 +2,7 @@
 
 #include "common/fusion.h"
 #include "order.h"
+#include "packer.h"
 #include "weights.h"
 
 /* ---- Calls of the library, with placeholders for all of their memory ---- */
@@ -399,11 +400,22 @@ static pm_status compile_variants(card *own, const variants *all, pm_error *erro
     return status;
 }
 
+static void compile_packers(card *own, const ggml_cgraph *graph) {
+    bool is_compiled[MAX_GGML_TYPES] = {0};
+    for (int i = 0; i < graph->n_nodes; i++) {
+        const ggml_tensor *node = graph->nodes[i], *weight = node->src[0];
+        if (!is_product(node) || !is_quantized(weight) || !takes_node(own, node)) continue;
+        if (!is_compiled[weight->type]) packer_compile(own, weight);
+        is_compiled[weight->type] = true;
+    }
+}
+
 pm_status compile_ahead(card *own, catalog *known, const ggml_cgraph *graph, uint64_t tokens,
                         pm_error *error) {
     variants all = {0};
     pm_status status = list_variants(own, known, graph, tokens, &all, error);
     if (status == PM_OK) status = compile_variants(own, &all, error);
+    if (status == PM_OK && all.count > 0) compile_packers(own, graph);
     free(all.products);
     return status;
 }

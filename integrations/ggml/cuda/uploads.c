@@ -56,7 +56,7 @@ static char *claim(wrapped_backend *user, size_t size) {
     return room;
 }
 
-static void send(wrapped_backend *user, ggml_tensor *tensor, size_t offset, host_copy *copy) {
+static void send_copy(wrapped_backend *user, ggml_tensor *tensor, size_t offset, host_copy *copy) {
     staging *self = user->staging;
     finish_copy(copy);
     user->stock->set_tensor_async(user->stock, tensor, copy->to, offset, copy->size);
@@ -77,7 +77,7 @@ static void upload_in_stages(wrapped_backend *user, ggml_tensor *tensor, const c
             at += length;
         } else {
             host_copy *oldest = &copies[sent++ % COPIES_AT_ONCE];
-            send(user, tensor, offset + (size_t)(oldest->from - data), oldest);
+            send_copy(user, tensor, offset + (size_t)(oldest->from - data), oldest);
         }
     }
 }
