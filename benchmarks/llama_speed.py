@@ -4,7 +4,7 @@
     llama_speed.py model.gguf -- -fa 1 -p 16,512 -n 128 -r 5
 
 What follows -- goes to llama-bench. Speeds are the medians of its repetitions in all rounds. The
-load is the time until its first test starts. Memory is the most that polling saw. The GPU's is
+load is the time until its first warm-up starts. Memory is the most that polling saw. The GPU's is
 what nvidia-smi gives for the first card, less what was in use before; it needs that program.
 It comes from one more run, since polling so often could slow the tests.
 """
