@@ -6,6 +6,9 @@
 #ifdef _OPENMP
 #include <omp.h>
 #endif
+#ifdef __SSE2__
+#include <emmintrin.h>
+#endif
 
 /* OpenMP has places only if it binds threads. Together they are the cores that we may use. */
 static void allow_all_places(pthread_attr_t *attributes) {
@@ -29,9 +32,25 @@ static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
 static host_copy *offered; /* the oldest comes first */
 static size_t cores, helper_count;
 
+/* Only the card reads the copy. Streaming stores spare the host from first loading each line, and
+ * the card from fetching it out of a core's cache. */
+static void stream_bytes(char *to, const char *from, size_t size) {
+    size_t at = 0;
+#ifdef __SSE2__
+    enum { LINE_BYTES = 64, AHEAD_BYTES = 4096, INTO_LEVEL_2 = 2 };
+    for (; (uintptr_t)to % LINE_BYTES == 0 && at + LINE_BYTES <= size; at += LINE_BYTES) {
+        __builtin_prefetch(from + min_u64(at + AHEAD_BYTES, size), 0, INTO_LEVEL_2);
+        for (size_t i = at; i < at + LINE_BYTES; i += sizeof(__m128i))
+            _mm_stream_si128((__m128i *)(to + i), _mm_loadu_si128((const __m128i *)(from + i)));
+    }
+    _mm_sfence();
+#endif
+    memcpy(to + at, from + at, size - at);
+}
+
 static void take_part(host_copy *self) {
     for (size_t at; (at = atomic_fetch_add(&self->taken, PIECE_BYTES)) < self->size;)
-        memcpy(self->to + at, self->from + at, min_u64(self->size - at, PIECE_BYTES));
+        stream_bytes(self->to + at, self->from + at, min_u64(self->size - at, PIECE_BYTES));
 }
 
 static host_copy *join_a_copy(void) {
