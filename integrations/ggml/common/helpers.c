@@ -25,15 +25,31 @@ static void allow_all_places(pthread_attr_t *attributes) {
     if (CPU_COUNT(&mask)) pthread_attr_setaffinity_np(attributes, sizeof mask, &mask);
 }
 
-enum { PIECE_BYTES = 128 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
+/* ---- Two kinds of stores ---- */
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
-static host_copy *offered; /* the oldest comes first */
-static size_t cores, helper_count;
+/* Streaming stores bypass the caches. They are much faster on some hosts, and slower on those whose
+ * caches keep the pinned memory. So now and then a stint of copies tries the kind not in use. */
+enum { STINT_BYTES = 256 << 20, STINTS_BETWEEN_TRIALS = 32 };
 
-/* Only the card reads the copy. Streaming stores spare the host from first loading each line, and
- * the card from fetching it out of a core's cache. */
+static struct {
+    bool streams;
+    uint64_t number, bytes, nanoseconds;
+    double cost_before_trial;
+} stint;
+
+static void count_copy(const host_copy *copy) {
+    if (copy->streams != stint.streams) return;
+    stint.bytes += copy->size;
+    stint.nanoseconds += copy->nanoseconds;
+    if (stint.bytes < STINT_BYTES) return;
+    double cost = (double)stint.nanoseconds / (double)stint.bytes;
+    uint64_t ended = stint.number++ % STINTS_BETWEEN_TRIALS;
+    bool trial_starts = ended == 0, trial_has_lost = ended == 1 && cost > stint.cost_before_trial;
+    if (trial_starts) stint.cost_before_trial = cost;
+    if (trial_starts || trial_has_lost) stint.streams = !stint.streams;
+    stint.bytes = stint.nanoseconds = 0;
+}
+
 static void stream_bytes(char *to, const char *from, size_t size) {
     size_t at = 0;
 #ifdef __SSE2__
@@ -48,9 +64,25 @@ static void stream_bytes(char *to, const char *from, size_t size) {
     memcpy(to + at, from + at, size - at);
 }
 
+/* ---- Sharing copies ---- */
+
+enum { PIECE_BYTES = 128 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
+
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* also of the stint */
+static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
+static host_copy *offered; /* the oldest comes first */
+static size_t cores, helper_count;
+
 static void take_part(host_copy *self) {
-    for (size_t at; (at = atomic_fetch_add(&self->taken, PIECE_BYTES)) < self->size;)
-        stream_bytes(self->to + at, self->from + at, min_u64(self->size - at, PIECE_BYTES));
+    double start = seconds_now();
+    for (size_t at; (at = atomic_fetch_add(&self->taken, PIECE_BYTES)) < self->size;) {
+        size_t size = min_u64(self->size - at, PIECE_BYTES);
+        if (self->streams)
+            stream_bytes(self->to + at, self->from + at, size);
+        else
+            memcpy(self->to + at, self->from + at, size);
+    }
+    self->nanoseconds += (uint64_t)((seconds_now() - start) * 1e9);
 }
 
 static host_copy *join_a_copy(void) {
@@ -98,6 +130,7 @@ void start_copy(host_copy *self, size_t most_threads) {
     if (self->size < LEAST_SHARED_BYTES) return;
     pthread_mutex_lock(&lock);
     start_helpers(min_u64(most_threads, divide_up(self->size, PIECE_BYTES)));
+    self->streams = stint.streams;
     *link_to(NULL) = self;
     pthread_mutex_unlock(&lock);
     pthread_cond_broadcast(&has_work);
@@ -110,4 +143,7 @@ void finish_copy(host_copy *self) {
     *link_to(self) = self->next;
     pthread_mutex_unlock(&lock);
     while (self->helpers > 0) sched_yield();
+    pthread_mutex_lock(&lock);
+    count_copy(self);
+    pthread_mutex_unlock(&lock);
 }

@@ -1,7 +1,5 @@
 #include "batches.h"
 
-#include <time.h>
-
 enum {
     BATCHES = 32,
     FULL_BYTES = 1 << 20, /* from here on, starting the work pays for a submission */
@@ -118,12 +116,6 @@ pm_status batch_deliver(gpu *self, delivery bytes, pm_error *error) {
     batch_barrier(self);
     batch_at(self, batch_number(self))->delivery = bytes;
     return batch_submit(self, error);
-}
-
-static double seconds_now(void) {
-    struct timespec now;
-    clock_gettime(CLOCK_MONOTONIC, &now);
-    return (double)now.tv_sec + (double)now.tv_nsec * 1e-9;
 }
 
 /* Waking from a driver's wait takes up to 0.2 ms, which a model with its experts on the CPU would
