@@ -359,14 +359,14 @@ def test_uploads_pass_through_pinned_memory_in_order(device, capfd, monkeypatch,
 
 
 def test_uploads_are_right_with_both_kinds_of_stores(device):
-    """The second kind is tried after 256 MiB."""
+    """The second kind is tried after 512 MiB."""
     size = (21 << 20) + 100
     source = np.random.default_rng(9).integers(256, size=size + 99, dtype=np.uint8)
     with graph_on(device) as g:
         tensor = g.cache(np.zeros(size // 4), Type.F32)
         g.place()
         backend = g.own(call("backend_dev_init", device, None), "backend_free")
-        for skip in range(20):
+        for skip in range(30):
             piece = Pointer(source.ctypes.data + skip)
             call("backend_tensor_set_async", backend, tensor, piece, 0, size)
             call("backend_synchronize", backend)

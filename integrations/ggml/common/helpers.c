@@ -29,25 +29,34 @@ static void allow_all_places(pthread_attr_t *attributes) {
 
 /* Streaming stores bypass the caches. They are much faster on some hosts, and slower on those whose
  * caches keep the pinned memory. So now and then a stint of copies tries the kind not in use. */
-enum { STINT_BYTES = 256 << 20, STINTS_BETWEEN_TRIALS = 32 };
+enum { STINT_BYTES = 512 << 20, STINTS_BETWEEN_TRIALS = 32 };
 
 static struct {
     bool streams;
-    uint64_t number, bytes, nanoseconds;
-    double cost_before_trial;
+    uint64_t number, bytes;
+    double seconds, counted_until, cost_before_trial;
 } stint;
 
+/* The stores also change how fast the card fetches the bytes, so a short pause counts as well. */
+static void skip_idle_time(void) {
+    const double longest_pause = 2e-3;
+    double earliest = seconds_now() - longest_pause;
+    if (stint.counted_until < earliest) stint.counted_until = earliest;
+}
+
 static void count_copy(const host_copy *copy) {
+    double now = seconds_now(), elapsed = now - stint.counted_until;
+    stint.counted_until = now;
     if (copy->streams != stint.streams) return;
     stint.bytes += copy->size;
-    stint.nanoseconds += copy->nanoseconds;
+    stint.seconds += elapsed;
     if (stint.bytes < STINT_BYTES) return;
-    double cost = (double)stint.nanoseconds / (double)stint.bytes;
+    double cost = stint.seconds / (double)stint.bytes;
     uint64_t ended = stint.number++ % STINTS_BETWEEN_TRIALS;
     bool trial_starts = ended == 0, trial_has_lost = ended == 1 && cost > stint.cost_before_trial;
     if (trial_starts) stint.cost_before_trial = cost;
     if (trial_starts || trial_has_lost) stint.streams = !stint.streams;
-    stint.bytes = stint.nanoseconds = 0;
+    stint.bytes = 0, stint.seconds = 0;
 }
 
 static void stream_bytes(char *to, const char *from, size_t size) {
@@ -74,7 +83,6 @@ static host_copy *offered; /* the oldest comes first */
 static size_t cores, helper_count;
 
 static void take_part(host_copy *self) {
-    double start = seconds_now();
     for (size_t at; (at = atomic_fetch_add(&self->taken, PIECE_BYTES)) < self->size;) {
         size_t size = min_u64(self->size - at, PIECE_BYTES);
         if (self->streams)
@@ -82,7 +90,6 @@ static void take_part(host_copy *self) {
         else
             memcpy(self->to + at, self->from + at, size);
     }
-    self->nanoseconds += (uint64_t)((seconds_now() - start) * 1e9);
 }
 
 static host_copy *join_a_copy(void) {
@@ -130,6 +137,7 @@ void start_copy(host_copy *self, size_t most_threads) {
     if (self->size < LEAST_SHARED_BYTES) return;
     pthread_mutex_lock(&lock);
     start_helpers(min_u64(most_threads, divide_up(self->size, PIECE_BYTES)));
+    if (!offered) skip_idle_time();
     self->streams = stint.streams;
     *link_to(NULL) = self;
     pthread_mutex_unlock(&lock);

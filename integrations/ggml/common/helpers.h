@@ -18,9 +18,8 @@ typedef struct host_copy {
     /* The rest starts as zeros. */
     struct host_copy *next;
     bool streams;
-    atomic_size_t taken;              /* bytes */
-    atomic_int helpers;               /* that are at work on it */
-    atomic_uint_fast64_t nanoseconds; /* of all threads together */
+    atomic_size_t taken; /* bytes */
+    atomic_int helpers;  /* that are at work on it */
 } host_copy;
 
 /* Helpers take copies in the order of their starts, and go from one to the next without sleeping.
