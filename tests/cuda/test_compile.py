@@ -20,6 +20,7 @@ TARGETS = {
 }
 # These need the kernels that are no products.
 PASSES = "gather/f16,rounding/static,experts/crowded,act-order/gather,act-order/gate"
+LOG = re.compile(r"NVRTC begins: (.*?)NVRTC ends", re.S)
 NO_SPILLS = "0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads"
 # Some warnings come as information with a number, such as that wgmma is serialized.
 WARNING = re.compile(r"^ptxas (?:warning|.*\(C\d+\)|.*Performance Loss).*", re.M)
@@ -37,7 +38,7 @@ def logs_of(result):
     """For each kernel, its options and then what NVRTC and ptxas said."""
     assert result.returncode == 1, result.stderr
     assert "cannot compile" not in result.stderr, result.stderr
-    return re.findall(r"NVRTC begins: (.*?)NVRTC ends", result.stderr, re.S)
+    return LOG.findall(result.stderr)
 
 
 def faults_of(log):
@@ -97,7 +98,7 @@ def test_no_packer_spills_or_warns(emulator, nvrtc, tmp_path, card):
         text=True,
         check=False,
     )
-    logs = re.findall(r"NVRTC begins: (.*?)NVRTC ends", result.stderr, re.S)
+    logs = LOG.findall(result.stderr)
     assert len({log.splitlines()[0] for log in logs}) == 17
     assert not [fault for log in logs for fault in faults_of(log)]
 

@@ -28,11 +28,12 @@ static void allow_all_places(pthread_attr_t *attributes) {
 /* ---- Two kinds of stores ---- */
 
 /* Streaming stores bypass the caches. They are much faster on some hosts, and slower on those whose
- * caches keep the pinned memory. So now and then a stint of copies tries the kind not in use. */
+ * caches keep the pinned memory. So copies are timed in stints of equal bytes. Now and then one
+ * stint tries the kind not in use, which stays if it beats the stint before. */
 enum { STINT_BYTES = 512 << 20, STINTS_BETWEEN_TRIALS = 32 };
 
 static struct {
-    bool streams;
+    bool is_streaming;
     uint64_t number, bytes;
     double seconds, counted_until, cost_before_trial;
 } stint;
@@ -47,7 +48,7 @@ static void skip_idle_time(void) {
 static void count_copy(const host_copy *copy) {
     double now = seconds_now(), elapsed = now - stint.counted_until;
     stint.counted_until = now;
-    if (copy->streams != stint.streams) return;
+    if (copy->is_streaming != stint.is_streaming) return;
     stint.bytes += copy->size;
     stint.seconds += elapsed;
     if (stint.bytes < STINT_BYTES) return;
@@ -55,7 +56,7 @@ static void count_copy(const host_copy *copy) {
     uint64_t ended = stint.number++ % STINTS_BETWEEN_TRIALS;
     bool trial_starts = ended == 0, trial_has_lost = ended == 1 && cost > stint.cost_before_trial;
     if (trial_starts) stint.cost_before_trial = cost;
-    if (trial_starts || trial_has_lost) stint.streams = !stint.streams;
+    if (trial_starts || trial_has_lost) stint.is_streaming = !stint.is_streaming;
     stint.bytes = 0, stint.seconds = 0;
 }
 
@@ -76,6 +77,7 @@ static void stream_bytes(char *to, const char *from, size_t size) {
 /* ---- Sharing copies ---- */
 
 enum { PIECE_BYTES = 128 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
+enum { MOST_THREADS = 12 }; /* with the caller */
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* also of the stint */
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
@@ -85,7 +87,7 @@ static size_t cores, helper_count;
 static void take_part(host_copy *self) {
     for (size_t at; (at = atomic_fetch_add(&self->taken, PIECE_BYTES)) < self->size;) {
         size_t size = min_u64(self->size - at, PIECE_BYTES);
-        if (self->streams)
+        if (self->is_streaming)
             stream_bytes(self->to + at, self->from + at, size);
         else
             memcpy(self->to + at, self->from + at, size);
@@ -133,12 +135,12 @@ static host_copy **link_to(const host_copy *wanted) {
     return link;
 }
 
-void start_copy(host_copy *self, size_t most_threads) {
+void start_copy(host_copy *self) {
     if (self->size < LEAST_SHARED_BYTES) return;
     pthread_mutex_lock(&lock);
-    start_helpers(min_u64(most_threads, divide_up(self->size, PIECE_BYTES)));
+    start_helpers(min_u64(MOST_THREADS, divide_up(self->size, PIECE_BYTES)));
     if (!offered) skip_idle_time();
-    self->streams = stint.streams;
+    self->is_streaming = stint.is_streaming;
     *link_to(NULL) = self;
     pthread_mutex_unlock(&lock);
     pthread_cond_broadcast(&has_work);

@@ -2,7 +2,7 @@
  * thread reaches a fraction of the bus's speed. The helpers sleep between copies, and the caller
  * does whatever none has taken. OpenMP would instead wait for its whole team at the end of each
  * loop. If any core has other work, that takes a time slice, which is many times as long as a copy.
- * Any thread may call these functions. `most_threads` counts the caller. */
+ * Any thread may call these functions. */
 #ifndef PLUGIN_HELPERS_H
 #define PLUGIN_HELPERS_H
 
@@ -17,14 +17,14 @@ typedef struct host_copy {
 
     /* The rest starts as zeros. */
     struct host_copy *next;
-    bool streams;
+    bool is_streaming;   /* whether its stores bypass the caches */
     atomic_size_t taken; /* bytes */
     atomic_int helpers;  /* that are at work on it */
 } host_copy;
 
 /* Helpers take copies in the order of their starts, and go from one to the next without sleeping.
  * A copy must stay where it is until it has been finished. */
-void start_copy(host_copy *self, size_t most_threads);
+void start_copy(host_copy *self);
 void finish_copy(host_copy *self);
 
 #endif

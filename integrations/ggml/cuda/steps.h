@@ -33,9 +33,10 @@ typedef struct catalog {
     size_t compiled_count;
 } catalog;
 
-/* For both, no step from it may be left, and none may still run. The first keeps all that no change
- * to the weights can outdate. */
+/* Drops the prepared products, which may refer to weights that have changed. No step from them may
+ * be left, and none may still run. */
 void catalog_forget_products(catalog *self);
+/* The same, and it frees the rest too. */
 void catalog_clear(catalog *self);
 
 /* The steps start as zeros, and must be freed even after a failure. */

@@ -3,7 +3,7 @@
 #include "common/helpers.h"
 
 enum { STAGES = 8, STAGE_BYTES = 4 << 20, STAGE_ALIGNMENT = 256, LEAST_STAGED_BYTES = 64 << 10 };
-enum { COPYING_THREADS = 12, COPIES_AT_ONCE = 3, FIRST_COPY_BYTES = 1 << 20 };
+enum { COPIES_AT_ONCE = 3, FIRST_COPY_BYTES = 1 << 20 };
 _Static_assert(+COPIES_AT_ONCE < STAGES, "a stage is claimed again only after it has been sent");
 
 /* The host fills some stages while the card fetches those before them. */
@@ -20,26 +20,21 @@ bool is_pageable(const void *data) {
     return cu.PointerGetAttribute(&type, CU_POINTER_ATTRIBUTE_MEMORY_TYPE, (uintptr_t)data) != 0;
 }
 
-/* It is pinned, unless stock may not or cannot pin memory. Both versions of the table start alike.
- */
-static ggml_backend_buffer *allocate_on_host(const card *own, size_t size, char **base) {
-    ggml_backend_buffer_type *pinned = own->dev->get_host_buffer_type(own->dev);
-    ggml_backend_buffer *buffer =
-        ((ggml_backend_buffer_type_v2 *)pinned)->alloc_buffer(pinned, size);
-    *base = buffer ? ((ggml_backend_buffer_i_v2 *)buffer)->get_base(buffer) : NULL;
-    return buffer;
-}
-
-static staging *staging_create(const card *own) {
+static staging *staging_create(ggml_backend_device *dev) {
     staging *self = calloc(1, sizeof *self);
     if (!self) return NULL;
     for (size_t i = 0; i < STAGES; i++) {
-        self->fetched[i] = own->dev->event_new(own->dev);
+        self->fetched[i] = dev->event_new(dev);
         if (!self->fetched[i]) return self;
     }
-    char *base;
-    self->buffer = allocate_on_host(own, (size_t)STAGES * STAGE_BYTES, &base);
-    if (base && !is_pageable(base)) self->base = base;
+    /* Both versions of the table start alike. */
+    ggml_backend_buffer_type *pinned = dev->get_host_buffer_type(dev);
+    self->buffer =
+        ((ggml_backend_buffer_type_v2 *)pinned)->alloc_buffer(pinned, (size_t)STAGES * STAGE_BYTES);
+    if (!self->buffer) return self;
+    char *base = ((ggml_backend_buffer_i_v2 *)self->buffer)->get_base(self->buffer);
+    /* If stock may not or cannot pin memory, it gives the ordinary kind. */
+    if (!is_pageable(base)) self->base = base;
     return self;
 }
 
@@ -73,7 +68,7 @@ static void upload_in_stages(wrapped_backend *user, ggml_tensor *tensor, const c
             size_t length = min_u64(size - at, min_u64(max_u64(at, FIRST_COPY_BYTES), STAGE_BYTES));
             host_copy *next = &copies[started++ % COPIES_AT_ONCE];
             *next = (host_copy){claim(user, length), data + at, .size = length};
-            start_copy(next, COPYING_THREADS);
+            start_copy(next);
             at += length;
         } else {
             host_copy *oldest = &copies[sent++ % COPIES_AT_ONCE];
@@ -85,7 +80,7 @@ static void upload_in_stages(wrapped_backend *user, ggml_tensor *tensor, const c
 void upload(wrapped_backend *user, ggml_tensor *tensor, const char *data, size_t offset,
             size_t size) {
     bool gains = size >= LEAST_STAGED_BYTES && is_pageable(data);
-    if (gains && !user->staging) user->staging = staging_create(user->card);
+    if (gains && !user->staging) user->staging = staging_create(user->card->dev);
     if (gains && user->staging && user->staging->base)
         upload_in_stages(user, tensor, data, offset, size);
     else

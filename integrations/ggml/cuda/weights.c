@@ -44,7 +44,7 @@ static adopted *find_adopted(const card *self, ggml_backend_buffer *buffer) {
 }
 
 storage *find_storage(device *own, const ggml_tensor *tensor) {
-    adopted *home = find_adopted((card *)own, buffer_of(tensor));
+    const adopted *home = find_adopted((card *)own, buffer_of(tensor));
     return home ? home->storage : NULL;
 }
 
@@ -199,65 +199,36 @@ pm_status prepare_weights(wrapped_backend *user, const ggml_cgraph *graph, pm_er
 
 /* ---- Writes ---- */
 
-/* `count` pieces of `size` bytes. Without `data`, they are filled with `value`. */
-typedef struct transfer {
-    ggml_tensor *tensor;
-    const char *data;
-    size_t offset, size, count, tensor_stride, data_stride;
-    wrapped_backend *user; /* if it is asynchronous */
-    uint8_t value;
-} transfer;
-
-static void write_with_stock(transfer write) {
-    ggml_backend_buffer *buffer = buffer_of(write.tensor);
-    if (!write.data)
-        stock.older.memset_tensor(buffer, write.tensor, write.value, write.offset, write.size);
-    else if (write.count == 1 && write.user)
-        upload(write.user, write.tensor, write.data, write.offset, write.size);
-    else if (write.count == 1)
-        stock.older.set_tensor(buffer, write.tensor, write.data, write.offset, write.size);
-    else if (write.user)
-        write.user->stock->set_tensor_2d_async(write.user->stock, write.tensor, write.data,
-                                               write.offset, write.size, write.count,
-                                               write.tensor_stride, write.data_stride);
-    else
-        stock.older.set_tensor_2d(buffer, write.tensor, write.data, write.offset, write.size,
-                                  write.count, write.tensor_stride, write.data_stride);
-}
-
-static void write_tensor(transfer write) {
-    ggml_backend_buffer *buffer = buffer_of(write.tensor);
-    if (is_adopted(buffer)) {
-        card *self = card_of_buffer(buffer);
-        const char *first = write.tensor->data + write.offset;
-        range place = {first, first + (write.count - 1) * write.tensor_stride + write.size};
-        pm_error error;
-        pthread_mutex_lock(&self->base.lock);
-        device_note(&self->base, leave_to_stock(self, write.tensor, place, &error), &error);
-        storage_forget_scales(find_storage(&self->base, write.tensor), place);
-        device_leave(&self->base);
-    }
-    write_with_stock(write);
+/* Stock carries out every write, so whatever is packed in those bytes is first turned back. */
+static void before_write(const ggml_tensor *tensor, size_t offset, size_t size) {
+    if (!is_adopted(buffer_of(tensor))) return;
+    card *self = card_of_buffer(buffer_of(tensor));
+    range place = {tensor->data + offset, tensor->data + offset + size};
+    pm_error error;
+    pthread_mutex_lock(&self->base.lock);
+    device_note(&self->base, leave_to_stock(self, tensor, place, &error), &error);
+    storage_forget_scales(find_storage(&self->base, tensor), place);
+    device_leave(&self->base);
 }
 
 static void set_tensor(ggml_backend_buffer *buffer, ggml_tensor *tensor, const void *data,
                        size_t offset, size_t size) {
-    (void)buffer;
-    write_tensor((transfer){tensor, data, offset, size, .count = 1});
+    before_write(tensor, offset, size);
+    stock.older.set_tensor(buffer, tensor, data, offset, size);
 }
 
 static void set_tensor_2d(ggml_backend_buffer *buffer, ggml_tensor *tensor, const void *data,
                           size_t offset, size_t size, size_t count, size_t tensor_stride,
                           size_t data_stride) {
-    (void)buffer;
-    write_tensor(
-        (transfer){tensor, data, offset, size, count, tensor_stride, data_stride, .user = NULL});
+    before_write(tensor, offset, (count - 1) * tensor_stride + size);
+    stock.older.set_tensor_2d(buffer, tensor, data, offset, size, count, tensor_stride,
+                              data_stride);
 }
 
 static void memset_tensor(ggml_backend_buffer *buffer, ggml_tensor *tensor, uint8_t value,
                           size_t offset, size_t size) {
-    (void)buffer;
-    write_tensor((transfer){tensor, NULL, offset, size, .count = 1, .value = value});
+    before_write(tensor, offset, size);
+    stock.older.memset_tensor(buffer, tensor, value, offset, size);
 }
 
 static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value) {
@@ -272,8 +243,8 @@ static void clear_buffer(ggml_backend_buffer *buffer, uint8_t value) {
 
 static void set_tensor_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
                              size_t offset, size_t size) {
-    write_tensor(
-        (transfer){tensor, data, offset, size, .count = 1, .user = (wrapped_backend *)backend});
+    before_write(tensor, offset, size);
+    upload((wrapped_backend *)backend, tensor, data, offset, size);
 }
 
 /* Stock declines a weight on the host, which ggml would then write without going through us. */
@@ -292,8 +263,10 @@ static bool cpy_tensor_async(ggml_backend *from, ggml_backend *to, const ggml_te
 static void set_tensor_2d_async(ggml_backend *backend, ggml_tensor *tensor, const void *data,
                                 size_t offset, size_t size, size_t count, size_t tensor_stride,
                                 size_t data_stride) {
-    write_tensor((transfer){tensor, data, offset, size, count, tensor_stride, data_stride,
-                            .user = (wrapped_backend *)backend});
+    ggml_backend *inner = ((wrapped_backend *)backend)->stock;
+    before_write(tensor, offset, (count - 1) * tensor_stride + size);
+    inner->set_tensor_2d_async(inner, tensor, data, offset, size, count, tensor_stride,
+                               data_stride);
 }
 
 /* ---- Reads ---- */

@@ -9,8 +9,7 @@ enum {
     MAX_UPDATE = 65536, /* Vulkan's limit for bytes that travel inside a command */
     STAGES = 4,
     STAGE_BYTES = 8 << 20,
-    STAGE_ALIGNMENT = 256,
-    COPYING_THREADS = 12
+    STAGE_ALIGNMENT = 256
 };
 
 struct transfers {
@@ -89,7 +88,7 @@ static pm_status offer(device *own, const char *data, uint64_t size, place *foun
     char *staged;
     TRY(claim_stage(self, size, &staged, error));
     host_copy copy = {staged, data, .size = size};
-    start_copy(&copy, COPYING_THREADS);
+    start_copy(&copy);
     finish_copy(&copy);
     *found = place_on_host(self->transfers->staging, staged);
     return PM_OK;

@@ -87,7 +87,8 @@ typedef struct pm_cuda_packing {
     uint32_t first_band; /* of this launch */
 } pm_cuda_packing;
 
-/* It keeps so many tiles in shared memory. The last two are those of gpu/tracing.h. */
+/* A block of pack.cu keeps PACK_TILES tiles in shared memory. The sizes of a strip and of a table's
+ * head repeat those in gpu/tracing.h, which kernels cannot include. */
 enum { PACK_THREADS = 256, PACK_TILES = 4, PACK_STRIP_WORDS = 69, PACK_HEAD_WORDS = 72 };
 enum { PACK_SHARED_BYTES = 4 * PACK_TILES * BAND_ROWS * PACK_STRIP_WORDS };
 
