@@ -568,15 +568,19 @@ def test_without_kernels_stock_does_everything(logits, model_of, tmp_path, reaso
 
 
 @pytest.mark.parametrize(
-    "fault", ["= @", "= 1 ^ values[tile]"], ids=["no kernel", "a wrong kernel"]
+    ("fault", "reason"),
+    [("= @", "cannot compile pack.cu"), ("= 1 ^ values[tile]", "wrong bytes")],
+    ids=["no kernel", "a wrong kernel"],
 )
-def test_the_host_packs_alike_if_the_card_cannot(logits, model_of, tmp_path, fault):
+def test_the_host_packs_alike_if_the_card_cannot(logits, model_of, tmp_path, fault, reason):
+    """The card is tried once, and not again for each weight."""
     expected, _ = logits.of(model_of("tiny"), device=CUDA)
     edit = {"PACKMUL_EMULATOR_REPLACE": "= values[tile]", "PACKMUL_EMULATOR_BY": fault}
     edit["XDG_CACHE_HOME"] = str(tmp_path)
     actual, output = logits.of(model_of("tiny"), device=CUDA | edit)
     assert_has_taken_all(output)
-    assert ("packs q8_0 wrongly" in output) == ("@" not in fault)
+    (warning,) = re.findall(r"the host packs q8_0, since .+", output)
+    assert reason in warning
     assert np.array_equal(actual, expected)
 
 
@@ -586,7 +590,7 @@ def test_the_card_packs_a_models_weights(logits, model_of, tmp_path, options):
     _, output = logits.of(model_of("tiny"), *options, device=variables)
     kernels = tmp_path.glob("packmul/cuda/*/*.kernel")
     assert any(b"pack.cu" in each.read_bytes()[:16] for each in kernels)
-    assert "wrongly" not in output
+    assert "the host packs" not in output
 
 
 def test_nothing_is_leaked_on_the_card(logits, model_of):

@@ -131,23 +131,33 @@ static bool trace(tracing *self) {
     return table_is_right(self);
 }
 
+static pm_status try_table(pm_device *device, tracing *traced, pm_tracing how, uint64_t table,
+                           pm_error *error) {
+    pm_device_packing work = *traced->work;
+    work.m = PM_TILE_ROWS, work.k = PM_TILE_COLUMNS, work.first_row = 0, work.bands = 1;
+    work.row_bytes = sizeof(uint32_t) * PM_TRACED_STRIP_WORDS;
+    memcpy(traced->trial.source, traced->sample.source, sizeof traced->trial.source);
+    PM_TRY(how.pack_tile(device, work, table, &traced->trial, error));
+    if (memcmp(traced->trial.packed, traced->sample.packed,
+               traced->layout->band_bytes(&work.scheme, work.k)) == 0)
+        return PM_OK;
+    return PM_FAIL(error, PM_ERROR_DRIVER, "its kernel gives wrong bytes");
+}
+
+/* A lack of memory may pass. A kernel that is wrong or does not compile stays so, and trying it for
+ * each weight would take longer than packing on the host. */
 static pm_status upload_and_try(pm_device *device, tracing *traced, pm_tracing how,
                                 pm_pack_table *table, pm_error *error) {
     uint64_t size =
         sizeof traced->table.blank + sizeof(term) * (1 + traced->most_terms) * traced->words;
     PM_TRY(device->backend->allocate(device, size, &table->memory, error));
     PM_TRY(device->backend->write(device, table->memory, 0, &traced->table, size, error));
-    pm_device_packing work = *traced->work;
-    work.m = PM_TILE_ROWS, work.k = PM_TILE_COLUMNS, work.first_row = 0, work.bands = 1;
-    work.row_bytes = sizeof(uint32_t) * PM_TRACED_STRIP_WORDS;
-    memcpy(traced->trial.source, traced->sample.source, sizeof traced->trial.source);
-    PM_TRY(how.pack_tile(device, work, table->memory->address, &traced->trial, error));
-    if (memcmp(traced->trial.packed, traced->sample.packed,
-               traced->layout->band_bytes(&work.scheme, work.k)) == 0)
-        return PM_OK;
-    pm_log(&device->settings->log, PM_LOG_WARNING,
-           "%s packs %s wrongly, so the host has to do that", device->description.name,
-           work.format);
+    pm_error fault;
+    pm_status status = try_table(device, traced, how, table->memory->address, &fault);
+    if (status == PM_OK) return PM_OK;
+    if (status != PM_ERROR_DRIVER) return PM_FAIL(error, status, "%s", fault.message);
+    pm_log(&device->settings->log, PM_LOG_WARNING, "the host packs %s, since %s cannot: %s",
+           table->format, device->description.name, fault.message);
     device->backend->free(device, table->memory);
     table->memory = NULL;
     return PM_OK;
