@@ -109,6 +109,8 @@ const check_case SUITE[] = {
      .fixed_formats = true},
     {"hard/weights-1e12", KIND_HARD, "f32,mxfp4", "1,19", .task = {SMALL, .w_size = 1e12},
      .fixed_formats = true},
+    {"hard/weights-1e25", KIND_HARD, "f32,mxfp4", "1,19", .task = {SMALL, .w_size = 1e25},
+     .fixed_formats = true},
     {"hard/zero-x", KIND_HARD, "q4_K,f16", "1,19", .task = {SMALL, .x_values = X_ZERO}},
     {"hard/zero-blocks", KIND_HARD, "q4_K,q8_0", "4,35",
      .task = {SMALL, .x_values = X_ZERO_BLOCKS}},
