@@ -100,6 +100,11 @@ endforeach()
 
 include(faults/faults.cmake)
 
+if(TARGET copies_test_policy)
+  target_sources(copies_test_policy PRIVATE ${PROJECT_SOURCE_DIR}/integrations/ggml/common/copy_policy.c)
+  target_include_directories(copies_test_policy PRIVATE ${PROJECT_SOURCE_DIR}/integrations/ggml)
+endif()
+
 # fuzz/fuzz.py builds these with clang. Here they are only compiled, for the warnings and the linter.
 file(GLOB fuzz_sources CONFIGURE_DEPENDS fuzz/*.c)
 if(fuzz_sources)

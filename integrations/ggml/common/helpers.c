@@ -1,5 +1,7 @@
 #include "helpers.h"
 
+#include "copy_policy.h"
+
 #include <pthread.h>
 #include <sched.h>
 
@@ -25,41 +27,6 @@ static void allow_all_places(pthread_attr_t *attributes) {
     if (CPU_COUNT(&mask)) pthread_attr_setaffinity_np(attributes, sizeof mask, &mask);
 }
 
-/* ---- Two kinds of stores ---- */
-
-/* Streaming stores bypass the caches. They are much faster on some hosts, and slower on those whose
- * caches keep the pinned memory. So copies are timed in stints of equal bytes. Now and then one
- * stint tries the kind not in use, which stays if it beats the stint before. */
-enum { STINT_BYTES = 512 << 20, STINTS_BETWEEN_TRIALS = 32 };
-
-static struct {
-    bool is_streaming;
-    uint64_t number, bytes;
-    double seconds, counted_until, cost_before_trial;
-} stint;
-
-/* The stores also change how fast the card fetches the bytes, so a short pause counts as well. */
-static void skip_idle_time(void) {
-    const double longest_pause = 2e-3;
-    double earliest = seconds_now() - longest_pause;
-    if (stint.counted_until < earliest) stint.counted_until = earliest;
-}
-
-static void count_copy(const host_copy *copy) {
-    double now = seconds_now(), elapsed = now - stint.counted_until;
-    stint.counted_until = now;
-    if (copy->is_streaming != stint.is_streaming) return;
-    stint.bytes += copy->size;
-    stint.seconds += elapsed;
-    if (stint.bytes < STINT_BYTES) return;
-    double cost = stint.seconds / (double)stint.bytes;
-    uint64_t ended = stint.number++ % STINTS_BETWEEN_TRIALS;
-    bool trial_starts = ended == 0, trial_has_lost = ended == 1 && cost > stint.cost_before_trial;
-    if (trial_starts) stint.cost_before_trial = cost;
-    if (trial_starts || trial_has_lost) stint.is_streaming = !stint.is_streaming;
-    stint.bytes = 0, stint.seconds = 0;
-}
-
 static void stream_bytes(char *to, const char *from, size_t size) {
     size_t at = 0;
 #ifdef __SSE2__
@@ -74,29 +41,50 @@ static void stream_bytes(char *to, const char *from, size_t size) {
     memcpy(to + at, from + at, size - at);
 }
 
-/* ---- Sharing copies ---- */
-
-enum { PIECE_BYTES = 128 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
+/* One expert may have only half a megabyte, and should still occupy every thread. */
+enum { PIECE_BYTES = 32 << 10, LEAST_SHARED_BYTES = 4 * PIECE_BYTES };
 enum { MOST_THREADS = 12 }; /* with the caller */
 
-static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER; /* also of the stint */
+static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
 static host_copy *offered; /* the oldest comes first */
+static atomic_uint offers; /* ever made */
 static size_t cores, helper_count;
+static copy_policy policy;
 
-static void take_part(host_copy *self) {
+/* Waking a thread takes much longer than anyone holds the lock, so none sleeps on it. */
+static void take_lock(void) {
+    while (pthread_mutex_trylock(&lock) != 0) sched_yield();
+}
+
+/* Gives the bytes that this thread has copied. */
+static uint64_t take_part(host_copy *self) {
+    uint64_t copied = 0;
     for (size_t at; (at = atomic_fetch_add(&self->taken, PIECE_BYTES)) < self->size;) {
         size_t size = min_u64(self->size - at, PIECE_BYTES);
         if (self->is_streaming)
             stream_bytes(self->to + at, self->from + at, size);
         else
             memcpy(self->to + at, self->from + at, size);
+        copied += size;
     }
+    return copied;
+}
+
+/* The experts in use come as many short copies, so a helper stays awake for the gap between two. */
+static void wait_for_an_offer(void) {
+    const double longest_gap = 50e-6;
+    unsigned seen = offers;
+    pthread_mutex_unlock(&lock);
+    double end = seconds_now() + longest_gap;
+    while (offers == seen && seconds_now() < end) sched_yield();
+    take_lock();
+    if (offers == seen) pthread_cond_wait(&has_work, &lock);
 }
 
 static host_copy *join_a_copy(void) {
-    pthread_mutex_lock(&lock);
-    for (;; pthread_cond_wait(&has_work, &lock)) {
+    take_lock();
+    for (;; wait_for_an_offer()) {
         for (host_copy *each = offered; each; each = each->next) {
             if (each->taken >= each->size) continue;
             each->helpers++;
@@ -137,23 +125,33 @@ static host_copy **link_to(const host_copy *wanted) {
 
 void start_copy(host_copy *self) {
     if (self->size < LEAST_SHARED_BYTES) return;
-    pthread_mutex_lock(&lock);
-    start_helpers(min_u64(MOST_THREADS, divide_up(self->size, PIECE_BYTES)));
-    if (!offered) skip_idle_time();
-    self->is_streaming = stint.is_streaming;
-    *link_to(NULL) = self;
+    double start = seconds_now();
+    take_lock();
+    self->is_streaming = policy.is_streaming;
+    self->is_shared = start >= policy.alone_until;
+    if (self->is_shared) {
+        start_helpers(min_u64(MOST_THREADS, divide_up(self->size, PIECE_BYTES)));
+        if (!offered) policy_resume(&policy, start);
+        *link_to(NULL) = self;
+        offers++;
+    }
     pthread_mutex_unlock(&lock);
-    pthread_cond_broadcast(&has_work);
+    if (self->is_shared) pthread_cond_broadcast(&has_work);
+    self->seconds_to_start = seconds_now() - start;
 }
 
 void finish_copy(host_copy *self) {
-    take_part(self);
-    if (self->size < LEAST_SHARED_BYTES) return;
-    pthread_mutex_lock(&lock);
+    double start = seconds_now();
+    uint64_t own_bytes = take_part(self);
+    if (!self->is_shared) return;
+    double taken = seconds_now();
+    take_lock();
     *link_to(self) = self->next;
     pthread_mutex_unlock(&lock);
     while (self->helpers > 0) sched_yield();
-    pthread_mutex_lock(&lock);
-    count_copy(self);
+    take_lock();
+    double end = seconds_now();
+    copy_cost cost = {self->size, own_bytes, taken - start, self->seconds_to_start + (end - taken)};
+    policy_count(&policy, &cost, self->is_streaming, end);
     pthread_mutex_unlock(&lock);
 }

@@ -17,7 +17,8 @@ typedef struct host_copy {
 
     /* The rest starts as zeros. */
     struct host_copy *next;
-    bool is_streaming;   /* whether its stores bypass the caches */
+    bool is_shared, is_streaming;
+    double seconds_to_start;
     atomic_size_t taken; /* bytes */
     atomic_int helpers;  /* that are at work on it */
 } host_copy;
