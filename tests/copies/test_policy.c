@@ -46,10 +46,11 @@ static void the_faster_stores_are_followed(void **state) {
 static void a_pause_between_prompts_is_not_blamed_on_the_stores(void **state) {
     (void)state;
     simulation run = {.now = 100};
-    double sum = 0;
-    for (int prompt = 0; prompt < 500; prompt++, run.now += 1)
-        sum += copy_for(&run, (host){2e9, 5e9, 0}, 0.031);
-    assert_true(sum / 500 > 0.9 * THREADS * 5e9);
+    const host on = {2e9, 5e9, 0};
+    for (int i = 0; i < 1000 && !run.policy.is_streaming; i++) copy_for(&run, on, 1e-4);
+    /* The pause falls into the first trial of the faster kind. */
+    run.now += 1;
+    assert_true(copy_for(&run, on, 0.3) > 0.95 * THREADS * 5e9);
 }
 
 /* Sharing would take five times as long. */
