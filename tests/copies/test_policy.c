@@ -38,14 +38,14 @@ static const host idle = {5e9, 5e9, 0}, busy = {5e9, 5e9, 4e-3};
 static void the_faster_stores_are_followed(void **state) {
     (void)state;
     const host hosts[] = {{3e9, 5e9, 0}, {5e9, 3e9, 0}, {3e9, 5e9, 0}};
-    simulation run = {.now = 100};
+    simulation run = {0};
     for (size_t i = 0; i < COUNT(hosts); i++)
         assert_true(copy_for(&run, hosts[i], 20) > 0.95 * THREADS * 5e9);
 }
 
 static void a_pause_between_prompts_is_not_blamed_on_the_stores(void **state) {
     (void)state;
-    simulation run = {.now = 100};
+    simulation run = {0};
     const host on = {2e9, 5e9, 0};
     for (int i = 0; i < 1000 && !run.policy.is_streaming; i++) copy_for(&run, on, 1e-4);
     /* The pause falls into the first trial of the faster kind. */
@@ -56,13 +56,13 @@ static void a_pause_between_prompts_is_not_blamed_on_the_stores(void **state) {
 /* Sharing would take five times as long. */
 static void a_busy_host_is_as_fast_as_one_thread(void **state) {
     (void)state;
-    simulation run = {.now = 100};
+    simulation run = {0};
     assert_true(copy_for(&run, busy, 10) > 0.97 * 5e9);
 }
 
 static void the_helpers_return_a_second_after_the_other_work_ends(void **state) {
     (void)state;
-    simulation run = {.now = 100};
+    simulation run = {0};
     copy_for(&run, busy, 60);
     copy_for(&run, idle, 1);
     assert_true(copy_for(&run, idle, 1) > 0.99 * THREADS * 5e9);
@@ -70,7 +70,7 @@ static void the_helpers_return_a_second_after_the_other_work_ends(void **state) 
 
 static void rare_stalls_cost_little(void **state) {
     (void)state;
-    simulation run = {.now = 100};
+    simulation run = {0};
     for (int i = 0; i < 10; i++) {
         copy_for(&run, (host){5e9, 5e9, 0.1}, 0.1);
         assert_true(copy_for(&run, idle, 1) > 0.98 * THREADS * 5e9);
@@ -80,7 +80,7 @@ static void rare_stalls_cost_little(void **state) {
 /* The waits are as long as on the busy host, but the caller would have to read the disk too. */
 static void a_slow_disk_keeps_the_helpers(void **state) {
     (void)state;
-    simulation run = {.now = 100};
+    simulation run = {0};
     assert_true(copy_for(&run, (host){2e8, 2e8, busy.stall}, 10) > 3 * 2e8);
 }
 
