@@ -21,14 +21,14 @@ typedef struct copy_policy {
     struct {
         uint64_t number, bytes;
         double seconds, counted_until, cost_before_trial;
-    } stint;
+    } sample;
     copy_cost recent;
-    double time_alone; /* the last, or 0 if sharing has paid since */
+    double backoff; /* how long the caller last worked alone, or 0 if sharing has paid since */
 } copy_policy;
 
-/* For a shared copy that starts while there is no other. */
+/* Call this when a shared copy starts while no other is under way. */
 void policy_resume(copy_policy *self, double now);
-/* For each shared copy when it ends. */
+/* Call this when a shared copy has ended. It may change the two choices. */
 void policy_count(copy_policy *self, const copy_cost *copy, bool was_streaming, double now);
 
 #endif

@@ -48,7 +48,7 @@ enum { MOST_THREADS = 12 }; /* with the caller */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t has_work = PTHREAD_COND_INITIALIZER;
 static host_copy *offered; /* the oldest comes first */
-static atomic_uint offers; /* ever made */
+static atomic_uint offers; /* counts them, so that a helper sees a new one without the lock */
 static size_t cores, helper_count;
 static copy_policy policy;
 
@@ -144,14 +144,17 @@ void finish_copy(host_copy *self) {
     double start = seconds_now();
     uint64_t own_bytes = take_part(self);
     if (!self->is_shared) return;
-    double taken = seconds_now();
+    double own_end = seconds_now();
     take_lock();
     *link_to(self) = self->next;
     pthread_mutex_unlock(&lock);
     while (self->helpers > 0) sched_yield();
     take_lock();
     double end = seconds_now();
-    copy_cost cost = {self->size, own_bytes, taken - start, self->seconds_to_start + (end - taken)};
+    copy_cost cost = {.bytes = self->size,
+                      .own_bytes = own_bytes,
+                      .own_seconds = own_end - start,
+                      .overhead = self->seconds_to_start + (end - own_end)};
     policy_count(&policy, &cost, self->is_streaming, end);
     pthread_mutex_unlock(&lock);
 }

@@ -17,10 +17,11 @@ typedef struct host_copy {
 
     /* The rest starts as zeros. */
     struct host_copy *next;
-    bool is_shared, is_streaming;
-    double seconds_to_start;
-    atomic_size_t taken; /* bytes */
-    atomic_int helpers;  /* that are at work on it */
+    bool is_shared;          /* whether the helpers were asked */
+    bool is_streaming;       /* whether its stores bypass the caches */
+    double seconds_to_start; /* that start_copy() took */
+    atomic_size_t taken;     /* bytes */
+    atomic_int helpers;      /* that are at work on it */
 } host_copy;
 
 /* Helpers take copies in the order of their starts, and go from one to the next without sleeping.
